@@ -1,0 +1,5 @@
+import sys
+
+from dbgext.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Shell commands: parse, call, render."""

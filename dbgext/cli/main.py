@@ -1,0 +1,71 @@
+"""The `dbgext` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from dbgext import __version__
+from dbgext.errors import DbgextError, one_line
+
+
+class _Command(NamedTuple):
+    """`module` has `configure(parser)` and `execute(arguments) -> exit status`."""
+
+    module: str
+    summary: str
+    trouble_status: int = 2
+
+
+_COMMANDS = {
+    "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DbgextError(message, f"see `{self.prog} --help`")
+
+
+def _usage() -> str:
+    lines = [f"  {name:8}{command.summary}" for name, command in _COMMANDS.items()]
+    return "\n".join(["usage: dbgext COMMAND [ARGS...]", "", *lines, "", "Each command takes --help."])
+
+
+def _execute(name: str, words: Sequence[str]) -> int:
+    command = _COMMANDS[name]
+    module = importlib.import_module(f"dbgext.cli.{command.module}")
+    parser = _Parser(
+        prog=f"dbgext {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module.configure(parser)
+    status: int = module.execute(parser.parse_args(words))
+    sys.stdout.flush()
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"dbgext {__version__}" if name == "--version" else _usage())
+        return 0
+    if name not in _COMMANDS:
+        print(f"dbgext: unknown command {name!r}; see `dbgext --help`", file=sys.stderr)
+        return 2
+    try:
+        return _execute(name, words)
+    except BrokenPipeError:  # as in `dbgext show RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Exception, KeyboardInterrupt) as error:
+        if os.environ.get("DBGEXT_TRACEBACK"):
+            raise
+        print(f"dbgext: {one_line(error)}", file=sys.stderr)
+        return 130 if isinstance(error, KeyboardInterrupt) else _COMMANDS[name].trouble_status

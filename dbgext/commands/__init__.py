@@ -1,0 +1,1 @@
+"""Debugger commands: parse, call, render."""

@@ -1,0 +1,1 @@
+"""The debuggers. Nothing outside this package knows which one is running."""

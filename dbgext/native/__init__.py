@@ -1,0 +1,1 @@
+"""Symbols, type layouts, stacks and return hooks of the debugged program."""

@@ -1,0 +1,1 @@
+"""Tracing, floating-point traps and breakpoint sequences."""

@@ -1,0 +1,1 @@
+"""Runs: ordered folders of tensors."""

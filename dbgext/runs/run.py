@@ -1,0 +1,52 @@
+"""Run: an ordered list of tensors, whichever tool wrote them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dbgext.errors import DbgextError
+from dbgext.runs.record import Record
+from dbgext.tensor.source import Tensor
+
+if TYPE_CHECKING:
+    from dbgext.tensor.decode import Array
+
+
+@dataclass
+class Run:
+    path: Path
+    records: list[Record]
+    opener: Callable[[Record], Tensor] = field(repr=False)  # given only records that have a file
+    info: dict[str, Any] = field(default_factory=dict)  # run.json
+    gaps: list[str] = field(default_factory=list)  # each reason why the run is incomplete
+    ranks: dict[int, Run] = field(default_factory=dict)  # a launcher's folder has these and no records
+
+    @property
+    def complete(self) -> bool:
+        return not self.gaps
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.records)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def find(self, name: str) -> Record:
+        """The first record with this name."""
+        for record in self.records:
+            if record.name == name:
+                return record
+        raise DbgextError(f"{self.path} has no tensor named '{name}'", "list them with `dbgext show`")
+
+    def tensor(self, record: Record) -> Tensor:
+        if record.file is None:
+            reason = "it was uninitialised" if record.uninitialized else "only statistics were kept"
+            raise DbgextError(f"{self.path} has no values for '{record.name}': {record.error or reason}")
+        return self.opener(record)
+
+    def load(self, which: Record | str) -> Array:
+        """The values of a record, or of the first tensor with a name."""
+        return self.tensor(self.find(which) if isinstance(which, str) else which).read()

@@ -1,0 +1,198 @@
+"""Writing a run so that it opens, and says that it is incomplete, whenever the writer dies."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from dbgext import __version__
+from dbgext.errors import DbgextError
+from dbgext.files import DiskFull, PathLike, write_at, write_error, write_text
+from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
+from dbgext.tensor.decode import Array
+from dbgext.tensor.dtypes import dtype_named
+from dbgext.tensor.npy import save_tiles, stored_bytes
+from dbgext.tensor.source import ArrayTensor, Box, Tensor
+from dbgext.tensor.stats import Statistics
+
+_OWN_FILE = re.compile(r"\d{6,}_.*\.npy|\.dbgext-\w+\.partial")
+_UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
+_ENCODER = json.JSONEncoder(allow_nan=False)
+
+
+def _claim(folder: Path, overwrite: bool) -> int:
+    """Make the folder ours, and return its manifest, empty and locked."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        found = os.listdir(folder)
+        if found and not (overwrite and MANIFEST in found):
+            if MANIFEST in found:
+                raise DbgextError(f"{folder} already holds a run", "choose another folder, or --overwrite")
+            raise DbgextError(f"{folder} is not empty and holds no run", "choose another folder")
+        manifest = os.open(folder / MANIFEST, os.O_WRONLY | os.O_CREAT | (0 if found else os.O_EXCL), 0o666)
+    except OSError as error:
+        raise write_error(folder, error) from None
+    try:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(manifest)
+        raise DbgextError(f"another recording is writing {folder}", "choose another folder") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    (folder / RUN_INFO).unlink(missing_ok=True)
+    os.ftruncate(manifest, 0)
+    for name in filter(_OWN_FILE.fullmatch, found):
+        (folder / name).unlink()
+    return manifest
+
+
+class RunWriter:
+    """Writes a run folder.
+
+    with RunWriter("reference") as run:
+        run.add("conv1", values, op="conv2d")
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = False,
+        stats_only: bool = False,
+        hashes: bool = False,
+        info: dict[str, Any] | None = None,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self.info = dict(info or {})
+        self.stats_only = stats_only
+        self.hashes = hashes
+        self._gaps: list[str] = []
+        self._next_seq = 0
+        self._count = 0
+        self._unreadable = 0
+        self._data_bytes = 0
+        self._manifest_bytes = 0
+        self._manifest: int | None = _claim(self.path, overwrite)
+        self._save_info(finished=False)
+
+    def __enter__(self) -> RunWriter:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._add_gap(f"the writer was stopped by {kind.__name__}")
+        self.close()
+
+    def add(
+        self,
+        name: str,
+        values: ArrayLike,
+        *,
+        op: str | None = None,
+        role: str = "output",
+        slot: int = 0,
+        step: int = 0,
+        dtype: str | None = None,
+        source: str | None = None,
+        scope: str | None = None,
+    ) -> Record:
+        """Append a tensor. `dtype` names the original type of widened values, such as "bf16"."""
+        if role not in ("input", "output"):
+            raise DbgextError(f"unknown role '{role}'", "use 'input' or 'output'")
+        tensor = ArrayTensor(values, dtype_named(dtype) if dtype else None)
+        record = Record(0, name, op or name, role, int(slot), int(step), source=source, scope=scope)
+        return self._add_tensor(record, tensor)
+
+    def close(self) -> None:
+        if self._manifest is not None:
+            try:
+                self._save_info(finished=True)
+            finally:
+                os.close(self._manifest)
+                self._manifest = None
+
+    def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
+        """Fill in the record's shape, statistics and file, and append it."""
+        self._open_manifest()
+        statistics = Statistics()
+        digest = hashlib.sha256() if self.hashes else None
+
+        def measured() -> Iterator[tuple[Box, Array]]:
+            for box in tensor.tiles(in_order=self.hashes):
+                values = tensor.read(box)
+                statistics.add(box, values)
+                if digest:
+                    digest.update(values.reshape(-1).view("u1").data)
+                yield box, values
+
+        if self.stats_only:
+            collections.deque(measured(), maxlen=0)
+        else:
+            stem = _UNSAFE_IN_FILE_NAME.sub("_", record.op)[:100]
+            file = f"{self._next_seq:06d}_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
+            save_tiles(os.path.join(self.path, file), tensor, measured())
+            record.file = file
+            self._data_bytes += stored_bytes(tensor)
+        record.shape, record.dtype = tensor.shape, tensor.dtype.name
+        record.min, record.max, record.mean = statistics.min, statistics.max, statistics.mean
+        record.nan, record.inf = statistics.nan, statistics.inf
+        record.first_nan, record.negative_inf = statistics.first_nan, statistics.negative_inf or None
+        record.hash = digest.hexdigest()[:32] if digest else None
+        return self._append(record)
+
+    def _open_manifest(self) -> int:
+        if self._manifest is None:
+            raise DbgextError(f"the run in {self.path} is closed", "open a new one")
+        return self._manifest
+
+    def _append(self, record: Record) -> Record:
+        manifest = self._open_manifest()
+        record.seq = self._next_seq
+        line = (_ENCODER.encode(record.to_json()) + "\n").encode()
+        try:
+            write_at(manifest, line, self._manifest_bytes)
+        except OSError as error:
+            os.ftruncate(manifest, self._manifest_bytes)
+            if record.file:
+                (self.path / record.file).unlink()
+                record.file = None
+            raise write_error(self.path / MANIFEST, error) from None
+        self._manifest_bytes += len(line)
+        self._next_seq += 1
+        self._count += 1
+        self._unreadable += record.error is not None
+        return record
+
+    def _add_gap(self, reason: str) -> None:
+        """Note something that the run lacks."""
+        if reason not in self._gaps:
+            self._gaps.append(reason)
+            with contextlib.suppress(DiskFull):  # an unfinished run.json already says "incomplete"
+                self._save_info(finished=False)
+
+    def _all_gaps(self) -> list[str]:
+        unreadable = [f"{self._unreadable} of {self._count} tensors could not be read"]
+        return self._gaps + (unreadable if self._unreadable else [])
+
+    def _save_info(self, finished: bool) -> None:
+        gaps = self._all_gaps()
+        info = {
+            **self.info,
+            "format_version": FORMAT_VERSION,
+            "dbgext": __version__,
+            "finished": finished,
+            "complete": finished and not gaps,
+            "gaps": gaps,
+            "records": self._count,
+        }
+        write_text(self.path / RUN_INFO, json.dumps(info, indent=1, allow_nan=False) + "\n")

@@ -1,0 +1,1 @@
+"""Each framework's tensor adapter and operator hooks."""

@@ -1,0 +1,1 @@
+"""Where a tensor lies in memory, and how to read it."""
