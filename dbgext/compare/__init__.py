@@ -1,0 +1,1 @@
+"""Metrics, tolerances, alignment and diagnosis."""

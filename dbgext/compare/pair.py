@@ -1,0 +1,50 @@
+"""Comparing one tensor with its reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dbgext.compare.metrics import Metrics, coarser, measure
+from dbgext.compare.tolerance import Override, Tolerance, rounding_of
+from dbgext.tensor.dtypes import DType
+from dbgext.tensor.source import Tensor
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    evidence: tuple[str, ...] = ()
+
+
+@dataclass
+class PairResult:
+    same: bool
+    actual_shape: tuple[int, ...]
+    reference_shape: tuple[int, ...]
+    actual_dtype: DType
+    reference_dtype: DType
+    metrics: Metrics | None = None  # this and the tolerance are None when the shapes differ
+    tolerance: Tolerance | None = None
+    outside: int = 0  # finite elements that are out of tolerance
+    diagnosis: Diagnosis | None = None
+
+
+def judge(actual: Tensor, reference: Tensor, metrics: Metrics, tolerance: Tolerance) -> PairResult:
+    outside = tolerance.count_outside(actual, reference, metrics)
+    same = tolerance.accepts(metrics, outside)
+    return PairResult(
+        same, actual.shape, reference.shape, actual.dtype, reference.dtype, metrics, tolerance, outside
+    )
+
+
+def compare_tensors(
+    actual: Tensor, reference: Tensor, *, atol: float | None = None, rtol: float | None = None
+) -> PairResult:
+    """Compare two tensors a tile at a time. With no tolerance given, it follows their type and scale."""
+    override = Override(atol, rtol)
+    if actual.shape != reference.shape:
+        return PairResult(False, actual.shape, reference.shape, actual.dtype, reference.dtype)
+    dtype = coarser(actual.dtype, reference.dtype)
+    metrics = measure(actual, reference, see_past_masks=not override)
+    tolerance = Tolerance.default(rounding_of(dtype).fresh, dtype, metrics)
+    return judge(actual, reference, metrics, tolerance.overridden(override))
