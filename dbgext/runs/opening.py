@@ -8,9 +8,12 @@ from pathlib import Path
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
 from dbgext.runs.folder import is_run_folder, read_run_folder
+from dbgext.runs.formats import readers
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.source import Tensor
+
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".ckpt")
 
 
 def _no_tensor(record: Record) -> Tensor:
@@ -29,14 +32,49 @@ def _open_ranks(folder: Path) -> Run | None:
     return Run(folder, [], _no_tensor, gaps=gaps, ranks=ranks)
 
 
+def _read_foreign(path: Path, fallback: bool) -> Run | None:
+    for reader in readers():
+        if getattr(reader, "IS_FALLBACK", False) == fallback and reader.recognises(path):
+            run: Run = reader.read(path)
+            return run
+    return None
+
+
+def _open(path: Path) -> Run:
+    if path.is_dir() and is_run_folder(path):
+        return read_run_folder(path)
+    run = _read_foreign(path, fallback=False)
+    if run is None and path.is_dir():
+        run = _open_ranks(path)
+    if run is None:
+        run = _read_foreign(path, fallback=True)
+    if run is not None:
+        return run
+    if path.suffix.lower() in _PICKLES:
+        raise DbgextError(
+            f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
+        )
+    *formats, last = (reader.DESCRIPTION for reader in readers())
+    raise DbgextError(f"{path} is not a run", f"give a recorded folder, {', '.join(formats)} or {last}")
+
+
 def open_run(path: PathLike) -> Run:
-    """Open a run folder, or a launcher's folder of them."""
+    """Open a run folder, a launcher's folder of them, or tensors in any other supported format."""
     path = Path(path)
-    if not path.exists():
-        raise DbgextError(f"{path} does not exist", "check the path")
-    if path.is_dir():
-        if is_run_folder(path):
-            return read_run_folder(path)
-        if ranked := _open_ranks(path):
-            return ranked
-    raise DbgextError(f"{path} is not a run", "give a folder that dbgext recorded")
+    try:
+        if not path.exists():
+            raise DbgextError(f"{path} does not exist", "check the path")
+        return _open(path)
+    except OSError as error:
+        raise DbgextError(
+            f"cannot read {error.filename or path}: {error.strerror}", "check the path"
+        ) from None
+
+
+def open_tensor(path: PathLike) -> Tensor:
+    """Open a file that holds one tensor, without reading its values."""
+    run = open_run(path)
+    if len(run) != 1:
+        count = len(run) + sum(map(len, run.ranks.values()))
+        raise DbgextError(f"{path} holds {count} tensors", "give a file with one, such as a .npy file")
+    return run.tensor(run.records[0])

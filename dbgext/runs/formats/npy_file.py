@@ -1,0 +1,22 @@
+"""A single .npy file, as a run of one tensor."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from dbgext.runs.formats._shared import Entry, has_magic, run_of
+from dbgext.runs.run import Run
+from dbgext.tensor.npy import open_npy
+
+DESCRIPTION = "a .npy file"
+
+
+def recognises(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".npy" or has_magic(path, b"\x93NUMPY"))
+
+
+def read(path: Path) -> Run:
+    tensor = open_npy(path)
+    return run_of(
+        path, [Entry(path.stem, path.name)], lambda _: (tensor.shape, tensor.dtype), lambda _: tensor, "file"
+    )
