@@ -112,7 +112,7 @@ def paired_tiles(actual: Tensor, reference: Tensor) -> Iterator[tuple[Box, Array
 
 def _masked(ours: Array, theirs: Array, mask: float, eps: float) -> Array:
     """Where both sides hold the mask. Each type has its own "most negative number", and all mean the same."""
-    agreed = (theirs <= 0.98 * mask) & (np.abs(ours - theirs) <= 4 * eps * -mask)
+    agreed = (theirs <= 0.98 * mask) & (np.abs(ours - theirs) <= max(4 * eps, 1e-3) * -mask)
     if mask <= -1e9 or mask == -_FLOAT16_MAX:
         agreed |= (theirs == mask) & (ours <= -_FLOAT16_MAX)
     return np.asarray(agreed)
@@ -278,5 +278,7 @@ def measure(actual: Tensor, reference: Tensor, *, see_past_masks: bool = True) -
     looks_masked = metrics.lowest <= -9e3 and abs(metrics.highest) < -metrics.lowest / 64
     is_real = actual.dtype.kind == reference.dtype.kind == "float"
     if see_past_masks and is_real and looks_masked and not metrics.identical:
-        return _measure(actual, reference, metrics.lowest)
+        unmasked = _measure(actual, reference, metrics.lowest)
+        if unmasked.lowest > metrics.lowest / 8:  # otherwise it was only the low end of a wide range
+            return unmasked
     return metrics

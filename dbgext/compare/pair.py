@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from dbgext.compare.causes.suspect import Diagnosis
+from dbgext.compare.diagnosis import diagnose
 from dbgext.compare.metrics import Metrics, coarser, measure
 from dbgext.compare.tolerance import Override, Tolerance, rounding_of
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    cause: str
-    evidence: tuple[str, ...] = ()
 
 
 @dataclass
@@ -29,12 +25,16 @@ class PairResult:
     diagnosis: Diagnosis | None = None
 
 
-def judge(actual: Tensor, reference: Tensor, metrics: Metrics, tolerance: Tolerance) -> PairResult:
-    outside = tolerance.count_outside(actual, reference, metrics)
-    same = tolerance.accepts(metrics, outside)
-    return PairResult(
-        same, actual.shape, reference.shape, actual.dtype, reference.dtype, metrics, tolerance, outside
+def judge(
+    actual: Tensor, reference: Tensor, metrics: Metrics | None, tolerance: Tolerance | None
+) -> PairResult:
+    result = PairResult(
+        False, actual.shape, reference.shape, actual.dtype, reference.dtype, metrics, tolerance
     )
+    if metrics and tolerance:
+        result.outside = tolerance.count_outside(actual, reference, metrics)
+        result.same = tolerance.accepts(metrics, result.outside)
+    return result
 
 
 def compare_tensors(
@@ -42,9 +42,12 @@ def compare_tensors(
 ) -> PairResult:
     """Compare two tensors a tile at a time. With no tolerance given, it follows their type and scale."""
     override = Override(atol, rtol)
-    if actual.shape != reference.shape:
-        return PairResult(False, actual.shape, reference.shape, actual.dtype, reference.dtype)
     dtype = coarser(actual.dtype, reference.dtype)
-    metrics = measure(actual, reference, see_past_masks=not override)
-    tolerance = Tolerance.default(rounding_of(dtype).fresh, dtype, metrics)
-    return judge(actual, reference, metrics, tolerance.overridden(override))
+    allowance, metrics, tolerance = rounding_of(dtype).fresh, None, None
+    if actual.shape == reference.shape:
+        metrics = measure(actual, reference, see_past_masks=not override)
+        tolerance = Tolerance.default(allowance, dtype, metrics).overridden(override)
+    result = judge(actual, reference, metrics, tolerance)
+    if not result.same:
+        result.diagnosis = diagnose(actual, reference, metrics, allowance, tolerance)
+    return result

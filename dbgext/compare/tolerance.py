@@ -14,16 +14,20 @@ from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
 
-# One element may be this many times further out than the tensor as a whole.
-PEAK_FACTOR = 4.0
+
+class Allowance(NamedTuple):
+    """Errors that rounding explains, relative to the size of the values."""
+
+    level: float  # for the tensor as a whole: its relative L2 error
+    peak: float  # for one element: its error over its own size plus the tensor's scale
 
 
 class Rounding(NamedTuple):
-    """What rounding in one type does to the relative L2 error."""
+    """What rounding in one type can do."""
 
-    fresh: float  # the most that one operator adds to exact inputs
+    fresh: Allowance  # the most that one operator adds to exact inputs
     growth: float  # the most that one operator multiplies its inputs' error by
-    ceiling: float  # the most that any depth builds up
+    ceiling: float  # the most relative L2 error that any depth builds up
 
 
 def rounding_of(dtype: DType) -> Rounding:
@@ -31,17 +35,18 @@ def rounding_of(dtype: DType) -> Rounding:
 
     Narrow types accumulate in float32 and round once, so they get few.
     """
-    if not dtype.eps:
-        return Rounding(0.0, 1.0, 0.0)
-    if dtype.eps < 1e-10:
-        return Rounding(4096 * dtype.eps, 16.0, 1e-6)
-    if dtype.eps < 1e-5:
-        return Rounding(128 * dtype.eps, 8.0, 1e-2)
-    if dtype.eps < 2e-3:
-        return Rounding(4 * dtype.eps, 4.0, 0.1)
-    if dtype.eps < 1e-2:
-        return Rounding(2 * dtype.eps, 4.0, 0.3)
-    return Rounding(dtype.eps / 2, 2.0, 0.5)
+    eps = dtype.eps
+    if not eps:
+        return Rounding(Allowance(0.0, 0.0), 1.0, 0.0)
+    if eps < 1e-10:
+        return Rounding(Allowance(4096 * eps, 8192 * eps), 16.0, 1e-6)
+    if eps < 1e-5:
+        return Rounding(Allowance(128 * eps, 192 * eps), 8.0, 1e-2)
+    if eps < 2e-3:
+        return Rounding(Allowance(4 * eps, 12 * eps), 4.0, 0.1)
+    if eps < 1e-2:
+        return Rounding(Allowance(2 * eps, 6 * eps), 4.0, 0.3)
+    return Rounding(Allowance(eps / 2, eps), 2.0, 0.5)
 
 
 def _smallest_step(dtype: DType) -> float:
@@ -89,9 +94,8 @@ class Tolerance:
     is_elementwise: bool = True  # a cosine bar on its own lets any element through
 
     @classmethod
-    def default(cls, level: float, dtype: DType, metrics: Metrics) -> Tolerance:
-        """Allow a relative L2 error of `level`, and single elements in proportion to it."""
-        step, peak = _smallest_step(dtype), PEAK_FACTOR * level
+    def default(cls, allowance: Allowance, dtype: DType, metrics: Metrics) -> Tolerance:
+        step, (level, peak) = _smallest_step(dtype), allowance
         # Losing a whole tensor to underflow is a fault, so the step excuses only a part of it.
         underflow = min(step / metrics.scale, 0.25) if metrics.scale else 0.0
         return cls(peak * metrics.scale + step, peak, level + underflow)
