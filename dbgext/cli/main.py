@@ -22,7 +22,12 @@ class _Command(NamedTuple):
 
 
 _COMMANDS = {
+    "gdb": _Command("debuggers", "start GDB with dbgext loaded; the arguments are GDB's"),
+    "lldb": _Command("debuggers", "start LLDB with dbgext loaded; the arguments are LLDB's"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
+    "init": _Command("init", "print the line for ~/.gdbinit or ~/.lldbinit"),
+    "setup": _Command("setup", "provide NumPy for each debugger's own Python"),
+    "doctor": _Command("doctor", "say what works here and how to mend the rest"),
 }
 
 
@@ -39,6 +44,8 @@ def _usage() -> str:
 def _execute(name: str, words: Sequence[str]) -> int:
     command = _COMMANDS[name]
     module = importlib.import_module(f"dbgext.cli.{command.module}")
+    if command.module == "debuggers":
+        module.start(name, words)
     parser = _Parser(
         prog=f"dbgext {name}",
         description=module.__doc__,

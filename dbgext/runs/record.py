@@ -62,10 +62,10 @@ class Record:
         if missing := {"seq", "name", "op"} - known.keys():
             raise ValueError(f"no '{min(missing)}'")
         for key, value in known.items():
-            is_list = isinstance(value, list)
-            if not isinstance(value, _TYPES[key]) or (is_list and not all(type(n) is int for n in value)):
+            items = value if isinstance(value, list) else []
+            if type(value) not in _TYPES[key] or not all(type(item) is int for item in items):
                 raise ValueError(f"'{key}' has the wrong type")
-            if is_list:
+            if isinstance(value, list):
                 known[key] = tuple(value)
         return cls(**known, extra={key: value for key, value in data.items() if key not in _TYPES})
 

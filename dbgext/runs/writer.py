@@ -21,13 +21,23 @@ from dbgext.files import DiskFull, PathLike, write_at, write_error, write_text
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import dtype_named
-from dbgext.tensor.npy import save_tiles, stored_bytes
+from dbgext.tensor.npy import save_tiles
 from dbgext.tensor.source import ArrayTensor, Box, Tensor
 from dbgext.tensor.stats import Statistics
 
 _OWN_FILE = re.compile(r"\d{6,}_.*\.npy|\.dbgext-\w+\.partial")
 _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 _ENCODER = json.JSONEncoder(allow_nan=False)
+
+
+def lock_manifest(manifest: int, folder: Path) -> None:
+    try:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(manifest)
+        raise DbgextError(f"another recording is writing {folder}", "choose another folder") from None
+    except OSError:
+        pass  # some network file systems have no locks
 
 
 def _claim(folder: Path, overwrite: bool) -> int:
@@ -42,13 +52,7 @@ def _claim(folder: Path, overwrite: bool) -> int:
         manifest = os.open(folder / MANIFEST, os.O_WRONLY | os.O_CREAT | (0 if found else os.O_EXCL), 0o666)
     except OSError as error:
         raise write_error(folder, error) from None
-    try:
-        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(manifest)
-        raise DbgextError(f"another recording is writing {folder}", "choose another folder") from None
-    except OSError:
-        pass  # some network file systems have no locks
+    lock_manifest(manifest, folder)
     (folder / RUN_INFO).unlink(missing_ok=True)
     os.ftruncate(manifest, 0)
     for name in filter(_OWN_FILE.fullmatch, found):
@@ -80,7 +84,6 @@ class RunWriter:
         self._next_seq = 0
         self._count = 0
         self._unreadable = 0
-        self._data_bytes = 0
         self._manifest_bytes = 0
         self._manifest: int | None = _claim(self.path, overwrite)
         self._save_info(finished=False)
@@ -142,7 +145,6 @@ class RunWriter:
             file = f"{self._next_seq:06d}_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
             save_tiles(os.path.join(self.path, file), tensor, measured())
             record.file = file
-            self._data_bytes += stored_bytes(tensor)
         record.shape, record.dtype = tensor.shape, tensor.dtype.name
         record.min, record.max, record.mean = statistics.min, statistics.max, statistics.mean
         record.nan, record.inf = statistics.nan, statistics.inf

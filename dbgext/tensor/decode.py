@@ -18,7 +18,7 @@ Array = NDArray[Any]
 def _float8_values(name: str) -> Array:
     import ml_dtypes  # slow to import, and only float8 needs it
 
-    return np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
+    return np.asarray(np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)), np.float32)
 
 
 def decode(raw: Array, dtype: DType) -> Array:
@@ -33,7 +33,7 @@ def decode(raw: Array, dtype: DType) -> Array:
         return raw.view("<f2").astype("<f4").view("<c8")
     if dtype.name in ("int4", "uint4"):
         # Shifting each nibble to the top and back extends its sign.
-        pairs = np.stack([raw << 4, raw], axis=-1).view(dtype.stored) >> 4
+        pairs: Array = np.stack([raw << 4, raw], axis=-1).view(dtype.stored) >> 4
         return pairs.reshape(len(raw), -1)
     if dtype in GGML_BLOCKS:
         import gguf
@@ -53,7 +53,7 @@ def apply_lazy_operations(values: Array, view: TensorView) -> Array:
         return values
     with np.errstate(all="ignore"):
         # Narrow codes are exact in float32, and frameworks dequantise them in that type.
-        exact = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+        exact: Array = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
         exact -= view.zero_point
         exact *= view.scale
         return exact.astype(view.value_dtype.stored, copy=False)

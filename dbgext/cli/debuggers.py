@@ -1,0 +1,88 @@
+"""Finding and starting a debugger."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dbgext.dependencies import PACKAGE_PARENT
+from dbgext.errors import DbgextError
+
+NAMES = ("gdb", "lldb")
+LOADER = os.path.join(PACKAGE_PARENT, "dbgext.py")
+_PACKAGES = {"gdb": "gdb", "lldb": "lldb-19 python3-lldb-19"}
+_MARKER = "dbgext-answer:"
+
+
+def find_debugger(name: str) -> str:
+    """$DBGEXT_GDB or $DBGEXT_LLDB, else the plain name, else the newest of names such as lldb-19."""
+    variable = f"DBGEXT_{name.upper()}"
+    if chosen := os.environ.get(variable):
+        if found := shutil.which(chosen):
+            return found
+        raise DbgextError(f"{variable} is '{chosen}', which is not a program", "correct or unset it")
+    numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob(f"{name}-[0-9]*")]
+    numbered.sort(key=lambda each: [int(number) for number in re.findall(r"\d+", each)], reverse=True)
+    if found := next(filter(None, map(shutil.which, [name, *numbered])), None):
+        return found
+    raise DbgextError(
+        f"{name} is not installed", f"on Debian or Ubuntu run `apt-get install {_PACKAGES[name]}`"
+    )
+
+
+def installed_debuggers() -> dict[str, str | DbgextError]:
+    found: dict[str, str | DbgextError] = {}
+    for name in NAMES:
+        try:
+            found[name] = find_debugger(name)
+        except DbgextError as error:
+            found[name] = error
+    return found
+
+
+def load_command(name: str) -> str:
+    return f"source {LOADER}" if name == "gdb" else f'command script import "{LOADER}"'
+
+
+def python_session(name: str, statement: str) -> list[str]:
+    """A command line that loads dbgext, runs one line of Python and quits, without the user's settings."""
+    if name == "gdb":
+        return [find_debugger(name), "-nx", "-batch", "-ex", load_command(name), "-ex", f"python {statement}"]
+    return [find_debugger(name), "-x", "-b", "-Q", "-o", load_command(name), "-o", f"script {statement}"]
+
+
+def ask(name: str, function: str) -> Any:
+    """Call a function of dbgext.cli.inside in the debugger's own Python."""
+    call = f"__import__('importlib').import_module('dbgext.cli.inside').{function}()"
+    command = python_session(name, f"print('{_MARKER}' + __import__('json').dumps({call}))")
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    answer = re.search(f"^{_MARKER}(.*)", done.stdout, re.MULTILINE)
+    if answer is None:
+        lines = (done.stderr or done.stdout).strip().splitlines() or ["no output"]
+        raise DbgextError(
+            f"{command[0]} cannot load dbgext ({lines[-1][:200]})",
+            f"it needs Python 3.9 or later, as in Debian's {_PACKAGES[name]}",
+        )
+    return json.loads(answer[1])
+
+
+def start(name: str, words: list[str]) -> NoReturn:
+    program = find_debugger(name)
+    command = [program, "-iex" if name == "gdb" else "-O", load_command(name), *words]
+    become(command)
+
+
+def become(command: list[str]) -> NoReturn:
+    """Replace this process, leaving out what Python's start-up changed: its locale variable and signals."""
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    environment = dict(os.environb)
+    if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+        environment.pop(b"LC_CTYPE", None)
+    os.execvpe(command[0], command, environment)

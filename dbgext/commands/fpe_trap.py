@@ -1,0 +1,52 @@
+"""fpe-trap."""
+
+from __future__ import annotations
+
+from dbgext.commands.session import Session
+from dbgext.commands.words import Parser
+from dbgext.errors import DbgextError
+from dbgext.probes import fpu
+from dbgext.probes.fpe import FpeTrap
+from dbgext.report.trap import trap_text
+
+
+def _status(session: Session, trap: FpeTrap) -> str:
+    if not trap.kinds:
+        return "fpe-trap: off"
+    text = f"fpe-trap: on for {','.join(fpu.kind_names(trap.kinds))}"
+    if trap.during:
+        text += f" during {trap.during}" + (" (not found yet)" if trap.is_pending else "")
+    state = "armed" if trap.is_armed else "not armed now" if session.host.is_live else "waiting for a process"
+    return f"{text}; {state}; traps so far: {trap.count}"
+
+
+def _skip(session: Session, trap: FpeTrap) -> None:
+    current = trap.current_trap()
+    if current is None:
+        raise DbgextError("this thread is not stopped at one of dbgext's traps", "use `continue`")
+    if not current.can_resume:
+        raise DbgextError(
+            f"the x87 instruction `{current.instruction.text}` cannot be repeated exactly",
+            "run again with other KINDS or with --during",
+        )
+    session.host.resume()
+
+
+def execute(session: Session, words: list[str]) -> None:
+    parser = Parser("fpe-trap")
+    parser.add_argument("action", nargs="?", default="status", choices=("on", "off", "status", "skip"))
+    parser.add_argument("kinds", nargs="?", type=fpu.parse_kinds)
+    parser.add_argument("--during")
+    arguments = parser.parse(words)
+    if arguments.action != "on" and (arguments.kinds or arguments.during):
+        raise DbgextError(f"`{arguments.action}` takes no arguments", "give them to `fpe-trap on`")
+    host = session.host
+    trap = session.trap = session.trap or FpeTrap(session.monitor, lambda found: host.write(trap_text(found)))
+    if arguments.action == "skip":
+        _skip(session, trap)
+        return
+    if arguments.action == "on":
+        trap.turn_on(arguments.kinds or fpu.DEFAULT_KINDS, arguments.during)
+    elif arguments.action == "off":
+        trap.turn_off()
+    host.write(_status(session, trap))

@@ -1,0 +1,76 @@
+"""Installing the commands into the running debugger."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import TYPE_CHECKING
+
+from dbgext.commands import help
+from dbgext.commands.session import Session
+from dbgext.dependencies import install_finder
+from dbgext.errors import DbgextError, one_line
+from dbgext.host.base import Command
+from dbgext.host.detect import make_host
+from dbgext.host.values import Value
+from dbgext.runtimes.type_names import TYPE_NAMES
+
+if TYPE_CHECKING:
+    from dbgext.tensor.decode import Array
+
+# Each is a module of this package with `execute(session, words)`, imported on first use.
+_COMMANDS = {
+    "tensor-print": (help.TENSOR_PRINT, help.VIEW_FLAGS),
+    "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name")),
+    "tensor-diff": (help.TENSOR_DIFF, (*help.VIEW_FLAGS, "--atol", "--rtol", "--check")),
+    "tensor-plot": (help.TENSOR_PLOT, help.VIEW_FLAGS),
+    "fpe-trap": (help.FPE_TRAP, ("on", "off", "status", "skip", "--during")),
+}
+
+_session: Session | None = None
+
+
+def _execute(session: Session, name: str, line: str) -> None:
+    from dbgext.commands.words import split_words
+
+    if line.strip() in ("-h", "--help"):
+        session.host.write(_COMMANDS[name][0])
+    else:
+        importlib.import_module(f"dbgext.commands.{name.replace('-', '_')}").execute(
+            session, split_words(line)
+        )
+
+
+def _summarise(session: Session, value: Value) -> str:
+    try:
+        from dbgext.commands.tensor_print import summarise
+
+        return summarise(session, value)
+    except Exception as error:
+        return f"<{one_line(error)}>"
+
+
+def install(lldb_debugger: object | None = None) -> Session:
+    """Does nothing the second time, so that probes which are armed stay armed."""
+    global _session
+    if _session is None:
+        host = make_host(lldb_debugger)
+        install_finder()
+        session = Session(host)
+        for name, (text, words) in _COMMANDS.items():
+            host.add_command(Command(name, text, functools.partial(_execute, session, name), words))
+        host.add_summary(
+            [name for names in TYPE_NAMES.values() for name in names], functools.partial(_summarise, session)
+        )
+        _session = session
+    return _session
+
+
+def read(tensor: str) -> Array:
+    """The values of an expression and its view flags, such as `read("p --shape 3,4")`, as a NumPy array."""
+    if _session is None:
+        raise DbgextError("dbgext.read works inside a debugger", "load dbgext.py there first")
+    from dbgext.commands.operands import live_tensor, parse_operand
+    from dbgext.native.process import Process
+
+    return live_tensor(Process(_session.host), *parse_operand("tensor-print", tensor)).read()

@@ -1,0 +1,26 @@
+"""Session: what the commands of one debugger share."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from dbgext.host.base import Host
+
+if TYPE_CHECKING:
+    from dbgext.native.monitor import Monitor
+    from dbgext.probes.fpe import FpeTrap
+    from dbgext.runs.recording import Recording
+
+
+class Session:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.dumps: Recording | None = None
+        self.trap: FpeTrap | None = None
+
+    @cached_property
+    def monitor(self) -> Monitor:
+        from dbgext.native.monitor import Monitor
+
+        return Monitor(self.host)

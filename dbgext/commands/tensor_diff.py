@@ -1,0 +1,101 @@
+"""tensor-diff."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from dbgext.commands.operands import add_view_flags, find, finite_number, readable, view_flags
+from dbgext.commands.session import Session
+from dbgext.commands.words import Parser
+from dbgext.compare.pair import compare_tensors
+from dbgext.errors import DbgextError
+from dbgext.native.process import Process
+from dbgext.report.pair import pair_text
+from dbgext.runs.opening import open_tensor
+from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags
+from dbgext.tensor.dtypes import dtype_named
+from dbgext.tensor.memory import BufferMemory
+from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.view import TensorView
+
+_FILE_SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+class _Side:
+    def __init__(self, session: Session, word: str, flags: ViewFlags) -> None:
+        self.word = word
+        self.flags = flags
+        self._process: Process | None = None
+        self._file: Tensor | None = None
+        path = os.path.expanduser(word)
+        if word.lower().endswith(_FILE_SUFFIXES) or ("/" in word and os.path.exists(path)):
+            self._file = file = open_tensor(path)
+            self.found: TensorView | Pointer = TensorView(1, file.shape, file.dtype)
+        else:
+            self._process = Process(session.host)
+            self.found = find(self._process, word, flags, session.host.evaluate)
+
+    def keep_fitting_flags(self, other: _Side) -> None:
+        """Of flags given once for both sides, drop those that can only have been meant for the other."""
+        if isinstance(self.found, Pointer):
+            return
+        if self._file is not None or isinstance(other.found, Pointer):
+            self.flags = replace(self.flags, shape=None, dtype=None, strides=None, layout=None)
+        if (self.flags.dtype or self.found.dtype).kind not in ("int", "uint"):
+            self.flags = replace(self.flags, scale=None, zero_point=None)
+        if self._file is not None and other._file is None:
+            whole = other.flags.shape or (None if isinstance(other.found, Pointer) else other.found.shape)
+            if whole not in (None, self._file.shape):  # the file holds just the slice
+                self.flags = replace(self.flags, index=None)
+
+    def borrow_shape(self, other: _Side) -> None:
+        if isinstance(self.found, Pointer) and isinstance(other.found, TensorView):
+            shape = other.found.shape if self.flags.shape is None else self.flags.shape
+            dtype = self.flags.dtype or self.found.dtype or other.found.dtype
+            self.flags = replace(self.flags, shape=shape, dtype=dtype)
+
+    def tensor(self) -> Tensor:
+        if self._process is not None:
+            return readable(self._process, apply_flags(self.found, self.flags))
+        assert self._file is not None
+        if replace(self.flags, runtime=None) == ViewFlags():
+            return self._file
+        if isinstance(self._file, ViewTensor):
+            return ViewTensor(apply_flags(self._file.view, self.flags), self._file.memory)
+        values = self._file.read()
+        view = TensorView(1, values.shape, dtype_named(values.dtype.name))
+        return ViewTensor(apply_flags(view, self.flags), BufferMemory(values.tobytes(), 1))
+
+
+def _tolerance(text: str) -> float:
+    if (number := finite_number(text)) < 0:
+        raise DbgextError(f"a tolerance of {text} is negative", "give 0 or more")
+    return number
+
+
+def execute(session: Session, words: list[str]) -> None:
+    parser = Parser("tensor-diff")
+    parser.add_argument("sides", nargs="*")
+    parser.add_argument("--atol", type=_tolerance)
+    parser.add_argument("--rtol", type=_tolerance)
+    parser.add_argument("--check", action="store_true")
+    add_view_flags(parser)
+    words = parser.joined(words)
+    arguments = parser.parse(words)
+    if len(arguments.sides) != 2:
+        raise DbgextError("it takes ACTUAL and REFERENCE", "quote an expression that has spaces")
+    second = [number for number, word in enumerate(words) if not word.startswith("--")][1]
+    before, after = (view_flags(parser.parse(part)) for part in (words[:second], words[second:]))
+    shared = before == ViewFlags()
+    actual = _Side(session, arguments.sides[0], after if shared else before)
+    reference = _Side(session, arguments.sides[1], after)
+    pairs = ((actual, reference), (reference, actual))
+    for side, other in pairs if shared else ():
+        side.keep_fitting_flags(other)
+    for side, other in pairs:
+        side.borrow_shape(other)
+    result = compare_tensors(actual.tensor(), reference.tensor(), atol=arguments.atol, rtol=arguments.rtol)
+    session.host.write(pair_text(result, actual.word, reference.word))
+    if arguments.check and not result.same:
+        raise DbgextError(f"{actual.word} differs from {reference.word}")

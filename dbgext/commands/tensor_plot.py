@@ -1,0 +1,23 @@
+"""tensor-plot."""
+
+from __future__ import annotations
+
+import os
+
+from dbgext.commands.operands import live_tensor, operand_parser, view_flags
+from dbgext.commands.session import Session
+from dbgext.errors import DbgextError
+from dbgext.native.process import Process
+from dbgext.report.plot import plot_text, save_plot
+
+
+def execute(session: Session, words: list[str]) -> None:
+    parser = operand_parser("tensor-plot")
+    parser.add_argument("file", nargs="?")
+    arguments = parser.parse(words)
+    if arguments.file and not arguments.file.lower().endswith(".png"):
+        raise DbgextError(f"'{arguments.file}' does not end in .png", "name a .png file")
+    tensor = live_tensor(Process(session.host), arguments.tensor, view_flags(arguments))
+    if arguments.file:
+        save_plot(os.path.expanduser(arguments.file), tensor, arguments.tensor)
+    session.host.write(f"wrote {arguments.file}" if arguments.file else plot_text(tensor, arguments.tensor))

@@ -1,0 +1,59 @@
+"""Splitting and parsing command lines, the same way in both debuggers."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dbgext.errors import DbgextError
+
+_WORD_PIECE = re.compile(r"""\s+|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
+
+
+def split_words(line: str) -> list[str]:
+    """Spaces inside quotes and brackets do not split. Only quotes around a whole word are removed."""
+    words: list[list[str]] = [[]]
+    depth = 0
+    for piece in _WORD_PIECE.findall(line):
+        if piece in ("'", '"'):
+            raise DbgextError(f"a {piece} quote is never closed", "add the closing quote")
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece.isspace() and depth <= 0:
+            words.append([])
+        else:
+            words[-1].append(piece)
+    return [_unquoted(word[0]) if len(word) == 1 else "".join(word) for word in words if word]
+
+
+def _unquoted(piece: str) -> str:
+    return piece[1:-1].replace("\\" + piece[0], piece[0]) if piece[0] in "'\"" else piece
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str) -> None:
+        super().__init__(prog=name, add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments") and " -" not in message:
+            raise DbgextError(message, "quote an expression that has spaces")
+        raise DbgextError(message, f"see `help {self.prog}`")
+
+    def flags(self) -> list[str]:
+        return [flag for flag in self._option_string_actions if flag.startswith("--")]
+
+    def joined(self, words: Sequence[str]) -> list[str]:
+        """Join each flag to its value, which may then start with a dash: `--strides -1,4`."""
+        joined, rest = [], iter(words)
+        for word in rest:
+            action = self._option_string_actions.get(word)
+            value = next(rest, None) if action and action.nargs is None else None
+            flag, equals, inline = word.partition("=")
+            if equals and flag in self._option_string_actions and inline:
+                word = f"{flag}={_unquoted(inline) if inline[0] == inline[-1] else inline}"
+            joined.append(word if value is None else f"{word}={value}")
+        return joined
+
+    def parse(self, words: Sequence[str]) -> argparse.Namespace:
+        return self.parse_intermixed_args(self.joined(words))

@@ -1,0 +1,201 @@
+"""Host: what dbgext needs from a debugger."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from dbgext.errors import DbgextError, one_line
+from dbgext.host.values import Type, Value
+
+
+class Thread(Protocol):
+    """A stopped thread. It is valid only until the program resumes."""
+
+    @property
+    def id(self) -> int: ...
+
+    def register(self, name: str) -> int:
+        """Of the innermost frame, unsigned. `pc` and `sp` work on every architecture."""
+
+    def set_register(self, name: str, value: int) -> None: ...
+
+    def evaluate(self, expression: str) -> Value:
+        """In the innermost frame."""
+
+
+class Breakpoint(Protocol):
+    @property
+    def is_resolved(self) -> bool: ...
+
+    def enable(self, enabled: bool) -> None: ...
+
+    def delete(self) -> None: ...
+
+
+class Place(NamedTuple):
+    function: str | None
+    source: str | None  # file:line
+
+
+class Instruction(NamedTuple):
+    text: str  # AT&T syntax on x86
+    length: int
+
+
+class Ending(NamedTuple):
+    """Why a process is no longer the one that was being watched."""
+
+    kind: str  # "exit", "exec", or "lost" after a signal, a kill or a detach
+    status: int | None = None
+
+
+class SignalAction(NamedTuple):
+    stop: bool
+    deliver: bool
+
+
+class Command(NamedTuple):
+    name: str
+    help: str
+    run: Callable[[str], None]
+    words: tuple[str, ...]  # flags and keywords, for completion
+
+
+class Listener(Protocol):
+    def program_changed(self) -> None:
+        """The program may be new, or may have loaded a library. The current thread is stopped."""
+
+    def program_ended(self, ending: Ending) -> None: ...
+
+
+OnHit = Callable[[Thread], bool]  # True stops the program
+OnSignal = Callable[[Thread, int], SignalAction]  # takes si_code
+
+NO_PROCESS = ("there is no process", "start one with `run`, attach to one, or open a core file")
+
+
+def optimised_out(what: str) -> DbgextError:
+    return DbgextError(
+        f"{what} is optimised out here", "stop at the function's entry, or give the address from a register"
+    )
+
+
+def cannot_evaluate(expression: str, reason: str) -> DbgextError:
+    return DbgextError(
+        f"cannot evaluate '{expression}': {reason.strip().rstrip('.')}",
+        "check the frame; without debug info, give a register with --as or --shape",
+    )
+
+
+def is_source_line(location: str) -> bool:
+    return re.fullmatch(r"(.*[^:]:)?\d+", location) is not None
+
+
+class Host(ABC):
+    name: str
+    failures = 0  # callbacks that raised
+
+    @abstractmethod
+    def write(self, text: str) -> None:
+        """Show one or more lines."""
+
+    @abstractmethod
+    def check_interrupt(self) -> None:
+        """Raise KeyboardInterrupt if the user has pressed Ctrl-C."""
+
+    @abstractmethod
+    def add_command(self, command: Command) -> None: ...
+
+    @abstractmethod
+    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
+        """Have plain `print` show this text for values of these types."""
+
+    @abstractmethod
+    def evaluate(self, expression: str) -> Value:
+        """In the selected frame."""
+
+    def doubtful_frame(self) -> tuple[int, int] | None:
+        """The selected frame's stack pointer and frame address, if this debugger can get the second wrong."""
+        return None
+
+    @abstractmethod
+    def find_type(self, name: str) -> Type | None:
+        """A type that the debug info defines in full."""
+
+    @property
+    @abstractmethod
+    def pid(self) -> int | None:
+        """None without a process. For a remote target or a core file it is not a local id."""
+
+    @property
+    @abstractmethod
+    def is_live(self) -> bool:
+        """Whether there is a process that can run."""
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str:
+        """Such as x86_64 or aarch64."""
+
+    @abstractmethod
+    def read_memory(self, address: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    def loaded_files(self) -> dict[int, str]:
+        """The executable and libraries, by the address of their ELF header."""
+
+    @abstractmethod
+    def places(self, pc: int) -> list[Place]:
+        """What the debug info says of an address: inlined functions first, the real one last."""
+
+    @abstractmethod
+    def instruction(self, pc: int) -> Instruction: ...
+
+    @abstractmethod
+    def current_thread(self) -> Thread: ...
+
+    @abstractmethod
+    def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
+        """Run an action on all threads. From a callback, it runs before the current one goes on."""
+
+    @abstractmethod
+    def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
+        """Hidden from the user. A location stays pending until its library loads."""
+
+    @abstractmethod
+    def catch_signal(self, number: int, on_signal: OnSignal | None) -> None: ...
+
+    @abstractmethod
+    def listen(self, listener: Listener | None) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None:
+        """The debugger's `continue`."""
+
+    @abstractmethod
+    def attach_unattended(self, pid: int) -> None:
+        """Attach for a recording: symbols are read only on demand, and signals pass through."""
+
+    @abstractmethod
+    def load_symbols(self, path: str) -> None:
+        """Read a library's debug info, if `attach_unattended` put that off."""
+
+    @abstractmethod
+    def run_script(self, path: str) -> None: ...
+
+    @abstractmethod
+    def detach(self) -> None: ...
+
+    def report_failure(self, error: BaseException) -> None:
+        """For errors in callbacks, which both debuggers would print as a traceback and then ignore."""
+        self.failures += 1
+        self.write(f"dbgext: {error_text(error)}")
+
+
+def error_text(error: BaseException) -> str:
+    return traceback.format_exc() if os.environ.get("DBGEXT_TRACEBACK") else one_line(error)

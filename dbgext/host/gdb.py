@@ -1,0 +1,311 @@
+"""The Host for GDB."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import gdb
+
+from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.host.base import (
+    Breakpoint,
+    Command,
+    Ending,
+    Host,
+    Instruction,
+    Listener,
+    OnHit,
+    OnSignal,
+    Place,
+    Thread,
+    error_text,
+)
+from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread
+from dbgext.host.gdb_values import GdbType, GdbValue, evaluate
+from dbgext.host.values import Type, Value
+
+_MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
+
+
+def _execute(command: str) -> str:
+    try:
+        return gdb.execute(command, to_string=True)
+    except gdb.error as error:
+        raise DbgextError(str(error).rstrip(".")) from None
+
+
+class _Command(gdb.Command):
+    def __init__(self, command: Command) -> None:
+        self.__doc__ = command.help
+        self._command = command
+        super().__init__(command.name, gdb.COMMAND_DATA)
+
+    def invoke(self, argument: str, from_tty: bool) -> None:
+        self.dont_repeat()
+        try:
+            self._command.run(argument)
+        except (Exception, KeyboardInterrupt) as error:
+            raise gdb.GdbError(f"{self._command.name}: {error_text(error)}") from None
+
+    def complete(self, text: str, word: str | None) -> Any:
+        last = text.rpartition(" ")[2]
+        matches = [known for known in self._command.words if known.startswith(last)]
+        if last.startswith("-") or (matches and last == text):
+            # GDB may split the word at a dash, and replaces only the part after it.
+            return [match[len(last) - len(last if word is None else word) :] for match in matches]
+        return gdb.COMPLETE_FILENAME if "/" in last else gdb.COMPLETE_EXPRESSION
+
+
+class _Summary:
+    def __init__(self, text: Callable[[], str]) -> None:
+        self.to_string = text
+
+
+class _Printers:
+    """GDB's pretty-printer lookup; `disable pretty-printer global dbgext` turns it off."""
+
+    name = "dbgext"
+    enabled = True
+
+    def __init__(self) -> None:
+        self.summaries: dict[str, Callable[[Value], str]] = {}
+
+    def __call__(self, value: gdb.Value) -> _Summary | None:
+        real = value.type.strip_typedefs()
+        if real.code in (gdb.TYPE_CODE_REF, gdb.TYPE_CODE_RVALUE_REF):
+            real = real.target().strip_typedefs()
+        if real.code == gdb.TYPE_CODE_STRUCT and (summarise := self.summaries.get(real.name or "")):
+            return _Summary(lambda: summarise(GdbValue(value, "the tensor")))
+        return None
+
+
+class _SignalCondition(gdb.Function):
+    """Decides whether dbgext's signal catchpoint stops."""
+
+    def __init__(self, decide: Callable[[], bool]) -> None:
+        super().__init__("_dbgext_signal")
+        self._decide = decide
+
+    def invoke(self, *_: gdb.Value) -> bool:
+        return self._decide()
+
+
+class GdbHost(Host):
+    name = "gdb"
+
+    def __init__(self) -> None:
+        self._printers = _Printers()
+        self._breakpoints = Breakpoints(self)
+        self._listener: Listener | None = None
+        self._loader_hooks: list[Breakpoint] = []
+        self._signal: tuple[str, OnSignal] | None = None
+        self._catchpoint: gdb.Breakpoint | None = None
+        self._signal_was_passed = True
+        self._lazy_symbols = False
+        printers: list[Any] = gdb.pretty_printers
+        printers.append(self._printers)
+        _SignalCondition(self._decide_signal)
+        gdb.events.stop.connect(self._stopped)
+        gdb.events.exited.connect(self._exited)
+        gdb.events.clear_objfiles.connect(self._program_replaced)
+
+    def write(self, text: str) -> None:
+        gdb.write(text + "\n")
+        gdb.flush()
+
+    def check_interrupt(self) -> None:
+        pass  # GDB raises KeyboardInterrupt by itself
+
+    def add_command(self, command: Command) -> None:
+        _Command(command)
+
+    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
+        self._printers.summaries.update(dict.fromkeys(type_names, summarise))
+
+    def evaluate(self, expression: str) -> Value:
+        return evaluate(expression)
+
+    def find_type(self, name: str) -> Type | None:
+        symbol = gdb.lookup_global_symbol(name) or gdb.lookup_static_symbol(name)
+        if symbol is None or symbol.addr_class != gdb.SYMBOL_LOC_TYPEDEF:
+            in_c = (gdb.lookup_global_symbol, gdb.lookup_static_symbol)
+            symbol = next(filter(None, (lookup(name, gdb.SYMBOL_STRUCT_DOMAIN) for lookup in in_c)), None)
+        found = GdbType(symbol.type) if symbol and symbol.type else None
+        return found if found and found.size else None
+
+    @property
+    def pid(self) -> int | None:
+        return gdb.selected_inferior().pid or None
+
+    @property
+    def is_live(self) -> bool:
+        inferior = gdb.selected_inferior()
+        return bool(inferior.pid) and getattr(inferior.connection, "type", "") != "core"
+
+    @property
+    def architecture(self) -> str:
+        name = gdb.selected_inferior().architecture().name()
+        return "x86_64" if "x86-64" in name else name
+
+    def read_memory(self, address: int, length: int) -> bytes:
+        try:
+            return bytes(gdb.selected_inferior().read_memory(address, length))
+        except (gdb.error, OverflowError, ValueError):
+            raise UnreadableMemory(address) from None
+
+    def loaded_files(self) -> dict[int, str]:
+        try:
+            mappings = _MAPPING.findall(gdb.execute("info proc mappings", to_string=True))
+        except gdb.error:
+            return {}
+        return {int(start, 16): path for start, offset, path in mappings if int(offset, 16) == 0}
+
+    def places(self, pc: int) -> list[Place]:
+        def source(symtab: gdb.Symtab | None, line: int) -> str | None:
+            return f"{symtab.fullname()}:{line}" if symtab and line else None
+
+        line = gdb.find_pc_line(pc)
+        position, places = source(line.symtab, line.line), []
+        with contextlib.suppress(RuntimeError):
+            block = gdb.block_for_pc(pc)
+            while block is not None and not block.is_static:
+                if function := block.function:
+                    places.append(Place(function.print_name, position))
+                    position = source(function.symtab, function.line)  # an inlined function's call site
+                block = block.superblock
+        return places
+
+    def instruction(self, pc: int) -> Instruction:
+        flavor = gdb.parameter("disassembly-flavor") if self.architecture == "x86_64" else "att"
+        try:
+            if flavor != "att":
+                _execute("set disassembly-flavor att")
+            found = gdb.selected_inferior().architecture().disassemble(pc)[0]
+        except gdb.error:
+            raise UnreadableMemory(pc) from None
+        finally:
+            if flavor != "att":
+                _execute(f"set disassembly-flavor {flavor}")
+        return Instruction(" ".join(found["asm"].partition("#")[0].split()), found["length"])
+
+    def current_thread(self) -> Thread:
+        return GdbThread(gdb.selected_thread())
+
+    def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
+        self._breakpoints.with_all_threads(action)
+
+    def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
+        return GdbBreakpoint(self._breakpoints, where, on_hit)
+
+    def catch_signal(self, number: int, on_signal: OnSignal | None) -> None:
+        name = signal.Signals(number).name
+        if self._signal is not None:
+            if self._catchpoint is not None and self._catchpoint.is_valid():
+                self._catchpoint.delete()
+            _execute(f"handle {name} {'pass' if self._signal_was_passed else 'nopass'}")
+        self._signal = (name, on_signal) if on_signal else None
+        if on_signal:
+            self._signal_was_passed = _execute(f"info signals {name}").split(name)[1].split()[2] == "Yes"
+            _execute(f"catch signal {name}")
+            self._catchpoint = gdb.breakpoints()[-1]
+            _execute(f"with language c -- condition {self._catchpoint.number} $_dbgext_signal()")
+
+    def _decide_signal(self) -> bool:
+        if self._signal is None:
+            return True
+        name, on_signal = self._signal
+        self._breakpoints.defer_deletion = True
+        try:
+            action = on_signal(self.current_thread(), int(gdb.parse_and_eval("$_siginfo")["si_code"]))
+            _execute(f"handle {name} {'pass' if action.deliver else 'nopass'}")
+            return action.stop
+        except (Exception, KeyboardInterrupt) as error:
+            self.report_failure(error)
+            return True
+        finally:
+            self._breakpoints.defer_deletion = False
+
+    def listen(self, listener: Listener | None) -> None:
+        self._listener = listener
+        while self._loader_hooks:
+            self._loader_hooks.pop().delete()
+        if listener:
+            starts = ("_dl_debug_state", "__libc_start_main")  # a static program has only the second
+            self._loader_hooks = [self.add_breakpoint(name, self._loader_reached) for name in starts]
+
+    def _loader_reached(self, thread: Thread) -> bool:
+        if self._lazy_symbols and gdb.parameter("auto-solib-add"):
+            _execute("set auto-solib-add off")
+        if self._listener:
+            self._listener.program_changed()
+        return False
+
+    def _stopped(self, event: gdb.StopEvent) -> None:
+        try:
+            self._breakpoints.program_stopped(event)
+            if self._signal and getattr(event, "stop_signal", None) == self._signal[0]:
+                self._decide_signal()  # the user deleted the catchpoint
+            if self._listener and self.is_live:
+                self._listener.program_changed()
+        except Exception as error:
+            self.report_failure(error)
+
+    def _end(self, ending: Ending) -> None:
+        self._breakpoints.defer_deletion = True
+        try:
+            if self._listener:
+                self._listener.program_ended(ending)
+        except Exception as error:
+            self.report_failure(error)
+        finally:
+            self._breakpoints.defer_deletion = False
+
+    def _exited(self, event: gdb.ExitedEvent) -> None:
+        status = getattr(event, "exit_code", None)
+        self._end(Ending("lost" if status is None else "exit", status))
+
+    def _program_replaced(self, event: object) -> None:
+        if self.is_live:
+            if self._lazy_symbols:
+                _execute("set auto-solib-add on")  # just for the loader, whose hook turns it off again
+            self._end(Ending("exec"))
+
+    def resume(self) -> None:
+        try:
+            gdb.execute("continue")
+        except gdb.error as error:
+            # A thread that exits while GDB looks at it is no failure of the program or of ours.
+            if "No such process" not in str(error):
+                raise DbgextError(f"cannot continue: {error}") from None
+
+    def attach_unattended(self, pid: int) -> None:
+        for setting in (
+            "auto-solib-add off", "confirm off", "pagination off", "width unlimited",
+            "print thread-events off", "print inferior-events off", "auto-load off",
+            "breakpoint always-inserted on", "debuginfod enabled off",
+        ):  # fmt: skip
+            with contextlib.suppress(DbgextError):  # not every GDB has every setting
+                _execute(f"set {setting}")
+        _execute("handle all nostop noprint pass")
+        _execute("handle SIGINT nostop noprint pass")
+        _execute(f"attach {pid}")
+        _execute("sharedlibrary /ld-")
+        self._lazy_symbols = True
+
+    def load_symbols(self, path: str) -> None:
+        if self._lazy_symbols:
+            stem = re.split(r"\.so|[^\w.-]", path.rpartition("/")[2])[0]  # GDB may know it by a link's name
+            _execute(f"sharedlibrary /{stem}")
+
+    def run_script(self, path: str) -> None:
+        try:
+            gdb.execute(f"source {path}")
+        except gdb.error as error:
+            raise DbgextError(f"{path} failed: {error}") from None
+
+    def detach(self) -> None:
+        _execute("detach")

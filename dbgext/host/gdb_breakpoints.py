@@ -1,0 +1,173 @@
+"""GDB's threads, breakpoints and signal catchpoints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import gdb
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import Host, OnHit, Thread
+from dbgext.host.gdb_values import evaluate
+from dbgext.host.values import Value
+
+_MASK = (1 << 64) - 1
+_STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
+quiet_actions: list[Callable[[], None]] = []
+
+
+def quietly(action: Callable[[], None]) -> None:
+    """Run an action with GDB's own output dropped, which only a command can do."""
+    quiet_actions.append(action)
+    gdb.execute(f"python __import__('sys').modules['{__name__}'].quiet_actions.pop()()", to_string=True)
+
+
+class GdbThread:
+    def __init__(self, thread: gdb.InferiorThread) -> None:
+        self._thread = thread
+        self._frame: gdb.Frame | None = None
+
+    @property
+    def id(self) -> int:
+        return self._thread.ptid[1] or self._thread.ptid[2]
+
+    def _selected(self, action: Callable[[], Any]) -> Any:
+        thread, frame = gdb.selected_thread(), gdb.selected_frame()
+        try:
+            self._thread.switch()
+            gdb.newest_frame().select()
+            return action()
+        except gdb.error as error:
+            raise DbgextError(f"cannot reach thread {self.id}: {error}") from None
+        finally:
+            thread.switch()
+            if frame.is_valid():
+                frame.select()
+
+    def register(self, name: str) -> int:
+        if self._frame is None:
+            if self._thread is not gdb.selected_thread():
+                return int(self._selected(lambda: gdb.newest_frame().read_register(name))) & _MASK
+            self._frame = gdb.newest_frame()
+        return int(self._frame.read_register(name)) & _MASK
+
+    def set_register(self, name: str, value: int) -> None:
+        self._frame = None
+        # The expression must parse whatever the language of the frame.
+        self._selected(lambda: gdb.execute(f"with language c -- set var ${name} = {value}", to_string=True))
+
+    def evaluate(self, expression: str) -> Value:
+        return evaluate(expression)
+
+
+class _Hook(gdb.Breakpoint):
+    hit: Callable[[], bool]
+
+    def stop(self) -> bool:
+        return self.hit()
+
+
+class GdbBreakpoint:
+    def __init__(self, owner: Breakpoints, where: int | str, on_hit: OnHit) -> None:
+        self._owner = owner
+        self.on_hit = on_hit
+        self.is_deleted = False
+        self.is_address = isinstance(where, int)
+        problems = []
+
+        def create() -> None:
+            try:
+                self.hook = _Hook(f"*{where:#x}" if isinstance(where, int) else where, internal=True)
+            except (gdb.error, RuntimeError) as error:
+                problems.append(str(error).rstrip("."))
+
+        create() if self.is_address else quietly(create)  # a pending location prints "not defined"
+        if problems:
+            raise DbgextError(f"cannot break at {where}: {problems[0]}", "check the location")
+        self.hook.hit = lambda: owner.dispatch(self)
+
+    @property
+    def is_resolved(self) -> bool:
+        return not self.hook.pending
+
+    def enable(self, enabled: bool) -> None:
+        if not self.is_deleted:
+            self.hook.enabled = enabled
+
+    def delete(self) -> None:
+        if not self.is_deleted:
+            self._owner.delete(self)
+
+
+class Breakpoints:
+    """Runs callbacks, and keeps them from doing what GDB cannot bear inside `stop()`."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._current: Thread | None = None
+        self._doomed: list[tuple[int, GdbBreakpoint]] = []
+        self._waiting: list[Callable[[list[Thread]], None]] = []
+        self._pausing: GdbBreakpoint | None = None
+        self._wants_stop = False
+        self.defer_deletion = False
+
+    def dispatch(self, breakpoint: GdbBreakpoint) -> bool:
+        if breakpoint.is_deleted:
+            return False
+        self._current = thread = GdbThread(gdb.selected_thread())
+        try:
+            if self._doomed:
+                self.bury(thread.register("pc"))
+            stop = breakpoint.on_hit(thread)
+        except (Exception, KeyboardInterrupt) as error:
+            self._host.report_failure(error)
+            stop = True
+        finally:
+            self._current = None
+        self._wants_stop |= stop
+        if self._waiting and not stop and self._pausing is None:
+            # Other threads keep running during stop(). Only a real stop holds them, and only
+            # breakpoint commands can resume from one in a batch script.
+            self._pausing = breakpoint
+            breakpoint.hook.commands = "silent\nif $_dbgext_resume\ncontinue\nend"
+            return True
+        return stop
+
+    def delete(self, breakpoint: GdbBreakpoint) -> None:
+        breakpoint.is_deleted = True
+        if self._current is None and not self.defer_deletion:
+            breakpoint.hook.delete()
+            return
+        # GDB still holds the breakpoints of the address that it is deciding about.
+        breakpoint.hook.enabled = False
+        self._doomed.append((self._current.register("pc") if self._current else 0, breakpoint))
+
+    def bury(self, pc: int | None = None) -> None:
+        for doomed_at, breakpoint in self._doomed:
+            if doomed_at != pc and breakpoint.hook.is_valid():
+                breakpoint.hook.delete()
+        self._doomed = [entry for entry in self._doomed if entry[0] == pc]
+
+    def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
+        threads = gdb.selected_inferior().threads()
+        if self._current is not None and len(threads) > 1:
+            self._waiting.append(action)
+        else:
+            action([GdbThread(thread) for thread in threads if not thread.is_exited()])
+
+    def program_stopped(self, event: gdb.StopEvent) -> None:
+        waiting, self._waiting = self._waiting, []
+        pausing, self._pausing = self._pausing, None
+        wants_stop, self._wants_stop = self._wants_stop, False
+        for action in waiting:
+            self.with_all_threads(action)
+        if pausing is None:
+            return
+        pausing.hook.commands = ""
+        by_user = any(hit.visible for hit in getattr(event, "breakpoints", ()))
+        stepping = _STEPPING.search(gdb.execute("maint info breakpoints", to_string=True))
+        gdb.set_convenience_variable("_dbgext_resume", int(not (wants_stop or by_user or stepping)))
+        if stepping:
+            self._host.write("dbgext: the step ended early, since every thread had to be stopped here")

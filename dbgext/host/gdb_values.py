@@ -1,0 +1,132 @@
+"""GDB's types and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import gdb
+
+from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.host.base import cannot_evaluate, optimised_out
+from dbgext.host.values import Field, Type, Value
+
+_KINDS = {
+    gdb.TYPE_CODE_PTR: "pointer",
+    gdb.TYPE_CODE_REF: "reference",
+    gdb.TYPE_CODE_RVALUE_REF: "reference",
+    gdb.TYPE_CODE_ARRAY: "array",
+    gdb.TYPE_CODE_STRUCT: "struct",
+    gdb.TYPE_CODE_UNION: "struct",
+    gdb.TYPE_CODE_ENUM: "enum",
+    gdb.TYPE_CODE_FLAGS: "uint",
+    gdb.TYPE_CODE_BOOL: "bool",
+    gdb.TYPE_CODE_FLT: "float",
+    gdb.TYPE_CODE_COMPLEX: "complex",
+    gdb.TYPE_CODE_VOID: "void",
+}
+
+
+def _instance_fields(owner: gdb.Type) -> list[gdb.Field]:
+    if _KINDS.get(owner.code) != "struct":
+        return []
+    return [field for field in owner.fields() if getattr(field, "bitpos", None) is not None]
+
+
+def _field_name(field: gdb.Field) -> str:
+    return "" if field.is_base_class else field.name or ""
+
+
+class GdbType:
+    def __init__(self, declared: gdb.Type) -> None:
+        self._declared = declared
+        self._real = declared.strip_typedefs().unqualified()
+
+    @property
+    def names(self) -> list[str]:
+        names, current = [], self._declared
+        while current.code == gdb.TYPE_CODE_TYPEDEF:
+            names.append(current.name or "")
+            current = current.target()
+        return [*names, self._real.name or str(self._real)]
+
+    @property
+    def kind(self) -> str:
+        if self._real.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_CHAR):
+            return "int" if gdb.Value(-1).cast(self._real) < 0 else "uint"
+        return _KINDS.get(self._real.code, "other")
+
+    @property
+    def size(self) -> int:
+        return self._real.sizeof
+
+    @property
+    def target(self) -> Type:
+        return GdbType(self._real.target())
+
+    def fields(self) -> list[Field]:
+        return [
+            Field(_field_name(field), (field.bitpos or 0) // 8, GdbType(field.type))
+            for field in _instance_fields(self._real)
+            if field.type is not None
+        ]
+
+    def enumerators(self) -> dict[str, int]:
+        return {(field.name or "").rpartition("::")[2]: field.enumval for field in self._real.fields()}
+
+
+class GdbValue:
+    def __init__(self, value: gdb.Value, what: str) -> None:
+        self._value = value
+        self._what = what
+
+    @property
+    def type(self) -> Type:
+        return GdbType(self._value.type)
+
+    @property
+    def address(self) -> int | None:
+        address = self._value.address
+        try:
+            # A pointer to a value that lives in registers is synthetic, and reads as 0.
+            is_real = address is not None and "synthetic" not in address.format_string(raw=True)[:200]
+            return int(address) if address is not None and is_real else None
+        except gdb.error:
+            return None
+
+    def integer(self) -> int:
+        try:
+            if self._value.is_optimized_out:
+                raise optimised_out(f"'{self._what}'")
+            number = int(self._value)
+            if number == 0 and "<synthetic pointer>" in self._value.format_string(raw=True):
+                raise optimised_out(f"'{self._what}'")
+        except gdb.MemoryError:
+            raise UnreadableMemory(self.address or 0) from None
+        except gdb.error as error:
+            raise cannot_evaluate(self._what, str(error)) from None
+        return number
+
+    def dereference(self) -> Value:
+        try:
+            if self._value.is_optimized_out:
+                raise optimised_out(f"'{self._what}'")
+            return GdbValue(self._value.referenced_value(), self._what)
+        except gdb.error as error:
+            raise cannot_evaluate(self._what, str(error)) from None
+
+    def members(self) -> Iterator[tuple[str, Value]]:
+        for field in _instance_fields(self._value.type.strip_typedefs()):
+            try:
+                yield _field_name(field), GdbValue(self._value[field], self._what)
+            except gdb.error as error:
+                raise cannot_evaluate(self._what, str(error)) from None
+
+
+def evaluate(expression: str) -> Value:
+    try:
+        value = gdb.parse_and_eval(expression)
+        if value.type.code == gdb.TYPE_CODE_VOID:
+            raise DbgextError(f"'{expression}' has no value", "check its spelling")
+        return GdbValue(value, expression)
+    except gdb.error as error:
+        raise cannot_evaluate(expression, str(error)) from None

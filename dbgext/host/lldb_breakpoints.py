@@ -1,0 +1,78 @@
+"""LLDB's threads and breakpoints."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import lldb
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import OnHit, is_source_line
+from dbgext.host.lldb_values import evaluate
+from dbgext.host.values import Value
+
+
+class LldbThread:
+    def __init__(self, thread: Any) -> None:
+        self._thread = thread
+        self.id: int = thread.GetThreadID()
+
+    def _find(self, name: str) -> Any:
+        register = self._thread.GetFrameAtIndex(0).FindRegister(name)
+        if not register.IsValid():
+            raise DbgextError(f"cannot read register {name} of thread {self.id}")
+        return register
+
+    def register(self, name: str) -> int:
+        if name in ("pc", "sp"):
+            frame = self._thread.GetFrameAtIndex(0)
+            return int(frame.GetPC() if name == "pc" else frame.GetSP())
+        return int(self._find(name).GetValueAsUnsigned())
+
+    def set_register(self, name: str, value: int) -> None:
+        error = lldb.SBError()
+        if name == "pc":
+            done = self._thread.GetFrameAtIndex(0).SetPC(value)
+        else:
+            done = self._find(name).SetValueFromCString(hex(value), error)
+        if not done:
+            raise DbgextError(f"cannot write register {name} of thread {self.id}: {error.GetCString()}")
+
+    def evaluate(self, expression: str) -> Value:
+        return evaluate(self._thread.GetFrameAtIndex(0), self._thread.GetProcess().GetTarget(), expression)
+
+
+def create(target: Any, where: int | str) -> Any:
+    """Takes GDB's spellings of a location, so that scripts work in both debuggers."""
+    if isinstance(where, int):
+        return target.BreakpointCreateByAddress(where)
+    if re.fullmatch(r"\*\s*(0x[0-9a-fA-F]+|\d+)", where):
+        return target.BreakpointCreateByAddress(int(where[1:], 0))
+    if is_source_line(where):
+        file, _, line = where.rpartition(":")
+        if not file:
+            raise DbgextError(f"line {line} of which file?", "write FILE:LINE")
+        return target.BreakpointCreateByLocation(file, int(line))
+    return target.BreakpointCreateByName(where.strip("'"))
+
+
+class LldbBreakpoint:
+    def __init__(self, handle: Any, on_hit: OnHit, registry: dict[int, LldbBreakpoint]) -> None:
+        self.on_hit = on_hit
+        self.handle = handle
+        self.id: int = handle.GetID()
+        self._registry = registry
+        registry[self.id] = self
+
+    @property
+    def is_resolved(self) -> bool:
+        return bool(self.handle.GetNumLocations())
+
+    def enable(self, enabled: bool) -> None:
+        self.handle.SetEnabled(enabled)
+
+    def delete(self) -> None:
+        if self._registry.get(self.id) is self:
+            del self._registry[self.id]
+            self.handle.GetTarget().BreakpointDelete(self.id)

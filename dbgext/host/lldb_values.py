@@ -1,0 +1,145 @@
+"""LLDB's types and values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import lldb
+
+from dbgext.errors import UnreadableMemory
+from dbgext.host.base import cannot_evaluate, optimised_out
+from dbgext.host.values import Field, Type, Value
+
+_CLASS_KINDS = {
+    lldb.eTypeClassPointer: "pointer",
+    lldb.eTypeClassReference: "reference",
+    lldb.eTypeClassArray: "array",
+    lldb.eTypeClassStruct: "struct",
+    lldb.eTypeClassClass: "struct",
+    lldb.eTypeClassUnion: "struct",
+    lldb.eTypeClassEnumeration: "enum",
+    lldb.eTypeClassComplexFloat: "complex",
+}
+_BASIC_KINDS = {lldb.eBasicTypeVoid: "void", lldb.eBasicTypeBool: "bool", lldb.eBasicTypeHalf: "float"}
+_VARIABLE_PATH = re.compile(r"[*&]?[A-Za-z_]\w*((\.|->)\w+|\[\d+\])*")
+_NOT_AVAILABLE = re.compile(
+    r"optimized out|not available|no location|unable to get size|couldn't get the value"
+)
+
+
+class LldbType:
+    def __init__(self, declared: Any) -> None:
+        self._declared = declared
+        self._real = declared.GetCanonicalType().GetUnqualifiedType()
+
+    @property
+    def names(self) -> list[str]:
+        names, current = [], self._declared
+        while current.IsTypedefType():
+            names.append(current.GetUnqualifiedType().GetName())
+            current = current.GetTypedefedType()
+        return [*names, self._real.GetName() or ""]
+
+    @property
+    def kind(self) -> str:
+        flags = self._real.GetTypeFlags()
+        kind = _CLASS_KINDS.get(self._real.GetTypeClass()) or _BASIC_KINDS.get(self._real.GetBasicType())
+        if kind:
+            return kind
+        if flags & lldb.eTypeIsVector:
+            return "array"
+        if flags & lldb.eTypeIsInteger:
+            return "int" if flags & lldb.eTypeIsSigned else "uint"
+        return "float" if flags & lldb.eTypeIsFloat or "16" in (self._real.GetName() or "") else "other"
+
+    @property
+    def size(self) -> int:
+        # LLDB makes up an empty definition for a class that the debug info only declares.
+        return int(self._real.GetByteSize()) if self.kind != "struct" or self._real.IsTypeComplete() else 0
+
+    @property
+    def target(self) -> Type:
+        holder = self._declared
+        while holder.IsTypedefType():  # the canonical type would lose the element's own typedef
+            holder = holder.GetTypedefedType()
+        if holder.IsArrayType():
+            return LldbType(holder.GetArrayElementType())
+        if holder.IsVectorType():
+            return LldbType(holder.GetVectorElementType())
+        return LldbType(holder.GetDereferencedType() if holder.IsReferenceType() else holder.GetPointeeType())
+
+    def fields(self) -> list[Field]:
+        bases = [("", base) for base in self._real.get_bases_array()]
+        members = [(member.GetName() or "", member) for member in self._real.get_fields_array()]
+        return [Field(name, at.GetOffsetInBytes(), LldbType(at.GetType())) for name, at in bases + members]
+
+    def enumerators(self) -> dict[str, int]:
+        return {member.GetName(): member.GetValueAsSigned() for member in self._real.get_enum_members_array()}
+
+
+class LldbValue:
+    def __init__(self, value: Any, what: str) -> None:
+        # Formatters hide the real members, and a dynamic type may be one without debug info.
+        self._value = value.GetStaticValue().GetNonSyntheticValue()
+        self._what = what
+
+    @property
+    def type(self) -> Type:
+        return LldbType(self._value.GetType())
+
+    @property
+    def address(self) -> int | None:
+        address = self._value.GetLoadAddress()
+        return None if address == lldb.LLDB_INVALID_ADDRESS else int(address)
+
+    def integer(self) -> int:
+        error = lldb.SBError()
+        signed = self.type.kind == "int"
+        number = self._value.GetValueAsSigned(error) if signed else self._value.GetValueAsUnsigned(error)
+        if error.Fail() or self._value.GetError().Fail():
+            address = self.address
+            raise optimised_out(f"'{self._what}'") if address is None else UnreadableMemory(address)
+        return int(number)
+
+    def dereference(self) -> Value:
+        target = self._value.Dereference()
+        if not target.IsValid() or (self._value.GetError().Fail() and self.address is None):
+            raise optimised_out(f"'{self._what}'")
+        return LldbValue(target, self._what)
+
+    def members(self) -> Iterator[tuple[str, Value]]:
+        owner = self._value.GetType().GetCanonicalType()
+        names = {member.GetName() for member in owner.get_fields_array()}
+        for index in range(self._value.GetNumChildren()):
+            child = self._value.GetChildAtIndex(index, lldb.eNoDynamicValues, False)
+            yield (child.GetName() or "") if child.GetName() in names else "", LldbValue(child, self._what)
+
+
+def _reason(error: Any) -> str:
+    text = str(error.GetCString() or "unknown error")
+    found = re.search(r"error: (?:<[^>]*>:\d+:\d+: )?(.*)", text)
+    return found[1] if found else text.strip().splitlines()[0]
+
+
+def evaluate(frame: Any, target: Any, expression: str) -> Value:
+    """Plain paths and registers are looked up directly: the expression compiler is 100 times slower."""
+    value = lldb.SBValue()
+    if re.fullmatch(r"\$\w+", expression):
+        value = frame.FindRegister(expression[1:])
+    elif _VARIABLE_PATH.fullmatch(expression):
+        value = frame.GetValueForVariablePath(expression, lldb.eNoDynamicValues)
+    if not (value.IsValid() and value.GetType().IsValid()):
+        options = lldb.SBExpressionOptions()
+        options.SetSuppressPersistentResult(True)
+        options.SetAutoApplyFixIts(False)
+        options.SetIgnoreBreakpoints(True)
+        options.SetLanguage(lldb.eLanguageTypeC_plus_plus)
+        value = (frame if frame.IsValid() else target).EvaluateExpression(expression, options)
+        if value.GetError().Fail():
+            reason = _reason(value.GetError())
+            if _NOT_AVAILABLE.search(reason):
+                raise optimised_out(f"'{expression}'")
+            raise cannot_evaluate(expression, reason)
+    return LldbValue(value, expression)

@@ -1,0 +1,173 @@
+"""Symbols of an ELF file, read without the debugger, whose own loading takes seconds a library.
+
+Loading and breakpoints may use only the standard library, and pyelftools needs minutes for libtorch.
+"""
+
+from __future__ import annotations
+
+import array
+import bisect
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from dbgext.errors import DbgextError
+from dbgext.files import cache_folder, replacing, write_at
+
+MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
+PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550
+_SYMBOL_TABLES = (2, 11)  # SHT_SYMTAB, SHT_DYNSYM
+_DATA_OR_CODE = (1, 2)  # STT_OBJECT, STT_FUNC
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    address: int
+    physical_address: int
+    file_size: int
+    size: int
+    alignment: int
+
+
+class _Section(NamedTuple):
+    name: int
+    type: int
+    offset: int
+    size: int
+    link: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    address: int
+    size: int
+
+
+def segments_of(start: bytes | mmap.mmap) -> list[Segment]:
+    """From the first page of a file, or of its image in memory."""
+    table, entry_size, count = struct.unpack_from("<32xQ14xHH", start)
+    return [Segment._make(struct.unpack_from("<II6Q", start, table + n * entry_size)) for n in range(count)]
+
+
+class ElfFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                self._stat = os.fstat(file.fileno())
+                self.data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            if self.data[: len(MAGIC)] != MAGIC:
+                raise ValueError("not a 64-bit ELF file")
+            table, count, self._names_section = struct.unpack_from("<40xQ12xHH", self.data)
+            self._sections = [
+                _Section._make(struct.unpack_from("<II16xQQI", self.data, table + 64 * number))
+                for number in range(count)
+            ]
+        except (OSError, ValueError, struct.error) as error:
+            raise DbgextError(f"cannot read {path}: {error}", "it must exist on this machine too") from None
+
+    @cached_property
+    def build_id(self) -> str | None:
+        for segment in segments_of(self.data):
+            position, end = segment.offset, segment.offset + segment.file_size
+            while segment.type == PT_NOTE and position + 12 <= end:
+                name_size, size, kind = struct.unpack_from("<III", self.data, position)
+                start = position + 12 + (name_size + 3) // 4 * 4
+                if kind == 3 and self.data[position + 12 : start] == b"GNU\0":
+                    return self.data[start : start + size].hex()
+                position = start + (size + 3) // 4 * 4
+        return None
+
+    @cached_property
+    def identity(self) -> str:
+        """A cache key. Stripping a file keeps its build id, so the size is part of it."""
+        stamp = f"{os.path.realpath(self.path)} {self._stat.st_mtime_ns}".encode(errors="replace")
+        return f"{self.build_id or hashlib.sha256(stamp).hexdigest()[:40]}-{self._stat.st_size}"
+
+    @cached_property
+    def has_debug_info(self) -> bool:
+        if not self._sections:
+            return False
+        names = self._sections[self._names_section]
+        return b"debug_info\0" in self.data[names.offset : names.offset + names.size]
+
+    def _tables(self) -> list[tuple[_Section, _Section]]:
+        return [
+            (table, self._sections[table.link]) for table in self._sections if table.type in _SYMBOL_TABLES
+        ]
+
+    def _build_index(self) -> bytes:
+        rows = sorted(
+            (address, size, strings.offset + name)
+            for table, strings in self._tables()
+            for name, info, section, address, size in struct.iter_unpack(
+                "<IBxHQQ", self.data[table.offset : table.offset + table.size]
+            )
+            if section and info & 15 in _DATA_OR_CODE
+        )
+        return b"".join(array.array("Q", column).tobytes() for column in zip(*rows))
+
+    @cached_property
+    def _index(self) -> bytes:
+        """Three columns sorted by address: addresses, sizes, and file positions of names."""
+        if sum(table.size for table, _ in self._tables()) < 200_000:
+            return self._build_index()
+        path = cache_folder() / "symbols" / self.identity
+        with contextlib.suppress(OSError):
+            return path.read_bytes()
+        index = self._build_index()
+        with contextlib.suppress(OSError, DbgextError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as descriptor:
+                write_at(descriptor, index, 0)
+        return index
+
+    def _symbol(self, row: int) -> Symbol:
+        columns = memoryview(self._index).cast("Q")
+        address, size, name = columns[row :: len(columns) // 3]
+        return Symbol(self.data[name : self.data.find(b"\0", name)].decode("utf-8", "replace"), address, size)
+
+    def _named_at(self, position: int) -> Iterator[Symbol]:
+        key, names = struct.pack("<Q", position), len(self._index) // 3 * 2
+        found = self._index.find(key, names)
+        while found >= 0:
+            if found % 8 == 0:
+                yield self._symbol((found - names) // 8)
+            found = self._index.find(key, found + 1)
+
+    def find(self, name: str) -> Symbol | None:
+        """By its exact, mangled name."""
+        text = name.encode() + b"\0"
+        for _, strings in self._tables():
+            position = strings.offset
+            while (position := self.data.find(text, position + 1, strings.offset + strings.size)) >= 0:
+                if symbol := next(self._named_at(position), None):
+                    return symbol
+        return None
+
+    def matching(self, pattern: str) -> list[Symbol]:
+        """Symbols whose whole mangled name matches. A literal prefix makes this fast."""
+        expression = re.compile(pattern.replace(".", r"[^\0]").encode() + rb"(?=\0)")
+        positions = {
+            match.start()
+            for _, strings in self._tables()
+            for match in expression.finditer(self.data, strings.offset, strings.offset + strings.size)
+        }
+        if len(positions) < 20:
+            return sorted({symbol for position in positions for symbol in self._named_at(position)})
+        names = memoryview(self._index).cast("Q")[len(self._index) // 24 * 2 :]
+        return sorted({self._symbol(row) for row, name in enumerate(names) if name in positions})
+
+    def symbol_at(self, address: int) -> Symbol | None:
+        addresses = memoryview(self._index).cast("Q")[: len(self._index) // 24]
+        row = bisect.bisect_right(addresses, address) - 1
+        symbol = self._symbol(row) if row >= 0 else None
+        return symbol if symbol and address < symbol.address + symbol.size else None

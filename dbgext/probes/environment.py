@@ -1,0 +1,110 @@
+"""What run.json says about the program and the machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from dbgext.errors import DbgextError
+from dbgext.native.memory import status_field
+from dbgext.native.process import Module, Process
+from dbgext.runtimes import ggml, paddle, torch
+
+# An allow-list, since the whole environment would put secrets into bug reports.
+_SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|GGML)_")
+_SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|_KEY$", re.IGNORECASE)
+_ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme|bf16|i8mm|fphp")
+_NUMERIC_LIBRARY = re.compile(
+    r"lib(torch_cpu|c10|phi|paddle|dnnl|mkl|ggml|llama\.|onnxruntime|.*blas|gomp|iomp|omp|m\.so|m-|python3)"
+)
+_VERSIONS = (
+    (r"libtorch|libc10", torch.version),
+    (paddle.LIBRARIES, paddle.version),
+    ("libggml", ggml.version),
+)
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script itself has only the first
+)
+
+
+def _strings(process: Process, name: str) -> list[str]:
+    try:
+        data = Path(f"/proc/{process.pid}/{name}").read_bytes() if process.is_local else b""
+    except OSError:
+        data = b""
+    return data.decode("utf-8", "replace").split("\0")[:-1]
+
+
+def variables_of(process: Process) -> dict[str, str]:
+    """The environment as it is now, since scripts often set these before importing a framework."""
+    entries = _strings(process, "environ")
+    try:
+        holders = [process.modules[0], process.module_named(r"libc[.-]")]  # the first may hold a copy of it
+        variable = next(filter(None, (module.find("__environ") for module in holders if module)), None)
+        if variable and (table := process.memory.pointer(variable)):
+            current: list[str] = []
+            while len(current) < 10_000 and (entry := process.memory.pointer(table + 8 * len(current))):
+                current.append(process.memory.c_string(entry))
+            entries = current
+    except (DbgextError, IndexError):
+        pass
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def rank_of(variables: dict[str, str]) -> tuple[int, int] | None:
+    """The rank and the number of ranks, under a launcher."""
+    for rank, size in _RANK_VARIABLES:
+        if variables.get(rank, "").isdecimal() and variables.get(size, "").isdecimal():
+            return int(variables[rank]), int(variables[size])
+    return None
+
+
+def _library(module: Module) -> dict[str, str | None]:
+    version = next((read(module) for pattern, read in _VERSIONS if re.match(pattern, module.name)), None)
+    try:
+        build_id = module.file.build_id
+    except DbgextError:
+        build_id = None
+    return {"version": version or module.name.partition(".so.")[2] or None, "build_id": build_id}
+
+
+def _machine(process: Process) -> dict[str, Any]:
+    with open("/proc/cpuinfo") as cpuinfo:
+        first = dict(
+            re.findall(r"^(.*?)\s*: (.*)$", cpuinfo.read(1 << 14).partition("\n\n")[0], re.MULTILINE)
+        )
+    return {
+        "cpu": first.get("model name", platform.machine()),
+        "isa": sorted(filter(_ISA.match, (first.get("flags") or first.get("Features", "")).split())),
+        "kernel": platform.release(),
+        "cpus": len(os.sched_getaffinity(process.pid)),
+        "threads": status_field(process.pid, "Threads"),
+    }
+
+
+def describe(process: Process) -> dict[str, Any]:
+    """A remote target or a core file ran on a machine of which nothing is known here."""
+    variables = variables_of(process)
+    environment = {
+        **(_machine(process) if process.is_local else {}),
+        "libraries": {
+            each.name: _library(each) for each in process.modules if _NUMERIC_LIBRARY.match(each.name)
+        },
+        "settings": {
+            name: value
+            for name, value in sorted(variables.items())
+            if _SETTING.match(name) and not _SECRET.search(name)
+        },
+    }
+    return {
+        "command": _strings(process, "cmdline"),
+        "debugger": process.host.name,
+        "environment": environment,
+    }

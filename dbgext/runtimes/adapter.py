@@ -1,0 +1,63 @@
+"""What a runtime provides so that its tensors can be read."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.native.process import Module, Process
+from dbgext.tensor.view import TensorView
+
+
+class Adapter(NamedTuple):
+    view: Callable[[Process, int], TensorView]  # takes the address of a tensor or of a handle to one
+    recognises: Callable[[Process, int], bool]  # whether an untyped address is certainly such a tensor
+
+
+class NotDense(DbgextError):
+    """A sound tensor that has no array of values in this process."""
+
+
+class NotAllocated(DbgextError):
+    def __init__(self) -> None:
+        super().__init__("the tensor has no memory yet", "stop after it has been allocated and written")
+
+
+def garbage(runtime: str, address: int, sign: str) -> DbgextError:
+    return DbgextError(
+        f"{address:#x} is not a live {runtime} tensor ({sign})",
+        "it may be freed or not yet constructed, so check the expression and the frame",
+    )
+
+
+def on_device(device: str) -> NotDense:
+    return NotDense(f"the tensor is in {device} memory, which cannot be read", "copy it to the CPU first")
+
+
+def behind_handle(process: Process, address: int, accepts: Callable[[str], bool]) -> tuple[int, str] | None:
+    """The address and class of an accepted object at `address`, or of one that its first word points to."""
+    for _ in range(2):
+        found = process.class_at(address)
+        if found is not None:
+            return (address, found) if accepts(found) else None
+        try:
+            address = process.memory.pointer(address)
+        except UnreadableMemory:
+            break
+    return None
+
+
+def version_in(module: Module, pattern: str, *files: str) -> str | None:
+    """Search files near a library, named relative to its folder's parent."""
+    root = Path(os.path.realpath(module.path)).parent.parent
+    for name in files:
+        try:
+            if found := re.search(pattern, (root / name).read_text(errors="replace")):
+                return ".".join(found.groups())
+        except OSError:
+            continue
+    return None
