@@ -16,7 +16,7 @@ def line_of(marker):
 
 
 def results(text):
-    return re.findall(r"result .*", text.replace("\r", ""))
+    return re.findall(r'(?<!")result .*', text.replace("\r", ""))
 
 
 def reports(out):

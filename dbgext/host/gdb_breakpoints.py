@@ -13,7 +13,6 @@ from dbgext.host.base import Host, OnHit, Thread
 from dbgext.host.gdb_values import evaluate
 from dbgext.host.values import Value
 
-_MASK = (1 << 64) - 1
 _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
 quiet_actions: list[Callable[[], None]] = []
 
@@ -22,6 +21,11 @@ def quietly(action: Callable[[], None]) -> None:
     """Run an action with GDB's own output dropped, which only a command can do."""
     quiet_actions.append(action)
     gdb.execute(f"python __import__('sys').modules['{__name__}'].quiet_actions.pop()()", to_string=True)
+
+
+def _unsigned(value: gdb.Value) -> int:
+    number = int(value)
+    return number if number >= 0 else number + (1 << 8 * value.type.sizeof)
 
 
 class GdbThread:
@@ -47,16 +51,16 @@ class GdbThread:
                 frame.select()
 
     def register(self, name: str) -> int:
-        if self._frame is None:
-            if self._thread is not gdb.selected_thread():
-                return int(self._selected(lambda: gdb.newest_frame().read_register(name))) & _MASK
+        if self._frame is None and self._thread is gdb.selected_thread():
             self._frame = gdb.newest_frame()
-        return int(self._frame.read_register(name)) & _MASK
+        if self._frame is None:
+            return int(self._selected(lambda: _unsigned(gdb.newest_frame().read_register(name))))
+        return _unsigned(self._frame.read_register(name))
 
     def set_register(self, name: str, value: int) -> None:
         self._frame = None
-        # The expression must parse whatever the language of the frame.
-        self._selected(lambda: gdb.execute(f"with language c -- set var ${name} = {value}", to_string=True))
+        # Not a command: during a stop event, gdb.execute would run the breakpoints' commands early.
+        self._selected(lambda: gdb.parse_and_eval(f"${name} = {value:#x}"))
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(expression)
@@ -111,6 +115,7 @@ class Breakpoints:
         self._waiting: list[Callable[[list[Thread]], None]] = []
         self._pausing: GdbBreakpoint | None = None
         self._wants_stop = False
+        self._is_stepping = False
         self.defer_deletion = False
 
     def dispatch(self, breakpoint: GdbBreakpoint) -> bool:
@@ -131,6 +136,7 @@ class Breakpoints:
             # Other threads keep running during stop(). Only a real stop holds them, and only
             # breakpoint commands can resume from one in a batch script.
             self._pausing = breakpoint
+            self._is_stepping = bool(_STEPPING.search(gdb.execute("maint info breakpoints", to_string=True)))
             breakpoint.hook.commands = "silent\nif $_dbgext_resume\ncontinue\nend"
             return True
         return stop
@@ -167,7 +173,6 @@ class Breakpoints:
             return
         pausing.hook.commands = ""
         by_user = any(hit.visible for hit in getattr(event, "breakpoints", ()))
-        stepping = _STEPPING.search(gdb.execute("maint info breakpoints", to_string=True))
-        gdb.set_convenience_variable("_dbgext_resume", int(not (wants_stop or by_user or stepping)))
-        if stepping:
+        gdb.set_convenience_variable("_dbgext_resume", int(not (wants_stop or by_user or self._is_stepping)))
+        if self._is_stepping:
             self._host.write("dbgext: the step ended early, since every thread had to be stopped here")

@@ -37,7 +37,7 @@ def short_name(function: str) -> str:
     name, _, operator = name.partition("operator")
     while (plainer := re.sub(r"<[^<>]*>|\([^()]*\)( const)?|\{[^{}]*\}| ?\[[^\]]*\]", "", name)) != name:
         name = plainer
-    name = re.sub(r"[<(].*", "", name).rpartition(" ")[2]
+    name = re.sub(r"[<(].*", "", name).rpartition(" ")[2].removeprefix("::")
     return name + ("operator" + re.split(r"(?<=.)\(", operator)[0] if operator else "")
 
 

@@ -151,6 +151,7 @@ class FpeTrap(Watcher):
         self.is_armed = armed and bool(self.kinds)
         self._was_armed |= self.is_armed
         for thread in threads:
+            self._resume_late_trap(thread)
             if thread.id not in self._steps:
                 self._arm(thread)
 
@@ -173,6 +174,8 @@ class FpeTrap(Watcher):
         process = self._monitor.process
         if code <= _LAST_INTEGER_CODE or not self._own or process is None:
             return _THE_PROGRAMS_OWN
+        if self._resume_late_trap(thread):
+            return _TRY_AGAIN
         pc = thread.register("pc")
         instruction = self._host.instruction(pc)
         is_x87 = instruction.text.startswith(("f", "wait"))
@@ -197,10 +200,20 @@ class FpeTrap(Watcher):
         self.count += 1
         self._stopped_at[thread.id] = trap
         self._report(trap)
-        if can_resume:
-            fpu.unmask(thread, own)
-            self._steps.begin(thread, pc, instruction, self._stepped)
+        if not is_x87:  # going back to an x87 instruction waits, so that the user sees a true stack
+            self._step_over(thread, trap)
         return SignalAction(stop=True, deliver=not can_resume)
+
+    def _step_over(self, thread: Thread, trap: Trap) -> None:
+        fpu.unmask(thread, self._own_traps(thread))
+        self._steps.begin(thread, trap.pc, trap.instruction, self._stepped)
+
+    def _resume_late_trap(self, thread: Thread) -> bool:
+        trap = self._stopped_at.get(thread.id)
+        if trap is None or not trap.can_resume or thread.id in self._steps:
+            return False
+        self._step_over(thread, trap)
+        return True
 
     def _stepped(self, thread: Thread) -> None:
         self._stopped_at.pop(thread.id, None)
