@@ -62,7 +62,9 @@ def linking(folder, *libraries):
 def dbgext(*words, env=None, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [*DBGEXT, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, env=environment, **options)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=TIMEOUT, env=environment, **options
+    )
 
 
 def assert_same_bits(actual, expected):

@@ -70,7 +70,9 @@ def test_view_flags(debugger, program, tmp_path):
         "pointer+119 --shape 120 --strides -1": lambda v: v[::-1],
         "pointer --shape 3,4 --strides 0,1": lambda v: np.tile(v[:4], (3, 1)),
         "vector --shape 2,3,4,5 --layout nhwc": lambda v: v.reshape(2, 4, 5, 3).transpose(0, 3, 1, 2),
-        "vector --shape 1,6,3,5 --layout nChw8c": lambda v: v.reshape(1, 3, 5, 8).transpose(0, 3, 1, 2)[:, :6],
+        "vector --shape 1,6,3,5 --layout nChw8c": lambda v: v.reshape(1, 3, 5, 8).transpose(0, 3, 1, 2)[
+            :, :6
+        ],
         "vector --shape 4,-1,5 --slice -1,::-2,2:5": lambda v: v.reshape(4, 6, 5)[-1, ::-2, 2:5],
         "vector --shape 4,6,5 --slice ...,0": lambda v: v.reshape(4, 6, 5)[..., 0],
         "vector --dtype u16": lambda v: v.view(np.uint16),

@@ -30,8 +30,14 @@ def assert_results_unchanged(out, *program):
 def test_names_the_exception_place_and_instruction(debugger, traps):
     commands = ["fpe-trap on", "run", "fpe-trap status", "fpe-trap skip", "continue", "fpe-trap skip"]
     out = debugger.run([traps, "scalar"], commands)
-    assert [kind for kind, _ in reports(out)] == ["invalid operation", "division by zero", "invalid operation"]
-    assert re.search(rf"in divide at \S+{line_of('the scalar division')} .*\n.*divss.*\n.*from main", out["run"])
+    assert [kind for kind, _ in reports(out)] == [
+        "invalid operation",
+        "division by zero",
+        "invalid operation",
+    ]
+    assert re.search(
+        rf"in divide at \S+{line_of('the scalar division')} .*\n.*divss.*\n.*from main", out["run"]
+    )
     assert out["fpe-trap status"] == "fpe-trap: on for invalid,divzero; armed; traps so far: 1"
     assert_results_unchanged(out, traps, "scalar")
 

@@ -17,7 +17,9 @@ def dump_all(debugger, program, cases, *more, start=IN_MAIN, **options):
 
     for number, (case, expected) in enumerate(cases.items()):
         assert (debugger.folder / f"{number}.npy").exists(), f"{case}: {out}"
-        assert_same_bits(debugger.folder / f"{number}.npy", expected(load) if callable(expected) else load(expected))
+        assert_same_bits(
+            debugger.folder / f"{number}.npy", expected(load) if callable(expected) else load(expected)
+        )
     return out
 
 
@@ -37,10 +39,17 @@ def test_libtorch(debugger, build, libtorch):
     cases = dict.fromkeys(["view", "impl", "*impl", "shared", "list[1]", "&view --as torch"], "view")
     cases["brain_data --shape 24"] = "brain"
     cases["view --slice -1,::2"] = lambda load: load("view")[-1, ::2]
-    causes = {"undefined": "undefined", "freed": "not a live torch", "shrunk": "allocation of 8", "gpu": "CUDA"}
+    causes = {
+        "undefined": "undefined",
+        "freed": "not a live torch",
+        "shrunk": "allocation of 8",
+        "gpu": "CUDA",
+    }
     out = dump_all(debugger, program, cases, *prints(causes), "print view", "print undefined")
     check_refusals(out, causes)
-    assert "at::Tensor float32 [3, 3, 2], strides [1, 4, 12] = {1, 13, 5, 17, 9, 21, ...}" in out["print view"]
+    assert (
+        "at::Tensor float32 [3, 3, 2], strides [1, 4, 12] = {1, 13, 5, 17, 9, 21, ...}" in out["print view"]
+    )
     assert "<the tensor is undefined" in out["print undefined"]
 
 
@@ -64,7 +73,13 @@ def test_paddle_before_phi(debugger, build, debug_info):
     if debug_info == "-g0":
         dump_all(debugger, program, {"$rdi --as paddle": "part"}, start=["break kernel", "run"])
     else:
-        out = dump_all(debugger, program, {"lod": "lod", "part": "part"}, *prints(["unallocated"]), start=[*IN_MAIN, "up"])
+        out = dump_all(
+            debugger,
+            program,
+            {"lod": "lod", "part": "part"},
+            *prints(["unallocated"]),
+            start=[*IN_MAIN, "up"],
+        )
         check_refusals(out, {"unallocated": "no memory yet"})
 
 
@@ -79,7 +94,9 @@ ONEDNN_CASES = {
 
 def test_onednn(debugger, build, onednn):
     causes = {"unset": "no memory yet", "no_buffer": "no memory yet"}
-    out = dump_all(debugger, build("onednn_memory.cc", *onednn), ONEDNN_CASES, *prints(causes), "print padded")
+    out = dump_all(
+        debugger, build("onednn_memory.cc", *onednn), ONEDNN_CASES, *prints(causes), "print padded"
+    )
     check_refusals(out, causes)
     assert "dnnl::memory float32 [2, 20, 3, 5], aBcd8b = {" in out["print padded"]
 
@@ -90,7 +107,9 @@ def test_onednn_in_a_core_file_and_over_gdbserver(debugger, build, onednn2):
         dump_all(debugger, program, ONEDNN_CASES, start=[connect, "break checkpoint", "continue", "up"])
     for dumped in debugger.folder.glob("?.npy"):
         dumped.unlink()
-    Debugger("gdb", debugger.folder).run(program, [*IN_MAIN, "gcore saved.core"], env={"OMP_NUM_THREADS": "1"})
+    Debugger("gdb", debugger.folder).run(
+        program, [*IN_MAIN, "gcore saved.core"], env={"OMP_NUM_THREADS": "1"}
+    )
     dump_all(debugger, program, ONEDNN_CASES, start=["up"], core="saved.core")
 
 

@@ -10,10 +10,7 @@ from harness import PROGRAMS, ROOT, assert_same_bits, clang, need_dependency, ne
 from dbgext.native import facts
 from dbgext.runtimes import ggml, paddle, torch
 
-TORCH_CASES = (
-    "sliced channels_last expanded rank0 rank7 empty conjugate negative quantised bool uint8 int8 int16 int32 "
-    "int64 uint16 float16 bfloat16 float64 complex32 complex128 float8_e4m3fn float8_e5m2"
-).split()
+TORCH_CASES = ["sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised", "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64", "complex32", "complex128", "float8_e4m3fn", "float8_e5m2"]
 
 
 def dump_each(names, operand):
@@ -47,7 +44,9 @@ def test_paddle(debugger, tmp_path, isa, layout):
     need_package("paddle")
     names = ["sliced", "rank0", "int64", "float64"] if isa == "AVX" else []
     diff = "tensor-diff $rsi expected_sliced.npy --check"
-    commands = [f"break {name}" for name in ("paddle::experimental::sign", "paddle::experimental::sparse::abs")]
+    commands = [
+        f"break {name}" for name in ("paddle::experimental::sign", "paddle::experimental::sparse::abs")
+    ]
     commands += ["break phi::funcs::TransDataLayoutFromOneDNN", "run", *([diff] if names else [])]
     commands += dump_each([*names, "sparse"], "$rsi --as paddle")
     commands += ["tensor-print $rdx", "tensor-dump $rdx onednn.npy", "delete"]

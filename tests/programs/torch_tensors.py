@@ -20,8 +20,7 @@ CASES = {
     "quantised": torch.quantize_per_tensor(base, 0.1, 3, torch.qint8),
     **{
         name: (base[0] * 20).to(getattr(torch, name)).transpose(0, 2)
-        for name in "bool uint8 int8 int16 int32 int64 uint16 float16 bfloat16 float64 complex32 complex128 "
-        "float8_e4m3fn float8_e5m2".split()
+        for name in ["bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64", "complex32", "complex128", "float8_e4m3fn", "float8_e5m2"]
     },
     "sparse": base[0, 0].to_sparse(),
     "mkldnn": base.to_mkldnn(),
@@ -34,7 +33,9 @@ def expected(name, tensor):
         return tensor.int_repr().numpy()
     if name == "bfloat16" or name.startswith("float8"):
         tensor = tensor.float()
-    return (tensor.to(torch.complex64) if name == "complex32" else tensor).resolve_conj().resolve_neg().numpy()
+    return (
+        (tensor.to(torch.complex64) if name == "complex32" else tensor).resolve_conj().resolve_neg().numpy()
+    )
 
 
 for name in sys.argv[1:]:
