@@ -107,6 +107,7 @@ class Debugger:
         if self.name == "gdb":
             return command
         for gdb, lldb in (
+            (r"break \*(.*)", r"breakpoint set -a \1"),
             (r"break (\S+):(\d+)$", r"breakpoint set -f \1 -l \2"),
             (r"break (.*)", r"breakpoint set -n '\1'"),
             (r"delete$", "breakpoint delete -f"),

@@ -35,7 +35,7 @@ def prints(causes):
 def test_libtorch(debugger, build, libtorch):
     # One compiler and level for each debugger, since each build takes a while.
     options = {"compiler": clang()} if debugger.name == "lldb" else {}
-    program = build("libtorch_tensors.cc", "-O2" if debugger.name == "gdb" else "-O0", *libtorch, **options)
+    program = build("libtorch_tensors.cc", "-O0" if debugger.name == "gdb" else "-O2", *libtorch, **options)
     cases = dict.fromkeys(["view", "impl", "*impl", "shared", "list[1]", "&view --as torch"], "view")
     cases["brain_data --shape 24"] = "brain"
     cases["view --slice -1,::2"] = lambda load: load("view")[-1, ::2]

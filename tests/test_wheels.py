@@ -10,7 +10,12 @@ from harness import PROGRAMS, ROOT, assert_same_bits, clang, need_dependency, ne
 from dbgext.native import facts
 from dbgext.runtimes import ggml, paddle, torch
 
-TORCH_CASES = ["sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised", "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64", "complex32", "complex128", "float8_e4m3fn", "float8_e5m2"]
+TORCH_CASES = [
+    "sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised",
+    "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64",
+    "complex32", "complex128", "float8_e4m3fn", "float8_e5m2",
+]  # fmt: skip
+ONLY_HERE = ["delete", "break *$pc"]  # GDB breaks at a function's PLT stub as well
 
 
 def dump_each(names, operand):
@@ -27,7 +32,7 @@ def test_torch(debugger, tmp_path):
     need_package("torch")
     refused = {"sparse": "sparse", "mkldnn": "mkldnn layout", "meta": "meta"}
     diff = "tensor-diff $rdi expected_sliced.npy --check"
-    commands = ["break at::_ops::is_same_size::call", "run", diff]
+    commands = ["break at::_ops::is_same_size::call", "run", *ONLY_HERE, diff]
     commands += dump_each([*TORCH_CASES, *refused], "$rdi --as torch")[:-1]
     commands += ["delete", "fpe-trap on", "continue", "fpe-trap off", "continue"]
     out = debugger.run([sys.executable, PROGRAMS / "torch_tensors.py", *TORCH_CASES, *refused], commands)
@@ -39,22 +44,20 @@ def test_torch(debugger, tmp_path):
     assert "result 64" in out
 
 
-@pytest.mark.parametrize(("isa", "layout"), [("AVX", "aBcd8b"), ("AVX2", "nhwc")])
-def test_paddle(debugger, tmp_path, isa, layout):
+def test_paddle(debugger, tmp_path):
+    isa, layout = ("AVX", "aBcd8b") if debugger.name == "gdb" else ("AVX2", "nhwc")
     need_package("paddle")
-    names = ["sliced", "rank0", "int64", "float64"] if isa == "AVX" else []
+    names = ["sliced", "rank0", "int64", "float64"]
     diff = "tensor-diff $rsi expected_sliced.npy --check"
-    commands = [
-        f"break {name}" for name in ("paddle::experimental::sign", "paddle::experimental::sparse::abs")
-    ]
-    commands += ["break phi::funcs::TransDataLayoutFromOneDNN", "run", *([diff] if names else [])]
-    commands += dump_each([*names, "sparse"], "$rsi --as paddle")
+    commands = ["break paddle::experimental::sign", "run", *ONLY_HERE, diff]
+    commands += ["break paddle::experimental::sparse::abs", *dump_each(names, "$rsi --as paddle")]
+    commands += ["tensor-print $rsi", "delete", "break phi::funcs::TransDataLayoutFromOneDNN", "continue"]
     commands += ["tensor-print $rdx", "tensor-dump $rdx onednn.npy", "delete"]
     commands += ["fpe-trap on", "continue", "fpe-trap off", "continue"]
     program = [sys.executable, PROGRAMS / "paddle_tensors.py", *names, "sparse"]
     out = debugger.run(program, commands, env={"ONEDNN_MAX_CPU_ISA": isa})
     check(tmp_path, [*names, "onednn"], out)
-    assert not names or out[diff].startswith("same")
+    assert out[diff].startswith("same")
     assert "sparse (phi::SparseCooTensor)" in out
     assert f"phi::DenseTensor float32 [1, 20, 6, 6], {layout}" in out["tensor-print $rdx"]
     assert re.search(r"fpe-trap: invalid operation in .* in libphi_core.so .*\n.*div[ps]s", out.text), out

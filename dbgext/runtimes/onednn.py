@@ -20,7 +20,7 @@ _MAX_RANK = 12
 _DESCRIPTOR = struct.Struct("<ii96si4x96s96sqi4x96si4x96s96s")
 _DESCRIPTOR_IN_MEMORY = 24
 _STORAGE_SEARCH = range(_DESCRIPTOR_IN_MEMORY + _DESCRIPTOR.size, 1024, 8)
-_STORAGE_OFFSET, _STORAGE_DATA = 16, 48
+_STORAGE_DATA = 48
 _BLOCKED = 2
 _DTYPES = {
     1: "float16", 2: "bfloat16", 3: "float32", 4: "int32", 5: "int8", 6: "uint8", 7: "float64", 8: "bool",
@@ -88,8 +88,7 @@ def memory_view(process: Process, address: int) -> TensorView:
     if not kind.endswith("::cpu_memory_storage_t"):
         raise on_device("OpenCL or SYCL")
     data = process.memory.pointer(storage + _STORAGE_DATA)
-    offset = process.memory.pointer(storage + _STORAGE_OFFSET)
-    view = descriptor_view(process, memory + _DESCRIPTOR_IN_MEMORY, data + offset)
+    view = descriptor_view(process, memory + _DESCRIPTOR_IN_MEMORY, data)
     if view.size and not data:
         raise NotAllocated
     return replace(view, type_name="dnnl::memory")

@@ -11,7 +11,7 @@ base = paddle.randn([4, 6, 5, 7])
 
 def convolve_with_onednn():
     """Fetching the result makes Paddle reorder it from oneDNN's layout."""
-    layer = paddle.nn.Conv2D(20, 20, 3)
+    layer = paddle.nn.Conv2D(20, 20, 3, bias_attr=False)
     spec = paddle.static.InputSpec([1, 20, 8, 8])
     paddle.jit.save(paddle.jit.to_static(layer, input_spec=[spec], full_graph=True), "conv")
     config = paddle.inference.Config("conv.json", "conv.pdiparams")

@@ -8,6 +8,10 @@ import torch
 torch.manual_seed(0)
 base = torch.randn(4, 6, 5, 7)
 waves = torch.randn(3, 4, dtype=torch.complex64)
+DTYPES = [
+    "bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64",
+    "complex32", "complex128", "float8_e4m3fn", "float8_e5m2",
+]  # fmt: skip
 CASES = {
     "sliced": base.transpose(1, 3)[1:, ::2, :, 1:4],
     "channels_last": base.contiguous(memory_format=torch.channels_last),
@@ -20,7 +24,7 @@ CASES = {
     "quantised": torch.quantize_per_tensor(base, 0.1, 3, torch.qint8),
     **{
         name: (base[0] * 20).to(getattr(torch, name)).transpose(0, 2)
-        for name in ["bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "float16", "bfloat16", "float64", "complex32", "complex128", "float8_e4m3fn", "float8_e5m2"]
+        for name in DTYPES
     },
     "sparse": base[0, 0].to_sparse(),
     "mkldnn": base.to_mkldnn(),
