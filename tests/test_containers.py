@@ -66,6 +66,7 @@ def test_every_container(debugger, build, name, tmp_path):
 
 def test_view_flags(debugger, program, tmp_path):
     out = {
+        "pointer --shape count,4": lambda v: v.reshape(30, 4),
         "pointer --shape 2x3x4x5": lambda v: v.reshape(2, 3, 4, 5),
         "pointer --shape [10, 12] --strides 1,10": lambda v: v.reshape(12, 10).T,
         "pointer+119 --shape 120 --strides -1": lambda v: v[::-1],
@@ -146,7 +147,7 @@ def test_bad_input_gets_one_line_and_loses_nothing(debugger, program, tmp_path):
         "opaque --shape 3": "add --dtype",
         "pointer --shape 100000,100000": "past the end",
         "pointer --shape 9999999999,9999999999": "not plausible",
-        "pointer --shape 3,x": "whole numbers",
+        "pointer --shape 3,,4": "not a list of sizes",
         "pointer --shape 3 --strides 1,2": "do not fit",
         "vector --shape 121": "allocation of 480",
         "vector --slice 120": "outside axis 0",

@@ -8,7 +8,7 @@ import pytest
 from harness import PROGRAMS, ROOT, assert_same_bits, clang, need_dependency, need_package
 
 from dbgext.native import facts
-from dbgext.runtimes import ggml, paddle, torch
+from dbgext.runtimes import ggml, paddle, paddle_graphs, torch, torch_calls
 
 TORCH_CASES = [
     "sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised",
@@ -67,6 +67,8 @@ def test_paddle(debugger, tmp_path):
 RELEASES = {
     "torch 2.13.0": (torch.SCHEMA, lambda: need_package("torch")),
     "paddle 3.3.1": (paddle.SCHEMA, lambda: need_package("paddle")),
+    "torch-boxed 2.13.0": (torch_calls.BOXED_SCHEMA, lambda: need_package("torch")),
+    "paddle-kernels 3.3.1": (paddle_graphs.KERNEL_SCHEMA, lambda: need_package("paddle")),
     "ggml 0.12.0": (ggml.SCHEMA, lambda: need_dependency("llama")),
 }
 

@@ -14,7 +14,7 @@ from dbgext.errors import DbgextError, one_line
 
 
 class _Command(NamedTuple):
-    """`module` has `configure(parser)` and `execute(arguments) -> exit status`."""
+    """`module` has `configure(parser)` and `execute(arguments) -> exit status`, and may `prepare(words)`."""
 
     module: str
     summary: str
@@ -24,6 +24,8 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "gdb": _Command("debuggers", "start GDB with dbgext loaded; the arguments are GDB's"),
     "lldb": _Command("debuggers", "start LLDB with dbgext loaded; the arguments are LLDB's"),
+    "run": _Command("run", "record every operator of a program", 125),
+    "show": _Command("show", "list a run, or print one file"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
     "init": _Command("init", "print the line for ~/.gdbinit or ~/.lldbinit"),
     "setup": _Command("setup", "provide NumPy for each debugger's own Python"),
@@ -53,7 +55,7 @@ def _execute(name: str, words: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     module.configure(parser)
-    status: int = module.execute(parser.parse_args(words))
+    status: int = module.execute(parser.parse_args(getattr(module, "prepare", list)(words)))
     sys.stdout.flush()
     return status
 

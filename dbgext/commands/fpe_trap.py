@@ -48,5 +48,5 @@ def execute(session: Session, words: list[str]) -> None:
     if arguments.action == "on":
         trap.turn_on(arguments.kinds or fpu.DEFAULT_KINDS, arguments.during)
     elif arguments.action == "off":
-        trap.turn_off()
+        trap.stop()
     host.write(_status(session, trap))

@@ -64,3 +64,49 @@ IEEE result. `off` restores what the program had.
 Examples:
   fpe-trap on
   fpe-trap on invalid,overflow --during executor"""
+
+TENSOR_TRACE = """Record every operator's tensors into a run folder.
+Usage: tensor-trace [paddle|torch|onednn|ggml] [-o DIR] [FLAGS]
+       tensor-trace --at LOCATION [--name EXPR] [--in TENSOR]... [--out TENSOR]... [-o DIR]
+       tensor-trace off | status
+
+With no runtime named, it follows whichever the program loads. With --at it records any
+function: expressions are resolved on entry, and --out data is read on return.
+  --inputs            each operator's inputs too
+  --op PATTERN        only operators or scopes that match; may be repeated
+  --step N|A:B        only these steps, counted from 0
+  --depth N           also operators nested this deep
+  --max-ops N         end after N operators
+  --stats-only        statistics but no values
+  --hash              a hash of each tensor's values
+  --keep-last N       only the last N steps
+  --budget SIZE       only statistics once the files reach SIZE, such as 2G
+  --step-at LOCATION  a step begins each time the program gets here
+  --overwrite         replace the run in DIR
+
+Examples:
+  tensor-trace -o good
+  tensor-trace torch --op conv* --inputs --step 0
+  tensor-trace --at Layer::forward --name name --in x --out y --shape rows,columns"""
+
+TRACE_WORDS = (
+    "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op", "--step",
+    "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at", "--at", "--name",
+    "--in", "--out", *VIEW_FLAGS,
+)  # fmt: skip
+
+BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.
+Usage: break-seq STEP [then STEP]...
+       break-seq off | status
+
+A STEP is one of these, with an optional count (x3) and condition (if EXPR):
+  LOCATION    a function or FILE:LINE
+  executor    the runtime starts to run the model
+  op:PATTERN  an operator starts; PATTERN is a glob on its name or scope
+  throw       a C++ exception is thrown
+  return      the function or operator of the step before returns
+
+Examples:
+  break-seq naive_executor.cc:58 x3 then mkldnn_reuse.h:950
+  break-seq executor then op:conv* x2 then return
+  break-seq executor then throw"""

@@ -6,7 +6,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from dbgext.commands.words import Parser, split_words
 from dbgext.errors import DbgextError
@@ -15,19 +15,23 @@ from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.runtimes import cxx
 from dbgext.runtimes.resolve import ADAPTERS, Pointer, ViewFlags, apply_flags, check_readable, locate
+from dbgext.runtimes.expressions import TensorExpression
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-Evaluate = Callable[[str], Value]
 
 
-def _numbers(text: str) -> tuple[int, ...]:
-    inner = text.strip().strip("[](){}").strip().removesuffix(",")
-    try:
-        return tuple(int(part) for part in re.split(r"\s*[,xX*]\s*|\s+", inner)) if inner else ()
-    except ValueError:
-        raise DbgextError(f"'{text}' is not a list of whole numbers", "write it as 64,3,7,7") from None
+def _sizes(text: str) -> tuple[int | str, ...]:
+    """Numbers, or expressions for them."""
+    inner = text.strip()
+    inner = (inner[1:-1] if inner[:1] + inner[-1:] in ("[]", "()", "{}") else inner).strip().removesuffix(",")
+    if re.fullmatch(r"-?\d+(\s*[ xX]\s*-?\d+)+", inner):
+        return tuple(map(int, re.findall(r"-?\d+", inner)))
+    items = [item.strip() for item in inner.split(",")] if inner else []
+    if "" in items:
+        raise DbgextError(f"'{text}' is not a list of sizes", "write it as 64,3,7,7")
+    return tuple(int(item) if re.fullmatch(r"-?\d+", item) else item for item in items)
 
 
 def _index_item(text: str) -> int | slice | None:
@@ -60,9 +64,9 @@ def finite_number(text: str) -> float:
 
 
 def add_view_flags(parser: Parser) -> None:
-    parser.add_argument("--shape", type=_numbers)
+    parser.add_argument("--shape", type=_sizes)
     parser.add_argument("--dtype", type=dtype_named)
-    parser.add_argument("--strides", type=_numbers)
+    parser.add_argument("--strides", type=_sizes)
     parser.add_argument("--layout")
     parser.add_argument("--as", dest="runtime", type=str.lower, choices=list(ADAPTERS))
     parser.add_argument("--slice", dest="index", type=_index)
@@ -70,8 +74,9 @@ def add_view_flags(parser: Parser) -> None:
     parser.add_argument("--zero-point", type=finite_number)
 
 
-def view_flags(arguments: argparse.Namespace) -> ViewFlags:
-    return ViewFlags(**{item.name: getattr(arguments, item.name) for item in fields(ViewFlags)})
+def tensor_expression(text: str, arguments: argparse.Namespace) -> TensorExpression:
+    flags = ViewFlags(**{item.name: getattr(arguments, item.name) for item in fields(ViewFlags)})
+    return TensorExpression(text, replace(flags, shape=None, strides=None), arguments.shape, arguments.strides)
 
 
 def operand_parser(command: str) -> Parser:
@@ -81,36 +86,12 @@ def operand_parser(command: str) -> Parser:
     return parser
 
 
-def parse_operand(command: str, text: str) -> tuple[str, ViewFlags]:
+def parse_tensor(text: str) -> TensorExpression:
     """For a TENSOR given as one string, in which the expression needs no quotes."""
     expression, *flags = re.split(r"\s(?=--[a-z])", text, maxsplit=1)
     words = split_words(expression)
-    arguments = operand_parser(command).parse(["_", *split_words("".join(flags))])
-    return words[0] if len(words) == 1 else expression.strip(), view_flags(arguments)
-
-
-def _check_frame(process: Process) -> None:
-    """With a wrong frame address, every local variable would be read from the wrong place."""
-    if (doubtful := process.host.doubtful_frame()) is None:
-        return
-    sp, cfa = doubtful
-    frames = innermost_frame(process, process.host.current_thread()).outward()
-    frame = next((each for each in frames if each.sp >= sp), None)
-    caller = frame.caller() if frame and frame.sp == sp else None
-    if caller and caller.sp != cfa:
-        raise DbgextError(
-            f"{process.host.name} has misplaced this frame's variables by {abs(caller.sp - cfa)} bytes",
-            "give an address, or use GDB or LLDB 21",
-        )
-
-
-def find(process: Process, expression: str, flags: ViewFlags, evaluate: Evaluate) -> TensorView | Pointer:
-    if not re.fullmatch(r"\$\w+|0x\w+|\d+", expression):
-        _check_frame(process)
-    first, at, count = expression.rpartition("@")
-    if at and '"' not in count:  # LLDB has no @ operator, and GDB's fails above 64 KiB
-        return cxx.repeated(evaluate(first), evaluate(count).integer())
-    return locate(process, evaluate(expression), flags)
+    arguments = operand_parser("tensor-print").parse(["_", *split_words("".join(flags))])
+    return tensor_expression(words[0] if len(words) == 1 else expression.strip(), arguments)
 
 
 def readable(process: Process, view: TensorView) -> ViewTensor:
@@ -118,5 +99,5 @@ def readable(process: Process, view: TensorView) -> ViewTensor:
     return ViewTensor(view, process.memory)
 
 
-def live_tensor(process: Process, expression: str, flags: ViewFlags) -> ViewTensor:
-    return readable(process, apply_flags(find(process, expression, flags, process.host.evaluate), flags))
+def live_tensor(process: Process, tensor: TensorExpression) -> ViewTensor:
+    return readable(process, tensor.view(process, process.host.evaluate))

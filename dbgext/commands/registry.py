@@ -24,6 +24,8 @@ _COMMANDS = {
     "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name")),
     "tensor-diff": (help.TENSOR_DIFF, (*help.VIEW_FLAGS, "--atol", "--rtol", "--check")),
     "tensor-plot": (help.TENSOR_PLOT, help.VIEW_FLAGS),
+    "tensor-trace": (help.TENSOR_TRACE, help.TRACE_WORDS),
+    "break-seq": (help.BREAK_SEQ, ("off", "status", "executor", "throw", "return", "then")),
     "fpe-trap": (help.FPE_TRAP, ("on", "off", "status", "skip", "--during")),
 }
 
@@ -70,7 +72,7 @@ def read(tensor: str) -> Array:
     """The values of an expression and its view flags, such as `read("p --shape 3,4")`, as a NumPy array."""
     if _session is None:
         raise DbgextError("dbgext.read works inside a debugger", "load dbgext.py there first")
-    from dbgext.commands.operands import live_tensor, parse_operand
+    from dbgext.commands.operands import live_tensor, parse_tensor
     from dbgext.native.process import Process
 
-    return live_tensor(Process(_session.host), *parse_operand("tensor-print", tensor)).read()
+    return live_tensor(Process(_session.host), parse_tensor(tensor)).read()

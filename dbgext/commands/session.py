@@ -10,6 +10,8 @@ from dbgext.host.base import Host
 if TYPE_CHECKING:
     from dbgext.native.monitor import Monitor
     from dbgext.probes.fpe import FpeTrap
+    from dbgext.probes.sequence import Sequence
+    from dbgext.probes.trace import Tracer
     from dbgext.runs.recording import Recording
 
 
@@ -17,6 +19,8 @@ class Session:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.dumps: Recording | None = None
+        self.trace: Tracer | None = None
+        self.sequence: Sequence | None = None
         self.trap: FpeTrap | None = None
 
     @cached_property

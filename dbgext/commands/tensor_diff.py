@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from dbgext.commands.operands import add_view_flags, find, finite_number, readable, view_flags
+from dbgext.commands.operands import add_view_flags, finite_number, readable, tensor_expression
+from dbgext.runtimes.expressions import TensorExpression
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
 from dbgext.compare.pair import compare_tensors
@@ -23,9 +24,9 @@ _FILE_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 class _Side:
-    def __init__(self, session: Session, word: str, flags: ViewFlags) -> None:
-        self.word = word
-        self.flags = flags
+    def __init__(self, session: Session, tensor: TensorExpression) -> None:
+        self.word = word = tensor.text
+        self.flags = tensor.resolved_flags(session.host.evaluate)
         self._process: Process | None = None
         self._file: Tensor | None = None
         path = os.path.expanduser(word)
@@ -34,7 +35,7 @@ class _Side:
             self.found: TensorView | Pointer = TensorView(1, file.shape, file.dtype)
         else:
             self._process = Process(session.host)
-            self.found = find(self._process, word, flags, session.host.evaluate)
+            self.found = tensor.find(self._process, session.host.evaluate, self.flags)
 
     def keep_fitting_flags(self, other: _Side) -> None:
         """Of flags given once for both sides, drop those that can only have been meant for the other."""
@@ -86,10 +87,10 @@ def execute(session: Session, words: list[str]) -> None:
     if len(arguments.sides) != 2:
         raise DbgextError("it takes ACTUAL and REFERENCE", "quote an expression that has spaces")
     second = [number for number, word in enumerate(words) if not word.startswith("--")][1]
-    before, after = (view_flags(parser.parse(part)) for part in (words[:second], words[second:]))
-    shared = before == ViewFlags()
-    actual = _Side(session, arguments.sides[0], after if shared else before)
-    reference = _Side(session, arguments.sides[1], after)
+    before, after = (tensor_expression("", parser.parse(part)) for part in (words[:second], words[second:]))
+    shared = before == TensorExpression("")
+    actual = _Side(session, (after if shared else before)._replace(text=arguments.sides[0]))
+    reference = _Side(session, after._replace(text=arguments.sides[1]))
     pairs = ((actual, reference), (reference, actual))
     for side, other in pairs if shared else ():
         side.keep_fitting_flags(other)

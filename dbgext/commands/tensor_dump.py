@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from dbgext.commands.operands import live_tensor, operand_parser, view_flags
+from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
@@ -19,15 +19,16 @@ def _add_to_run(session: Session, process: Process, name: str, tensor: ViewTenso
     from dbgext.runs.record import Record
     from dbgext.runs.recording import Limits, Recording, unused_folder
 
-    if session.dumps is None:
-        session.dumps = Recording(unused_folder(), Limits(), describe(process))
-    run, thread = session.dumps, session.host.current_thread()
+    run, thread = session.trace.recording if session.trace else None, session.host.current_thread()
+    if run is None:
+        run = session.dumps = session.dumps or Recording(unused_folder(), Limits(), describe(process))
     source = process.places(thread.register("pc"))[0].source
     record = Record(0, name, "dump", source=source, thread=thread.id, layout=describe_layout(tensor.view))
+    record.step = session.trace.tracker.step if session.trace and run is not session.dumps else 0
     try:
         return str(run.path / str(run.add_dump(record, tensor).file))
     finally:
-        run.save_info(finished=True)  # a run of dumps is whole after each one
+        run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
 
 
 def execute(session: Session, words: list[str]) -> None:
@@ -41,7 +42,7 @@ def execute(session: Session, words: list[str]) -> None:
             "name a .npy file, and quote an expression that has spaces",
         )
     process = Process(session.host)
-    tensor = live_tensor(process, arguments.tensor, view_flags(arguments))
+    tensor = live_tensor(process, tensor_expression(arguments.tensor, arguments))
     if arguments.file:
         path = os.path.expanduser(arguments.file)
         save_npy(path, tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from dbgext.commands.operands import live_tensor, operand_parser, view_flags
+from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
@@ -17,7 +17,7 @@ def execute(session: Session, words: list[str]) -> None:
     arguments = parser.parse(words)
     if arguments.file and not arguments.file.lower().endswith(".png"):
         raise DbgextError(f"'{arguments.file}' does not end in .png", "name a .png file")
-    tensor = live_tensor(Process(session.host), arguments.tensor, view_flags(arguments))
+    tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))
     if arguments.file:
         save_plot(os.path.expanduser(arguments.file), tensor, arguments.tensor)
     session.host.write(f"wrote {arguments.file}" if arguments.file else plot_text(tensor, arguments.tensor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dbgext.commands.operands import live_tensor, operand_parser, readable, view_flags
+from dbgext.commands.operands import live_tensor, operand_parser, readable, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.host.values import Value
 from dbgext.native.process import Process
@@ -30,7 +30,7 @@ def summarise(session: Session, value: Value) -> str:
 
 def execute(session: Session, words: list[str]) -> None:
     arguments = operand_parser("tensor-print").parse(words)
-    tensor = live_tensor(Process(session.host), arguments.tensor, view_flags(arguments))
+    tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
     heading = f"{arguments.tensor}: {_heading(tensor.view)}, at {tensor.view.byte_range()[0]:#x}"

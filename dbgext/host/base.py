@@ -178,8 +178,8 @@ class Host(ABC):
         """The debugger's `continue`."""
 
     @abstractmethod
-    def attach_unattended(self, pid: int) -> None:
-        """Attach for a recording: symbols are read only on demand, and signals pass through."""
+    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
+        """Attach for a recording. Signals pass through; SIGURG, which programs ignore, also ends `resume`."""
 
     @abstractmethod
     def load_symbols(self, path: str) -> None:

@@ -282,9 +282,10 @@ class GdbHost(Host):
             if "No such process" not in str(error):
                 raise DbgextError(f"cannot continue: {error}") from None
 
-    def attach_unattended(self, pid: int) -> None:
+    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
         for setting in (
-            "auto-solib-add off", "confirm off", "pagination off", "width unlimited",
+            f"auto-solib-add {'off' if lazy_symbols else 'on'}", "breakpoint pending on", "confirm off",
+            "pagination off", "width unlimited",
             "print thread-events off", "print inferior-events off", "auto-load off",
             "breakpoint always-inserted on", "debuginfod enabled off",
         ):  # fmt: skip
@@ -292,9 +293,10 @@ class GdbHost(Host):
                 _execute(f"set {setting}")
         _execute("handle all nostop noprint pass")
         _execute("handle SIGINT nostop noprint pass")
+        _execute("handle SIGURG stop pass")
         _execute(f"attach {pid}")
         _execute("sharedlibrary /ld-")
-        self._lazy_symbols = True
+        self._lazy_symbols = lazy_symbols
 
     def load_symbols(self, path: str) -> None:
         if self._lazy_symbols:

@@ -114,6 +114,9 @@ class GdbValue:
         except gdb.error as error:
             raise cannot_evaluate(self._what, str(error)) from None
 
+    def afresh(self) -> Value:
+        return GdbValue(gdb.Value(self.address or 0).cast(self._value.type.pointer()).dereference(), self._what)
+
     def members(self) -> Iterator[tuple[str, Value]]:
         for field in _instance_fields(self._value.type.strip_typedefs()):
             try:

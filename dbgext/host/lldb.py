@@ -54,7 +54,7 @@ class LldbHost(Host):
         self._ended_id = 0
         self._stopping: set[int] = set()
         self._lock = threading.RLock()
-        self._unattended = False
+        self._unattended = self._lazy_symbols = False
         if PACKAGE_PARENT in sys.path[1:2]:
             sys.path.remove(PACKAGE_PARENT)  # LLDB put it there, and it may be another Python's packages
         self._export("hit", lambda frame, location, _session: self._hit(frame, location))
@@ -157,7 +157,7 @@ class LldbHost(Host):
         return (frame.GetSP(), frame.GetCFA()) if frame.GetFunction().IsValid() else None
 
     def find_type(self, name: str) -> Type | None:
-        if self._unattended:
+        if self._lazy_symbols:
             return None  # the search would index the debug info of every library
         found = (LldbType(each) for each in self._target.FindTypes(f"::{name}"))
         return next((each for each in found if each.size and (each.kind == "enum" or each.fields())), None)
@@ -332,7 +332,7 @@ class LldbHost(Host):
             return
         target = self._prepare()
         files = lldb.SBFileSpecList()  # looking in every library would read all their symbols
-        if self._unattended:
+        if self._lazy_symbols:
             for name in _SYSTEM_FILES:
                 files.Append(lldb.SBFileSpec(name))
         hooks: dict[str, OnHit] = {
@@ -394,7 +394,8 @@ class LldbHost(Host):
         else:
             self._debugger.GetCommandInterpreter().HandleCommand("process continue", self._result)
 
-    def attach_unattended(self, pid: int) -> None:
+    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
+        self._lazy_symbols = lazy_symbols
         self._unattended = True
         self._debugger.SetAsync(False)
         for setting in (
@@ -406,7 +407,7 @@ class LldbHost(Host):
         self._execute(f"process attach --pid {pid}")
         signals = self._process.GetUnixSignals()
         for number in signal.valid_signals() - {signal.SIGTRAP, signal.SIGSTOP}:
-            signals.SetShouldStop(int(number), False)
+            signals.SetShouldStop(int(number), number == signal.SIGURG)
             signals.SetShouldNotify(int(number), False)
             signals.SetShouldSuppress(int(number), False)
 

@@ -84,6 +84,7 @@ class LldbValue:
         # Formatters hide the real members, and a dynamic type may be one without debug info.
         self._value = value.GetStaticValue().GetNonSyntheticValue()
         self._what = what
+        self._origin = value.GetTarget(), self._value.GetLoadAddress(), self._value.GetType()
 
     @property
     def type(self) -> Type:
@@ -108,6 +109,10 @@ class LldbValue:
         if not target.IsValid() or (self._value.GetError().Fail() and self.address is None):
             raise optimised_out(f"'{self._what}'")
         return LldbValue(target, self._what)
+
+    def afresh(self) -> Value:
+        target, address, declared = self._origin
+        return LldbValue(target.CreateValueFromAddress("tensor", lldb.SBAddress(address, target), declared), self._what)
 
     def members(self) -> Iterator[tuple[str, Value]]:
         owner = self._value.GetType().GetCanonicalType()

@@ -49,6 +49,9 @@ class Value(Protocol):
     def dereference(self) -> Value:
         """Follow a pointer or a reference."""
 
+    def afresh(self) -> Value:
+        """The object at the same address, read anew, after its frame has gone."""
+
     def members(self) -> Iterator[tuple[str, Value]]:
         """As `Type.fields`."""
 

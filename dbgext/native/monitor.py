@@ -28,7 +28,7 @@ class Monitor:
     def subscribe(self, watcher: Watcher) -> None:
         if not self._watchers:
             self.host.listen(self)
-        if self.host.is_live:
+        if self.host.is_live and self.process is None:
             self.program_changed()
         self._watchers.append(watcher)
         try:

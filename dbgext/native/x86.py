@@ -27,3 +27,8 @@ def memory_operand(text: str) -> MemoryOperand | None:
     if found is None:
         return None
     return MemoryOperand(int(found[1] or "0", 0), found[2], found[3], int(found[4] or 1))
+
+
+def split_operands(text: str) -> tuple[str, list[str]]:
+    mnemonic, _, rest = text.partition(" ")
+    return mnemonic, [operand.strip() for operand in re.findall(r"(?:\([^)]*\)|[^,(])+", rest)]

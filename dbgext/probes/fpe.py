@@ -79,7 +79,7 @@ class FpeTrap(Watcher):
         self._is_subscribed = True
         self._host.catch_signal(signal.SIGFPE, self._signalled)
 
-    def turn_off(self) -> None:
+    def stop(self) -> None:
         self._end_span()
         self._set_armed(False)
         self.kinds = 0

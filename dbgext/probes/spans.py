@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from dbgext.errors import DbgextError
+from dbgext.runtimes.operators import Call, Observer
+from dbgext.runtimes.tracker import Tracker
 from dbgext.host.base import Ending, Thread
 from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Process
@@ -62,7 +65,46 @@ class _FunctionSpan(Watcher):
         self._monitor.unsubscribe(self)
 
 
+class _ExecutorSpan(Observer):
+    """A graph executor's run; in an eager runtime, each operator."""
+
+    def __init__(self, monitor: Monitor, entered: Callable[[], None], left: Callable[[], None]) -> None:
+        self._host = monitor.host
+        self._entered = entered
+        self._left = left
+        self.was_entered = False
+        self._tracker = Tracker(monitor, self)
+        self._tracker.start()
+
+    @property
+    def is_resolved(self) -> bool:
+        return bool(self._tracker.found)
+
+    def run_entered(self) -> None:
+        self.was_entered = True
+        self._entered()
+
+    def run_left(self) -> None:
+        self._left()
+
+    def operator_entered(self, thread: Thread, call: Call) -> bool:
+        self.run_entered()
+        return False
+
+    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+        self._left()
+        return False
+
+    def refused(self, error: DbgextError) -> None:
+        self._host.write(f"fpe-trap: {error}")
+
+    def close(self) -> None:
+        self._tracker.close()
+
+
 def watch_span(
     monitor: Monitor, location: str, entered: Callable[[], None], left: Callable[[], None]
 ) -> Span:
+    if location == "executor":
+        return _ExecutorSpan(monitor, entered, left)
     return _FunctionSpan(monitor, location, entered, left)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dbgext.tensor.source import Tensor
+    from dbgext.tensor.stats import Statistics
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
@@ -45,6 +49,12 @@ class Record:
     uninitialized: bool | None = None  # allocated but never written, so it has no values
     error: str | None = None  # why the tensor could not be read
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
+
+    def describe(self, tensor: Tensor, statistics: Statistics) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype.name
+        self.min, self.max, self.mean = statistics.min, statistics.max, statistics.mean
+        self.nan, self.inf = statistics.nan, statistics.inf
+        self.first_nan, self.negative_inf = statistics.first_nan, statistics.negative_inf or None
 
     def to_json(self) -> dict[str, Any]:
         written = {

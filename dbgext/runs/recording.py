@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dbgext.files import DiskFull, PathLike, replacing, write_at
 from dbgext.runs.record import MANIFEST, Record
-from dbgext.runs.writer import RunWriter, lock_manifest
+from dbgext.runs.writer import RunWriter, already_a_run, lock_manifest
 from dbgext.tensor.npy import stored_bytes
 from dbgext.tensor.source import Tensor
 
@@ -31,8 +31,13 @@ class _Step(NamedTuple):
     files: dict[str, int]
 
 
-def unused_folder(stem: str = "dbgext-run") -> Path:
-    return next(path for n in itertools.count(1) if not os.path.lexists(path := Path(f"{stem}-{n}")))
+def check_unused(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        raise already_a_run(folder)
+
+
+def unused_folder(stem: str = "dbgext-run", first: int = 1) -> Path:
+    return next(path for n in itertools.count(first) if not os.path.lexists(path := Path(f"{stem}-{n}")))
 
 
 class Recording(RunWriter):
@@ -60,6 +65,13 @@ class Recording(RunWriter):
     def save_info(self, finished: bool) -> None:
         with contextlib.suppress(DiskFull):
             self._save_info(finished)
+
+    def finish(self, gaps: list[str]) -> None:
+        self._gaps += gaps
+        try:
+            self.close()
+        except DiskFull:
+            self._gaps.append("the disk is full, so run.json could not be finished")
 
     def add_without_values(self, record: Record) -> Record:
         self._note_step(record.step)

@@ -30,6 +30,10 @@ _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 _ENCODER = json.JSONEncoder(allow_nan=False)
 
 
+def already_a_run(folder: Path) -> DbgextError:
+    return DbgextError(f"{folder} already holds a run", "choose another folder, or add --overwrite")
+
+
 def lock_manifest(manifest: int, folder: Path) -> None:
     try:
         fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -47,7 +51,7 @@ def _claim(folder: Path, overwrite: bool) -> int:
         found = os.listdir(folder)
         if found and not (overwrite and MANIFEST in found):
             if MANIFEST in found:
-                raise DbgextError(f"{folder} already holds a run", "choose another folder, or --overwrite")
+                raise already_a_run(folder)
             raise DbgextError(f"{folder} is not empty and holds no run", "choose another folder")
         manifest = os.open(folder / MANIFEST, os.O_WRONLY | os.O_CREAT | (0 if found else os.O_EXCL), 0o666)
     except OSError as error:
@@ -145,10 +149,7 @@ class RunWriter:
             file = f"{self._next_seq:06d}_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
             save_tiles(os.path.join(self.path, file), tensor, measured())
             record.file = file
-        record.shape, record.dtype = tensor.shape, tensor.dtype.name
-        record.min, record.max, record.mean = statistics.min, statistics.max, statistics.mean
-        record.nan, record.inf = statistics.nan, statistics.inf
-        record.first_nan, record.negative_inf = statistics.first_nan, statistics.negative_inf or None
+        record.describe(tensor, statistics)
         record.hash = digest.hexdigest()[:32] if digest else None
         return self._append(record)
 

@@ -12,8 +12,8 @@ from dbgext.runtimes.adapter import Adapter, NotAllocated, NotDense, garbage, on
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS
 from dbgext.tensor.view import TensorView
 
-LIBRARIES = r"libggml-base\.so|libggml\.so"
-_MEMBERS = ("type", "buffer", "ne", "nb", "op", "flags", "src", "view_src", "data", "name", "extra", "")
+BASE_LIBRARY = r"libggml-base\.so"
+_MEMBERS = ("type", "buffer", "ne", "nb", "op", "op_params", "flags", "src", "view_src", "data", "name", "extra", "")
 _DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -29,7 +29,7 @@ def version(module: Module) -> str | None:
 
 SCHEMA = Schema(
     "ggml",
-    LIBRARIES,
+    BASE_LIBRARY,
     ("ggml.h",),
     (
         *(f"ggml_tensor.{member}" for member in _MEMBERS),
@@ -49,6 +49,7 @@ class Node(NamedTuple):
     sizes: tuple[int, ...]
     byte_strides: tuple[int, ...]
     op: int
+    first_parameter: int
     flags: int
     sources: tuple[int, ...]
     data: int
@@ -72,6 +73,7 @@ def read_node(process: Process, address: int) -> Node:
         sizes=member("ne", "4q"),
         byte_strides=member("nb", "4Q"),
         op=member("op", "i")[0],
+        first_parameter=member("op_params", "i")[0],
         flags=member("flags", "i")[0],
         sources=tuple(filter(None, member("src", f"{source_count}Q"))),
         data=member("data", "Q")[0],

@@ -20,7 +20,9 @@ from dbgext.runtimes.adapter import (
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import MAX_RANK, TensorView
 
+UNDEFINED = "the tensor is undefined"
 _INLINE_RANK = 5
+_REFERENCE_COUNT = 8
 _RANK = "c10::TensorImpl.sizes_and_strides_.size_"
 _SIZES = "c10::TensorImpl.sizes_and_strides_.inlineStorage_"
 _STORAGE = "c10::TensorImpl.storage_"
@@ -87,7 +89,7 @@ def _has_key(facts: Facts, keys: int, name: str) -> bool:
 
 def _check_class(name: str) -> None:
     if name == "c10::UndefinedTensorImpl":
-        raise NotDense("the tensor is undefined", "stop after it has been assigned")
+        raise NotDense(UNDEFINED, "stop after it has been assigned")
     if name not in ("c10::TensorImpl", "at::QTensorImpl"):
         unknown = (f"a wrapper ({name})", "read the tensor that it wraps")
         what, hint = next((text for part, text in _NOT_DENSE.items() if part in name), unknown)
@@ -150,6 +152,13 @@ def tensor_view(process: Process, address: int) -> TensorView:
         type_name="at::Tensor",
         note="quantised codes; --scale and --zero-point dequantise them" if scalar_type[0] == "Q" else "",
     )
+
+
+def shares_storage(process: Process, address: int) -> bool:
+    """False for the fresh copy that `contiguous` or `reshape` makes when a view will not do."""
+    impl, _ = find_impl(process, address) or (address, "")
+    storage = process.memory.pointer(impl + facts_for(process, SCHEMA)[_STORAGE])
+    return any(process.memory.integer(each + _REFERENCE_COUNT, 4) > 1 for each in (impl, storage))
 
 
 ADAPTER = Adapter(

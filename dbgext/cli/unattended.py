@@ -1,0 +1,85 @@
+"""The half of `dbgext run` that runs inside the debugger."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import select
+import time
+from typing import Any
+
+from dbgext.commands.registry import install
+from dbgext.commands.tensor_trace import make_tracer
+from dbgext.errors import DbgextError, one_line
+from dbgext.native.memory import ptrace_advice
+
+_PROGRESS_SECONDS = 0.1
+
+
+class _Shell:
+    """The pipes to the `dbgext run` process."""
+
+    def __init__(self, events: int, control: int) -> None:
+        self._events = events
+        self._control = control
+
+    def tell(self, **event: Any) -> None:
+        try:
+            os.write(self._events, json.dumps(event).encode() + b"\n")
+        except BrokenPipeError:
+            pass
+
+    @property
+    def wants_out(self) -> bool:
+        """It closes the pipe when interrupted, and so does its death."""
+        return bool(select.select([self._control], [], [], 0)[0])
+
+
+def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
+    session = install()
+    host = session.host
+    needs_symbols = bool(arguments.script or arguments.at or arguments.step_at)
+    try:
+        host.attach_unattended(pid, lazy_symbols=not needs_symbols)
+    except DbgextError as error:
+        raise DbgextError(f"cannot attach to process {pid} ({error})", ptrace_advice()) from None
+    tracer = None
+    next_report = 0.0
+
+    def progressed() -> bool:
+        nonlocal next_report
+        if time.monotonic() < next_report or not (tracer and tracer.recording):
+            return False
+        next_report = time.monotonic() + _PROGRESS_SECONDS
+        shell.tell(progress=f"step {tracer.tracker.step}, {tracer.recording.count} tensors")
+        return shell.wants_out
+
+    try:
+        if arguments.trace != "none":
+            tracer = session.trace = make_tracer(session, arguments, arguments.trace, lambda t: shell.tell(say=t))
+            tracer.progressed, tracer.stops_when_done = progressed, True
+            tracer.start()
+        shell.tell(ready=True)
+        if arguments.script:
+            host.run_script(arguments.script)
+        while host.is_live and (tracer is None or tracer.is_on) and not (shell.wants_out or host.failures):
+            host.resume()
+    finally:
+        for probe in (session.trace, session.sequence, session.trap):
+            if probe is not None:
+                probe.stop()
+        if host.is_live:
+            host.detach()
+    shell.tell(done=True, failed=bool(host.failures or (tracer and tracer.refusal)))
+
+
+def record(request: str) -> None:
+    settings = json.loads(bytes.fromhex(request))
+    for descriptor in settings["pipes"]:
+        os.set_inheritable(descriptor, False)
+    shell = _Shell(*settings["pipes"])
+    try:
+        _record(shell, argparse.Namespace(**settings["arguments"]), settings["pid"])
+    except Exception as error:
+        shell.tell(say=one_line(error), done=True, failed=True)

@@ -1,0 +1,88 @@
+"""The flags that tensor-trace and `dbgext run` share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+
+from dbgext.commands.help import VIEW_FLAGS
+from dbgext.errors import DbgextError
+
+RUNTIMES = ("paddle", "torch", "onednn", "ggml")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise DbgextError(f"'{text}' is not a count", "give a whole number")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if _count(text) == 0:
+        raise DbgextError("a count of 0 would record nothing", "give 1 or more")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.lower())
+    if found is None:
+        raise DbgextError(f"'{text}' is not a size", "write it as 500M or 2G")
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def _steps(text: str) -> tuple[int, int | None]:
+    first, colon, end = text.partition(":")
+    start = _count(first or "0") if colon else _count(first)
+    stop = (_count(end) if end else None) if colon else start + 1
+    if stop is not None and stop <= start:
+        raise DbgextError(f"--step {text} holds no step", "write it as 2, 2:5 or 2:")
+    return start, stop
+
+
+def add_trace_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="DIR", help="the run's folder (default: dbgext-run-N)")
+    add("--overwrite", action="store_true", help="replace a run that is already there")
+    add("--inputs", action="store_true", help="record each operator's inputs too")
+    add("--op", action="append", default=[], metavar="PATTERN", help="only these operators or scopes")
+    add("--step", type=_steps, metavar="N|A:B", help="only these steps, counted from 0")
+    add("--depth", type=_count, metavar="N", help="also operators nested this deep")
+    add("--max-ops", type=_positive, metavar="N", help="end the recording after N operators")
+    add("--stats-only", action="store_true", help="keep statistics but no values")
+    add("--hash", action="store_true", help="add a hash of each tensor's values")
+    add("--keep-last", type=_positive, metavar="N", help="keep only the last N steps")
+    add("--budget", type=_size, metavar="SIZE", help="keep only statistics once the files reach this size")
+    add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
+    add("--at", metavar="LOCATION", help="trace this function instead of a known runtime")
+    add("--name", metavar="EXPR", help="with --at: the operator's name")
+    add("--in", dest="taken", action="append", default=[], metavar="TENSOR", help="with --at: an input")
+    add("--out", dest="made", action="append", default=[], metavar="TENSOR", help="with --at: an output")
+
+
+def attach_view_flags(words: Sequence[str]) -> list[str]:
+    """Join the view flags that follow --in or --out to that tensor, so that they need no quotes."""
+    joined: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if word == "--":
+            return [*joined, word, *rest]
+        if word in ("--in", "--out"):
+            joined.append(f"{word}={next(rest, '')}")
+        elif word.partition("=")[0] in VIEW_FLAGS and joined and joined[-1].startswith(("--in=", "--out=")):
+            joined[-1] += f" {word}" if "=" in word else f" {word} '{next(rest, '')}'"
+        else:
+            joined.append(word)
+    return joined
+
+
+def check_trace_flags(arguments: argparse.Namespace, runtime: str | None) -> None:
+    if arguments.at is None and (arguments.name or arguments.taken or arguments.made):
+        raise DbgextError("--name, --in and --out describe a function", "name it with --at")
+    if arguments.at is not None and not (arguments.taken or arguments.made):
+        raise DbgextError("--at has no tensor to record", "add --in or --out")
+    if arguments.at is not None and runtime is not None:
+        raise DbgextError(f"--at and {runtime} both say what to trace", "use one of them")
+    if arguments.output:
+        arguments.output = os.path.expanduser(arguments.output)

@@ -1,0 +1,74 @@
+"""Strings, tuples and dictionaries in the memory of a CPython 3.9 to 3.14."""
+
+from __future__ import annotations
+
+import struct
+
+from dbgext.errors import DbgextError
+from dbgext.tensor.memory import Memory
+
+_MAX_ITEMS = 1 << 16
+_MANAGED_DICT = -24
+
+
+class PythonObjects:
+    def __init__(self, memory: Memory, minor: int, dict_offset_in_type: int) -> None:
+        self._memory = memory
+        self._minor = minor
+        self._dict_offset_in_type = dict_offset_in_type
+
+    def _size(self, address: int) -> int:
+        size = self._memory.integer(address + 16)
+        if not 0 <= size <= _MAX_ITEMS << 6:
+            raise DbgextError(f"no Python object at {address:#x}")
+        return size
+
+    def type_name(self, address: int) -> str:
+        return self._memory.c_string(self._memory.pointer(self._memory.pointer(address + 8) + 24))
+
+    def text(self, address: int) -> str:
+        length, _, state = self._memory.unpack("qqB", address + 16)
+        width, is_compact, is_ascii = state >> 2 & 7, state & 32, state & 64
+        if not is_compact or width not in (1, 2, 4) or not 0 <= length <= _MAX_ITEMS:
+            return "?"
+        header = (40 if is_ascii else 56) if self._minor >= 12 else (48 if is_ascii else 72)
+        encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
+        return self._memory.read(address + header, length * width).decode(encoding, "replace")
+
+    def raw_bytes(self, address: int) -> bytes:
+        return self._memory.read(address + 32, self._size(address))
+
+    def sequence(self, address: int) -> tuple[int, ...]:
+        """The items of a tuple or a list; none for any other type."""
+        name = self.type_name(address)
+        if name not in ("tuple", "list"):
+            return ()
+        items = address + (32 if self._minor >= 14 else 24)
+        items = items if name == "tuple" else self._memory.pointer(address + 24)
+        return self._memory.unpack(f"{self._size(address)}Q", items)
+
+    def dict_version(self, address: int) -> int | None:
+        """A number that no other dictionary ever had."""
+        return self._memory.pointer(address + 24) if self._minor < 14 else None
+
+    def dict_items(self, address: int) -> list[tuple[int, int]]:
+        memory = self._memory
+        keys, values = memory.unpack("QQ", address + 32)
+        if self._minor >= 11:
+            index_bits, kind, count = memory.unpack("9xBB13xq", keys)
+            entries, words = keys + 32 + (1 << index_bits), 2 if kind else 3
+        else:
+            slots, count = memory.unpack("8xq16xq", keys)
+            entries, words = keys + 40 + slots * (1 if slots < 256 else 2 if slots < 1 << 16 else 4), 3
+        if not 0 <= count <= _MAX_ITEMS:
+            return []
+        table = struct.unpack(f"<{count * words}Q", memory.read(entries, 8 * count * words))
+        found = table[words - 1 :: words]
+        if values:  # a split table, which shares its keys with the other instances of a class
+            found = memory.unpack(f"{count}Q", values + (8 if self._minor >= 13 else 0))
+        return [(key, value) for key, value in zip(table[words - 2 :: words], found) if value]
+
+    def instance_dict(self, address: int) -> int | None:
+        offset = self._memory.integer(self._memory.pointer(address + 8) + self._dict_offset_in_type)
+        found = self._memory.pointer(address + (offset if offset > 0 else _MANAGED_DICT))
+        return found if found and not found & 1 else None

@@ -1,0 +1,175 @@
+"""Breakpoint sequences: each step is armed once the one before has happened."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import Breakpoint, Ending, Thread
+from dbgext.native.monitor import Monitor, Watcher
+from dbgext.native.process import Process
+from dbgext.native.returns import ReturnHooks
+from dbgext.native.stack import innermost_frame
+from dbgext.runtimes.operators import Call, Observer, matches
+from dbgext.runtimes.tracker import Tracker
+
+_STEP = re.compile(r"(?P<target>.*?)(?:\s+x(?P<count>\d+))?(?:\s+if\s+(?P<condition>.*?))?(?:\s+x(?P<late>\d+))?")
+_THROWS = ("__cxa_throw", "__cxa_rethrow")
+
+
+class Step(NamedTuple):
+    target: str
+    repeats: int
+    condition: str | None
+    text: str
+
+    @property
+    def needs_runtime(self) -> bool:
+        return self.target == "executor" or self.target.startswith("op:")
+
+
+def parse_step(text: str) -> Step:
+    found = _STEP.fullmatch(text.strip())
+    if found is None or found["target"] in ("", "op:") or found["target"].endswith(" if"):
+        raise DbgextError(f"'{text}' is not a step", "write LOCATION, executor, op:PATTERN, throw or return")
+    repeats = int(found["count"] or found["late"] or 1)
+    if repeats == 0:
+        raise DbgextError(f"the count in '{text}' is 0", "counts start at x1")
+    return Step(found["target"], repeats, found["condition"], text.strip())
+
+
+class Sequence(Observer, Watcher):
+    def __init__(self, monitor: Monitor, steps: list[Step], say: Callable[[str], None]) -> None:
+        self._monitor = monitor
+        self._say = say
+        self.steps = steps
+        self.position = 0
+        self.hits = 0
+        self._breakpoints: dict[int, list[Breakpoint]] = {}
+        self._tracker: Tracker | None = None
+        self._returns: ReturnHooks | None = None
+        self._awaited: Call | None = None
+        self._has_ended = False
+
+    def start(self) -> None:
+        host = self._monitor.host
+        if self.steps[0].target == "return" and not host.is_live:
+            raise DbgextError("a first step of `return` needs a running function", "put a location before it")
+        try:
+            for number, step in enumerate(self.steps):
+                if not step.needs_runtime and step.target != "return":
+                    for location in _THROWS if step.target == "throw" else [step.target]:
+                        self._add_breakpoint(number, location)
+            self._monitor.subscribe(self)
+            self._arm(host.current_thread() if host.is_live else None)
+        except DbgextError:
+            self.stop()
+            raise
+
+    def _add_breakpoint(self, number: int, location: str) -> None:
+        def hit(thread: Thread) -> bool:
+            return number == self.position and self._happened(thread)
+
+        self._breakpoints.setdefault(number, []).append(self._monitor.host.add_breakpoint(location, hit))
+
+    def stop(self) -> None:
+        self.position = len(self.steps)
+        self._arm(None)
+        for breakpoints in self._breakpoints.values():
+            for breakpoint in breakpoints:
+                breakpoint.delete()
+        if self._returns:
+            self._returns.close()
+        self._monitor.unsubscribe(self)
+
+    @property
+    def _step(self) -> Step | None:
+        return self.steps[self.position] if self.position < len(self.steps) else None
+
+    def waiting_for(self) -> str | None:
+        if (step := self._step) is None:
+            return None
+        breakpoints = self._breakpoints.get(self.position, [])
+        is_unknown = breakpoints and not any(each.is_resolved for each in breakpoints)
+        is_unknown = is_unknown or (step.needs_runtime and not (self._tracker and self._tracker.found))
+        detail = "not found yet" if is_unknown else f"seen {self.hits} of {step.repeats} times"
+        return f"step {self.position + 1} of {len(self.steps)}, `{step.text}` ({detail})"
+
+    def _arm(self, thread: Thread | None, call: Call | None = None) -> None:
+        for number, breakpoints in self._breakpoints.items():
+            for breakpoint in breakpoints:
+                breakpoint.enable(number == self.position)
+        step, self._awaited = self._step, None
+        if step and step.target == "return":
+            self._awaited = call
+            if thread and not call:
+                self._await_return(thread)
+        if self._awaited or any(each.needs_runtime for each in self.steps[self.position :]):
+            if self._tracker is None:
+                self._tracker = Tracker(self._monitor, self)
+                self._tracker.start()
+        elif self._tracker is not None:
+            self._tracker.close()
+            self._tracker = None
+
+    def _await_return(self, thread: Thread) -> None:
+        position, process = self.position, self._monitor.process
+
+        def left(thread: Thread, returned: bool) -> bool:
+            if position == self.position and not returned:
+                self._say(f"an exception ended the function that step {position + 1} waited for")
+            return position == self.position and returned and self._happened(thread)
+
+        if self._returns and process:
+            self._returns.add(thread, innermost_frame(process, thread).caller(), left)
+
+    def _holds(self, thread: Thread, condition: str | None) -> bool:
+        return condition is None or thread.evaluate(f"(int)(({condition}) != 0)").integer() != 0
+
+    def _happened(self, thread: Thread, call: Call | None = None) -> bool:
+        step = self.steps[self.position]
+        try:
+            self.hits += self._holds(thread, step.condition)
+        except DbgextError as error:
+            self._say(f"stopped at step {self.position + 1}, whose condition failed: {error}")
+            return True
+        if self.hits < step.repeats:
+            if step.target == "return":
+                self._awaited = None
+                self._await_return(thread)
+            return False
+        self.position, self.hits = self.position + 1, 0
+        self._arm(thread, call)
+        if self._step is None:
+            operator = f" in operator {call.op}" + (f" of {call.origin.scope}" if call.origin.scope else "") if call else ""
+            source = f", called at {call.origin.source}" if call and call.origin.source else ""
+            self._say(f"reached `{step.text}`{operator}{source}")
+        return self._step is None
+
+    def program_started(self, process: Process) -> None:
+        self._returns = ReturnHooks(self._monitor, process)
+        if self._has_ended:
+            self._has_ended = False
+            self._arm(None)
+
+    def program_ended(self, ending: Ending) -> None:
+        if ending.kind != "exec":
+            if waiting := self.waiting_for():
+                self._say(f"the program ended before {waiting.replace(' yet', '')}")
+            self.position = self.hits = 0
+            self._has_ended = True
+
+    def step_began(self, thread: Thread) -> bool:
+        return self._step is not None and self._step.target == "executor" and self._happened(thread)
+
+    def operator_entered(self, thread: Thread, call: Call) -> bool:
+        target = self._step.target if self._step else ""
+        return target.startswith("op:") and matches(target[3:], call.op, call.origin.scope) and self._happened(thread, call)
+
+    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+        return call is self._awaited and returned and self._happened(thread)
+
+    def refused(self, error: DbgextError) -> None:
+        self._say(str(error))

@@ -1,0 +1,135 @@
+"""Any other executor: the user names a function, and expressions for its tensors."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import Thread, is_source_line
+from dbgext.host.values import Value, nested_members
+from dbgext.native.demangle import short_name, template_name
+from dbgext.native.process import Process
+from dbgext.native.stl import read_string
+from dbgext.runtimes import cxx
+from dbgext.runtimes.expressions import TensorExpression
+from dbgext.runtimes.operators import Call, Operand, operand
+from dbgext.runtimes.origins import Origins
+from dbgext.runtimes.resolve import apply_flags, locate
+from dbgext.runtimes.tracker import Tracker
+from dbgext.tensor.view import TensorView
+
+
+class CustomOperator(NamedTuple):
+    location: str
+    name: str | None
+    inputs: list[TensorExpression]
+    outputs: list[TensorExpression]
+
+
+def _text(process: Process, value: Value) -> str:
+    """A C string, a std::string, a std::string_view or a number."""
+    if value.type.kind == "reference":
+        value = value.dereference()
+    kind, name, memory = value.type.kind, template_name(value.type.names[-1]), process.memory
+    if kind == "pointer":
+        return memory.c_string(value.integer()) if value.type.target.size <= 1 else _text(process, value.dereference())
+    if kind == "array" and value.address:
+        return memory.c_string(value.address, value.type.size)
+    if name == "std::basic_string" and value.address:
+        if "__cxx11" in value.type.names[-1] or value.type.size != 24:
+            return read_string(memory, value.address)
+        is_long = memory.integer(value.address, 1) & 1  # libc++
+        return memory.c_string(memory.pointer(value.address + 16) if is_long else value.address + 1)
+    if name == "std::basic_string_view":
+        members = {member.type.kind: member.integer() for _, member in nested_members(value)}
+        return memory.read(members["pointer"], min(members["uint"], 4096)).decode("utf-8", "replace")
+    if kind == "enum":
+        names = {number: name for name, number in value.type.enumerators().items()}
+        return names.get(value.integer(), str(value.integer()))
+    if kind in ("int", "uint"):
+        return str(value.integer())
+    raise DbgextError(f"--name is a {name}, not a string or a number")
+
+
+def _container(value: Value) -> Value | None:
+    """The object that an expression leads to, if the function could still resize or reallocate it."""
+    while True:
+        if cxx.is_smart_pointer(value.type):
+            value = cxx.pointer_inside(value) or value
+        if value.type.kind not in ("reference", "pointer") or value.type.target.kind != "struct":
+            return value if value.type.kind == "struct" and value.address else None
+        value = value.dereference()
+
+
+class CustomHook:
+    def __init__(self, tracker: Tracker, operator: CustomOperator) -> None:
+        self._tracker = tracker
+        self._operator = operator
+        self._depths: dict[int, int] = {}
+        self._origins: tuple[Process, Origins] | None = None
+        self.breakpoint = tracker.monitor.host.add_breakpoint(operator.location, tracker.guarded(self._hit))
+
+    def _output(
+        self, process: Process, thread: Thread, frame: range, tensor: TensorExpression
+    ) -> Callable[[], TensorView]:
+        """Resolve now what will be gone on return, and leave the rest until then."""
+        flags = tensor.resolved_flags(thread.evaluate)
+        value = None if "@" in tensor.text else thread.evaluate(tensor.text)
+        if value is not None and flags.runtime and value.type.kind in ("pointer", "int", "uint"):
+            return functools.partial(tensor.framework_view, process, value.integer(), flags)
+        held = _container(value) if value is not None else None
+        if held is not None and held.address not in frame:
+            again = held.afresh().afresh
+            return lambda: apply_flags(locate(process, again(), flags), flags)
+        view = tensor.view(process, thread.evaluate)
+        return lambda: view
+
+    def _is_inlined(self, process: Process, pc: int) -> bool:
+        functions = [short_name(place.function or "") for place in process.places(pc)]
+        if is_source_line(self._operator.location):
+            return len(functions) > 1
+        wanted = short_name(self._operator.location)
+        return not functions[-1].endswith(wanted) and any(each.endswith(wanted) for each in functions)
+
+    def _hit(self, thread: Thread) -> bool:
+        tracker, operator, process = self._tracker, self._operator, self._tracker.monitor.process
+        assert process
+        pc, caller = thread.register("pc"), tracker.caller(thread)
+        if self._origins is None or self._origins[0] is not process:
+            self._origins, self._depths = (process, Origins(process, tracker.observer)), {}
+        if ("custom", pc) not in process.cache:
+            process.cache["custom", pc] = (self._is_inlined(process, pc), process.function_at(pc) or "")
+        is_inlined, function = process.cache["custom", pc]
+        if re.search(r"\.cold\b", function):  # the same call, which has come to a rarely used part
+            return False
+        if is_inlined:
+            raise DbgextError(f"{operator.location} was inlined there, so it has no return to wait for")
+        depth = self._depths.get(thread.id, 0)
+        if depth > tracker.observer.max_depth:
+            return False
+        call = Call(short_name(function) or operator.location, thread.id, self._origins[1].of(thread, caller), depth=depth)
+        if operator.name:
+            call.name = call.op = _text(process, thread.evaluate(operator.name))
+        call.inputs = lambda: [
+            operand(slot, functools.partial(tensor.view, process, thread.evaluate))
+            for slot, tensor in enumerate(operator.inputs)
+        ]
+        own_frame = range(thread.register("sp") - 128, caller.sp if caller else 0)
+        finders: list[Callable[[], Operand]] = []
+        for slot, tensor in enumerate(operator.outputs):
+            try:
+                finders.append(functools.partial(operand, slot, self._output(process, thread, own_frame, tensor)))
+            except DbgextError as error:
+                finders.append(functools.partial(Operand, slot, None, error=error.cause))
+        call.outputs = lambda thread: [find() for find in finders]
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._depths[call.thread] = depth
+            return tracker.leave(thread, call, returned)
+
+        tracker.on_leave(thread, caller, left)
+        self._depths[thread.id] = depth + 1
+        return tracker.enter(thread, call)

@@ -1,0 +1,91 @@
+"""What every runtime's hooks report: steps, operator calls and their tensors."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import Thread
+from dbgext.tensor.view import TensorView
+
+
+class Operand(NamedTuple):
+    slot: int
+    view: TensorView | None
+    name: str | None = None
+    error: str | None = None
+    uninitialized: bool = False  # allocated but never written
+
+
+def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:
+    try:
+        view = find()
+        view.check_extent()
+    except DbgextError as error:
+        return Operand(slot, None, name, error.cause)
+    return Operand(slot, view, name)
+
+
+class Origin(NamedTuple):
+    source: str | None = None
+    scope: str | None = None
+    phase: str = "forward"
+    caller: str | None = None  # a native function, when it has no source line
+
+
+@dataclass
+class Call:
+    """One call of an operator. `inputs` and `model_inputs` work on entry, and `outputs` on return."""
+
+    op: str
+    thread: int
+    origin: Origin
+    inputs: Callable[[], list[Operand]] = list
+    outputs: Callable[[Thread], list[Operand]] = field(default=lambda thread: [])
+    model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
+    name: str | None = None
+    implementation: str | None = None
+    depth: int = 0
+    step: int = 0
+    number: int = 0
+
+
+def matches(pattern: str, op: str, scope: str | None) -> bool:
+    """A glob on an operator, with or without its dialect and overload, or on its scope."""
+    plain = re.sub(r"^\w+_op\.|^\w+::", "", op).partition(".")[0]
+    names = (op, plain, scope, f"{scope}/{plain}") if scope else (op, plain)
+    return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for name in names)
+
+
+class Observer:
+    """Methods that return a bool stop the program with True."""
+
+    max_depth = 0
+
+    def step_began(self, thread: Thread) -> bool:
+        return False
+
+    def run_entered(self) -> None:
+        """Only a graph executor has runs with an end; an eager runtime has just its operators."""
+
+    def run_left(self) -> None:
+        pass
+
+    def operator_entered(self, thread: Thread, call: Call) -> bool:
+        return False
+
+    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+        return False
+
+    def missed(self, reason: str) -> None:
+        """An operator, or a whole kind of them, went by unseen."""
+
+    def remark(self, text: str) -> None:
+        """Something that the user should know, and that loses no tensor."""
+
+    def refused(self, error: DbgextError) -> None:
+        """A runtime was found that cannot be followed."""

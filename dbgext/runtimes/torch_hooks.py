@@ -1,0 +1,183 @@
+"""PyTorch's operators, from one breakpoint.
+
+Every dispatch first asks at::getStepCallbacksUnlessEmpty for profiler callbacks. Its return address
+names the operator, and one more frame gives the operator's own return address.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+
+from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.demangle import demangle, short_name
+from dbgext.native.elf import Symbol
+from dbgext.native.process import Module, Process
+from dbgext.native.stack import Frame
+from dbgext.runtimes import torch, torch_calls
+from dbgext.runtimes.eager import Modules, ModuleStyle, Position
+from dbgext.runtimes.operators import Call, Operand, Origin, operand
+from dbgext.runtimes.origins import Origins, symbol_names
+from dbgext.runtimes.torch_calls import Dispatch, Tensors
+from dbgext.runtimes.torch_schemas import Signature, load_schemas, signature_of
+from dbgext.runtimes.torch_threads import DispatchingThreads
+from dbgext.runtimes.tracker import RuntimeHooks, Tracker
+
+_CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
+_OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
+_UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
+_BOXED = "_ZNK3c1010Dispatcher9callBoxed"
+_SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
+_BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
+_ALLOCATES = re.compile(r"_?(new_)?empty|resize(_as)?_($|\.)")
+_FILLED_OUTSIDE_AN_OPERATOR = re.compile(r"lift_fresh|set_")
+_PYTHON_TENSOR = 16  # THPVariable's handle follows the object header
+_MAX_UNWRITTEN = 4096
+
+
+class Hooks(RuntimeHooks):
+    def __init__(self, tracker: Tracker, process: Process) -> None:
+        super().__init__(tracker, process)
+        self._origins = Origins(process, self.observer)
+        self._functions: dict[int, Symbol | None] = {}
+        self._signatures: dict[str, Signature] = {}
+        self._depths: Counter[int] = Counter()
+        self._unwritten: dict[int, None] = {}  # the data of tensors from `empty`, oldest first
+        self._scripted_runs = 0
+        self._is_muted = False
+
+    def install(self, module: Module) -> None:
+        address = module.find(_CHOKE_POINT)
+        if address is None:
+            raise self.unsupported("torch", torch.version(module), "at::getStepCallbacksUnlessEmpty")
+        self._library = module
+        self._choke: Breakpoint = self.tracker.break_at(address, self._dispatching)
+        self._threads = DispatchingThreads(self.tracker, self.process, lambda: self._mute(False))
+        self.hook(module, _SCRIPTED_RUN, self._scripted_run)
+
+    def other_module_loaded(self, module: Module) -> None:
+        if "torchinductor" in module.path:
+            self.observer.missed("torch.compile's generated kernels bypass the dispatcher")
+
+    @functools.cached_property
+    def _schemas(self) -> dict[str, str]:
+        return load_schemas(self._library.file)
+
+    @functools.cached_property
+    def _modules(self) -> Modules | None:
+        def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
+            found = self.process.class_at(self.process.memory.pointer(python_object + _PYTHON_TENSOR))
+            is_tensor = found is not None and "TensorImpl" in found
+            return self._operand(slot, python_object + _PYTHON_TENSOR)._replace(name=name) if is_tensor else None
+
+        style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "_modules", as_operand)
+        return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
+
+    def _mute(self, muted: bool) -> None:
+        if muted != self._is_muted:
+            self._is_muted = muted
+            self._choke.enable(not muted)
+
+    def _scripted_run(self, thread: Thread) -> bool:
+        """A TorchScript model that C++ calls. Under Python its module's call is the step."""
+        if self._scripted_runs or self._origins.python_stack(thread):
+            return False
+
+        def ended() -> None:
+            self._scripted_runs -= 1
+
+        self._scripted_runs += 1
+        self.tracker.follow_run(thread, ended)
+        return self.tracker.begin_step(thread)
+
+    def _function_at(self, pc: int) -> Symbol | None:
+        if pc not in self._functions:
+            module = self.process.module_at(pc)
+            self._functions[pc] = module.symbol_at(pc) if module else None
+        return self._functions[pc]
+
+    def _dispatching(self, thread: Thread) -> bool:
+        depth = self._depths[thread.id]
+        if depth > self.observer.max_depth:
+            return False
+        frame = self.tracker.caller(thread)
+        function = self._function_at(frame.place) if frame else None
+        name = function.name if function else ""
+        is_known = name.startswith(_BOXED) or _UNBOXED.match(name)
+        if not is_known and thread.register("rsi") & 0xFF != _OPERATOR_SCOPE:
+            return False
+        if depth == 0 and self._threads.is_inside_a_kernel(thread):
+            return False
+        if not (frame and function and is_known):
+            if not name.startswith("_ZN2at14RecordFunction"):
+                where = short_name(demangle(name)) or "a function with no symbol"
+                self.observer.missed(f"an operator was called in a way that cannot be read, from {where}")
+            return False
+        if name.startswith(_BOXED):
+            dispatch = torch_calls.boxed(self.process, thread, function, frame, self._schemas)
+        else:
+            if name not in self._signatures:
+                self._signatures[name] = signature_of(name, self._schemas)
+            dispatch = torch_calls.unboxed(self.process, thread, function, frame, self._signatures[name])
+        if dispatch.op.startswith(("profiler::", "_backward")):
+            return False
+        return self._follow(thread, dispatch, frame.caller(), depth)
+
+    def _position(self, thread: Thread, op: str, caller: Frame | None) -> tuple[Origin, Position]:
+        stack = self._origins.python_stack(thread)
+        position = self._modules.locate(thread, stack, op) if self._modules and stack else Position()
+        frames = []
+        if caller and (not stack or any(frame.code.name == "_engine_run_backward" for frame in stack)):
+            frames = list(caller.outward())
+        origin = Origin(self._origins.python_line(stack)) if stack else self._origins.native(frames)
+        names = list(symbol_names(self.process, frames))
+        if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
+            return origin._replace(scope=position.scope), position
+        node = next(filter(None, map(_BACKWARD_NODE.match, names)), None)
+        return origin._replace(scope=position.scope or (node[1] if node else None), phase="backward"), position
+
+    def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
+        origin, position = self._position(thread, dispatch.op, caller)
+        call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
+        call.inputs = lambda: [self._marked(each) for each in self._operands(dispatch.inputs())]
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._depths[call.thread] = depth
+            self._mute(False)
+            outputs = self._outputs(dispatch, dispatch.outputs(thread)) if returned else []
+            call.outputs = lambda thread: outputs
+            return self.tracker.leave(thread, call, returned)
+
+        self.tracker.on_leave(thread, caller, left)
+        self._depths[thread.id] = depth + 1
+        # Calls nest five deep. The breakpoint is shared, so it may rest only if no other thread needs it.
+        self._mute(depth == self.observer.max_depth and self._threads.is_alone(thread))
+        return self.tracker.enter(thread, call) or position.stop
+
+    def _operand(self, slot: int, tensor: int) -> Operand:
+        return operand(slot, lambda: torch.tensor_view(self.process, tensor))
+
+    def _operands(self, tensors: Tensors) -> list[Operand]:
+        found = [self._operand(slot, tensor) for slot, tensor in enumerate(tensors) if tensor is not None]
+        return [each for each in found if each.error != torch.UNDEFINED]
+
+    def _marked(self, found: Operand) -> Operand:
+        is_unwritten = found.view is not None and found.view.address in self._unwritten
+        return found._replace(uninitialized=True) if is_unwritten else found
+
+    def _outputs(self, dispatch: Dispatch, tensors: Tensors) -> list[Operand]:
+        """The output of `empty` is uninitialised, and so is each view of it until an operator writes there."""
+        outputs, allocates = self._operands(tensors), _ALLOCATES.match(dispatch.op)
+        for view, tensor in ((each.view, tensors[each.slot]) for each in outputs):
+            if view is None or view.size == 0 or tensor is None:
+                continue
+            if allocates:
+                self._unwritten[view.address] = None
+            elif view.address in self._unwritten:
+                only_looks = dispatch.is_view and not _FILLED_OUTSIDE_AN_OPERATOR.match(dispatch.op)
+                if not (only_looks and torch.shares_storage(self.process, tensor)):
+                    del self._unwritten[view.address]
+        while len(self._unwritten) > _MAX_UNWRITTEN:
+            del self._unwritten[next(iter(self._unwritten))]
+        return [self._marked(each) for each in outputs]
