@@ -109,6 +109,17 @@ def test_each_type_may_use_its_own_lowest_number_as_the_mask():
     ).same
 
 
+def test_a_mask_that_overflows_to_minus_infinity_is_still_the_mask():
+    hidden, scores = np.triu(np.ones((8, 8), bool), 1), normal((8, 8))
+    assert diff(
+        np.where(hidden, -np.inf, scores).astype("f2"), np.where(hidden, np.float32(-1e9), scores)
+    ).same
+    assert not diff(
+        np.where(hidden, -np.inf, scores).astype("f2"), np.where(hidden, np.float32(-7e4), scores)
+    ).same
+    assert not diff(np.full(4, -np.inf, "f2"), np.full(4, -1e9, "f4")).same
+
+
 def test_integers_are_exact_beyond_float64():
     big = np.array([2**62, -(2**63), 2**63 - 1])
     assert diff(big, big.copy()).same

@@ -8,8 +8,9 @@ from dbgext.compare.causes import channels, layout, values
 from dbgext.compare.causes.regions import counted
 from dbgext.compare.causes.suspect import Diagnosis, Suspect
 from dbgext.compare.derived import loaded
-from dbgext.compare.metrics import Metrics, coarser
+from dbgext.compare.metrics import Metrics
 from dbgext.compare.tolerance import Allowance, Tolerance
+from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
 
 # Where two fit, the earlier one says more.
@@ -20,6 +21,7 @@ _HYPOTHESES = (
     values.saturated,
     values.zeroed,
     values.rounded,
+    values.quantised,
     layout.shuffled,
     values.narrowly_localized,
     channels.wrong_scale,
@@ -42,13 +44,14 @@ def diagnose(
     metrics: Metrics | None,
     allowance: Allowance,
     applied: Tolerance | None,
+    dtype: DType,
 ) -> Diagnosis:
-    """`allowance` is the noise to expect here, and `applied` the tolerance that the pair failed."""
+    """`allowance` is the noise to expect in `dtype`, and `applied` the tolerance that the pair failed."""
     actual, reference = loaded(actual), loaded(reference)
     with np.errstate(all="ignore"):
         if metrics is None or applied is None:
             return layout.wrong_shape(actual, reference, allowance)
-        noise = Tolerance.default(allowance, coarser(actual.dtype, reference.dtype), metrics)
+        noise = Tolerance.default(allowance, dtype, metrics)
         if applied != noise and noise.accepts(metrics, noise.count_outside(actual, reference, metrics)):
             return Diagnosis("precision", ("the error is ordinary rounding, which the default would accept",))
         if applied.is_elementwise and (applied.atol > noise.atol or applied.rtol > noise.rtol):

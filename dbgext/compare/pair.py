@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from dbgext.compare.causes.suspect import Diagnosis
 from dbgext.compare.diagnosis import diagnose
-from dbgext.compare.metrics import Metrics, coarser, measure
+from dbgext.compare.measure import measure
+from dbgext.compare.metrics import Metrics, coarser
 from dbgext.compare.tolerance import Override, Tolerance, rounding_of
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
@@ -38,10 +39,15 @@ def judge(
 
 
 def compare_tensors(
-    actual: Tensor, reference: Tensor, *, atol: float | None = None, rtol: float | None = None
+    actual: Tensor,
+    reference: Tensor,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    cosine: float | None = None,
 ) -> PairResult:
     """Compare two tensors a tile at a time. With no tolerance given, it follows their type and scale."""
-    override = Override(atol, rtol)
+    override = Override(atol, rtol, cosine)
     dtype = coarser(actual.dtype, reference.dtype)
     allowance, metrics, tolerance = rounding_of(dtype).fresh, None, None
     if actual.shape == reference.shape:
@@ -49,5 +55,5 @@ def compare_tensors(
         tolerance = Tolerance.default(allowance, dtype, metrics).overridden(override)
     result = judge(actual, reference, metrics, tolerance)
     if not result.same:
-        result.diagnosis = diagnose(actual, reference, metrics, allowance, tolerance)
+        result.diagnosis = diagnose(actual, reference, metrics, allowance, tolerance, dtype)
     return result

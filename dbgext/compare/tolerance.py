@@ -39,14 +39,14 @@ def rounding_of(dtype: DType) -> Rounding:
     if not eps:
         return Rounding(Allowance(0.0, 0.0), 1.0, 0.0)
     if eps < 1e-10:
-        return Rounding(Allowance(4096 * eps, 8192 * eps), 16.0, 1e-6)
+        return Rounding(Allowance(4096 * eps, 8256 * eps), 16.0, 1e-6)
     if eps < 1e-5:
         return Rounding(Allowance(128 * eps, 192 * eps), 8.0, 1e-2)
     if eps < 2e-3:
-        return Rounding(Allowance(4 * eps, 12 * eps), 4.0, 0.1)
+        return Rounding(Allowance(6 * eps, 20 * eps), 6.0, 0.1)
     if eps < 1e-2:
-        return Rounding(Allowance(2 * eps, 6 * eps), 4.0, 0.3)
-    return Rounding(Allowance(eps / 2, eps), 2.0, 0.5)
+        return Rounding(Allowance(3 * eps, 8 * eps), 5.0, 0.3)
+    return Rounding(Allowance(eps / 2, eps), 2.0, 0.3)
 
 
 def _smallest_step(dtype: DType) -> float:
@@ -98,7 +98,7 @@ class Tolerance:
         step, (level, peak) = _smallest_step(dtype), allowance
         # Losing a whole tensor to underflow is a fault, so the step excuses only a part of it.
         underflow = min(step / metrics.scale, 0.25) if metrics.scale else 0.0
-        return cls(peak * metrics.scale + step, peak, level + underflow)
+        return cls(peak * metrics.loud_scale + step, peak, level + underflow)
 
     def overridden(self, override: Override) -> Tolerance:
         if override.is_elementwise:

@@ -59,7 +59,9 @@ def _fit(ours: Array, theirs: Array, axis: int | None, noise: float) -> _Fit | N
     if np.count_nonzero(theirs) >= _FEWEST_POINTS * len(ours) / 2:
         fits.append((slope, our_mean - slope * their_mean))
     residuals = [np.linalg.norm(ours - scale[:, None] * theirs - offset[:, None]) for scale, offset in fits]
-    best = next(place for place, residual in enumerate(residuals) if residual <= 1.5 * min(residuals) + 1e-12)
+    best = next(
+        place for place, residual in enumerate(residuals) if not residual > 1.5 * min(residuals) + 1e-12
+    )
     scale, offset = fits[best]
     # A constant, or noise around one, fits a line of slope 0 and is no scaled copy.
     followed = np.linalg.norm(scale[:, None] * (centred if offset.any() else theirs))
@@ -81,6 +83,8 @@ def _checked_fit(
 ) -> _Fit | None:
     is_integer = not suspect.actual.dtype.eps
     noise = suspect.allowance.level if suspect.tolerance.relative_l2 else 1.0
+    if axis is not None and 1e-3 < noise < 1:
+        noise /= 5  # so many parameters can absorb other faults into a narrow type's generous allowance
     fit = (
         _fit(ours, theirs, axis, noise) if ours.shape[1] >= (3 if axis is None else _FEWEST_POINTS) else None
     )

@@ -11,7 +11,8 @@ import numpy as np
 
 from dbgext.compare.causes.suspect import Diagnosis, Suspect
 from dbgext.compare.derived import LOADABLE_ELEMENTS, box_around, permuted, reshaped
-from dbgext.compare.metrics import coarser, measure, norm
+from dbgext.compare.measure import measure
+from dbgext.compare.metrics import coarser, norm
 from dbgext.compare.tolerance import Allowance, Tolerance
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text

@@ -9,7 +9,8 @@ import numpy as np
 
 from dbgext.compare.causes.regions import ErrorMap, map_errors
 from dbgext.compare.derived import box_around
-from dbgext.compare.metrics import Metrics, coarser, measure
+from dbgext.compare.measure import measure
+from dbgext.compare.metrics import Metrics, coarser
 from dbgext.compare.tolerance import Allowance, Tolerance
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DType

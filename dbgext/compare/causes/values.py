@@ -7,6 +7,7 @@ import numpy as np
 from dbgext.compare.causes.regions import counted, map_nonfinite
 from dbgext.compare.causes.suspect import Diagnosis, Suspect
 from dbgext.compare.derived import Mapped
+from dbgext.compare.metrics import FLOAT16_MAX
 from dbgext.compare.tolerance import rounding_of
 from dbgext.compare.ulps import numpy_float
 from dbgext.tensor.decode import Array
@@ -15,7 +16,6 @@ from dbgext.tensor.source import Tensor
 from dbgext.tensor.stats import statistics_of
 from dbgext.tensor.view import shape_text
 
-FLOAT16_MAX = 65504.0
 _NARROW_TYPES = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")
 _LARGEST_APPROXIMATION = 5e-3  # relative L2; a little above bfloat16's rounding
 
@@ -81,7 +81,13 @@ def zeroed(suspect: Suspect) -> Diagnosis | None:
     errors, metrics = suspect.errors, suspect.metrics
     if not metrics.actual_norm:
         return Diagnosis("zeroed", (f"every value is 0; the reference reaches {metrics.abs_error:.3g}",))
-    if errors.count < 2 or errors.zeros < errors.count or not _rest_is_noise(suspect):
+    if errors.count < 2 or errors.zeros < errors.count:
+        return None
+    # Small values that were zeroed pass the tolerance, and would be taken for noise elsewhere.
+    with_holes = Mapped(
+        suspect.reference, lambda values, box: np.where(suspect.actual.read(box) == 0, 0, values)
+    )
+    if not (_rest_is_noise(suspect) or suspect.is_explained_by(with_holes)):
         return None
     evidence = [f"{counted(errors.count, 'element')} are 0 and should not be", *errors.where()]
     if errors.largest_reference < metrics.scale / 2 and errors.largest_reference < 1e-4:
@@ -130,11 +136,13 @@ def _rounded(values: Array, name: str) -> Array:
 
 def narrower_type(values: Array, other: Array, dtype: DType) -> DType | None:
     """The type that holds all of `values` exactly but not `other`, if one narrower than `dtype` does."""
-    if np.count_nonzero(values) >= 3:
-        for name in _NARROW_TYPES:
-            if DTYPES[name].eps > dtype.eps and np.array_equal(_rounded(values, name), values):
-                return None if np.array_equal(_rounded(other, name), other) else DTYPES[name]
-    return None
+    narrower = (name for name in _NARROW_TYPES if DTYPES[name].eps > dtype.eps)
+    holders = [name for name in narrower if np.array_equal(_rounded(values, name), values)]
+    if np.count_nonzero(values) < 3 or not holders:
+        return None
+    # Several can hold the values: float16's subnormals are exact in bfloat16 too.
+    best = min(holders, key=lambda name: np.count_nonzero(_rounded(other, name) != values))
+    return None if np.array_equal(_rounded(other, best), other) else DTYPES[best]
 
 
 def rounded(suspect: Suspect) -> Diagnosis | None:
@@ -150,6 +158,23 @@ def rounded(suspect: Suspect) -> Diagnosis | None:
                 text = f"the {side} values are exact in {narrow}, and the error is that type's rounding"
                 return Diagnosis("precision", (text,))
     return None
+
+
+def quantised(suspect: Suspect) -> Diagnosis | None:
+    """The actual values are the reference's, rounded to a few evenly spaced levels."""
+    if suspect.is_complex or not suspect.actual.dtype.eps:
+        return None
+    ours, theirs = suspect.sample()
+    levels = np.unique(ours)
+    if not 2 <= len(levels) <= min(256, len(np.unique(theirs)) / 8):
+        return None
+    step = float(np.diff(levels).min())
+    codes = (levels - levels[0]) / step
+    is_even = np.abs(codes - codes.round()).max() < 0.1
+    if not is_even or suspect.metrics.abs_error > 0.55 * step + suspect.tolerance.atol:
+        return None
+    text = f"the values are rounded to steps of {step:.4g}, and use about {counted(len(levels), 'level')}"
+    return Diagnosis("precision", (text,))
 
 
 def approximate(suspect: Suspect) -> Diagnosis | None:

@@ -1,0 +1,119 @@
+"""Compare two runs or files, name the first wrong operator, and say why it is wrong.
+
+Each side is a recorded run, a folder of .npy files, or a .npy, .npz or .safetensors file.
+With no flags, the tolerance follows each tensor's type and scale and the rounding built up so far.
+
+examples:
+  dbgext diff actual/ reference/
+  dbgext diff actual/ reference/ --html report.html
+  dbgext diff int8/ float/ --cosine 0.99 --tolerance 'softmax*:atol=0.02'
+
+exit status: 0 same, 1 different, 2 trouble
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import sys
+import time
+from typing import Any
+
+from dbgext.compare.api import compare_runs, options_from
+from dbgext.errors import DbgextError
+from dbgext.files import write_text
+from dbgext.report.diff import comparison_text
+from dbgext.report.diff_data import comparison_csv, comparison_json
+from dbgext.runs.opening import open_run
+
+_QUIET_SECONDS = 1.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("actual", metavar="ACTUAL", help="the run under suspicion")
+    add("reference", metavar="REFERENCE", help="the run that is trusted")
+    add("--atol", type=float, metavar="A", help="pass where |actual - reference| <= A + R * |reference|")
+    add("--rtol", type=float, metavar="R", help="with only one of the two, the other is 0")
+    add("--cosine", type=float, metavar="C", help="pass tensors whose cosine similarity is at least C")
+    add(
+        "--tolerance",
+        action="append",
+        default=[],
+        metavar="PATTERN:BARS",
+        help="bars such as atol=1e-3,rtol=0.01 or cosine=0.99 for matching names or operators; repeatable",
+    )
+    add("--map", metavar="FILE", help="pair these tensors: one ACTUAL,REFERENCE a line; - leaves one out")
+    add("--json", action="store_true", help="print JSON in place of the summary")
+    add("--csv", metavar="FILE", help="also write one row for each tensor")
+    add("--html", metavar="FILE", help="also write a self-contained report")
+
+
+def _parse_tolerance(text: str) -> tuple[str, dict[str, float]]:
+    pattern, _, bars = text.rpartition(":")
+    try:
+        parsed = {key.strip(): float(value) for key, value in (bar.split("=") for bar in bars.split(","))}
+    except ValueError:
+        parsed = {}
+    if not (pattern and parsed):
+        raise DbgextError(f"cannot read --tolerance '{text}'", "write it as 'softmax*:atol=1e-3,rtol=0.01'")
+    return pattern, parsed
+
+
+class _Progress:
+    """A bar on a terminal's standard error, once the job has turned out to be long."""
+
+    def __init__(self) -> None:
+        self._show_from = time.monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else float("inf")
+        self._stage: tuple[str, int] | None = None
+        self._bar: Any = None
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        if time.monotonic() < self._show_from:
+            return
+        if (stage, total) != self._stage:
+            from tqdm import tqdm  # type: ignore[import-untyped]
+
+            self.close()
+            self._stage = stage, total
+            self._bar = tqdm(desc=stage, total=total, initial=done, unit=" tensors", leave=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the long part, and so that a slip of the shell cannot replace an input."""
+    taken = {
+        os.path.realpath(path) for path in (arguments.actual, arguments.reference, arguments.map) if path
+    }
+    for path in filter(None, (arguments.csv, arguments.html)):
+        real = os.path.realpath(path)
+        if real in taken or real.endswith((".npy", ".npz", ".safetensors", "/manifest.jsonl", "/run.json")):
+            raise DbgextError(f"writing a report to {path} could replace other data", "choose another path")
+        if not os.path.isdir(os.path.dirname(real)):
+            raise DbgextError(f"cannot write {path}: its folder does not exist", "choose another path")
+        taken.add(real)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    tolerances = dict(map(_parse_tolerance, arguments.tolerance))
+    options = options_from(arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map)
+    progress = _Progress()
+    try:
+        runs = open_run(arguments.actual), open_run(arguments.reference)
+        result = compare_runs(*runs, dataclasses.replace(options, progress=progress))
+    finally:
+        progress.close()
+    print(comparison_json(result) if arguments.json else comparison_text(result))
+    if arguments.csv:
+        write_text(arguments.csv, comparison_csv(result))
+    if arguments.html:
+        from dbgext.report.diff_html import comparison_html  # Pygments is slow to import
+
+        write_text(arguments.html, comparison_html(result))
+    return 0 if result.same else 1

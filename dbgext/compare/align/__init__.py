@@ -1,0 +1,1 @@
+"""Deciding which tensor of one run corresponds to which of the other."""

@@ -1,0 +1,128 @@
+"""How much rounding error a healthy run has built up by each operator."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from typing import NamedTuple
+
+from dbgext.compare.causes.regions import counted
+from dbgext.compare.metrics import Metrics
+from dbgext.compare.operators import MOVES, family_of
+from dbgext.compare.result import SAME
+from dbgext.compare.tolerance import Allowance, rounding_of
+from dbgext.compare.trial import Trial
+from dbgext.tensor.dtypes import DTYPES, DType
+
+_FADE = 0.97  # for each noisy tensor; runs record no data flow, so any recent one may be an input
+_FEW = 16  # elements; the relative error of fewer is a matter of luck
+_KEEPS_ABSOLUTE_ERROR = MOVES | {"add", "relu", "pool", "reduce"}
+_SHRINKS = MOVES | {"pool", "reduce"}
+_EXPONENTIATES = frozenset({"softmax", "squash"})
+# Attention hides a softmax, and batch norm magnifies the noise of quiet channels.
+_TOUCHY = ("attention", "batchnorm")
+_CODES = ("int8", "uint8", "int4", "uint4")
+
+
+class _Earlier(NamedTuple):
+    metrics: Metrics
+    eps: float
+
+    @property
+    def noise(self) -> float:
+        """Its absolute error, counting the rounding that even equal inputs meet inside an operator."""
+        return max(self.metrics.rms_error, self.eps * self.metrics.scale / 4)
+
+
+def _offset(metrics: Metrics) -> float:
+    """How many times larger the values are than their variation."""
+    return metrics.scale / metrics.spread if metrics.spread and metrics.size >= _FEW else 1.0
+
+
+class Drift:
+    """An operator may multiply the error that reaches it, but a sudden jump is a fault."""
+
+    def __init__(self) -> None:
+        self._level = 0.0
+        self._peak = 0.0
+        self._have_codes_flipped = False  # from then on, quantised tensors may be one code apart
+        self._recent: collections.deque[_Earlier] = collections.deque(maxlen=4)
+
+    def _amplified(self, family: str | None, metrics: Metrics, dtype: DType) -> float:
+        """The relative error that an ill-conditioned operator makes of its likely inputs' noise."""
+        level = 0.0
+        for earlier in self._recent:
+            before = earlier.metrics
+            if not before.scale:
+                continue
+            is_same_size, kept = before.size == metrics.size, earlier.noise / metrics.scale
+            is_source = is_same_size or (earlier is self._recent[-1] and before.size > metrics.size)
+            if before.size < _FEW:
+                level = max(level, before.relative_l2)
+            if family in _KEEPS_ABSOLUTE_ERROR and (is_same_size or (is_source and family in _SHRINKS)):
+                level = max(level, kept)
+            elif is_source and metrics.size < _FEW:  # a lone sum may cancel almost to nothing
+                level = max(level, min(kept, 64 * earlier.noise / before.scale))
+            if family == "reduce" and is_source and dtype.eps <= DTYPES["float32"].eps:
+                level = max(level, dtype.eps * math.sqrt(before.size / metrics.size) / 4)
+            if is_same_size:
+                # Removing a large mean leaves its rounding behind.
+                level = max(level, earlier.noise / before.scale * _offset(before) / _offset(metrics))
+                # exp turns absolute error into relative error.
+                if family in _EXPONENTIATES:
+                    level = max(level, earlier.noise / 2)
+                elif family is None and -1 <= metrics.lowest <= metrics.highest <= 1:
+                    level = max(level, before.rms_error / 2)
+        return level
+
+    def _allowance(self, family: str | None, metrics: Metrics, dtype: DType) -> Allowance:
+        fresh, growth, ceiling = rounding_of(dtype)
+        if not dtype.eps or not metrics.scale:
+            return fresh
+        if family in _TOUCHY:
+            fresh, growth = Allowance(2 * fresh.level, 2 * fresh.peak), 2 * growth
+        ceiling = min(max(ceiling, 2 * self._level), 2 * ceiling)  # a slow climb may go a little further
+        level = min(growth * max(self._level, self._amplified(family, metrics, dtype)), ceiling)
+        peak = min(max(3 * level, growth * self._peak), 3 * ceiling)
+        return Allowance(max(level, fresh.level), max(peak, fresh.peak))
+
+    def _absorb(self, metrics: Metrics, dtype: DType) -> None:
+        if metrics.size:
+            self._recent.append(_Earlier(metrics, dtype.eps))
+        if metrics.max_abs and metrics.scale and metrics.size >= _FEW:
+            peak = metrics.abs_error / (abs(metrics.max_abs.reference) + metrics.loud_scale)
+            self._level = max(metrics.relative_l2, _FADE * self._level)
+            self._peak = max(peak, _FADE * self._peak)
+
+    def _are_near_ties(self, trial: Trial, metrics: Metrics, flips: int) -> bool:
+        """Whether the noise so far would tip this many results of a comparison, arg max or rounding."""
+        record, dtype = trial.pair.actual_record, trial.pair.result.actual_dtype
+        family = family_of(record.op)
+        if dtype.name in _CODES and (metrics.abs_error > 1 or self._have_codes_flipped):
+            return metrics.abs_error <= 1
+        if dtype.eps and re.search("sort|top", record.op, re.IGNORECASE):
+            return False  # their indices can jump, but their values cannot
+        is_index = not dtype.eps and family == "pool" and record.slot > 0
+        if not (family == "choice" or is_index or dtype.name in (*_CODES, "bool")):
+            return False
+        noise = max([self._level, *(earlier.metrics.relative_l2 for earlier in self._recent)])
+        expected = metrics.size * min(50 * noise, 0.05)
+        return expected >= 0.01 and flips <= 1 + 3 * expected
+
+    def judge(self, trial: Trial) -> None:
+        """Give the next pair of the run its verdict."""
+        pair, metrics = trial.pair, trial.metrics
+        if metrics is None:
+            trial.judge(rounding_of(trial.dtype).fresh)
+            return
+        trial.judge(self._allowance(family_of(pair.op), metrics, trial.dtype))
+        flips = pair.result.outside if pair.basis == "values" else int(not pair.same)
+        may_be_excused = flips and not (trial.override or metrics.nonfinite_mismatches)
+        if may_be_excused and self._are_near_ties(trial, metrics, flips):
+            pair.result.same, pair.status = True, SAME
+            pair.remarks.append(f"rounding tipped {counted(flips, 'near tie')} the other way")
+            self._have_codes_flipped |= pair.result.actual_dtype.name in _CODES
+        is_index = not trial.dtype.eps and pair.result.actual_dtype.name not in _CODES
+        if pair.same and not is_index:
+            self._absorb(metrics, trial.dtype)

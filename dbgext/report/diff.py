@@ -1,0 +1,174 @@
+"""The comparison of two runs, as a short text that leads with the answer."""
+
+from __future__ import annotations
+
+import math
+
+from dbgext.compare.causes.regions import counted
+from dbgext.compare.environment import Difference
+from dbgext.compare.result import HARMLESS, INHERITED, Comparison, Pair
+from dbgext.errors import printable
+from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
+
+_LISTED = 5
+_MOST_DIFFERENCES = 8
+
+
+def operator_number(pair: Pair) -> int:
+    record = pair.actual_record
+    return record.seq if record.call is None else record.call
+
+
+def place_text(pair: Pair) -> str:
+    """Such as "operator 41, fused_conv2d, model.py:88"."""
+    record = pair.actual_record
+    name = record.name if record.op in record.name else f"{record.name} ({record.op})"
+    parts = [
+        None if pair.rank is None else f"rank {pair.rank}",
+        f"step {record.step}" if record.step else None,
+        "the model's input" if record.op == "input" else f"operator {operator_number(pair)}",
+        None if name == "input" else name,
+        record.source,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def error_text(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "unbounded"
+
+
+def headline(result: Comparison) -> str:
+    if result.first:
+        return f"different: first wrong at {place_text(result.first)}"
+    if result.incomplete:
+        return f"different: no compared tensor is wrong, but {result.incomplete[0]}"
+    pairs = counted(len(result.pairs), "pair")
+    if any(pair.basis == "statistics" for pair in result.pairs):
+        return f"same: as far as statistics show, in {pairs}"
+    worst = max((pair for pair in result.pairs if pair.same), key=lambda pair: pair.error)
+    if not worst.error:
+        return (
+            f"same: {pairs}, with no difference at all"
+            if all(p.same for p in result.pairs)
+            else f"same: {pairs}"
+        )
+    largest = f"the largest relative L2 error is {error_text(worst.error)}, in {worst.actual}"
+    return f"same: {pairs} within tolerance; {largest}"
+
+
+def _inputs_text(pair: Pair, result: Comparison) -> str:
+    record = pair.actual_record
+    if record.role == "input":
+        return "the error came in from outside: check preprocessing and weights"
+    if pair.inputs and all(given.same for given in pair.inputs):
+        inputs = "inputs" if len(pair.inputs) > 1 else "input"
+        if pair.has_all_inputs:
+            return f"its {inputs} agreed, so this operator made the error"
+        return f"its {inputs} agreed, apart from some that could not be compared"
+    earlier = [other for other in result.pairs[: result.pairs.index(pair)] if other.rank == pair.rank]
+    if not earlier:
+        return "nothing was compared before it"
+    agreed = sum(other.same for other in earlier)
+    return (
+        f"{counted(agreed, 'earlier pair')} agreed; the relative L2 error was {error_text(pair.error_before)}"
+    )
+
+
+def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
+    """All that is known about a pair that is wrong."""
+    ours, theirs = pair.actual_record, pair.reference_record
+    rows = [*diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
+    rows += [("note", remark) for remark in pair.remarks]
+    rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
+    if ours.implementation or theirs.implementation:
+        kernels = dict.fromkeys(record.implementation or "unknown" for record in (ours, theirs))
+        rows.append(("kernel", " against ".join(kernels)))
+    rows.append(("tensor", types_text(pair.result)))
+    if ours.file and theirs.file:
+        rows.append(("files", " against ".join(dict.fromkeys((ours.file, theirs.file)))))
+    return rows + (metric_rows(pair.result) if pair.basis == "values" else [])
+
+
+def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
+    """The smallest --atol, and the smallest --rtol, with which every pair passes. None where none does."""
+    atol = rtol = 0.0
+    has_rtol = True
+    for pair in result.pairs:
+        metrics = pair.result.metrics
+        if pair.error == math.inf and (metrics is None or metrics.nonfinite_mismatches or metrics.identical):
+            return None, None
+        if metrics:
+            if metrics.mask is not None:  # its elements were not measured
+                return None, None
+            atol, rtol = max(atol, metrics.abs_error), max(rtol, metrics.rel_error)
+            has_rtol &= pair.basis == "values" and not metrics.differs_at_zero
+    return rounded_up(atol) if math.isfinite(atol) else None, rounded_up(rtol) if has_rtol and math.isfinite(
+        rtol
+    ) else None
+
+
+def difference_text(difference: Difference) -> str:
+    what, actual, reference = difference
+    return f"{what}: {actual or 'none'} against {reference or 'none'}"
+
+
+def _listed(label: str, texts: list[str], most: int = _LISTED) -> list[tuple[str, str]]:
+    shown = texts[:most] + ([f"and {len(texts) - most:,} more"] if len(texts) > most else [])
+    return [("" if place else label, text) for place, text in enumerate(shown)]
+
+
+def _jump_text(pair: Pair) -> str:
+    jump = f"relative L2 {error_text(pair.error_before)} to {error_text(pair.error)}"
+    return f"{place_text(pair)}: {jump}" + (f" ({pair.cause})" if pair.cause else "")
+
+
+def _unmatched_texts(result: Comparison) -> list[str]:
+    texts = []
+    for side in ("actual", "reference"):
+        if names := [item.name for item in result.unmatched if item.side == side]:
+            distinct = list(dict.fromkeys(names))
+            shown = ", ".join(distinct[:_LISTED]) + (", ..." if len(distinct) > _LISTED else "")
+            texts.append(f"{len(names):,} in the {side} run: {shown}")
+    return texts
+
+
+def overview_rows(result: Comparison) -> list[tuple[str, str]]:
+    """What concerns the runs as a whole."""
+    rows = []
+    if result.first and (largest := result.largest_jump):
+        inherited = sum(pair.status == INHERITED for pair in result.pairs)
+        counts = f"{sum(pair.same for pair in result.pairs):,} agree, {len(result.origins):,} made an error"
+        rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
+        rows.append(("largest jump", "the first" if largest is result.first else _jump_text(largest)))
+        rows += _listed(
+            "other jumps", [_jump_text(pair) for pair in result.origins[1:] if pair is not largest], 3
+        )
+        atol, rtol = passing_tolerance(result)
+        if atol is not None:
+            rows.append(
+                ("all would pass", f"with --atol {atol:g}" + (f", or --rtol {rtol:g}" if rtol else ""))
+            )
+    rows += _listed("incomplete", result.incomplete)
+    rows += _listed("unmatched", _unmatched_texts(result))
+    notes = list(result.notes)
+    if harmless := [pair for pair in result.pairs if pair.status == HARMLESS]:
+        notes.append(
+            f"{counted(len(harmless), 'input')} differed with no effect, first '{harmless[0].actual}'"
+        )
+    if tipped := [pair for pair in result.pairs if pair.same and pair.result.outside and pair.remarks]:
+        notes.append(f"in '{tipped[0].actual}', {tipped[0].remarks[-1]}")
+    return rows + _listed("note", notes)
+
+
+def comparison_text(result: Comparison) -> str:
+    if result.is_lone_pair:
+        return pair_text(result.pairs[0].result, result.actual_path, result.reference_path)
+    lines = [printable(headline(result))]
+    if result.first:
+        lines += [
+            *rows_text([row for row in suspect_rows(result.first, result) if row[0] != "would pass with"]),
+            "",
+        ]
+    differences = [difference_text(difference)[:200] for difference in result.environment]
+    lines += rows_text(overview_rows(result) + _listed("environment", differences, _MOST_DIFFERENCES))
+    return "\n".join(lines)

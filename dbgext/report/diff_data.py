@@ -1,0 +1,113 @@
+"""The comparison of two runs, as JSON and CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+from typing import Any
+
+from dbgext.compare.metrics import Extreme
+from dbgext.compare.result import Comparison, Pair
+from dbgext.errors import printable
+from dbgext.report.diff import passing_tolerance
+from dbgext.tensor.view import shape_text
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _index(extreme: Extreme | None) -> list[int] | None:
+    return list(extreme.at) if extreme else None
+
+
+def pair_fields(pair: Pair) -> dict[str, Any]:
+    """A measure that is infinite, or that the runs kept too little for, is None."""
+    record, result = pair.actual_record, pair.result
+    metrics, tolerance = result.metrics, result.tolerance
+    values = metrics if pair.basis == "values" else None
+    return {
+        "actual": pair.actual,
+        "reference": pair.reference,
+        "op": pair.op,
+        "source": pair.source,
+        "status": pair.status,
+        "cause": pair.cause,
+        "evidence": [*pair.evidence, *pair.remarks],
+        "role": record.role,
+        "rank": pair.rank,
+        "step": record.step,
+        "seq": record.seq,
+        "reference_seq": pair.reference_record.seq,
+        "shape": list(result.actual_shape),
+        "dtype": result.actual_dtype.name,
+        "basis": pair.basis,
+        "relative_l2": values and _finite(values.relative_l2),
+        "cosine": values and _finite(values.cosine),
+        "max_abs": values and _finite(values.abs_error),
+        "max_abs_index": values and _index(values.max_abs),
+        "max_rel": values and _finite(values.rel_error),
+        "max_rel_index": values and _index(values.max_rel),
+        "max_ulps": values and values.max_ulps,
+        "out_of_tolerance": values and result.outside + values.nonfinite_mismatches,
+        "nan_mismatches": metrics and metrics.nan_mismatches,
+        "inf_mismatches": metrics and metrics.inf_mismatches,
+        "atol": _finite(tolerance.atol) if tolerance and tolerance.is_elementwise else None,
+        "rtol": _finite(tolerance.rtol) if tolerance and tolerance.is_elementwise else None,
+    }
+
+
+def comparison_json(result: Comparison) -> str:
+    largest = result.largest_jump
+    document = {
+        "verdict": result.verdict,
+        "first": result.first and pair_fields(result.first),
+        "largest_jump": largest and pair_fields(largest),
+        "incomplete": result.incomplete,
+        "notes": result.notes,
+        "would_pass": dict(zip(("atol", "rtol"), passing_tolerance(result))),
+        "environment": [difference._asdict() for difference in result.environment],
+        "unmatched": [
+            {
+                "side": item.side,
+                "name": item.name,
+                "op": item.record.op,
+                "rank": item.rank,
+                "seq": item.record.seq,
+                "reason": item.reason,
+            }
+            for item in result.unmatched
+        ],
+        "pairs": [pair_fields(pair) for pair in result.pairs],
+    }
+    return json.dumps(document, allow_nan=False)
+
+
+def _cell(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        value = "; ".join(value) if key == "evidence" else shape_text(value)
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    # A spreadsheet runs a cell that starts like a formula, also after a ";" where that is the separator.
+    pieces = (
+        f"'{piece}" if piece.lstrip(' "').startswith(tuple("=+-@")) else piece for piece in text.split(";")
+    )
+    return ";".join(pieces)
+
+
+def comparison_csv(result: Comparison) -> str:
+    """One row for each pair, then one for each unmatched tensor."""
+    rows = [pair_fields(pair) for pair in result.pairs]
+    columns = list(rows[0])
+    for item in result.unmatched:
+        seq = "seq" if item.side == "actual" else "reference_seq"
+        row = {item.side: item.name, seq: item.record.seq, "op": item.record.op, "rank": item.rank}
+        rows.append({**row, "status": "unmatched", "evidence": [item.reason]})
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _cell(key, value) for key, value in row.items()} for row in rows)
+    return stream.getvalue()
