@@ -33,7 +33,12 @@ _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, -1
 _SENT_BY_THE_TERMINAL = 0x80  # SI_KERNEL: the program is in our process group and has it already
 _PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_LAUNCHERS = {"torchrun": "torchrun ... --no-python", "mpirun": "mpirun ...", "mpiexec": "mpiexec ...", "srun": "srun ..."}
+_LAUNCHERS = {
+    "torchrun": "torchrun ... --no-python",
+    "mpirun": "mpirun ...",
+    "mpiexec": "mpiexec ...",
+    "srun": "srun ...",
+}
 
 prepare = attach_view_flags
 
@@ -54,10 +59,13 @@ def _check(arguments: argparse.Namespace, program: list[str]) -> None:
         raise DbgextError("it takes either a program or --pid", "as in `dbgext run -- python infer.py`")
     if program and (launcher := _LAUNCHERS.get(os.path.basename(program[0]))):
         raise DbgextError(
-            f"{program[0]} starts the ranks as other processes", f"run `{launcher} dbgext run -o DIR -- PROGRAM`"
+            f"{program[0]} starts the ranks as other processes",
+            f"run `{launcher} dbgext run -o DIR -- PROGRAM`",
         )
     if program and shutil.which(program[0]) is None:
-        raise DbgextError(f"{program[0]} is not an executable program", "check the path, or name its interpreter")
+        raise DbgextError(
+            f"{program[0]} is not an executable program", "check the path, or name its interpreter"
+        )
     if arguments.pid is not None and not os.path.exists(f"/proc/{arguments.pid}"):
         raise DbgextError(f"there is no process {arguments.pid}", "check the id")
     if arguments.script and not os.path.isfile(arguments.script):
@@ -126,7 +134,10 @@ def _wait_for_program(pid: int) -> int:
 def _wait_for_detach(debugger: subprocess.Popen[bytes], pid: int, control: IO[bytes]) -> int:
     """On an interrupt, have the debugger take out its breakpoints and let the process go."""
     while debugger.poll() is None:
-        if signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD}).si_signo != signal.SIGCHLD and not control.closed:
+        if (
+            signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD}).si_signo != signal.SIGCHLD
+            and not control.closed
+        ):
             control.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 debugger.wait(0.5)
@@ -151,13 +162,17 @@ def execute(arguments: argparse.Namespace) -> int:
     _check(arguments, program)
     if not program and not (arguments.step or arguments.max_ops):
         arguments.step = _ATTACHED_STEPS
-    name = arguments.debugger or next((n for n, at in installed_debuggers().items() if isinstance(at, str)), "gdb")
+    name = arguments.debugger or next(
+        (n for n, at in installed_debuggers().items() if isinstance(at, str)), "gdb"
+    )
     python_session(name, "")  # fails now if the debugger is missing
     mask = {int(each) for each in signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})}
     pid, release = _start_held(program, mask) if program else (arguments.pid, None)
     (events_out, events_in), (control_out, control_in) = os.pipe(), os.pipe()
     request = json.dumps({"pid": pid, "pipes": [events_in, control_out], "arguments": vars(arguments)})
-    call = f"__import__('importlib').import_module('dbgext.cli.unattended').record('{request.encode().hex()}')"
+    call = (
+        f"__import__('importlib').import_module('dbgext.cli.unattended').record('{request.encode().hex()}')"
+    )
     with tempfile.TemporaryFile() as log, open(control_in, "wb") as control:
         debugger = subprocess.Popen(
             python_session(name, call),
@@ -177,7 +192,9 @@ def execute(arguments: argparse.Namespace) -> int:
         log.seek(0)
         output = log.read().decode(errors="replace").strip().splitlines()
     if not events.is_done:
-        raise DbgextError(f"{name} ended unexpectedly ({output[-1] if output else 'no output'})", "see `dbgext doctor`")
+        raise DbgextError(
+            f"{name} ended unexpectedly ({output[-1] if output else 'no output'})", "see `dbgext doctor`"
+        )
     for line in output if events.has_failed else []:
         if line.startswith("dbgext: "):
             print(line, file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import select
@@ -25,10 +26,8 @@ class _Shell:
         self._control = control
 
     def tell(self, **event: Any) -> None:
-        try:
+        with contextlib.suppress(BrokenPipeError):
             os.write(self._events, json.dumps(event).encode() + b"\n")
-        except BrokenPipeError:
-            pass
 
     @property
     def wants_out(self) -> bool:
@@ -57,7 +56,9 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
 
     try:
         if arguments.trace != "none":
-            tracer = session.trace = make_tracer(session, arguments, arguments.trace, lambda t: shell.tell(say=t))
+            tracer = session.trace = make_tracer(
+                session, arguments, arguments.trace, lambda t: shell.tell(say=t)
+            )
             tracer.progressed, tracer.stops_when_done = progressed, True
             tracer.start()
         shell.tell(ready=True)

@@ -90,9 +90,9 @@ Examples:
   tensor-trace --at Layer::forward --name name --in x --out y --shape rows,columns"""
 
 TRACE_WORDS = (
-    "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op", "--step",
-    "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at", "--at", "--name",
-    "--in", "--out", *VIEW_FLAGS,
+    "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op",
+    "--step", "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at",
+    "--at", "--name", "--in", "--out", *VIEW_FLAGS,
 )  # fmt: skip
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.

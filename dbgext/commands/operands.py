@@ -5,21 +5,16 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Callable
 from dataclasses import fields, replace
 
 from dbgext.commands.words import Parser, split_words
 from dbgext.errors import DbgextError
-from dbgext.host.values import Value
 from dbgext.native.process import Process
-from dbgext.native.stack import innermost_frame
-from dbgext.runtimes import cxx
-from dbgext.runtimes.resolve import ADAPTERS, Pointer, ViewFlags, apply_flags, check_readable, locate
 from dbgext.runtimes.expressions import TensorExpression
+from dbgext.runtimes.resolve import ADAPTERS, ViewFlags, check_readable
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
-
 
 
 def _sizes(text: str) -> tuple[int | str, ...]:
@@ -76,7 +71,9 @@ def add_view_flags(parser: Parser) -> None:
 
 def tensor_expression(text: str, arguments: argparse.Namespace) -> TensorExpression:
     flags = ViewFlags(**{item.name: getattr(arguments, item.name) for item in fields(ViewFlags)})
-    return TensorExpression(text, replace(flags, shape=None, strides=None), arguments.shape, arguments.strides)
+    return TensorExpression(
+        text, replace(flags, shape=None, strides=None), arguments.shape, arguments.strides
+    )
 
 
 def operand_parser(command: str) -> Parser:

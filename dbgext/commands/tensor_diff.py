@@ -6,7 +6,6 @@ import os
 from dataclasses import replace
 
 from dbgext.commands.operands import add_view_flags, finite_number, readable, tensor_expression
-from dbgext.runtimes.expressions import TensorExpression
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
 from dbgext.compare.pair import compare_tensors
@@ -14,6 +13,7 @@ from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.report.pair import pair_text
 from dbgext.runs.opening import open_tensor
+from dbgext.runtimes.expressions import TensorExpression
 from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.memory import BufferMemory

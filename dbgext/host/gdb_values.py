@@ -115,7 +115,9 @@ class GdbValue:
             raise cannot_evaluate(self._what, str(error)) from None
 
     def afresh(self) -> Value:
-        return GdbValue(gdb.Value(self.address or 0).cast(self._value.type.pointer()).dereference(), self._what)
+        return GdbValue(
+            gdb.Value(self.address or 0).cast(self._value.type.pointer()).dereference(), self._what
+        )
 
     def members(self) -> Iterator[tuple[str, Value]]:
         for field in _instance_fields(self._value.type.strip_typedefs()):

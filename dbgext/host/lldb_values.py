@@ -112,7 +112,9 @@ class LldbValue:
 
     def afresh(self) -> Value:
         target, address, declared = self._origin
-        return LldbValue(target.CreateValueFromAddress("tensor", lldb.SBAddress(address, target), declared), self._what)
+        return LldbValue(
+            target.CreateValueFromAddress("tensor", lldb.SBAddress(address, target), declared), self._what
+        )
 
     def members(self) -> Iterator[tuple[str, Value]]:
         owner = self._value.GetType().GetCanonicalType()

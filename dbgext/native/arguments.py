@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple, Union
@@ -42,7 +41,9 @@ def parameter_types(signature: str) -> list[str]:
     return [each for each in reversed(types) if each]
 
 
-def assign_words(types: list[str], passing: Callable[[str], Passing | None], taken: int = 0) -> list[int | None]:
+def assign_words(
+    types: list[str], passing: Callable[[str], Passing | None], taken: int = 0
+) -> list[int | None]:
     """Each parameter's first word: 0 to 5 for a register, 6 and up on the stack; None if unknown."""
     words: list[int | None] = []
     floats, stack = 0, len(REGISTERS)
@@ -104,7 +105,7 @@ def homes_after_call(host: Host, function: range, return_address: int) -> dict[i
     """Where a function keeps its register arguments across one of its own calls, on every path to it."""
     known: dict[int, dict[Home, int]] = {function.start: {name: n for n, name in enumerate(REGISTERS)}}
     waiting = [function.start]
-    for _ in itertools.takewhile(lambda _: waiting, range(20_000)):
+    while waiting:  # ends, since what is known of each address only shrinks
         pc = waiting.pop()
         text, length = host.instruction(pc)
         homes = _after(known[pc], text)
@@ -115,6 +116,6 @@ def homes_after_call(host: Host, function: range, return_address: int) -> dict[i
             if each in function and agreed != known.get(each):
                 known[each] = agreed
                 waiting += [] if each == return_address else [each]
-    if waiting or return_address not in known:
+    if return_address not in known:
         raise DbgextError("its arguments could not be followed through its code")
     return {number: home for home, number in sorted(known[return_address].items(), key=str)}

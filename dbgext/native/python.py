@@ -60,11 +60,12 @@ def schema_for(minor: int) -> Schema:
     return Schema(
         "python",
         _LIBRARY,
-        ("Python.h", "internal/pycore_runtime.h", "internal/pycore_interp.h", frames),
+        ("python_prelude.h", "internal/pycore_runtime.h", "internal/pycore_interp.h", frames),
         tuple(_queries(minor).values()),
         lambda module: f"3.{minor}",
-        # C++23 has the <stdatomic.h> that these C headers need.
-        flags=lambda include: ["-std=c++2b", "-fpermissive", "-DPy_BUILD_CORE", "-include", "stdatomic.h"],
+        flags=lambda include: ["-fpermissive", "-DPy_BUILD_CORE"],
+        # C++ cannot take C's <stdatomic.h>. The compiler's builtins have the same layout.
+        stand_ins={"python_prelude.h": "#include <Python.h>\n#undef HAVE_STD_ATOMIC\n"},
         include_folder=include_folder,
     )
 
@@ -143,7 +144,9 @@ class Python:
     def source(self, frame: PythonFrame) -> str:
         code, offset, _ = frame
         if (code, offset) not in self._lines:
-            self._lines[code, offset] = f"{code.file}:{line_at(self._minor, code.lines, code.first_line, offset)}"
+            self._lines[code, offset] = (
+                f"{code.file}:{line_at(self._minor, code.lines, code.first_line, offset)}"
+            )
         return self._lines[code, offset]
 
 

@@ -15,7 +15,9 @@ from dbgext.native.stack import innermost_frame
 from dbgext.runtimes.operators import Call, Observer, matches
 from dbgext.runtimes.tracker import Tracker
 
-_STEP = re.compile(r"(?P<target>.*?)(?:\s+x(?P<count>\d+))?(?:\s+if\s+(?P<condition>.*?))?(?:\s+x(?P<late>\d+))?")
+_STEP = re.compile(
+    r"(?P<target>.*?)(?:\s+x(?P<count>\d+))?(?:\s+if\s+(?P<condition>.*?))?(?:\s+x(?P<late>\d+))?"
+)
 _THROWS = ("__cxa_throw", "__cxa_rethrow")
 
 
@@ -143,7 +145,11 @@ class Sequence(Observer, Watcher):
         self.position, self.hits = self.position + 1, 0
         self._arm(thread, call)
         if self._step is None:
-            operator = f" in operator {call.op}" + (f" of {call.origin.scope}" if call.origin.scope else "") if call else ""
+            operator = (
+                f" in operator {call.op}" + (f" of {call.origin.scope}" if call.origin.scope else "")
+                if call
+                else ""
+            )
             source = f", called at {call.origin.source}" if call and call.origin.source else ""
             self._say(f"reached `{step.text}`{operator}{source}")
         return self._step is None
@@ -166,7 +172,11 @@ class Sequence(Observer, Watcher):
 
     def operator_entered(self, thread: Thread, call: Call) -> bool:
         target = self._step.target if self._step else ""
-        return target.startswith("op:") and matches(target[3:], call.op, call.origin.scope) and self._happened(thread, call)
+        return (
+            target.startswith("op:")
+            and matches(target[3:], call.op, call.origin.scope)
+            and self._happened(thread, call)
+        )
 
     def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
         return call is self._awaited and returned and self._happened(thread)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from dbgext.errors import DbgextError
-from dbgext.runtimes.operators import Call, Observer
-from dbgext.runtimes.tracker import Tracker
 from dbgext.host.base import Ending, Thread
 from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
+from dbgext.runtimes.operators import Call, Observer
+from dbgext.runtimes.tracker import Tracker
 
 
 class Span(Protocol):

@@ -70,7 +70,9 @@ class Tracer(Observer, Watcher):
         try:
             if options.step_at:
                 begin = functools.partial(self.tracker.begin_step, by_user=True)
-                self._own_breakpoints.append(host.add_breakpoint(options.step_at, self.tracker.guarded(begin)))
+                self._own_breakpoints.append(
+                    host.add_breakpoint(options.step_at, self.tracker.guarded(begin))
+                )
             if options.custom:
                 self._own_breakpoints.append(CustomHook(self.tracker, options.custom).breakpoint)
             self._monitor.subscribe(self)
@@ -133,18 +135,22 @@ class Tracer(Observer, Watcher):
             return f"the hook at {options.custom.location} never fired"
         if tracker.found:
             return f"the hooks for {' and '.join(sorted(tracker.found))} never fired"
-        return f"the program never loaded {options.runtime or 'a known runtime'}, so nothing was traced (see --at)"
+        return f"the program never loaded {options.runtime or 'a known runtime (see --at)'}"
 
     def _finish(self, quietly: bool = False) -> None:
         recording, self.recording = self.recording, None
         if recording is None:
             return
-        gaps = [f"{reason} ({count} times)" if count > 1 else reason for reason, count in self._missed.items()]
+        gaps = [
+            f"{reason} ({count} times)" if count > 1 else reason for reason, count in self._missed.items()
+        ]
         gaps += [] if recording.count else [self._nothing_recorded()]
         if self.tracker.open_calls:
             gaps.append(f"{self.tracker.open_calls} operators were still running at the end")
         if self._forks:
-            self.remark(f"the program forked {self._forks} times, and child processes are not traced", recording)
+            self.remark(
+                f"the program forked {self._forks} times, and child processes are not traced", recording
+            )
         recording.info.update(operators=self._recorded_calls, operators_that_threw=self._thrown)
         recording.info.update(runtimes=sorted(self.tracker.found), filters=self._filters())
         recording.finish(gaps)
@@ -229,7 +235,12 @@ class Tracer(Observer, Watcher):
         name = call.name or (f"{origin.scope}/{call.op}" if origin.scope else call.op)
         name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
         record = Record(0, found.name or op or name, op or call.op, role, found.slot, call.step)
-        record.source, record.phase, record.thread, record.depth = origin.source, origin.phase, call.thread, call.depth
+        record.source, record.phase, record.thread, record.depth = (
+            origin.source,
+            origin.phase,
+            call.thread,
+            call.depth,
+        )
         if op is None:
             record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
         record.extra = {"caller": origin.caller} if origin.caller else {}
@@ -243,7 +254,11 @@ class Tracer(Observer, Watcher):
     def _write(recording: Recording, process: Process, record: Record, found: Operand) -> None:
         view, record.error = found.view, found.error
         if view is not None:
-            record.shape, record.dtype, record.layout = view.shape, view.value_dtype.name, describe_layout(view)
+            record.shape, record.dtype, record.layout = (
+                view.shape,
+                view.value_dtype.name,
+                describe_layout(view),
+            )
             record.uninitialized = found.uninitialized or None
             try:
                 if not found.uninitialized:

@@ -25,7 +25,9 @@ def _cells(record: Record) -> list[str]:
     shape = "-" if record.shape is None else shape_text(record.shape).replace(" ", "")
     numbers = map(number_text, (record.min, record.max, record.mean, record.nan, record.inf))
     source = os.path.basename(record.source) if record.source else str(record.extra.get("caller", "-"))
-    remark = "  uninitialised" if record.uninitialized else f"  not read: {record.error}" if record.error else ""
+    remark = (
+        "  uninitialised" if record.uninitialized else f"  not read: {record.error}" if record.error else ""
+    )
     cells = (str(record.seq), str(record.step), name, record.dtype or "-", shape, *numbers, source + remark)
     return [printable(cell) for cell in cells]
 
@@ -59,7 +61,9 @@ def run_json(run: Run) -> dict[str, Any]:
     tensors = [record.to_json() for record in run.records]
     tensors += [{**record.to_json(), "rank": rank} for rank, part in run.ranks.items() for record in part]
     with_nan = [record for record in tensors if record["nan"]]
-    first = min(with_nan, key=lambda record: (record["step"], record["seq"])) if with_nan and run.ranks else None
+    first = (
+        min(with_nan, key=lambda record: (record["step"], record["seq"])) if with_nan and run.ranks else None
+    )
     return {
         "tensors": tensors,
         "first_nan": first or next(iter(with_nan), None),

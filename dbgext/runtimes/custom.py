@@ -35,7 +35,11 @@ def _text(process: Process, value: Value) -> str:
         value = value.dereference()
     kind, name, memory = value.type.kind, template_name(value.type.names[-1]), process.memory
     if kind == "pointer":
-        return memory.c_string(value.integer()) if value.type.target.size <= 1 else _text(process, value.dereference())
+        return (
+            memory.c_string(value.integer())
+            if value.type.target.size <= 1
+            else _text(process, value.dereference())
+        )
     if kind == "array" and value.address:
         return memory.c_string(value.address, value.type.size)
     if name == "std::basic_string" and value.address:
@@ -110,7 +114,12 @@ class CustomHook:
         depth = self._depths.get(thread.id, 0)
         if depth > tracker.observer.max_depth:
             return False
-        call = Call(short_name(function) or operator.location, thread.id, self._origins[1].of(thread, caller), depth=depth)
+        call = Call(
+            short_name(function) or operator.location,
+            thread.id,
+            self._origins[1].of(thread, caller),
+            depth=depth,
+        )
         if operator.name:
             call.name = call.op = _text(process, thread.evaluate(operator.name))
         call.inputs = lambda: [
@@ -121,7 +130,9 @@ class CustomHook:
         finders: list[Callable[[], Operand]] = []
         for slot, tensor in enumerate(operator.outputs):
             try:
-                finders.append(functools.partial(operand, slot, self._output(process, thread, own_frame, tensor)))
+                finders.append(
+                    functools.partial(operand, slot, self._output(process, thread, own_frame, tensor))
+                )
             except DbgextError as error:
                 finders.append(functools.partial(Operand, slot, None, error=error.cause))
         call.outputs = lambda thread: [find() for find in finders]

@@ -86,7 +86,9 @@ class Modules:
 
     def locate(self, thread: Thread, stack: list[PythonFrame], op: str) -> Position:
         function, file = self._style.function, self._style.file
-        calls = [each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)]
+        calls = [
+            each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
+        ]
         if not calls:
             self._root_calls.pop(thread.id, None)
             return Position()

@@ -13,7 +13,21 @@ from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS
 from dbgext.tensor.view import TensorView
 
 BASE_LIBRARY = r"libggml-base\.so"
-_MEMBERS = ("type", "buffer", "ne", "nb", "op", "op_params", "flags", "src", "view_src", "data", "name", "extra", "")
+_MEMBERS = (
+    "type",
+    "buffer",
+    "ne",
+    "nb",
+    "op",
+    "op_params",
+    "flags",
+    "src",
+    "view_src",
+    "data",
+    "name",
+    "extra",
+    "",
+)
 _DTYPES = {
     "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},

@@ -89,7 +89,9 @@ class Hooks(RuntimeHooks):
         size, count, _, table = self.process.memory.unpack(_GRAPH_NODES, address)
         if not 0 <= count <= 1 << 20 or 0 < size < count:
             raise DbgextError("this ggml's graph layout is not supported")
-        nodes = [ggml.read_node(self.process, each) for each in self.process.memory.unpack(f"{count}Q", table)]
+        nodes = [
+            ggml.read_node(self.process, each) for each in self.process.memory.unpack(f"{count}Q", table)
+        ]
         if any(node.flags & _FLAG_COMPUTE for node in nodes):
             nodes = [node for node in nodes if node.flags & _FLAG_COMPUTE]
         nodes = [node for node in nodes if self._op(node) not in _COMPUTES_NOTHING and 0 not in node.sizes]
@@ -105,7 +107,9 @@ class Hooks(RuntimeHooks):
     def _call(self, graph: _Graph, nodes: list[Node], implementation: str | None = None) -> Call:
         own = {node.address for node in nodes}
         sources = [ggml.read_node(self.process, at) for node in nodes for at in node.sources if at not in own]
-        fresh = [each for each in sources if each.flags & _FLAG_INPUT and each.address not in self._inputs_seen]
+        fresh = [
+            each for each in sources if each.flags & _FLAG_INPUT and each.address not in self._inputs_seen
+        ]
         self._inputs_seen.update(each.address for each in fresh)
         layer = re.search(r"-(\d+)( |$)", nodes[-1].name)
         return Call(

@@ -26,7 +26,8 @@ _KINDS = {
     "matmul": "matmul", "reorder": "reorder", "eltwise": "eltwise", "pooling": "pool", "softmax": "softmax",
     "batch_normalization": "batch_norm", "layer_normalization": "layer_norm",
     "group_normalization": "group_norm", "lrn": "lrn", "binary": "binary", "concat": "concat", "sum": "_sum",
-    "resampling": "resampling", "rnn": "rnn", "shuffle": "shuffle", "reduction": "reduction", "prelu": "prelu",
+    "resampling": "resampling", "rnn": "rnn", "shuffle": "shuffle", "reduction": "reduction",
+    "prelu": "prelu",
 }  # fmt: skip
 _UNALLOCATED = NotAllocated().cause
 
@@ -63,7 +64,9 @@ class Hooks(RuntimeHooks):
         places = [process.memory.pointer(primitive + 8 * word) for word in range(1, 5)]
         named = next(filter(None, map(process.class_at, places)), "unknown")
         implementation = re.sub(r"(\w+::|\(anonymous namespace\)::)+", "", named.partition("<")[0])
-        op = next((kind for kind, pattern in _KINDS.items() if re.search(pattern, implementation)), implementation)
+        op = next(
+            (kind for kind, pattern in _KINDS.items() if re.search(pattern, implementation)), implementation
+        )
         is_backward = any(each in memories for each in _RESULT_GRADIENTS)
         inputs = self._operands(memories, (*_RESULT_GRADIENTS, *_SOURCES))
         outputs = self._operands(memories, _GRADIENTS if is_backward else _RESULTS)

@@ -28,7 +28,9 @@ KERNEL_SCHEMA = Schema(
 )
 
 _INLINE_ITEMS = 16  # where a small_vector's own storage starts
-_MEMBER_GETTER = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48\x8d\x87(....)\xc3", re.DOTALL)  # lea N(%rdi),%rax; ret
+_MEMBER_GETTER = re.compile(
+    rb"(?:\xf3\x0f\x1e\xfa)?\x48\x8d\x87(....)\xc3", re.DOTALL
+)  # lea N(%rdi),%rax; ret
 _SCOPE_PARENT = 80
 _OPERATOR_TYPE = 8
 
@@ -126,7 +128,11 @@ def legacy_operator(process: Process, operator: int) -> tuple[str, list[str], li
     def names(table: int, main: tuple[str, ...]) -> list[str]:
         slots = {read_string(memory, item): item + STRING_SIZE for item in map_items(memory, table)}
         ordered = sorted(slots, key=lambda slot: (slot not in main, slot))
-        return [read_string(memory, at) for slot in ordered for at in vector_items(memory, slots[slot], STRING_SIZE)]
+        return [
+            read_string(memory, at)
+            for slot in ordered
+            for at in vector_items(memory, slots[slot], STRING_SIZE)
+        ]
 
     inputs = operator + _OPERATOR_TYPE + STRING_SIZE
     return (

@@ -27,7 +27,9 @@ _RUNS = rf"{_FRAMEWORK}(14PirInterpreter|18ProgramInterpreter|13NaiveExecutor)3R
 _SELECT_KERNEL = "_ZNK3phi13KernelFactory24SelectKernelOrThrowError.*"
 _LOADING = re.compile(r"AnalysisPredictor4Init|PassManager3Run")  # constant folding runs operators too
 _CONTROL_FLOW = re.compile(r"RunInstructionBase|OperatorBase3Run")
-_NO_KERNEL = re.compile(r"::(If|While|Yield|Builtin\w+|Tuple\w+|HasElements|Select\w+|Assert|PyLayer)Instruction")
+_NO_KERNEL = re.compile(
+    r"::(If|While|Yield|Builtin\w+|Tuple\w+|HasElements|Select\w+|Assert|PyLayer)Instruction"
+)
 _MOVES_DATA_ONLY = re.compile(r"(pd_op\.)?(feed|fetch|fetch_v2|data|shadow_\w+)$")
 # Outputs that a kernel allocates but, in some modes, never writes.
 _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_like": (0,)}
@@ -92,9 +94,15 @@ class Hooks(RuntimeHooks):
             for slot, (name, address) in enumerate(tensors)
             if address
         ]
-        return [each._replace(uninitialized=each.slot in unwritten) for each in found if each.error != _UNALLOCATED]
+        return [
+            each._replace(uninitialized=each.slot in unwritten)
+            for each in found
+            if each.error != _UNALLOCATED
+        ]
 
-    def _follow(self, thread: Thread, call: Call, outputs: Callable[[], Tensors], unwritten: tuple[int, ...]) -> bool:
+    def _follow(
+        self, thread: Thread, call: Call, outputs: Callable[[], Tensors], unwritten: tuple[int, ...]
+    ) -> bool:
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = call.depth
             found = self._fresh.made(self._operands(outputs(), unwritten)) if returned else []
@@ -126,7 +134,9 @@ class Hooks(RuntimeHooks):
         op, inputs, outputs = paddle_graphs.instruction_operator(self.process, instruction)
         call = self._graph_call(thread, op, inputs)
         call.implementation = "onednn" if "OneDNN" in class_name else "cpu"
-        return self._follow(thread, call, lambda: outputs, _UNWRITTEN.get(op.rpartition(".")[2].rstrip("_"), ()))
+        return self._follow(
+            thread, call, lambda: outputs, _UNWRITTEN.get(op.rpartition(".")[2].rstrip("_"), ())
+        )
 
     def _legacy_operator(self, thread: Thread) -> bool:
         if not self._is_wanted(thread):
@@ -147,7 +157,7 @@ class Hooks(RuntimeHooks):
         return False
 
     def _selecting(self, thread: Thread) -> bool:
-        """Dygraph looks up each kernel before calling it. Only those few of the thousands get a breakpoint."""
+        """Dygraph looks up each kernel before calling it. Only those, of thousands, get a breakpoint."""
         memory = self.process.memory
         name, key, strided = (argument(self.process, thread, number) for number in (1, 2, 3))
         choice = (read_string(memory, name), memory.read(key, 12), strided & 1)
@@ -178,7 +188,9 @@ class Hooks(RuntimeHooks):
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
             if self.process.class_at(self.process.memory.pointer(python_object + _PYTHON_TENSOR)) is None:
                 return None
-            return operand(slot, lambda: paddle.tensor_view(self.process, python_object + _PYTHON_TENSOR), name)
+            return operand(
+                slot, lambda: paddle.tensor_view(self.process, python_object + _PYTHON_TENSOR), name
+            )
 
         style = ModuleStyle("nn/layer/layers.py", "__call__", "_sub_layers", as_operand)
         return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
@@ -188,15 +200,24 @@ class Hooks(RuntimeHooks):
         if not (stack and self._modules):
             return self._origins.of(thread, self.tracker.caller(thread)), Position()
         position = self._modules.locate(thread, stack, op)
-        is_backward = any(each.code.name in ("backward", "grad") and "/paddle/" in each.code.file for each in stack)
-        return Origin(self._origins.python_line(stack), position.scope, "backward" if is_backward else "forward"), position
+        is_backward = any(
+            each.code.name in ("backward", "grad") and "/paddle/" in each.code.file for each in stack
+        )
+        return Origin(
+            self._origins.python_line(stack), position.scope, "backward" if is_backward else "forward"
+        ), position
 
     def _kernel_tensors(self, thread: Thread, signature: str) -> tuple[Tensors, Tensors]:
         memory, types = self.process.memory, parameter_types(signature)
         inputs: Tensors = []
         outputs: Tensors = []
         for name, word in zip(types, assign_words(types, _passing)):
-            if word is None or not re.search(r"Tensor|SelectedRows", name) or "ScalarBase" in name or "IntArray" in name:
+            if (
+                word is None
+                or not re.search(r"Tensor|SelectedRows", name)
+                or "ScalarBase" in name
+                or "IntArray" in name
+            ):
                 continue
             addresses = [argument(self.process, thread, word)]
             if name.startswith("paddle::optional"):

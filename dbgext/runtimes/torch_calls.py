@@ -53,7 +53,9 @@ class _Arguments:
     def _homes(self) -> dict[int, Home]:
         key, (_, start, size) = ("argument homes", self._frame.pc), self._function
         if key not in self._process.cache:
-            self._process.cache[key] = homes_after_call(self._process.host, range(start, start + size), key[1])
+            self._process.cache[key] = homes_after_call(
+                self._process.host, range(start, start + size), key[1]
+            )
         homes: dict[int, Home] = self._process.cache[key]
         return homes
 
@@ -77,7 +79,9 @@ def _boxed_tensors(process: Process, values: range) -> Tensors:
         payload, tag = process.memory.unpack("Qi", value)
         class_name = process.class_at(payload) if tag and payload >> 12 else None
         if class_name == "c10::detail::ListImpl":
-            found += _boxed_tensors(process, vector_items(process.memory, payload + _LIST_ITEMS, _IVALUE_SIZE))
+            found += _boxed_tensors(
+                process, vector_items(process.memory, payload + _LIST_ITEMS, _IVALUE_SIZE)
+            )
         elif class_name and torch.find_impl(process, payload):
             found.append(payload)
     return found
@@ -102,11 +106,15 @@ def _parameter_tensors(process: Process, arguments: _Arguments, parameter: Param
     return _boxed_tensors(process, vector_items(memory, items + _LIST_ITEMS, _IVALUE_SIZE))
 
 
-def unboxed(process: Process, thread: Thread, function: Symbol, frame: Frame, signature: Signature) -> Dispatch:
+def unboxed(
+    process: Process, thread: Thread, function: Symbol, frame: Frame, signature: Signature
+) -> Dispatch:
     arguments = _Arguments(process, thread, function, frame)
 
     def tensors(parameters: list[Parameter]) -> Tensors:
-        return [each for parameter in parameters for each in _parameter_tensors(process, arguments, parameter)]
+        return [
+            each for parameter in parameters for each in _parameter_tensors(process, arguments, parameter)
+        ]
 
     # An operator that returns nothing, such as _foreach_add_, has the arguments that it writes as outputs.
     written = [] if signature.results else tensors([each for each in signature.tensors if each.is_written])
@@ -123,7 +131,9 @@ def unboxed(process: Process, thread: Thread, function: Symbol, frame: Frame, si
     return Dispatch(signature.op, lambda: tensors(signature.tensors), outputs, signature.is_view)
 
 
-def boxed(process: Process, thread: Thread, function: Symbol, frame: Frame, schemas: dict[str, str]) -> Dispatch:
+def boxed(
+    process: Process, thread: Thread, function: Symbol, frame: Frame, schemas: dict[str, str]
+) -> Dispatch:
     """TorchScript, torch.ops and custom operators pass their arguments on a stack of IValues."""
     memory, facts = process.memory, facts_for(process, BOXED_SCHEMA)
     arguments = _Arguments(process, thread, function, frame)

@@ -69,7 +69,9 @@ class Hooks(RuntimeHooks):
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
             found = self.process.class_at(self.process.memory.pointer(python_object + _PYTHON_TENSOR))
             is_tensor = found is not None and "TensorImpl" in found
-            return self._operand(slot, python_object + _PYTHON_TENSOR)._replace(name=name) if is_tensor else None
+            return (
+                self._operand(slot, python_object + _PYTHON_TENSOR)._replace(name=name) if is_tensor else None
+            )
 
         style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "_modules", as_operand)
         return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
@@ -135,7 +137,9 @@ class Hooks(RuntimeHooks):
         if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
             return origin._replace(scope=position.scope), position
         node = next(filter(None, map(_BACKWARD_NODE.match, names)), None)
-        return origin._replace(scope=position.scope or (node[1] if node else None), phase="backward"), position
+        return origin._replace(
+            scope=position.scope or (node[1] if node else None), phase="backward"
+        ), position
 
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
         origin, position = self._position(thread, dispatch.op, caller)
@@ -167,7 +171,7 @@ class Hooks(RuntimeHooks):
         return found._replace(uninitialized=True) if is_unwritten else found
 
     def _outputs(self, dispatch: Dispatch, tensors: Tensors) -> list[Operand]:
-        """The output of `empty` is uninitialised, and so is each view of it until an operator writes there."""
+        """What `empty` makes is uninitialised, and so is each view of it, until an operator writes there."""
         outputs, allocates = self._operands(tensors), _ALLOCATES.match(dispatch.op)
         for view, tensor in ((each.view, tensors[each.slot]) for each in outputs):
             if view is None or view.size == 0 or tensor is None:

@@ -66,7 +66,9 @@ def load_schemas(file: ElfFile) -> dict[str, str]:
 
 
 def _split(text: str) -> list[str]:
-    return [item.strip() for item in re.findall(r"(?:\([^)]*\)|\[[^\]]*\]|[^,(\[])+", text) if item.strip(" *")]
+    return [
+        item.strip() for item in re.findall(r"(?:\([^)]*\)|\[[^\]]*\]|[^,(\[])+", text) if item.strip(" *")
+    ]
 
 
 def _passing(cxx_type: str) -> Passing | None:
@@ -101,7 +103,9 @@ def signature_of(symbol: str, schemas: dict[str, str]) -> Signature:
     op, _, declared = head.partition("(")
     returned = _split(tail[1:-1] if tail.startswith("(") else tail)
     in_memory = len(returned) > 1 or any(
-        "[]" in item or (item.startswith(("Tensor", "Scalar ", "Sym")) and "!" not in item) or item == "Scalar"
+        "[]" in item
+        or (item.startswith(("Tensor", "Scalar ", "Sym")) and "!" not in item)
+        or item == "Scalar"
         for item in returned
     )
     types = parameter_types(cxx)

@@ -52,10 +52,14 @@ class DispatchingThreads:
         return next((inner for inner, outer in zip(libraries, libraries[1:]) if _POOL.match(outer)), None)
 
     def is_inside_a_kernel(self, thread: Thread) -> bool:
-        return thread.id != self._process.pid and bool(_TORCH.match(self._parallel_region_owner(thread) or ""))
+        return thread.id != self._process.pid and bool(
+            _TORCH.match(self._parallel_region_owner(thread) or "")
+        )
 
     def is_alone(self, thread: Thread) -> bool:
         if self._has_others or thread.id != self._process.pid:
             return False
         # A program with its own OpenMP loop runs whole operators on the workers.
-        return self._process.module_named("libtorch_python") is not None or not self._parallel_region_owner(thread)
+        return self._process.module_named("libtorch_python") is not None or not self._parallel_region_owner(
+            thread
+        )

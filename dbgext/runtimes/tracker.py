@@ -40,7 +40,9 @@ class RuntimeHooks:
     def hook(self, module: Module, symbol: str, on_hit: OnHit) -> list[Breakpoint]:
         """Break at each function whose mangled name matches, apart from the cold parts of functions."""
         found = module.matching(symbol)
-        return [self.tracker.break_at(at, on_hit) for at in {s.address for s in found if "cold" not in s.name}]
+        return [
+            self.tracker.break_at(at, on_hit) for at in {s.address for s in found if "cold" not in s.name}
+        ]
 
     def unsupported(self, runtime: str, version: str | None, lacking: str) -> DbgextError:
         return DbgextError(

@@ -35,4 +35,4 @@ for name in sys.argv[1:]:
     (paddle.sparse.abs if name == "sparse" else paddle.sign)(tensor)
 convolve_with_onednn()
 zeros = paddle.zeros([64])
-print("result", int((zeros / zeros).isnan().sum()))
+print("result", int((zeros / zeros[:1]).isnan().sum()))

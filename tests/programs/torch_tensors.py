@@ -22,10 +22,7 @@ CASES = {
     "conjugate": waves.conj().T,
     "negative": waves.conj().imag,
     "quantised": torch.quantize_per_tensor(base, 0.1, 3, torch.qint8),
-    **{
-        name: (base[0] * 20).to(getattr(torch, name)).transpose(0, 2)
-        for name in DTYPES
-    },
+    **{name: (base[0] * 20).to(getattr(torch, name)).transpose(0, 2) for name in DTYPES},
     "sparse": base[0, 0].to_sparse(),
     "mkldnn": base.to_mkldnn(),
     "meta": base.to("meta"),

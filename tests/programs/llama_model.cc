@@ -1,0 +1,34 @@
+// Decodes a prompt of N tokens and then one more. With a third argument, llama.cpp's own callback saves
+// every contiguous float node as expected_STEP_NAME_OP.npy.
+#include <ggml-backend.h>
+#include <llama.h>
+
+#include "expect.h"
+
+int step;
+
+bool save(ggml_tensor* node, bool asking, void*) {
+  if (asking || node->type != GGML_TYPE_F32 || !ggml_is_contiguous(node)) return true;
+  std::vector<int64_t> shape(node->ne, node->ne + ggml_n_dims(node));
+  expect(std::to_string(step) + "_" + node->name + "_" + ggml_op_desc(node), "<f4", {shape.rbegin(), shape.rend()},
+         node->data);
+  return true;
+}
+
+int main(int argc, char** argv) {
+  llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
+  llama_model_params model_options = llama_model_default_params();
+  model_options.n_gpu_layers = 0;
+  llama_model* model = llama_model_load_from_file(argv[1], model_options);
+  llama_context_params options = llama_context_default_params();
+  options.n_ctx = 64;
+  options.n_threads = options.n_threads_batch = 2;
+  if (argc > 3) options.cb_eval = save;
+  llama_context* context = llama_init_from_model(model, options);
+  std::vector<llama_token> tokens(atoi(argv[2]));
+  for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i * 7 % 64;
+  for (step = 0; step < 2; step++) {
+    llama_decode(context, llama_batch_get_one(tokens.data(), step ? 1 : tokens.size()));  // the decode call
+    printf("result %a\n", llama_get_logits(context)[5]);
+  }
+}
