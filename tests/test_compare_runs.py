@@ -302,6 +302,25 @@ def test_near_ties_may_tip_but_only_under_noise():
     assert not dbgext.compare({"linear": rounded, "argmax": logits.argmin(1)}, reference).same
 
 
+def test_a_sum_that_cancels_holds_only_rounding():
+    centred = normal(0, (500, 16))
+    centred -= centred.mean(0)
+    reference = {"sub": centred, "sum": centred.sum(0)}
+    assert dbgext.compare({"sub": noisy(centred), "sum": noisy(centred).sum(0)}, reference).same
+    assert (
+        dbgext.compare({"sub": noisy(centred), "sum": centred.sum(0) + 0.01}, reference).first.actual == "sum"
+    )
+
+
+def test_a_workspace_that_neither_run_can_read_is_only_a_note(write):
+    opaque = ("lstm:3", None, {"error": "an opaque buffer"})
+    rows = [("a", normal(0)), opaque, ("b", normal(1))]
+    result = dbgext.compare(write("a", rows), write("r", rows))
+    assert (result.same, result.notes[0]) == (True, "in the actual run, 1 of 3 tensors could not be read")
+    assert not dbgext.compare(write("last", rows[:2]), write("last too", rows[:2])).same
+    assert not dbgext.compare(write("one side", rows), write("whole", [rows[0], rows[2]])).same
+
+
 def test_a_view_of_an_empty_buffer_is_no_fault(write):
     def rows(garbage):
         return traced(("empty", None, {"uninitialized": True}), ("select", garbage), ("add", normal(0)))

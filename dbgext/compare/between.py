@@ -70,7 +70,7 @@ def look_between_pairs(trials: list[Trial], ours: Side, theirs: Side, try_pair: 
     their_gap = _unpaired_before(
         theirs, pair.reference_record, (trial.pair.reference_record for trial in trials)
     )
-    suspects = [record for record in our_gap if not is_move(record)]
+    suspects = [record for record in our_gap if not is_move(record) and record.role == "output"]
     if copy := _faulty_copy(our_gap, trials[:place][::-1][:_LIKELY_SOURCES], try_pair):
         trials.insert(place, copy)
     elif suspects:

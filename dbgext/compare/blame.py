@@ -32,7 +32,7 @@ def label_origins(pairs: Sequence[Pair]) -> None:
         if pair.same:
             if step is not None and pair.actual_record.step != step:
                 error = peak = 0.0  # a step that starts well starts afresh
-            noise = pair.error or noise
+            noise = noise if pair.excuse else pair.error or noise
         else:
             is_jump = pair.error > _JUMP * error and _peak(pair) > _JUMP * peak
             pair.status = ORIGIN if pair.inputs_agreed or is_jump or not error else INHERITED

@@ -29,11 +29,25 @@ def unanswered(side: Side, answered: set[int]) -> tuple[list[Record], bool]:
     return [record for record in missing if not _repeats(record, last)], 2 * len(places) > earlier
 
 
+def _are_blind_alike(ours: Side, theirs: Side) -> bool:
+    """Whether the same outputs, such as opaque workspaces, are unreadable in both, and more follow."""
+    unread = [[(item.name, item.error) for item in side.subjects if item.error] for side in (ours, theirs)]
+    return unread[0] == unread[1] and not any(
+        item.error for item in ours.subjects[-1:] + theirs.subjects[-1:]
+    )
+
+
 def coverage(ours: Side, theirs: Side, answered: tuple[set[int], set[int]]) -> tuple[list[str], list[str]]:
     """The reasons why the runs cannot be called the same, and lesser notes."""
     sides = (("actual", ours), ("reference", theirs))
-    incomplete = [f"the {label} run is incomplete: {gap}" for label, side in sides for gap in side.run.gaps]
+    incomplete: list[str] = []
     notes: list[str] = []
+    for label, side in sides:
+        for gap in side.run.gaps:
+            if gap.endswith("tensors could not be read") and _are_blind_alike(ours, theirs):
+                notes.append(f"in the {label} run, {gap}")
+            else:
+                incomplete.append(f"the {label} run is incomplete: {gap}")
     for (label, side), (other, _), seqs in zip(sides, sides[::-1], answered):
         missing, is_dense = unanswered(side, seqs)
         if missing:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from dbgext.compare.causes.regions import counted
 from dbgext.compare.metrics import Metrics
 from dbgext.compare.operators import MOVES, family_of
-from dbgext.compare.result import SAME
 from dbgext.compare.tolerance import Allowance, rounding_of
 from dbgext.compare.trial import Trial
+from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DTYPES, DType
 
 _FADE = 0.97  # for each noisy tensor; runs record no data flow, so any recent one may be an input
@@ -47,12 +47,13 @@ class Drift:
         self._level = 0.0
         self._peak = 0.0
         self._have_codes_flipped = False  # from then on, quantised tensors may be one code apart
-        self._recent: collections.deque[_Earlier] = collections.deque(maxlen=4)
+        self._recent: collections.deque[_Earlier] = collections.deque(maxlen=8)
+        self._vanished: dict[int, float] = {}  # by size: the noise floor of sums that cancelled to nothing
 
     def _amplified(self, family: str | None, metrics: Metrics, dtype: DType) -> float:
         """The relative error that an ill-conditioned operator makes of its likely inputs' noise."""
         level = 0.0
-        for earlier in self._recent:
+        for earlier in list(self._recent)[-4:]:
             before = earlier.metrics
             if not before.scale:
                 continue
@@ -95,6 +96,21 @@ class Drift:
             self._level = max(metrics.relative_l2, _FADE * self._level)
             self._peak = max(peak, _FADE * self._peak)
 
+    def _noise_floor(self, record: Record, metrics: Metrics, dtype: DType) -> float:
+        """Below this, a sum holds only its terms' rounding. So does the gradient of a bias before a norm."""
+        family = family_of(record.op)
+        floor = self._vanished.get(metrics.size, 0.0) if family in (*MOVES, "add") else 0.0
+        is_bias_gradient = len(record.shape or ()) == 1 and re.search(
+            "backward|grad", record.op, re.IGNORECASE
+        )
+        power = -0.5 if "mean" in record.op.lower() else 0.5
+        for earlier in self._recent:
+            terms = earlier.metrics.size / metrics.size
+            if terms > 1 if family == "reduce" or is_bias_gradient else terms == 1 and family == "add":
+                noise = earlier.noise if earlier is self._recent[-1] else earlier.metrics.rms_error
+                floor = max(floor, rounding_of(dtype).growth * noise * terms**power)
+        return floor
+
     def _are_near_ties(self, trial: Trial, metrics: Metrics, flips: int) -> bool:
         """Whether the noise so far would tip this many results of a comparison, arg max or rounding."""
         record, dtype = trial.pair.actual_record, trial.pair.result.actual_dtype
@@ -117,11 +133,16 @@ class Drift:
             trial.judge(rounding_of(trial.dtype).fresh)
             return
         trial.judge(self._allowance(family_of(pair.op), metrics, trial.dtype))
-        flips = pair.result.outside if pair.basis == "values" else int(not pair.same)
-        may_be_excused = flips and not (trial.override or metrics.nonfinite_mismatches)
-        if may_be_excused and self._are_near_ties(trial, metrics, flips):
-            pair.result.same, pair.status = True, SAME
-            pair.remarks.append(f"rounding tipped {counted(flips, 'near tie')} the other way")
+        flips = pair.result.outside if pair.basis == "values" else 1
+        may_be_excused = metrics.max_abs and not (pair.same or trial.override or metrics.nonfinite_mismatches)
+        if may_be_excused and trial.dtype.eps:
+            floor = self._noise_floor(pair.actual_record, metrics, trial.dtype)
+            if max(metrics.scale, metrics.abs_error / 2) <= floor:
+                trial.excuse("its terms cancel, and both sides hold only their rounding")
+                self._vanished[metrics.size] = floor
+                return
+        if may_be_excused and flips and self._are_near_ties(trial, metrics, flips):
+            trial.excuse(f"rounding tipped {counted(flips, 'near tie')} the other way")
             self._have_codes_flipped |= pair.result.actual_dtype.name in _CODES
         is_index = not trial.dtype.eps and pair.result.actual_dtype.name not in _CODES
         if pair.same and not is_index:

@@ -29,6 +29,7 @@ class Pair:
     error_before: float = 0.0  # the relative L2 error that had reached this operator
     inputs: list[Pair] = field(default_factory=list, repr=False)
     has_all_inputs: bool = False
+    excuse: str | None = None  # why it passed although it is out of tolerance
     remarks: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:

@@ -80,6 +80,10 @@ class Trial:
                 pair.result = judge(*pair.open(), metrics, tolerance)
         pair.status = SAME if pair.same else ORIGIN
 
+    def excuse(self, reason: str) -> None:
+        """Pass a pair that is out of tolerance."""
+        self.pair.result.same, self.pair.status, self.pair.excuse = True, SAME, reason
+
     def diagnose(self) -> Diagnosis:
         pair, result = self.pair, self.pair.result
         if result.diagnosis is None:

@@ -45,11 +45,13 @@ def headline(result: Comparison) -> str:
     pairs = counted(len(result.pairs), "pair")
     if any(pair.basis == "statistics" for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
-    worst = max((pair for pair in result.pairs if pair.same), key=lambda pair: pair.error)
-    if not worst.error:
+    worst = max(
+        (pair for pair in result.pairs if pair.same), key=lambda pair: 0 if pair.excuse else pair.error
+    )
+    if worst.excuse or not worst.error:
         return (
             f"same: {pairs}, with no difference at all"
-            if all(p.same for p in result.pairs)
+            if not any(pair.error for pair in result.pairs)
             else f"same: {pairs}"
         )
     largest = f"the largest relative L2 error is {error_text(worst.error)}, in {worst.actual}"
@@ -155,8 +157,9 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
         notes.append(
             f"{counted(len(harmless), 'input')} differed with no effect, first '{harmless[0].actual}'"
         )
-    if tipped := [pair for pair in result.pairs if pair.same and pair.result.outside and pair.remarks]:
-        notes.append(f"in '{tipped[0].actual}', {tipped[0].remarks[-1]}")
+    if excused := [pair for pair in result.pairs if pair.excuse]:
+        first = f"first '{excused[0].actual}': {excused[0].excuse}"
+        notes.append(f"{counted(len(excused), 'pair')} passed out of tolerance, {first}")
     return rows + _listed("note", notes)
 
 

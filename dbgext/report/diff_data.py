@@ -35,7 +35,7 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "source": pair.source,
         "status": pair.status,
         "cause": pair.cause,
-        "evidence": [*pair.evidence, *pair.remarks],
+        "evidence": [*pair.evidence, *pair.remarks, *filter(None, [pair.excuse])],
         "role": record.role,
         "rank": pair.rank,
         "step": record.step,

@@ -67,6 +67,7 @@ class Features:
             else None
             for record in records
         ]
+        self.is_unique = [counts[record.step, record.name] == 1 for record in records]  # within its step
         self.name, self.family = numbered(self.names), numbered(self.families)
         self.op = numbered([(record.op, record.role, record.slot) for record in records])
         self.scope = numbered([record.scope for record in records])

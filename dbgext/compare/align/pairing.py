@@ -93,13 +93,13 @@ class _Aligner:
         owner = {column: row for row, column in self.partner.items()}
         is_open = theirs.pin == 0
         for row, column in self.partner.items():
-            is_open[column] &= alike[row] < _CERTAIN and not _same_name(ours, theirs, row, column)
+            is_open[column] &= alike[row] < _CERTAIN and not _same_unique_name(ours, theirs, row, column)
         near = 0
         for row in range(len(ours.records)):
             near = self.partner.get(row, near)
             if ours.pin[row] or not ours.is_varied[row] or alike.get(row, 0) >= ALIKE:
                 continue
-            if row in self.partner and _same_name(ours, theirs, row, near):
+            if row in self.partner and _same_unique_name(ours, theirs, row, near):
                 continue
             window = slice(max(near - _REORDER_REACH, 0), near + _REORDER_REACH)
             columns = np.flatnonzero(is_open[window] & (theirs.size[window] == ours.size[row])) + window.start
@@ -142,7 +142,7 @@ class _Aligner:
         is_one_to_one = len(ours.records) == len(self.partner) == len(theirs.records)
 
         def is_firm(row: int, column: int) -> bool:
-            if _same_name(ours, theirs, row, column):
+            if _same_unique_name(ours, theirs, row, column):
                 return True
             family, other = ours.families[row], theirs.families[column]
             if ours.is_move[row] or theirs.is_move[column]:
@@ -164,8 +164,9 @@ class _Aligner:
         ]
 
 
-def _same_name(ours: Features, theirs: Features, row: int, column: int) -> bool:
-    return ours.names[row] is not None and ours.names[row] == theirs.names[column]
+def _same_unique_name(ours: Features, theirs: Features, row: int, column: int) -> bool:
+    is_unique = ours.is_unique[row] and theirs.is_unique[column]
+    return is_unique and ours.names[row] is not None and ours.names[row] == theirs.names[column]
 
 
 def _spare_after(side: Features, place: int, partner: dict[int, int], other: Features) -> list[int]:

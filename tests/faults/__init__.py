@@ -1,0 +1,1 @@
+"""The fault set: runs with a planted fault, and healthy pairs. `scripts/fault-scores` scores it."""
