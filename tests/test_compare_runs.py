@@ -114,6 +114,12 @@ def test_a_fused_operator_that_skips_its_activation_is_blamed():
     )
 
 
+def test_an_activation_of_a_later_block_is_not_taken_for_a_skipped_one():
+    fused, plain = blocks()
+    result = dbgext.compare({**fused, "conv2": normal(50)}, plain, mapping={"conv2": "conv3"})
+    assert result.first.actual == "conv2"
+
+
 @pytest.mark.parametrize("stats_only", [False, True])
 def test_reorders_and_channels_last_do_not_derail_the_pairing(write, stats_only):
     convs = [normal(seed) for seed in range(4)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Optional
 
-from dbgext.compare.operators import ACTIVATIONS, family_of, says_fused
+from dbgext.compare.operators import ACTIVATIONS, EPILOGUES, MOVES, family_of, says_fused
 from dbgext.compare.side import Side, is_move
 from dbgext.compare.trial import Trial
 from dbgext.runs.record import Record
@@ -51,8 +52,9 @@ def _lost_activation(
         family_of(trial.pair.op) == family_of(op) and family_of(trial.pair.reference_record.op) in ACTIVATIONS
         for trial in trials
     )
-    lost = [record for record in unpaired if family_of(record.op) in ACTIVATIONS and record.shape == shape]
-    if not (fuses and lost) or family_of(op) in ACTIVATIONS:
+    epilogue = itertools.takewhile(lambda record: family_of(record.op) in EPILOGUES | MOVES, unpaired)
+    lost = [record for record in epilogue if family_of(record.op) in ACTIVATIONS and record.shape == shape]
+    if not (fuses and lost) or ACTIVATIONS & {family_of(op), family_of(before.pair.reference_record.op)}:
         return None
     trial = try_pair(before.pair.actual_record, lost[0], before)
     if trial is None or trial.pair.same:

@@ -95,7 +95,8 @@ def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
     """The smallest --atol, and the smallest --rtol, with which every pair passes. None where none does."""
     atol = rtol = 0.0
     has_rtol = True
-    for pair in result.pairs:
+    evidence_only = {given for pair in result.pairs for given in pair.inputs}
+    for pair in (pair for pair in result.pairs if pair not in evidence_only):
         metrics = pair.result.metrics
         if pair.error == math.inf and (metrics is None or metrics.nonfinite_mismatches or metrics.identical):
             return None, None

@@ -44,7 +44,7 @@ def print_table(title, outcomes, is_counted):
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/fault-scores", description=__doc__)
-    parser.add_argument("seeds", type=int, nargs="*", default=[100], metavar="SEED")
+    parser.add_argument("seeds", type=int, nargs="*", default=[200, 201], metavar="SEED")
     seeds, outcomes = parser.parse_args().seeds, []
     for source in sources():
         for seed in seeds:

@@ -161,7 +161,8 @@ def scores(ours: Features, theirs: Features, rows: slice, columns: slice) -> Arr
         cosines = (ours.direction[rows] @ theirs.direction[columns].T)[first, second]
         alike = _likeness(ours, theirs, first + rows.start, second + columns.start, cosines)
     fit = kinship + 0.3 * equal("shape") - 0.5 * (is_move != theirs.is_move[columns])
-    result[first, second] = 0.3 + fit[first, second] + 8 * alike
+    # Unrelated tensors reach a likeness of about 0.25 by chance, which must not outweigh a name.
+    result[first, second] = 0.3 + fit[first, second] + 2 * alike + 8 * np.maximum(alike - 0.25, 0)
     our_pins, their_pins = ours.pin[rows, None], theirs.pin[columns]
     if our_pins.any() or their_pins.any():
         result[(our_pins != 0) | (their_pins != 0)] = -1
