@@ -67,6 +67,17 @@ def dbgext(*words, env=None, **options):
     )
 
 
+def line_of(file, marker):
+    """The FILE:LINE of the first line of a test program that has the marker."""
+    lines = (PROGRAMS / file).read_text().splitlines()
+    return f"{file}:{next(number for number, line in enumerate(lines, 1) if marker in line)}"
+
+
+def results(text):
+    """The lines in which test programs print what they computed; a debugger may list their source too."""
+    return re.findall(r'(?<!")result [^\r\n]*', text)
+
+
 def assert_same_bits(actual, expected):
     actual, expected = (np.load(each) if isinstance(each, Path) else each for each in (actual, expected))
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

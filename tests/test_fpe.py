@@ -2,21 +2,12 @@ import re
 import subprocess
 
 import pytest
-from harness import PROGRAMS
+from harness import line_of, results
 
 
 @pytest.fixture
 def traps(build):
     return build("traps.cc", "-O2")
-
-
-def line_of(marker):
-    lines = (PROGRAMS / "traps.cc").read_text().splitlines()
-    return f"traps.cc:{next(number for number, line in enumerate(lines, 1) if marker in line)}"
-
-
-def results(text):
-    return re.findall(r'(?<!")result .*', text.replace("\r", ""))
 
 
 def reports(out):
@@ -36,7 +27,8 @@ def test_names_the_exception_place_and_instruction(debugger, traps):
         "invalid operation",
     ]
     assert re.search(
-        rf"in divide at \S+{line_of('the scalar division')} .*\n.*divss.*\n.*from main", out["run"]
+        rf"in divide at \S+{line_of('traps.cc', 'the scalar division')} .*\n.*divss.*\n.*from main",
+        out["run"],
     )
     assert out["fpe-trap status"] == "fpe-trap: on for invalid,divzero; armed; traps so far: 1"
     assert_results_unchanged(out, traps, "scalar")
@@ -61,7 +53,7 @@ def test_avx(debugger, traps):
 def test_x87_names_the_guilty_instruction(debugger, traps):
     out = debugger.run([traps, "x87"], ["fpe-trap on", "run", "fpe-trap skip", "fpe-trap skip"])
     assert reports(out) == [("invalid operation", "divide_x87"), ("division by zero", "divide_x87_by")]
-    assert line_of("the x87 division") in out["run"] and "fdiv" in out["run"]
+    assert line_of("traps.cc", "the x87 division") in out["run"] and "fdiv" in out["run"]
     assert_results_unchanged(out, traps, "x87")
 
 

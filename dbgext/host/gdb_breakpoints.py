@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -51,10 +52,12 @@ class GdbThread:
                 frame.select()
 
     def register(self, name: str) -> int:
-        if self._frame is None and self._thread is gdb.selected_thread():
-            self._frame = gdb.newest_frame()
-        if self._frame is None:
+        if self._frame is not None:
+            with contextlib.suppress(gdb.error):  # loading symbols invalidates frames
+                return _unsigned(self._frame.read_register(name))
+        if self._thread is not gdb.selected_thread():
             return int(self._selected(lambda: _unsigned(gdb.newest_frame().read_register(name))))
+        self._frame = gdb.newest_frame()
         return _unsigned(self._frame.read_register(name))
 
     def set_register(self, name: str, value: int) -> None:

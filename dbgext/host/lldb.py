@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -415,7 +416,17 @@ class LldbHost(Host):
         pass  # LLDB reads them on first use
 
     def run_script(self, path: str) -> None:
-        self.write(self._execute(f'command source --stop-on-error true --stop-on-continue false "{path}"'))
+        options = lldb.SBCommandInterpreterRunOptions()
+        options.SetStopOnError(True)
+        options.SetStopOnContinue(False)
+        options.SetStopOnCrash(False)
+        options.SetPrintResults(True)
+        console = self._debugger.GetInputFile()
+        self._debugger.SetInputFile(lldb.SBFile(os.open(path, os.O_RDONLY), "r", True))
+        errors, *_ = self._debugger.RunCommandInterpreter(False, False, options, 0, False, False)
+        self._debugger.SetInputFile(console)
+        if errors:
+            raise DbgextError(f"a command of {path} failed")
 
     def detach(self) -> None:
         self._process.Detach()

@@ -137,7 +137,13 @@ def evaluate(frame: Any, target: Any, expression: str) -> Value:
         value = frame.FindRegister(expression[1:])
     elif _VARIABLE_PATH.fullmatch(expression):
         value = frame.GetValueForVariablePath(expression, lldb.eNoDynamicValues)
-    if not (value.IsValid() and value.GetType().IsValid()):
+        value = value if value.GetType().IsValid() else lldb.SBValue()
+    if not value.IsValid() and re.fullmatch(r"\*\w+", expression):
+        # LLDB will not follow a pointer to a class that is only declared. Adapters take the pointer too.
+        pointer = frame.GetValueForVariablePath(expression[1:], lldb.eNoDynamicValues)
+        if pointer.IsValid() and not LldbType(pointer.GetType().GetPointeeType()).size:
+            value = pointer
+    if not value.IsValid():
         options = lldb.SBExpressionOptions()
         options.SetSuppressPersistentResult(True)
         options.SetAutoApplyFixIts(False)

@@ -16,6 +16,18 @@ _CLOBBERED = frozenset((*REGISTERS, "rax", "r10", "r11"))
 _WRITES_NOTHING = re.compile(r"cmp[bwlq]?$|test|bt[wlq]?$|v?u?comis|nop|prefetch|endbr|cs$|j")
 _WRITES_UNNAMED = re.compile(r"i?div|mul[bwlq]?$|rep|cltq|cqto|cltd|cpuid|lock|cmpxchg|xchg|xadd")
 
+_WIDTHS = [
+    (re.compile(pattern), size)
+    for pattern, size in (
+        (r"v?movs[sd] |v?mov[dq] ", 8),
+        (r".*%ymm", 32),
+        (r".*%xmm", 16),
+        (r"set|(mov|and|or)b |\w+ %([abcd][lh]|[sd]il|bpl|r\d+b),", 1),
+        (r"(mov|and|or)w |\w+ %([abcd]x|[sd]i|bp|r\d+w),", 2),
+        (r"(mov|and|or)l |\w+ %(e..|r\d+d),", 4),
+    )
+]
+
 Home = Union[str, tuple[str, int]]  # a register, or a stack slot as base register and displacement
 
 
@@ -85,7 +97,7 @@ def _after(homes: dict[Home, int], text: str) -> dict[Home, int]:
     lost = {target} if isinstance(target, str) else set()
     lost |= {"rsp"} if mnemonic.startswith(("push", "pop")) else set()
     lost |= _CLOBBERED if "call" in text.partition("<")[0] or _WRITES_UNNAMED.match(mnemonic) else set()
-    width = 32 if "%ymm" in text else 16 if "%xmm" in text else 8
+    width = next((size for pattern, size in _WIDTHS if pattern.match(text)), 8)
 
     def survives(home: Home) -> bool:
         if isinstance(home, str):

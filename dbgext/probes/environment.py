@@ -16,7 +16,7 @@ from dbgext.runtimes import ggml, paddle, torch
 # An allow-list, since the whole environment would put secrets into bug reports.
 _SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|GGML)_")
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|_KEY$", re.IGNORECASE)
-_ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme|bf16|i8mm|fphp")
+_ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme2?$|bf16|i8mm|fphp")
 _NUMERIC_LIBRARY = re.compile(
     r"lib(torch_cpu|c10|phi|paddle|dnnl|mkl|ggml|llama\.|onnxruntime|.*blas|gomp|iomp|omp|m\.so|m-|python3)"
 )

@@ -35,6 +35,11 @@ _SCOPE_PARENT = 80
 _OPERATOR_TYPE = 8
 
 
+class Variable(NamedTuple):
+    slot: str
+    name: str
+
+
 class Operator(NamedTuple):
     name: str
     inputs: Tensors
@@ -121,22 +126,21 @@ class Scopes:
         return memory.pointer(holder + 8) if holder else 0
 
 
-def legacy_operator(process: Process, operator: int) -> tuple[str, list[str], list[str]]:
-    """The type, and the names of the inputs and outputs with the main one of each first."""
+def legacy_operator(process: Process, operator: int) -> tuple[str, list[Variable], list[Variable]]:
+    """The type, the inputs and the outputs, with the main one of each first."""
     memory = process.memory
 
-    def names(table: int, main: tuple[str, ...]) -> list[str]:
+    def variables(table: int, main: tuple[str, ...]) -> list[Variable]:
         slots = {read_string(memory, item): item + STRING_SIZE for item in map_items(memory, table)}
-        ordered = sorted(slots, key=lambda slot: (slot not in main, slot))
         return [
-            read_string(memory, at)
-            for slot in ordered
-            for at in vector_items(memory, slots[slot], STRING_SIZE)
+            Variable(slot, read_string(memory, name))
+            for slot in sorted(slots, key=lambda slot: (slot not in main, slot))
+            for name in vector_items(memory, slots[slot], STRING_SIZE)
         ]
 
     inputs = operator + _OPERATOR_TYPE + STRING_SIZE
     return (
         read_string(memory, operator + _OPERATOR_TYPE),
-        names(inputs, ("X", "Input", "Ids", "x")),
-        names(inputs + MAP_SIZE, ("Out", "Output", "Y", "out")),
+        variables(inputs, ("X", "Input", "Ids", "x")),
+        variables(inputs + MAP_SIZE, ("Out", "Output", "Y", "out")),
     )

@@ -33,7 +33,7 @@ _NO_KERNEL = re.compile(
 _MOVES_DATA_ONLY = re.compile(r"(pd_op\.)?(feed|fetch|fetch_v2|data|shadow_\w+)$")
 # Outputs that a kernel allocates but, in some modes, never writes.
 _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_like": (0,)}
-_UNWRITTEN_IN_LEGACY = {"batch_norm": (2, 3, 4), "dropout": (1,), "empty": (0,)}
+_UNWRITTEN_IN_LEGACY = re.compile(r"batch_norm (Saved|Reserve)|dropout Mask|empty |\w+ XShape")
 _UNALLOCATED = NotAllocated().cause
 _PYTHON_TENSOR = 16  # TensorObject's paddle::Tensor follows the object header
 
@@ -141,16 +141,26 @@ class Hooks(RuntimeHooks):
     def _legacy_operator(self, thread: Thread) -> bool:
         if not self._is_wanted(thread):
             return False
+        if not self._runs:  # a pass or an old executor runs it by itself
+            self._scopes.forget()
+            if any(
+                map(
+                    _LOADING.search,
+                    symbol_names(self.process, innermost_frame(self.process, thread).outward()),
+                )
+            ):
+                return False
         operator, scope = (argument(self.process, thread, number) for number in (0, 1))
         op, inputs, outputs = paddle_graphs.legacy_operator(self.process, operator)
         if _MOVES_DATA_ONLY.match(op) or op in ("while", "conditional_block", "conditional_block_infer"):
             return False
 
-        def tensors(names: list[str]) -> Tensors:
-            return [(name, self._scopes.tensor(scope, name)) for name in names]
+        def tensors(variables: list[paddle_graphs.Variable]) -> Tensors:
+            return [(name, self._scopes.tensor(scope, name)) for _, name in variables]
 
+        unwritten = [n for n, each in enumerate(outputs) if _UNWRITTEN_IN_LEGACY.match(f"{op} {each.slot}")]
         call = self._graph_call(thread, op, tensors(inputs))
-        return self._follow(thread, call, lambda: tensors(outputs), _UNWRITTEN_IN_LEGACY.get(op, ()))
+        return self._follow(thread, call, lambda: tensors(outputs), tuple(unwritten))
 
     def _unreadable_operator(self, thread: Thread) -> bool:
         self.observer.missed("a legacy program ran in Paddle's ProgramInterpreter, which cannot be read")

@@ -15,7 +15,11 @@ constexpr auto inference = prop_kind::forward_inference;
 #define DESCRIBE(kind, ...) kind::primitive_desc(kind::desc(__VA_ARGS__), cpu)
 #endif
 
-int main(int argc, char**) {
+int main(int argc, char** argv) {
+  try {
+    throw 0;  // before the executor starts
+  } catch (int) {
+  }
   engine cpu(engine::kind::cpu, 0);
   stream queue(cpu);
   auto fill = [](memory& m, int seed) {
@@ -60,6 +64,7 @@ int main(int argc, char**) {
     save(prefix + "eltwise", dst, out);
     shrink.execute(queue, {{DNNL_ARG_SRC, dst}, {DNNL_ARG_DST, pooled}});
     save(prefix + "pooling", pooled, small);
+    if (argc > 1 && argv[1] == std::string("throw")) throw 1;  // the late throw
     printf("result %a\n", ((float*)pooled.get_data_handle())[3]);
   }
 }

@@ -1,4 +1,4 @@
-"""Runs a small network: `dygraph`, `export`, or `predict [onednn]`. FLAGS_enable_pir_api=0 makes it legacy."""
+"""A small network: `dygraph`, `export` or `predict [onednn]`. FLAGS_enable_pir_api=0 makes it legacy."""
 
 import hashlib
 import os
@@ -22,6 +22,7 @@ def network():
         "fc": nn.Linear(720, 5),
         "softmax": nn.Softmax(),
     }
+    layers["conv"].bias.set_value(paddle.rand([20]))
     layers["norm"]._mean.set_value(paddle.rand([20]))
     net = nn.Sequential(*layers.items())
     net.eval()

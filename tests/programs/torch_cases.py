@@ -1,0 +1,74 @@
+"""Ways of calling operators. Each case saves the tensors that a trace must hold, in order."""
+
+import contextlib
+import os
+import sys
+import threading
+
+import numpy as np
+import torch
+
+expected = {}
+
+
+def expect(op, *tensors):
+    expected.setdefault(op, []).extend(tensor.detach().numpy().copy() for tensor in tensors)
+
+
+def shapes_of_results():
+    x = torch.randn(4, 6)
+    expect("max.dim", *x.max(1))
+    expect("split.Tensor", *x.split(4, 1))
+    expect("native_layer_norm", *torch.native_layer_norm(x, [6], None, None, 1e-5))
+    expect("sort.values", *torch.sort(x, out=(torch.zeros(4, 6), torch.zeros(4, 6, dtype=torch.long))))
+    expect("cat", torch.cat([x, x * 2]))
+    expect("index.Tensor", x[:, torch.tensor([1, 3])])
+    pair = [x.clone(), x.clone() + 1]
+    torch._foreach_exp_(pair)
+    expect("_foreach_exp_", *pair)
+    expect("tanh", torch.ops.aten.tanh(x))
+    expect("topk", *torch.ops.aten.topk(x, 2))
+    expect("sin", torch.jit.trace(torch.cos, x, check_trace=False)(x).sin())
+    assert x.sum().item() and not x.equal(x + 1)
+    with contextlib.suppress(RuntimeError):
+        x @ x
+    expect("sigmoid", x.sigmoid())
+
+
+def threads():
+    def work(function):
+        x = torch.full((200, 200), 0.5)
+        for _ in range(20):
+            x = function(x @ x / 200)
+            expect(function.__name__, x)
+
+    workers = [threading.Thread(target=work, args=[function]) for function in (torch.cos, torch.erf)]
+    for worker in workers:
+        worker.start()
+    work(torch.atan)
+    for worker in workers:
+        worker.join()
+
+
+def ranks():
+    torch.distributed.init_process_group("gloo")
+    x = torch.full((3,), float(os.environ["RANK"]) + 1)
+    expect("full", x)
+    torch.distributed.all_reduce(x)
+    expect("neg", -x)
+    torch.distributed.destroy_process_group()
+
+
+def serve():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3))
+    x = torch.ones(3)
+    print("ready", flush=True)
+    while not os.path.exists("stop"):
+        net(x)
+
+
+torch.manual_seed(0)
+for case in sys.argv[1:]:
+    globals()[case]()
+named = {f"{op} {number}": array for op, arrays in expected.items() for number, array in enumerate(arrays)}
+np.savez(f"expected{os.environ.get('RANK', '')}.npz", **named)

@@ -1,0 +1,75 @@
+import os
+import sys
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, ROOT, assert_same_bits, line_of, need_package
+from tracing import bare, outputs, record_in_both
+
+MODEL = [sys.executable, PROGRAMS / "paddle_model.py"]
+LEGACY = {"FLAGS_enable_pir_api": "0"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds the model in both formats, and each layer's output as dygraph computes it."""
+    need_package("paddle")
+    path = tmp_path_factory.mktemp("paddle")
+    for environment in (LEGACY, {}):
+        bare(path, *MODEL, "export", env={**os.environ, **environment})
+    return path
+
+
+def test_dygraph(folder):
+    untraced = bare(folder, *MODEL, "dygraph")
+    run, printed = record_in_both(folder, [*MODEL, "dygraph"], "--inputs")
+    assert printed == untraced
+    for key, expected in np.load(folder / "expected.npz").items():
+        step, name = int(key[0]), key[2:]
+        fields = {"role": "input", "op": "input"} if name == "input" else {"scope": name, "slot": 0}
+        found = outputs(run, step=step, **fields)[-1]
+        assert_same_bits(run.load(found), expected)
+        assert found.source.endswith(line_of("paddle_model.py", "the dygraph call"))
+    (gradient,) = outputs(run, op="conv2d_grad", phase="backward")
+    assert_same_bits(run.load(gradient), folder / "gradient.npy")
+    assert [each.shape for each in outputs(run, op="matmul", role="input", step=1)] == [(1, 720), (720, 5)]
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags", "layers"),
+    [
+        ({}, [], {"pd_op.batch_norm_": "norm", "pd_op.relu_": "relu", "pd_op.softmax_": "softmax"}),
+        (
+            {},
+            ["onednn"],
+            {"onednn_op.fused_conv2d": "relu", "onednn_op.fc": "fc", "onednn_op.softmax": "softmax"},
+        ),
+        (LEGACY, [], {"batch_norm": "norm", "relu": "relu", "softmax": "softmax"}),
+        (LEGACY, ["onednn"], {"flatten_contiguous_range": "flatten", "softmax": "softmax"}),
+    ],
+    ids=["default", "default-onednn", "legacy", "legacy-onednn"],
+)
+def test_predictor(folder, environment, flags, layers):
+    program = [*MODEL, "predict", *flags]
+    run, printed = record_in_both(folder, program, env=environment)
+    assert printed == bare(folder, *program, env={**os.environ, **environment})
+    expected = np.load(folder / "expected.npz")
+    assert {each.step for each in run} == {0, 1} and run.records[0].op == "input"
+    for step in (0, 1):
+        (image,) = outputs(run, step=step, role="input")
+        assert_same_bits(run.load(image), expected[f"{step} input"])
+        for op, layer in layers.items():
+            (found,) = outputs(run, step=step, op=op, slot=0)
+            np.testing.assert_allclose(run.load(found), expected[f"{step} {layer}"], atol=1e-5)
+            assert found.source.endswith(line_of("paddle_model.py", "the predictor call"))
+
+
+def test_break_seq_knows_the_executor(debugger, folder):
+    debugger.folder = folder
+    commands = [
+        f"source {ROOT}/examples/third-operator.dbg",
+        "break-seq executor then op:softmax*",
+        "continue",
+    ]
+    out = debugger.run([*MODEL, "predict"], commands)
+    assert "reached `op:* x3` in operator pd_op.batch_norm_" in out and "in operator pd_op.softmax_" in out
