@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import glob
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+from dbgext.background import signals_blocked
 from dbgext.files import cache_folder
 
-# What `dbgext setup` installs, and the top-level modules that this brings.
-REQUIREMENTS = ("numpy", "ml_dtypes", "pygments", "gguf")
-_MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm"))
+# Each module that dbgext imports, and the package that `dbgext setup` installs for it.
+REQUIREMENTS = {
+    "numpy": "numpy",
+    "ml_dtypes": "ml_dtypes",
+    "pygments": "pygments",
+    "gguf": "gguf",
+    "PIL": "pillow",
+}
+_MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm"))  # gguf imports the last two
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
@@ -43,18 +49,16 @@ def _fitting_folders() -> list[str]:
 
 class _QuietLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        # A BLAS thread must not receive the SIGCHLD that GDB waits for, and would only spin anyway.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGINT, signal.SIGWINCH})
         before = dict(os.environ)
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads would only spin
         try:
-            super().exec_module(module)
+            with signals_blocked():
+                super().exec_module(module)
         finally:
             # LLDB hands its environment to the program.
             for name in os.environ.keys() - before.keys():
                 del os.environ[name]
             os.environ.update(before)
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 class _Finder:

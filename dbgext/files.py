@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Union
+from typing import Any, Union
 
 from dbgext.errors import DbgextError
 
@@ -62,3 +63,23 @@ def write_text(path: PathLike, text: str) -> None:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dbgext"
+
+
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, kept in the cache folder. A cache that cannot be written only costs time."""
+    path = cache_folder() / name
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    data = make()
+    with contextlib.suppress(OSError, DbgextError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as descriptor:
+            write_at(descriptor, data, 0)
+    return data
+
+
+def cached_json(name: str, make: Callable[[], Any]) -> Any:
+    try:
+        return json.loads(cached(f"{name}.json", lambda: json.dumps(make()).encode()))
+    except ValueError:
+        return make()

@@ -138,7 +138,8 @@ def test_filters_and_limits(run, custom):
 
 
 def test_a_full_disk_degrades_and_then_ends_the_recording(run, custom):
-    limit = "import ctypes, resource as r; ctypes.CDLL(None).signal(25, 1); r.setrlimit(r.RLIMIT_FSIZE, (20000,) * 2)"
+    limit = "import ctypes, resource as r; ctypes.CDLL(None).signal(25, 1); "
+    limit += "r.setrlimit(r.RLIMIT_FSIZE, (20000,) * 2)"
     Path("script").write_text(f"{'python' if 'gdb' in run else 'script'} {limit}\n")
     done = dbgext(*run, *FILL, "-x", "script", "--", custom, "steps", 99, 9999)
     assert (done.returncode, done.stdout) == (0, "result 0\n")

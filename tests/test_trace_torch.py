@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -93,30 +92,12 @@ def test_stripped_python_without_a_compiler(tmp_path, torch):
 
 
 def test_two_ranks_under_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    command = [
-        *launcher,
-        f"--master-port={port}",
-        "--no-python",
-        *DBGEXT,
-        "run",
-        "-o",
-        "job",
-        "--",
-        *CASES,
-        "ranks",
-    ]
-    subprocess.run(
-        command, cwd=tmp_path, check=True, timeout=TIMEOUT, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    )
+    # The ranks meet through files, since torchrun's default store would listen on every interface.
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-conf=store_type=file", "--rdzv-endpoint=meeting", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--no-python", *DBGEXT, "run", "-o", "job", "--", *CASES, "ranks"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=TIMEOUT, env=environment)
     job = open_run(tmp_path / "job")
     assert list(job.ranks) == [0, 1]
     for rank, run in job.ranks.items():
@@ -138,7 +119,7 @@ def test_attach(tmp_path, debugger):
 
 
 def test_break_seq_and_traps_know_the_executor(debugger):
-    commands = [f"source {ROOT}/examples/third-operator.dbg", "break-seq op:blocks.1/relu_ x2 then return"]
+    commands = [f"source {ROOT}/examples/third-operator.dbg", "break-seq op:blocks.1.act x2 then return"]
     out = debugger.run(
         MODEL, [*commands, "continue", "tensor-print $rax", "fpe-trap on --during executor", "continue"]
     )

@@ -37,7 +37,9 @@ def _install(version: str, folder: str) -> None:
     with tempfile.TemporaryDirectory(dir=os.path.dirname(folder)) as scratch:
         fresh = os.path.join(scratch, "new")
         command = [*_installer(), "--target", fresh, "--python-version", version, "--only-binary", ":all:"]
-        done = subprocess.run([*command, *REQUIREMENTS], capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [*command, *REQUIREMENTS.values()], capture_output=True, text=True, errors="replace"
+        )
         if done.returncode:
             reason = (done.stderr.strip().splitlines() or ["no output"])[-1]
             raise DbgextError(f"cannot install packages for Python {version} ({reason})", "check the network")
@@ -53,7 +55,10 @@ def _missing(python: dict[str, dict[str, str | None]]) -> list[str]:
 def _set_up(name: str) -> None:
     python = ask(name, "describe_python")
     if _missing(python):
-        print(f"{name}: installing {', '.join(REQUIREMENTS)} for its Python {python['version']}", flush=True)
+        print(
+            f"{name}: installing {', '.join(REQUIREMENTS.values())} for its Python {python['version']}",
+            flush=True,
+        )
         _install(python["version"], private_folder(python["abi"]))
         python = ask(name, "describe_python")
     if missing := _missing(python):

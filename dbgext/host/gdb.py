@@ -106,6 +106,7 @@ class GdbHost(Host):
         self._catchpoint: gdb.Breakpoint | None = None
         self._signal_was_passed = True
         self._lazy_symbols = False
+        self._debug_folders = ""
         printers: list[Any] = gdb.pretty_printers
         printers.append(self._printers)
         _SignalCondition(self._decide_signal)
@@ -291,6 +292,11 @@ class GdbHost(Host):
         ):  # fmt: skip
             with contextlib.suppress(DbgextError):  # not every GDB has every setting
                 _execute(f"set {setting}")
+        if lazy_symbols:
+            # GDB reads libc and the loader whatever it is told, and their separate debug info is large.
+            self._debug_folders = str(gdb.parameter("debug-file-directory"))
+            _execute("set debug-file-directory")
+            _execute("set libthread-db-search-path /nonexistent")
         _execute("handle all nostop noprint pass")
         _execute("handle SIGINT nostop noprint pass")
         _execute("handle SIGURG stop pass")
@@ -301,6 +307,7 @@ class GdbHost(Host):
     def load_symbols(self, path: str) -> None:
         if self._lazy_symbols:
             stem = re.split(r"\.so|[^\w.-]", path.rpartition("/")[2])[0]  # GDB may know it by a link's name
+            _execute(f"set debug-file-directory {self._debug_folders}")
             _execute(f"sharedlibrary /{stem}")
 
     def run_script(self, path: str) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import array
 import bisect
-import contextlib
 import hashlib
 import mmap
 import os
@@ -18,7 +17,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError
-from dbgext.files import cache_folder, replacing, write_at
+from dbgext.files import cached, cached_json
 
 MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550
@@ -104,6 +103,10 @@ class ElfFile:
             (table, self._sections[table.link]) for table in self._sections if table.type in _SYMBOL_TABLES
         ]
 
+    @property
+    def _is_large(self) -> bool:
+        return sum(table.size for table, _ in self._tables()) > 200_000
+
     def _build_index(self) -> bytes:
         rows = sorted(
             (address, size, strings.offset + name)
@@ -118,17 +121,9 @@ class ElfFile:
     @cached_property
     def _index(self) -> bytes:
         """Three columns sorted by address: addresses, sizes, and file positions of names."""
-        if sum(table.size for table, _ in self._tables()) < 200_000:
-            return self._build_index()
-        path = cache_folder() / "symbols" / self.identity
-        with contextlib.suppress(OSError):
-            return path.read_bytes()
-        index = self._build_index()
-        with contextlib.suppress(OSError, DbgextError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as descriptor:
-                write_at(descriptor, index, 0)
-        return index
+        return (
+            cached(f"symbols/{self.identity}", self._build_index) if self._is_large else self._build_index()
+        )
 
     def _symbol(self, row: int) -> Symbol:
         columns = memoryview(self._index).cast("Q")
@@ -145,16 +140,16 @@ class ElfFile:
 
     def find(self, name: str) -> Symbol | None:
         """By its exact, mangled name."""
-        text = name.encode() + b"\0"
-        for _, strings in self._tables():
-            position = strings.offset
-            while (position := self.data.find(text, position + 1, strings.offset + strings.size)) >= 0:
-                if symbol := next(self._named_at(position), None):
-                    return symbol
-        return None
+        return next(iter(self.matching(name)), None)
 
     def matching(self, pattern: str) -> list[Symbol]:
         """Symbols whose whole mangled name matches. A literal prefix makes this fast."""
+        if not self._is_large:
+            return self._search(pattern)
+        key = f"symbols/{self.identity}-{hashlib.sha256(pattern.encode()).hexdigest()[:16]}"
+        return [Symbol(*row) for row in cached_json(key, lambda: self._search(pattern))]
+
+    def _search(self, pattern: str) -> list[Symbol]:
         expression = re.compile(pattern.replace(".", r"[^\0]").encode() + rb"(?=\0)")
         positions = {
             match.start()

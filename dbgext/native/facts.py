@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dbgext.errors import DbgextError
-from dbgext.files import cache_folder, write_text
+from dbgext.files import cached_json
 from dbgext.host.base import Host
 from dbgext.host.values import Type, find_field
 from dbgext.native.process import Module, Process
@@ -147,19 +147,15 @@ def headers_beside(module: Module, header: str) -> Path | None:
 
 
 def _from_headers(schema: Schema, module: Module) -> dict[str, int]:
+    def compile_them() -> dict[str, int]:
+        find = schema.include_folder or (lambda module: headers_beside(module, schema.headers[0]))
+        include = find(module)
+        if include is None:
+            raise DbgextError(f"its headers are not installed beside {module.name}")
+        return compile_facts(schema, include)
+
     digest = hashlib.sha256(stub_source(schema).encode()).hexdigest()[:12]
-    cached = cache_folder() / "facts" / f"{schema.name}-{module.file.identity}-{digest}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(cached.read_text()))
-    find = schema.include_folder or (lambda module: headers_beside(module, schema.headers[0]))
-    include = find(module)
-    if include is None:
-        raise DbgextError(f"its headers are not installed beside {module.name}")
-    values = compile_facts(schema, include)
-    with contextlib.suppress(OSError, DbgextError):
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        write_text(cached, json.dumps(values))
-    return values
+    return dict(cached_json(f"facts/{schema.name}-{module.file.identity}-{digest}", compile_them))
 
 
 def known_facts(schema: Schema, version: str | None) -> dict[str, int] | None:

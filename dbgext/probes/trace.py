@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,6 +65,8 @@ class Tracer(Observer, Watcher):
         options, host = self._options, self._monitor.host
         if host.pid is not None and not host.is_live:
             raise DbgextError("a core file cannot run", "start the program with `run`")
+        if importlib.util.find_spec("numpy") is None:
+            raise ModuleNotFoundError(name="numpy")
         if options.folder and not options.overwrite:
             check_unused(Path(options.folder))
         self.is_on = True

@@ -69,7 +69,7 @@ def _open_tensor(folder: Path, record: Record) -> Tensor:
     name = record.file or ""
     path = folder / name
     # Runs come from other people, so a manifest must not reach outside its folder.
-    if "/" in name or "\0" in name or path.resolve().parent != folder.resolve():
+    if "/" in name or "\0" in name or (path.is_symlink() and path.resolve().parent != folder.resolve()):
         raise DbgextError(f"'{record.name}' names a file outside {folder}", "the manifest was altered")
     if not path.is_file():
         raise DbgextError(f"{path} is missing", "copy the whole run folder")

@@ -11,19 +11,20 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import ArrayLike
+from typing import TYPE_CHECKING, Any
 
 from dbgext import __version__
 from dbgext.errors import DbgextError
 from dbgext.files import DiskFull, PathLike, write_at, write_error, write_text
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
-from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.npy import save_tiles
 from dbgext.tensor.source import ArrayTensor, Box, Tensor
-from dbgext.tensor.stats import Statistics
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from dbgext.tensor.decode import Array
 
 _OWN_FILE = re.compile(r"\d{6,}_.*\.npy|\.dbgext-\w+\.partial")
 _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
@@ -130,6 +131,8 @@ class RunWriter:
 
     def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
         """Fill in the record's shape, statistics and file, and append it."""
+        from dbgext.tensor.stats import Statistics  # a program should start without waiting for NumPy
+
         self._open_manifest()
         statistics = Statistics()
         digest = hashlib.sha256() if self.hashes else None

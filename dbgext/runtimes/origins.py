@@ -18,7 +18,7 @@ _FRAMEWORK_FILE = re.compile(
     r"-packages/(torch|paddle|decorator\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco)"
 )
 _FRAMEWORK_LIBRARY = re.compile(
-    r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python)|python3"
+    r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python).*so\b|python3"
 )
 _FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dnnl)")
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")

@@ -68,7 +68,7 @@ def _context_offset(process: Process, instruction: int) -> int | None:
     ranges = (facts[_INPUT_RANGES], facts[_OUTPUT_RANGES])
     for offset in range(0, size - 8 - max(ranges), 8):
         is_inline = [words[(offset + at) // 8] == instruction + offset + at + _INLINE_ITEMS for at in ranges]
-        if any(is_inline) and (process.class_at(words[offset // 8]) or "").endswith("Context"):
+        if all(is_inline) and (process.class_at(words[offset // 8]) or "").endswith("Context"):
             return offset
     return None
 

@@ -35,6 +35,7 @@ _MOVES_DATA_ONLY = re.compile(r"(pd_op\.)?(feed|fetch|fetch_v2|data|shadow_\w+)$
 _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_like": (0,)}
 _UNWRITTEN_IN_LEGACY = re.compile(r"batch_norm (Saved|Reserve)|dropout Mask|empty |\w+ XShape")
 _UNALLOCATED = NotAllocated().cause
+_OPTIONAL_VALUE = 16  # paddle::optional aligns its storage for any type
 _PYTHON_TENSOR = 16  # TensorObject's paddle::Tensor follows the object header
 
 
@@ -106,6 +107,8 @@ class Hooks(RuntimeHooks):
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = call.depth
             found = self._fresh.made(self._operands(outputs(), unwritten)) if returned else []
+            if returned and not found:
+                found = [Operand(0, None, error="none of its outputs has memory")]
             call.outputs = lambda thread: found
             return self.tracker.leave(thread, call, returned)
 
@@ -231,7 +234,7 @@ class Hooks(RuntimeHooks):
                 continue
             addresses = [argument(self.process, thread, word)]
             if name.startswith("paddle::optional"):
-                addresses = [addresses[0] + 8 if memory.integer(addresses[0], 1) else 0]
+                addresses = [addresses[0] + _OPTIONAL_VALUE if memory.integer(addresses[0], 1) else 0]
             if "std::vector" in name and addresses[0]:
                 addresses = [memory.pointer(item) for item in vector_items(memory, addresses[0], 8)]
             (inputs if "const" in name else outputs).extend((None, address) for address in addresses)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError
-from dbgext.files import cache_folder, write_text
+from dbgext.files import cached_json
 from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.demangle import demangle
 from dbgext.native.elf import ElfFile
@@ -55,14 +53,7 @@ def _scan(file: ElfFile) -> dict[str, str]:
 
 def load_schemas(file: ElfFile) -> dict[str, str]:
     """By the name of the operator's struct in at::_ops."""
-    path = cache_folder() / "facts" / f"torch-schemas-{file.identity}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(path.read_text()))
-    schemas = _scan(file)
-    with contextlib.suppress(OSError, DbgextError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps(schemas))
-    return schemas
+    return dict(cached_json(f"facts/torch-schemas-{file.identity}", lambda: _scan(file)))
 
 
 def _split(text: str) -> list[str]:

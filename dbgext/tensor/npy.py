@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
+import functools
 import itertools
 import math
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from dbgext.background import IN_FLIGHT, Submit, background_jobs
 from dbgext.errors import DbgextError
 from dbgext.files import DiskFull, PathLike, replacing, write_at
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import FileMemory
-from dbgext.tensor.source import TILE_BYTES, ArrayTensor, Box, Tensor, ViewTensor, box_shape
+from dbgext.tensor.source import ArrayTensor, Box, Tensor, ViewTensor, box_shape
 from dbgext.tensor.view import TensorView, dense_strides, shape_text
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
-_COPY_BYTES = 256 << 10  # stays in the CPU's cache between the read and the write
+_COPY_BYTES = 2 << 20
+_LARGE_BYTES = 8 << 20
 
 
 def _header(tensor: Tensor) -> bytes:
@@ -32,14 +37,27 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.size * tensor.dtype.stored_size
 
 
-def _begin(descriptor: int, path: PathLike, tensor: Tensor) -> int:
+def _reserve(descriptor: int, path: PathLike, size: int) -> None:
+    """Find a full disk before writing. Allocating at once is also faster than block by block."""
+    disk = os.fstatvfs(descriptor)
+    if disk.f_blocks and size > disk.f_bfree * disk.f_frsize:
+        raise DiskFull(path)
+    # Not posix_fallocate, which writes to every block where the file system cannot do this.
+    ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+@contextlib.contextmanager
+def _writing(path: PathLike, tensor: Tensor) -> Iterator[tuple[int, int, Submit]]:
+    """Yields the descriptor, where the data starts, and a way to run writes."""
     header = _header(tensor)
-    if stored_bytes(tensor) > TILE_BYTES:
-        disk = os.fstatvfs(descriptor)
-        if disk.f_blocks and stored_bytes(tensor) > disk.f_bfree * disk.f_frsize:
-            raise DiskFull(path)
-    write_at(descriptor, header, 0)
-    return len(header)
+    with replacing(path) as descriptor:
+        write_at(descriptor, header, 0)
+        if stored_bytes(tensor) < _LARGE_BYTES:
+            yield descriptor, len(header), lambda job: job()
+            return
+        _reserve(descriptor, path, len(header) + stored_bytes(tensor))
+        with background_jobs() as submit:
+            yield descriptor, len(header), submit
 
 
 def _write_tile(descriptor: int, start: int, shape: tuple[int, ...], box: Box, values: Array) -> None:
@@ -57,10 +75,9 @@ def _write_tile(descriptor: int, start: int, shape: tuple[int, ...], box: Box, v
 
 def save_tiles(path: PathLike, tensor: Tensor, tiles: Iterable[tuple[Box, Array]]) -> None:
     """Write a tensor from tiles that the caller reads, so that it can look at them on the way."""
-    with replacing(path) as descriptor:
-        start = _begin(descriptor, path, tensor)
+    with _writing(path, tensor) as (descriptor, start, submit):
         for box, values in tiles:
-            _write_tile(descriptor, start, tensor.shape, box, values)
+            submit(functools.partial(_write_tile, descriptor, start, tensor.shape, box, values))
 
 
 def save_npy(path: PathLike, tensor: Tensor) -> None:
@@ -68,13 +85,15 @@ def save_npy(path: PathLike, tensor: Tensor) -> None:
         save_tiles(path, tensor, ((box, tensor.read(box)) for box in tensor.tiles()))
         return
     low, high = tensor.view.byte_range()
-    buffer = memoryview(bytearray(min(_COPY_BYTES, high - low)))
-    with replacing(path) as descriptor:
-        start = _begin(descriptor, path, tensor)
-        for address in range(low, high, _COPY_BYTES):
-            chunk = buffer[: high - address]
-            tensor.memory.read_into(address, chunk)
-            write_at(descriptor, chunk, start + address - low)
+    buffers = itertools.cycle([memoryview(bytearray(min(_COPY_BYTES, high - low))) for _ in range(IN_FLIGHT)])
+    with _writing(path, tensor) as (descriptor, start, submit):
+        end = start + high - low
+        # Chunks are aligned in the file, which lets the kernel use large pages for it.
+        for position in range(0, end, _COPY_BYTES):
+            first = max(position, start)
+            chunk = next(buffers)[: min(position + _COPY_BYTES, end) - first]
+            tensor.memory.read_into(low + first - start, chunk)
+            submit(functools.partial(write_at, descriptor, chunk, first))
 
 
 def open_npy(path: PathLike, original: DType | None = None) -> Tensor:

@@ -28,7 +28,7 @@ def shapes_of_results():
     expect("_foreach_exp_", *pair)
     expect("tanh", torch.ops.aten.tanh(x))
     expect("topk", *torch.ops.aten.topk(x, 2))
-    expect("sin", torch.jit.trace(torch.cos, x, check_trace=False)(x).sin())
+    expect("sin", torch.jit.trace(torch.exp, x, check_trace=False)(x).sin())
     assert x.sum().item() and not x.equal(x + 1)
     with contextlib.suppress(RuntimeError):
         x @ x
@@ -51,8 +51,9 @@ def threads():
 
 
 def ranks():
-    torch.distributed.init_process_group("gloo")
-    x = torch.full((3,), float(os.environ["RANK"]) + 1)
+    rank, meeting = int(os.environ["RANK"]), f"file://{os.getcwd()}/group"
+    torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    x = torch.full((3,), rank + 1.0)
     expect("full", x)
     torch.distributed.all_reduce(x)
     expect("neg", -x)

@@ -1,0 +1,28 @@
+"""Each CPython that is installed must give the lines that it reports itself."""
+
+import glob
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import PROGRAMS
+from tracing import record
+
+CANDIDATES = [
+    sys.executable,
+    *glob.glob("/usr/bin/python3.*"),
+    *glob.glob(os.path.expanduser("~/.pyenv/versions/*/bin/python3.*")),
+]
+PYTHONS = sorted(
+    {os.path.realpath(path) for path in CANDIDATES if re.search(r"python3\.(9|1\d)$", os.path.realpath(path))}
+)
+
+
+@pytest.mark.parametrize("python", PYTHONS)
+def test_source_lines(tmp_path, build, python):
+    program = [python, PROGRAMS / "calls_native.py", build("custom.cc", "-shared", "-fPIC")]
+    expected = subprocess.check_output(program, text=True).split()
+    run, _ = record(tmp_path, program, "--at", "add_one", "--out", "data[0]@n")
+    assert [each.source for each in run] == expected and len(expected) == 5
