@@ -34,7 +34,7 @@ def demangle(symbol: str) -> str:
 def short_name(function: str) -> str:
     """A function's qualified name, without return type, template arguments and parameters."""
     name = function.replace("(anonymous namespace)::", "")
-    name, _, operator = name.partition("operator")
+    name, operator = (*re.split(r"\boperator\b", name, maxsplit=1), "")[:2]
     while (plainer := re.sub(r"<[^<>]*>|\([^()]*\)( const)?|\{[^{}]*\}| ?\[[^\]]*\]", "", name)) != name:
         name = plainer
     name = re.sub(r"[<(].*", "", name).rpartition(" ")[2].removeprefix("::")

@@ -256,13 +256,13 @@ class Tracer(Observer, Watcher):
     @staticmethod
     def _write(recording: Recording, process: Process, record: Record, found: Operand) -> None:
         view, record.error = found.view, found.error
+        record.uninitialized = found.uninitialized or None
         if view is not None:
             record.shape, record.dtype, record.layout = (
                 view.shape,
                 view.value_dtype.name,
                 describe_layout(view),
             )
-            record.uninitialized = found.uninitialized or None
             try:
                 if not found.uninitialized:
                     recording.add_tensor(record, ViewTensor(view, process.memory))

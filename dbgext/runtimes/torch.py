@@ -20,6 +20,7 @@ from dbgext.runtimes.adapter import (
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import MAX_RANK, TensorView
 
+NO_DATA = "the tensor is a meta or zero tensor, which has no data"
 UNDEFINED = "the tensor is undefined"
 _INLINE_RANK = 5
 _REFERENCE_COUNT = 8
@@ -124,7 +125,7 @@ def tensor_view(process: Process, address: int) -> TensorView:
         raise garbage("torch", impl, "no StorageImpl vtable")
     device = facts.names("c10::DeviceType").get(memory.integer(storage + facts[_DEVICE], 1), "accelerator")
     if device == "Meta" or _has_key(facts, keys, "ZeroTensor"):
-        raise NotDense("the tensor is a meta or zero tensor, which has no data", "read a real one")
+        raise NotDense(NO_DATA, "read a real one")
     if device != "CPU":
         raise on_device(device)
     if math.prod(shape) != word(_COUNT):

@@ -160,7 +160,8 @@ class Hooks(RuntimeHooks):
         return self.tracker.enter(thread, call) or position.stop
 
     def _operand(self, slot: int, tensor: int) -> Operand:
-        return operand(slot, lambda: torch.tensor_view(self.process, tensor))
+        found = operand(slot, lambda: torch.tensor_view(self.process, tensor))
+        return Operand(slot, None, uninitialized=True) if found.error == torch.NO_DATA else found
 
     def _operands(self, tensors: Tensors) -> list[Operand]:
         found = [self._operand(slot, tensor) for slot, tensor in enumerate(tensors) if tensor is not None]

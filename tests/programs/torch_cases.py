@@ -29,6 +29,7 @@ def shapes_of_results():
     expect("tanh", torch.ops.aten.tanh(x))
     expect("topk", *torch.ops.aten.topk(x, 2))
     expect("sin", torch.jit.trace(torch.exp, x, check_trace=False)(x).sin())
+    torch.ones(2, device="meta")
     assert x.sum().item() and not x.equal(x + 1)
     with contextlib.suppress(RuntimeError):
         x @ x
