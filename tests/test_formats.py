@@ -125,7 +125,7 @@ def test_nothing_is_unpickled(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors", "a.txt"])
+@pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.safetensors", "a.dat"])
 @pytest.mark.parametrize("contents", [b"", b"version https://example.invalid/spec\n"])
 def test_a_file_of_another_kind_is_named(tmp_path, name, contents):
     (tmp_path / name).write_bytes(contents)

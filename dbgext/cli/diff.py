@@ -1,12 +1,16 @@
 """Compare two runs or files, name the first wrong operator, and say why it is wrong.
 
-Each side is a recorded run, a folder of .npy files, or a .npy, .npz or .safetensors file.
+Each side is a recorded run, a folder of .npy files, a .npy, .npz, .safetensors, raw or text file,
+a dump of InfiniTrain, PyPTO, MindSpore or NNIE, or a oneDNN verbose log.
 With no flags, the tolerance follows each tensor's type and scale and the rounding built up so far.
 
 examples:
   dbgext diff actual/ reference/
   dbgext diff actual/ reference/ --html report.html
   dbgext diff int8/ float/ --cosine 0.99 --tolerance 'softmax*:atol=0.02'
+  dbgext diff mapper_quant/ caffe/ --prototxt deploy.prototxt
+  dbgext diff verify_20260101/            each PyPTO pass against tensor_graph
+  dbgext diff --dir1 A --dir2 B           the verdicts of InfiniTrain's precision_compare.py
 
 exit status: 0 same, 1 different, 2 trouble
 """
@@ -18,22 +22,31 @@ import dataclasses
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+from dbgext.cli.hints import add_hint_flags, hints_from
 from dbgext.compare.api import compare_runs, options_from
+from dbgext.compare.file_by_file import compare_folders
+from dbgext.compare.named_rules import RULES
+from dbgext.compare.options import Options
+from dbgext.compare.passes import compare_passes
+from dbgext.compare.result import Comparison
 from dbgext.errors import DbgextError
 from dbgext.files import write_text
 from dbgext.report.diff import comparison_text
 from dbgext.report.diff_data import comparison_csv, comparison_json
-from dbgext.runs.opening import open_run
+from dbgext.report.file_by_file import verdict_lines
+from dbgext.report.source import wants_colour
+from dbgext.runs.opening import open_with
 
 _QUIET_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("actual", metavar="ACTUAL", help="the run under suspicion")
-    add("reference", metavar="REFERENCE", help="the run that is trusted")
+    add("actual", nargs="?", metavar="ACTUAL", help="the run under suspicion")
+    add("reference", nargs="?", metavar="REFERENCE", help="the run that is trusted")
     add("--atol", type=float, metavar="A", help="pass where |actual - reference| <= A + R * |reference|")
     add("--rtol", type=float, metavar="R", help="with only one of the two, the other is 0")
     add("--cosine", type=float, metavar="C", help="pass tensors whose cosine similarity is at least C")
@@ -44,10 +57,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN:BARS",
         help="bars such as atol=1e-3,rtol=0.01 or cosine=0.99 for matching names or operators; repeatable",
     )
+    add("--rule", choices=list(RULES), help="PyPTO's pass rule; --atol and --rtol set its thresholds")
     add("--map", metavar="FILE", help="pair these tensors: one ACTUAL,REFERENCE a line; - leaves one out")
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--csv", metavar="FILE", help="also write one row for each tensor")
     add("--html", metavar="FILE", help="also write a self-contained report")
+    add("--dir1", metavar="A", help="with --dir2: pair .npy files by path, as precision_compare.py does")
+    add("--dir2", metavar="B", help="the reference; --atol and --rtol are then 1e-5 and 1e-3 unless given")
+    add("-v", "--verbose", action="store_true", help="with --dir1: list the files that pass too")
+    add_hint_flags(parser)
 
 
 def _parse_tolerance(text: str) -> tuple[str, dict[str, float]]:
@@ -99,17 +117,42 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         taken.add(real)
 
 
+def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
+    if arguments.dir1 or arguments.dir2:
+        if not (arguments.dir1 and arguments.dir2) or arguments.actual:
+            raise DbgextError("--dir1 and --dir2 go together", "give both in place of ACTUAL and REFERENCE")
+        if arguments.cosine is not None or arguments.rule or arguments.tolerance or arguments.map:
+            raise DbgextError(
+                "--dir1 and --dir2 take only --atol and --rtol", "give the folders without flags"
+            )
+        return compare_folders(Path(arguments.dir1), Path(arguments.dir2), arguments.atol, arguments.rtol)
+    if arguments.actual is None:
+        raise DbgextError("ACTUAL and REFERENCE are required", "see `dbgext diff --help`")
+    if arguments.reference is None:
+        return compare_passes(Path(arguments.actual), options)
+    hints = hints_from(arguments)
+    # Operators are numbered anew in each compilation, so a graph describes only one of the runs.
+    runs = open_with(arguments.actual, hints), open_with(arguments.reference, hints._replace(graph_path=None))
+    return compare_runs(*runs, options)
+
+
 def execute(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     tolerances = dict(map(_parse_tolerance, arguments.tolerance))
-    options = options_from(arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map)
+    options = options_from(
+        arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map, arguments.rule
+    )
     progress = _Progress()
     try:
-        runs = open_run(arguments.actual), open_run(arguments.reference)
-        result = compare_runs(*runs, dataclasses.replace(options, progress=progress))
+        result = _compare(arguments, dataclasses.replace(options, progress=progress))
     finally:
         progress.close()
-    print(comparison_json(result) if arguments.json else comparison_text(result))
+    if arguments.json:
+        print(comparison_json(result))
+    elif arguments.dir1:
+        print("\n".join(verdict_lines(result, arguments.verbose)))
+    else:
+        print(comparison_text(result, wants_colour(sys.stdout)))
     if arguments.csv:
         write_text(arguments.csv, comparison_csv(result))
     if arguments.html:

@@ -27,6 +27,7 @@ _COMMANDS = {
     "run": _Command("run", "record every operator of a program", 125),
     "show": _Command("show", "list a run, or print one file"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
+    "where": _Command("where", "print the source lines behind a dump or an operator"),
     "init": _Command("init", "print the line for ~/.gdbinit or ~/.lldbinit"),
     "setup": _Command("setup", "provide NumPy for each debugger's own Python"),
     "doctor": _Command("doctor", "say what works here and how to mend the rest"),

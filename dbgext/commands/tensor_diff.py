@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import replace
 
 from dbgext.commands.operands import add_view_flags, finite_number, readable, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
+from dbgext.compare.derived import reshaped
 from dbgext.compare.pair import compare_tensors
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.report.pair import pair_text
-from dbgext.runs.opening import open_tensor
+from dbgext.runs.dump import Dump, Hints
+from dbgext.runs.formats.plain import RAW_SUFFIXES, TEXT_SUFFIXES, NeedsDtype
+from dbgext.runs.opening import open_with, sole_tensor
 from dbgext.runtimes.expressions import TensorExpression
 from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags
 from dbgext.tensor.dtypes import dtype_named
@@ -20,7 +24,9 @@ from dbgext.tensor.memory import BufferMemory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
 
-_FILE_SUFFIXES = (".npy", ".npz", ".safetensors")
+_FILE_SUFFIXES = (".npy", ".npz", ".safetensors", ".linear.hex", ".linear.float")
+# These could end an expression too, so they count only if the file exists.
+_LIKELY_SUFFIXES = (*RAW_SUFFIXES, *TEXT_SUFFIXES, ".data", ".float")
 
 
 class _Side:
@@ -29,19 +35,30 @@ class _Side:
         self.flags = tensor.resolved_flags(session.host.evaluate)
         self._process: Process | None = None
         self._file: Tensor | None = None
-        path = os.path.expanduser(word)
-        if word.lower().endswith(_FILE_SUFFIXES) or ("/" in word and os.path.exists(path)):
-            self._file = file = open_tensor(path)
-            self.found: TensorView | Pointer = TensorView(1, file.shape, file.dtype)
+        self._path = path = os.path.expanduser(word)
+        self._is_shapeless = False
+        self.found: TensorView | Pointer = Pointer(0, None, "file")
+        is_likely_file = "/" in word or word.lower().endswith(_LIKELY_SUFFIXES)
+        if word.lower().endswith(_FILE_SUFFIXES) or (is_likely_file and os.path.exists(path)):
+            with contextlib.suppress(NeedsDtype):  # the other side may lend one
+                self._open()
         else:
             self._process = Process(session.host)
             self.found = tensor.find(self._process, session.host.evaluate, self.flags)
+
+    def _open(self) -> None:
+        run = open_with(self._path, Hints(self.flags.dtype, self.flags.shape))
+        self._file = file = sole_tensor(run)
+        self.found = TensorView(1, file.shape, file.dtype)
+        self._is_shapeless = isinstance(run, Dump) and bool(run.shapeless)
 
     def keep_fitting_flags(self, other: _Side) -> None:
         """Of flags given once for both sides, drop those that can only have been meant for the other."""
         if isinstance(self.found, Pointer):
             return
-        if self._file is not None or isinstance(other.found, Pointer):
+        if self._is_shapeless and self.flags.shape is not None:
+            self.flags = replace(self.flags, dtype=None)
+        elif self._file is not None or isinstance(other.found, Pointer):
             self.flags = replace(self.flags, shape=None, dtype=None, strides=None, layout=None)
         if (self.flags.dtype or self.found.dtype).kind not in ("int", "uint"):
             self.flags = replace(self.flags, scale=None, zero_point=None)
@@ -51,10 +68,19 @@ class _Side:
                 self.flags = replace(self.flags, index=None)
 
     def borrow_shape(self, other: _Side) -> None:
+        if self._process is None and self._file is None:  # raw values
+            self.flags = replace(self.flags, dtype=other.flags.dtype or other.found.dtype)
+            self._open()
+            other.borrow_shape(self)
         if isinstance(self.found, Pointer) and isinstance(other.found, TensorView):
             shape = other.found.shape if self.flags.shape is None else self.flags.shape
             dtype = self.flags.dtype or self.found.dtype or other.found.dtype
             self.flags = replace(self.flags, shape=shape, dtype=dtype)
+
+    def fit(self, tensor: Tensor, other: Tensor) -> Tensor:
+        """A file that has no shape takes the other side's."""
+        is_loose = self._is_shapeless and len(tensor.shape) == 1 and tensor.size == other.size
+        return (reshaped(tensor, other.shape) if is_loose else None) or tensor
 
     def tensor(self) -> Tensor:
         if self._process is not None:
@@ -66,7 +92,11 @@ class _Side:
             return ViewTensor(apply_flags(self._file.view, self.flags), self._file.memory)
         values = self._file.read()
         view = TensorView(1, values.shape, dtype_named(values.dtype.name))
-        return ViewTensor(apply_flags(view, self.flags), BufferMemory(values.tobytes(), 1))
+        # Text has been read as the wanted type already.
+        flags = replace(self.flags, dtype=None) if self.flags.dtype == self._file.dtype else self.flags
+        result = ViewTensor(apply_flags(view, flags), BufferMemory(values.tobytes(), 1))
+        result.dtype = self._file.dtype if result.dtype == view.dtype else result.dtype
+        return result
 
 
 def _tolerance(text: str) -> float:
@@ -96,7 +126,9 @@ def execute(session: Session, words: list[str]) -> None:
         side.keep_fitting_flags(other)
     for side, other in pairs:
         side.borrow_shape(other)
-    result = compare_tensors(actual.tensor(), reference.tensor(), atol=arguments.atol, rtol=arguments.rtol)
+    ours, theirs = actual.tensor(), reference.tensor()
+    ours = actual.fit(ours, theirs)
+    result = compare_tensors(ours, reference.fit(theirs, ours), atol=arguments.atol, rtol=arguments.rtol)
     session.host.write(pair_text(result, actual.word, reference.word))
     if arguments.check and not result.same:
         raise DbgextError(f"{actual.word} differs from {reference.word}")

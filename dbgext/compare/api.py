@@ -9,13 +9,15 @@ from typing import Any
 
 from dbgext.compare.align.mapping import NameMap, read_rules
 from dbgext.compare.causes.regions import counted
+from dbgext.compare.dumps import compare_dumps, fit_lone_tensors
+from dbgext.compare.kernels import compare_kernels
 from dbgext.compare.options import Options, pattern_matches
-from dbgext.compare.pair import compare_tensors
+from dbgext.compare.pair import compare_under
 from dbgext.compare.result import INHERITED, ORIGIN, SAME, Comparison, Pair
-from dbgext.compare.runs import RunComparer
 from dbgext.compare.tolerance import Override
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
+from dbgext.runs.dump import tool_of
 from dbgext.runs.opening import open_run
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
@@ -44,10 +46,10 @@ def _is_lone_tensor(run: Run) -> bool:
 
 def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comparison:
     """Exactly what tensor-diff says: names do not matter, and shapes must be equal."""
+    actual, reference, options = fit_lone_tensors(actual, reference, options)
     ours, theirs = actual.records[0], reference.records[0]
     tensors = actual.tensor(ours), reference.tensor(theirs)
-    override = options.override_for(ours, theirs)
-    result = compare_tensors(*tensors, atol=override.atol, rtol=override.rtol, cosine=override.cosine)
+    result = compare_under(*tensors, options.override_for(ours, theirs))
     pair = Pair(ours, theirs, result, lambda: tensors, status=SAME if result.same else ORIGIN)
     return Comparison(
         str(actual.path), str(reference.path), [pair], first=None if pair.same else pair, is_lone_pair=True
@@ -65,7 +67,7 @@ def _compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
         ]
     firsts = []
     for rank in sorted(actual.ranks.keys() & reference.ranks.keys()):
-        part = RunComparer(actual.ranks[rank], reference.ranks[rank], options).compare()
+        part = compare_dumps(actual.ranks[rank], reference.ranks[rank], options)
         for pair in part.pairs:
             pair.rank = rank
         for unmatched in part.unmatched:
@@ -111,13 +113,15 @@ def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
 
 def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     _check_patterns(options, (actual, reference))
-    if actual.ranks and reference.ranks:
+    if "onednn" in (tool_of(actual), tool_of(reference)):
+        result = compare_kernels(actual, reference)
+    elif actual.ranks and reference.ranks:
         result = _compare_ranks(actual, reference, options)
     elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
         result = _compare_lone_tensors(actual, reference, options)
     else:
         actual, reference = _sole_rank(actual), _sole_rank(reference)
-        result = RunComparer(actual, reference, options).compare()
+        result = compare_dumps(actual, reference, options)
     if result.pairs:
         return result
     if result.incomplete:
@@ -136,7 +140,7 @@ def _override(pattern: str, bars: Mapping[str, float]) -> Override:
         raise DbgextError(
             f"'{min(unknown)}' in the tolerance for '{pattern}' is unknown", "use atol, rtol or cosine"
         )
-    return Override(**bars)
+    return Override(bars.get("atol"), bars.get("rtol"), bars.get("cosine"))
 
 
 def options_from(
@@ -145,9 +149,11 @@ def options_from(
     cosine: float | None,
     tolerances: Mapping[str, Mapping[str, float]] | None,
     mapping: PathLike | NameMap | None,
+    rule: str | None = None,
 ) -> Options:
     by_pattern = {pattern: _override(pattern, bars) for pattern, bars in (tolerances or {}).items()}
-    return Options(Override(atol, rtol, cosine), by_pattern, () if mapping is None else read_rules(mapping))
+    rules = () if mapping is None else read_rules(mapping)
+    return Options(Override(atol, rtol, cosine, rule), by_pattern, rules)
 
 
 def compare(

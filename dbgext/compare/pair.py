@@ -8,6 +8,7 @@ from dbgext.compare.causes.suspect import Diagnosis
 from dbgext.compare.diagnosis import diagnose
 from dbgext.compare.measure import measure
 from dbgext.compare.metrics import Metrics, coarser
+from dbgext.compare.named_rules import RULES
 from dbgext.compare.tolerance import Override, Tolerance, rounding_of
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
@@ -24,6 +25,7 @@ class PairResult:
     tolerance: Tolerance | None = None
     outside: int = 0  # finite elements that are out of tolerance
     diagnosis: Diagnosis | None = None
+    lost_to_zero: int | None = None  # counted only under a named rule
 
 
 def judge(
@@ -32,7 +34,11 @@ def judge(
     result = PairResult(
         False, actual.shape, reference.shape, actual.dtype, reference.dtype, metrics, tolerance
     )
-    if metrics and tolerance:
+    if metrics and tolerance and tolerance.rule:
+        counts = RULES[tolerance.rule].apply(actual, reference, tolerance.atol, tolerance.rtol)
+        result.outside, result.lost_to_zero = counts.wrong, counts.lost
+        result.same = counts.passes and tolerance.accepts(metrics, 0)
+    elif metrics and tolerance:
         result.outside = tolerance.count_outside(actual, reference, metrics)
         result.same = tolerance.accepts(metrics, result.outside)
     return result
@@ -47,7 +53,10 @@ def compare_tensors(
     cosine: float | None = None,
 ) -> PairResult:
     """Compare two tensors a tile at a time. With no tolerance given, it follows their type and scale."""
-    override = Override(atol, rtol, cosine)
+    return compare_under(actual, reference, Override(atol, rtol, cosine))
+
+
+def compare_under(actual: Tensor, reference: Tensor, override: Override) -> PairResult:
     dtype = coarser(actual.dtype, reference.dtype)
     allowance, metrics, tolerance = rounding_of(dtype).fresh, None, None
     if actual.shape == reference.shape:

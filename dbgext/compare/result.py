@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from dbgext.compare.environment import Difference
 from dbgext.compare.pair import PairResult
+from dbgext.runs.dump import SourceLine
 from dbgext.runs.record import Record
 from dbgext.tensor.source import Tensor
 
@@ -23,7 +24,7 @@ class Pair:
     reference_record: Record
     result: PairResult = field(repr=False)
     open: Callable[[], tuple[Tensor, Tensor]] = field(repr=False)  # the values, brought to one shape
-    basis: str = "values"  # or "statistics" or "hash", when that is all there was
+    basis: str = "values"  # or "statistics", "hash" or "kernel", when that is all there was
     status: str = SAME
     rank: int | None = None
     error_before: float = 0.0  # the relative L2 error that had reached this operator
@@ -31,6 +32,7 @@ class Pair:
     has_all_inputs: bool = False
     excuse: str | None = None  # why it passed although it is out of tolerance
     remarks: list[str] = field(default_factory=list)
+    stack: list[SourceLine] = field(default_factory=list, repr=False)  # where the run has more than a line
 
     def __repr__(self) -> str:
         return f"Pair({self.actual!r}, {self.reference!r}, {self.status}, cause={self.cause})"
@@ -102,6 +104,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     environment: list[Difference] = field(default_factory=list)
     is_lone_pair: bool = False  # two files of one tensor each
+    is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
 
     @property
     def same(self) -> bool:

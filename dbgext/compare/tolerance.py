@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbgext.compare.metrics import Metrics, comparable_tiles
+from dbgext.compare.named_rules import RULES
 from dbgext.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DType
@@ -67,8 +68,12 @@ class Override:
     atol: float | None = None
     rtol: float | None = None
     cosine: float | None = None
+    rule: str | None = None  # another tool's rule, for which `atol` and `rtol` are the parameters
+    relative_l2: float | None = None  # beside a cosine, which cannot see a wrong scale
 
     def __post_init__(self) -> None:
+        if self.rule == "pypto-0.1" and self.atol is not None:
+            raise DbgextError("the rule pypto-0.1 has one threshold", "give it with --rtol")
         for name, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not 0 <= value < math.inf:
                 raise DbgextError(f"{name} cannot be {value}", "give a number of 0 or more")
@@ -80,7 +85,7 @@ class Override:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.atol is not None or self.rtol is not None
+        return self.atol is not None or self.rtol is not None or self.rule is not None
 
 
 @dataclass(frozen=True)
@@ -89,9 +94,10 @@ class Tolerance:
 
     atol: float
     rtol: float
-    relative_l2: float | None = None  # only the default has this bar
+    relative_l2: float | None = None  # only the defaults have this bar
     cosine: float | None = None
     is_elementwise: bool = True  # a cosine bar on its own lets any element through
+    rule: str | None = None
 
     @classmethod
     def default(cls, allowance: Allowance, dtype: DType, metrics: Metrics) -> Tolerance:
@@ -101,10 +107,15 @@ class Tolerance:
         return cls(peak * metrics.loud_scale + step, peak, level + underflow)
 
     def overridden(self, override: Override) -> Tolerance:
+        if override.rule:
+            atol, rtol = RULES[override.rule].parameters(override.atol, override.rtol)
+            return Tolerance(atol, rtol, cosine=override.cosine, rule=override.rule)
         if override.is_elementwise:
             return Tolerance(override.atol or 0.0, override.rtol or 0.0, cosine=override.cosine)
         if override:
-            return Tolerance(self.atol, self.rtol, cosine=override.cosine, is_elementwise=False)
+            return Tolerance(
+                self.atol, self.rtol, override.relative_l2, override.cosine, is_elementwise=False
+            )
         return self
 
     def outside(self, actual: Array, reference: Array) -> Array:

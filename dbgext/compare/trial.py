@@ -74,7 +74,7 @@ class Trial:
                 is_comparable = all(hashes) and result.actual_dtype == result.reference_dtype
                 result.same = statistics_agree(metrics, tolerance)
                 result.same &= not (must_be_equal and is_comparable and hashes[0] != hashes[1])
-            elif metrics.abs_error <= tolerance.atol:
+            elif metrics.abs_error <= tolerance.atol and not tolerance.rule:
                 result.same = tolerance.accepts(metrics, 0)
             else:
                 pair.result = judge(*pair.open(), metrics, tolerance)

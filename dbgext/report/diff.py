@@ -8,7 +8,10 @@ from dbgext.compare.causes.regions import counted
 from dbgext.compare.environment import Difference
 from dbgext.compare.result import HARMLESS, INHERITED, Comparison, Pair
 from dbgext.errors import printable
+from dbgext.report.kernels import kernel_headline, kernel_rows
+from dbgext.report.layers import layer_lines
 from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
+from dbgext.report.source import stack_lines, stack_of
 
 _LISTED = 5
 _MOST_DIFFERENCES = 8
@@ -38,6 +41,8 @@ def error_text(error: float) -> str:
 
 
 def headline(result: Comparison) -> str:
+    if result.pairs[0].basis == "kernel":
+        return kernel_headline(result)
     if result.first:
         return f"different: first wrong at {place_text(result.first)}"
     if result.incomplete:
@@ -78,6 +83,8 @@ def _inputs_text(pair: Pair, result: Comparison) -> str:
 
 def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     """All that is known about a pair that is wrong."""
+    if pair.basis == "kernel":
+        return kernel_rows(pair, result)
     ours, theirs = pair.actual_record, pair.reference_record
     rows = [*diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
     rows += [("note", remark) for remark in pair.remarks]
@@ -138,7 +145,7 @@ def _unmatched_texts(result: Comparison) -> list[str]:
 def overview_rows(result: Comparison) -> list[tuple[str, str]]:
     """What concerns the runs as a whole."""
     rows = []
-    if result.first and (largest := result.largest_jump):
+    if result.first and result.first.basis != "kernel" and (largest := result.largest_jump):
         inherited = sum(pair.status == INHERITED for pair in result.pairs)
         counts = f"{sum(pair.same for pair in result.pairs):,} agree, {len(result.origins):,} made an error"
         rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
@@ -164,7 +171,7 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
     return rows + _listed("note", notes)
 
 
-def comparison_text(result: Comparison) -> str:
+def comparison_text(result: Comparison, is_coloured: bool = False) -> str:
     if result.is_lone_pair:
         return pair_text(result.pairs[0].result, result.actual_path, result.reference_path)
     lines = [printable(headline(result))]
@@ -173,6 +180,11 @@ def comparison_text(result: Comparison) -> str:
             *rows_text([row for row in suspect_rows(result.first, result) if row[0] != "would pass with"]),
             "",
         ]
+        stack = result.first.stack or stack_of(result.first.actual_record)
+        if any(line.code for line in stack):
+            lines += [*stack_lines(stack, is_coloured), ""]
+    if result.is_by_layer:
+        lines += [*layer_lines(result), ""]
     differences = [difference_text(difference)[:200] for difference in result.environment]
     lines += rows_text(overview_rows(result) + _listed("environment", differences, _MOST_DIFFERENCES))
-    return "\n".join(lines)
+    return "\n".join(lines).rstrip()

@@ -41,8 +41,8 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "step": record.step,
         "seq": record.seq,
         "reference_seq": pair.reference_record.seq,
-        "shape": list(result.actual_shape),
-        "dtype": result.actual_dtype.name,
+        "shape": None if pair.basis == "kernel" else list(result.actual_shape),
+        "dtype": None if pair.basis == "kernel" else result.actual_dtype.name,
         "basis": pair.basis,
         "relative_l2": values and _finite(values.relative_l2),
         "cosine": values and _finite(values.cosine),
@@ -56,6 +56,8 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "inf_mismatches": metrics and metrics.inf_mismatches,
         "atol": _finite(tolerance.atol) if tolerance and tolerance.is_elementwise else None,
         "rtol": _finite(tolerance.rtol) if tolerance and tolerance.is_elementwise else None,
+        "error_ratio": values and (result.outside + values.nonfinite_mismatches) / max(values.size, 1),
+        "lost_to_zero": result.lost_to_zero,
     }
 
 

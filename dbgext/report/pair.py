@@ -37,7 +37,7 @@ def _place(extreme: Extreme) -> str:
 
 
 def _tolerance_text(tolerance: Tolerance) -> str:
-    parts = []
+    parts = [f"the rule {tolerance.rule}"] if tolerance.rule else []
     if tolerance.is_elementwise:
         exact = not (tolerance.atol or tolerance.rtol)
         parts.append("exact" if exact else f"atol {tolerance.atol:.3g}, rtol {tolerance.rtol:.3g}")
@@ -75,6 +75,8 @@ def metric_rows(result: PairResult) -> list[tuple[str, str]]:
         rows.append(
             ("out of tolerance", f"{result.outside + metrics.nonfinite_mismatches:,} of {metrics.size:,}")
         )
+        if result.lost_to_zero:
+            rows.append(("lost to zero", f"{result.lost_to_zero:,}"))
         rows.append(("tolerance", _tolerance_text(tolerance)))
     if metrics.max_abs and not metrics.nonfinite_mismatches and metrics.mask is None:
         relative = None if metrics.differs_at_zero else metrics.rel_error

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
+from dbgext.runs.dump import Hints
 from dbgext.runs.folder import is_run_folder, read_run_folder
 from dbgext.runs.formats import readers
 from dbgext.runs.record import Record
@@ -20,9 +21,9 @@ def _no_tensor(record: Record) -> Tensor:
     raise DbgextError(f"'{record.name}' belongs to one rank", "load it from run.ranks[N]")
 
 
-def _open_ranks(folder: Path) -> Run | None:
+def _open_ranks(folder: Path, hints: Hints) -> Run | None:
     matches = [re.fullmatch(r"rank_(\d+)", child.name) for child in folder.iterdir() if child.is_dir()]
-    ranks = dict(sorted((int(match[1]), open_run(folder / match[0])) for match in matches if match))
+    ranks = dict(sorted((int(match[1]), open_with(folder / match[0], hints)) for match in matches if match))
     if not ranks:
         return None
     gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
@@ -32,39 +33,43 @@ def _open_ranks(folder: Path) -> Run | None:
     return Run(folder, [], _no_tensor, gaps=gaps, ranks=ranks)
 
 
-def _read_foreign(path: Path, fallback: bool) -> Run | None:
+def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
     for reader in readers():
         if getattr(reader, "IS_FALLBACK", False) == fallback and reader.recognises(path):
-            run: Run = reader.read(path)
+            run: Run = reader.read(path, hints)
             return run
     return None
 
 
-def _open(path: Path) -> Run:
+def _open(path: Path, hints: Hints) -> Run:
     if path.is_dir() and is_run_folder(path):
         return read_run_folder(path)
-    run = _read_foreign(path, fallback=False)
-    if run is None and path.is_dir():
-        run = _open_ranks(path)
-    if run is None:
-        run = _read_foreign(path, fallback=True)
-    if run is not None:
-        return run
-    if path.suffix.lower() in _PICKLES:
+    if path.is_file() and path.suffix.lower() in _PICKLES:
         raise DbgextError(
             f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
         )
+    run = _read_foreign(path, hints, fallback=False)
+    if run is None and path.is_dir():
+        run = _open_ranks(path, hints)
+    if run is None:
+        run = _read_foreign(path, hints, fallback=True)
+    if run is not None:
+        return run
     *formats, last = (reader.DESCRIPTION for reader in readers())
     raise DbgextError(f"{path} is not a run", f"give a recorded folder, {', '.join(formats)} or {last}")
 
 
 def open_run(path: PathLike) -> Run:
     """Open a run folder, a launcher's folder of them, or tensors in any other supported format."""
+    return open_with(path, Hints())
+
+
+def open_with(path: PathLike, hints: Hints) -> Run:
     path = Path(path)
     try:
         if not path.exists():
             raise DbgextError(f"{path} does not exist", "check the path")
-        return _open(path)
+        return _open(path, hints)
     except OSError as error:
         raise DbgextError(
             f"cannot read {error.filename or path}: {error.strerror}", "check the path"
@@ -73,8 +78,11 @@ def open_run(path: PathLike) -> Run:
 
 def open_tensor(path: PathLike) -> Tensor:
     """Open a file that holds one tensor, without reading its values."""
-    run = open_run(path)
+    return sole_tensor(open_run(path))
+
+
+def sole_tensor(run: Run) -> Tensor:
     if len(run) != 1:
         count = len(run) + sum(map(len, run.ranks.values()))
-        raise DbgextError(f"{path} holds {count} tensors", "give a file with one, such as a .npy file")
+        raise DbgextError(f"{run.path} holds {count} tensors", "give a file with one, such as a .npy file")
     return run.tensor(run.records[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,9 @@ from dbgext.errors import DbgextError
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DType
-from dbgext.tensor.source import Tensor
+from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.view import TensorView, shape_text
 
 Header = tuple[tuple[int, ...], DType]
 
@@ -29,6 +32,48 @@ def natural_key(name: str) -> list[int | str]:
 def has_magic(path: Path, magic: bytes) -> bool:
     with open(path, "rb") as file:
         return file.read(len(magic)) == magic
+
+
+def visible(folder: Path) -> list[Path]:
+    # macOS leaves a hidden "._x.npy" beside each file that it copies.
+    children = (child for child in folder.iterdir() if not child.name.startswith("."))
+    return sorted(children, key=lambda child: natural_key(child.name))
+
+
+def files_at(path: Path) -> list[Path]:
+    """The files of a folder, or the one file that the path is."""
+    return [child for child in visible(path) if child.is_file()] if path.is_dir() else [path]
+
+
+def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """A headerless file, which must be exactly as long as its shape says."""
+    try:
+        size, needed = path.stat().st_size, -(-math.prod(shape) // dtype.group) * dtype.size
+    except FileNotFoundError:
+        raise DbgextError(f"{path} is missing", "copy the whole folder") from None
+    if size != needed:
+        raise DbgextError(
+            f"{path} has {size:,} bytes, but {dtype} {shape_text(shape)} needs {needed:,}",
+            "it was cut short, or has another shape or type",
+        )
+    return ViewTensor(TensorView(0, shape, dtype, type_name="file"), FileMemory(path))
+
+
+def describe_files(records: Sequence[Record], opener: Callable[[Record], Tensor]) -> list[str]:
+    """Fill in each file's shape and type, or else its error. Returns the run's gaps."""
+    errors = []
+    for record in records:
+        try:
+            if record.file is not None:
+                tensor = opener(record)
+                record.shape, record.dtype = tensor.shape, tensor.dtype.name
+        except DbgextError as error:
+            record.file, record.error = None, str(error)
+            errors.append(error)
+    if errors and len(errors) == len(records):
+        raise errors[0]
+    more = f" (and {len(errors) - 1} more cannot be read)" if len(errors) > 1 else ""
+    return [errors[0].cause + more] if errors else []
 
 
 def run_of(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from dbgext.runs.dump import Hints
 from dbgext.runs.formats._shared import Entry, has_magic, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.npy import open_npy
@@ -15,7 +16,7 @@ def recognises(path: Path) -> bool:
     return path.is_file() and (path.suffix.lower() == ".npy" or has_magic(path, b"\x93NUMPY"))
 
 
-def read(path: Path) -> Run:
+def read(path: Path, hints: Hints) -> Run:
     tensor = open_npy(path)
     return run_of(
         path, [Entry(path.stem, path.name)], lambda _: (tensor.shape, tensor.dtype), lambda _: tensor, "file"

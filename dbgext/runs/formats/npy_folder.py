@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from dbgext.runs.formats._shared import Entry, Header, natural_key, run_of
+from dbgext.runs.dump import Hints
+from dbgext.runs.formats._shared import Entry, Header, files_at, natural_key, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.npy import open_npy
 
@@ -16,9 +17,7 @@ _NUMBERED = re.compile(r"([0-9]+)(?:[-_. ]+(.*))?", re.DOTALL)
 
 
 def _files(folder: Path) -> list[Path]:
-    # macOS leaves a hidden "._x.npy" beside each file that it copies.
-    visible = (child for child in folder.iterdir() if not child.name.startswith("."))
-    return [child for child in visible if child.suffix.lower() == ".npy" and child.is_file()]
+    return [file for file in files_at(folder) if file.suffix.lower() == ".npy"]
 
 
 def recognises(path: Path) -> bool:
@@ -31,7 +30,7 @@ def _name(file: Path) -> str:
     return (match and match[2]) or file.stem
 
 
-def read(path: Path) -> Run:
+def read(path: Path, hints: Hints) -> Run:
     files = sorted(_files(path), key=lambda file: (file.stat().st_mtime_ns, natural_key(file.name)))
     numbers = {file: int(match[1]) for file in files if (match := _NUMBERED.fullmatch(file.stem))}
     by_number = iter(sorted(numbers, key=numbers.__getitem__))

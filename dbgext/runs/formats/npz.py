@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dbgext.errors import DbgextError
+from dbgext.runs.dump import Hints
 from dbgext.runs.formats._shared import Entry, Header, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import dtype_named
@@ -96,7 +97,7 @@ class _Archive:
             return open_npy(scratch.name)
 
 
-def read(path: Path) -> Run:
+def read(path: Path, hints: Hints) -> Run:
     archive = _Archive(path)
     files = [file for file in archive.zip.namelist() if file.endswith(".npy")]
     entries = [Entry(file.removesuffix(".npy"), file) for file in files]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dbgext.errors import DbgextError
+from dbgext.runs.dump import Hints
 from dbgext.runs.formats._shared import Entry, Header, natural_key, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES, dtype_named
@@ -46,7 +47,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     return header, 8 + length
 
 
-def read(path: Path) -> Run:
+def read(path: Path, hints: Hints) -> Run:
     header, start = _read_header(path)
     memory, file_size = FileMemory(path), path.stat().st_size
 

@@ -1,0 +1,200 @@
+"""Raw binary files, and text files of numbers, such as what GDB's `print` shows."""
+
+from __future__ import annotations
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from dbgext.errors import DbgextError
+from dbgext.runs.dump import Dump, Hints
+from dbgext.runs.formats._numbers import decimals
+from dbgext.runs.formats._shared import raw_tensor
+from dbgext.runs.formats._text import head_text, read_text
+from dbgext.runs.record import Record
+from dbgext.runs.run import Run
+from dbgext.tensor.decode import Array
+from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.tensor.source import ArrayTensor, Tensor
+from dbgext.tensor.view import shape_text
+
+DESCRIPTION = "a raw or text file"
+IS_FALLBACK = True
+
+RAW_SUFFIXES = (".bin", ".raw")
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
+
+_MOST_REPEATED = 1 << 28
+_OPENING = re.compile(r"\s*(?:[-+.\d{\[#$]|\(gdb\)|\(lldb\)|nan|inf)", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_NOT_VALUES = re.compile(
+    r"^[ \t]*(?:#|\(gdb\)|\(lldb\)|sep=).*"  # comments and the command that was typed
+    r"|^[ \t]*\$\d+ = (?:std::.*?= (?=\{))?"
+    r"|\[\d+\] = |\b(?:_M_elems|__elems_) = "
+    r"|(?<=\d) '(?:\\.|[^'\\])*'"  # the character that follows an int8
+    r"|(?<=nan)\((?:0x[0-9a-f]+|ind)\)",
+    re.MULTILINE,
+)
+_REPEAT = re.compile(r"\s*<repeats (\d+) times>")
+_SEPARATORS = str.maketrans('{}[](),;"', " " * 9)
+
+
+class NeedsDtype(DbgextError):
+    pass
+
+
+def recognises(path: Path) -> bool:
+    return path.is_file()
+
+
+def _fitted(path: Path, count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    known = math.prod(size for size in shape if size >= 0)
+    fitted = tuple(count // max(known, 1) if size < 0 else size for size in shape)
+    if math.prod(fitted) != count:
+        raise DbgextError(
+            f"{path} holds {count:,} values, which does not fit shape {shape_text(shape)}",
+            "it was cut short, or --shape or --dtype is wrong",
+        )
+    return fitted
+
+
+def _last_item(text: str) -> int:
+    """Where the value or the braced group at the end of the text begins."""
+    if not text.endswith("}"):
+        return max(map(text.rfind, "{, \n")) + 1
+    depth = 0
+    for place in reversed(range(len(text))):
+        depth += (text[place] == "}") - (text[place] == "{")
+        if not depth:
+            return place
+    return 0
+
+
+def _with_repeats_spelled_out(path: Path, text: str) -> str:
+    done, *rest = _REPEAT.split(text)
+    for times, following in zip(rest[::2], rest[1::2]):
+        item = done[_last_item(done) :]
+        if len(done) + len(item) * int(times) > _MOST_REPEATED:
+            raise DbgextError(f"{path} repeats a value {times} times", "save it with tensor-dump")
+        done += f", {item}" * (int(times) - 1) + following
+    return done
+
+
+def _nested_shape(path: Path, text: str, count: int) -> tuple[int, ...]:
+    """The shape that brackets give, if each level's groups are alike."""
+    marks = re.sub(r"[^{}\[\]]+", "", text).translate(str.maketrans("[]", "{}"))
+    if marks.count("{") != marks.count("}"):
+        raise DbgextError(f"{path} has a bracket that is not closed", "it was cut short, so copy it again")
+    shape = []
+    while marks.startswith("{{"):
+        depth = len(marks) - len(marks.lstrip("{"))
+        first = marks[1 : marks.index("}" * (depth - 1)) + depth - 1] if "}" * depth in marks else "?"
+        shape.append((len(marks) - 2) // len(first))
+        if marks != "{" + first * shape[-1] + "}":
+            return (count,)
+        marks = first
+    rows = re.findall(r"[{\[]([^{}\[\]]*)[}\]]", text) if shape else []
+    lengths = {len(row.translate(_SEPARATORS).split()) for row in rows}
+    is_regular = len(lengths) == 1 and min(lengths) * math.prod(shape) == count
+    return (*shape, min(lengths)) if is_regular else (count,)
+
+
+def _table_shape(path: Path, words: str, count: int) -> tuple[int, ...]:
+    first = words.lstrip().partition("\n")[0]
+    if (columns := len(first.split())) in (1, count):
+        return (count,)
+    lengths = {len(line.split()) for line in words.split("\n")} - {0}
+    return (count // columns, columns) if lengths == {columns} else (count,)
+
+
+def _check_commas(path: Path, text: str, has_shape: bool) -> None:
+    if gap := re.search(r"[^\s,;][ \t]*[,;][ \t]*[,;][ \t,;]*[^\s,;]", text):
+        line = text.count("\n", 0, gap.start()) + 1
+        raise DbgextError(f"line {line} of {path} has an empty cell", "fill it in, with nan if it is unknown")
+    if "." in text or not (found := re.search(r"-?\d+,\d+", text)):
+        return
+    is_one_column = not (has_shape or re.search(r",.*,", text))
+    if is_one_column or re.search(r'\d(?:;|\t| +)-?\d|"-?\d+,\d', text):
+        raise DbgextError(
+            f"'{found[0]}' in {path} may be one number with a decimal comma, or two",
+            "write decimal points, or a space after each separating comma",
+        )
+
+
+def _likely_dtype(words: str, values: Array) -> DType:
+    """Text has no type. Nine digits are all that float32 needs."""
+    if not re.search(r"[.eEnN]", words) and np.abs(values).max() < 2.0**63:
+        return DTYPES["int64"]
+    with np.errstate(all="ignore"):
+        narrow = values.astype(np.float32)
+        if np.array_equal(narrow, values, equal_nan=True):
+            return DTYPES["float32"]
+        is_in_range = not (np.abs(narrow - values) > 1e-6 * np.abs(values) + 1e-45).any()
+    is_long = re.search(r"[1-9](?:\.?\d){9}\d*[1-9]", words[: 1 << 16])
+    return DTYPES["float32" if is_in_range and not is_long else "float64"]
+
+
+def _typed(path: Path, words: str, values: Array, dtype: DType) -> Array:
+    if dtype.kind == "complex":
+        raise DbgextError(f"{path} is text, which cannot be read as {dtype}", "read it as f32 pairs")
+    if dtype.name in ("int64", "uint64") and np.abs(values).max() >= 2.0**53:
+        return decimals(path, words, dtype.stored)
+    with np.errstate(all="ignore"):
+        typed = values.astype(dtype.stored)
+    is_lost = np.isinf(typed) & np.isfinite(values) if dtype.kind == "float" else typed != values
+    if is_lost.any():
+        raise DbgextError(f"{path} holds {values[is_lost][0]:g}, which {dtype} cannot hold", "check --dtype")
+    return typed
+
+
+def _read_numbers(path: Path, hints: Hints) -> Tensor:
+    text = read_text(path)
+    if any(mark in text for mark in "#($='"):
+        text = _NOT_VALUES.sub("", text)
+    if "..." in text:
+        raise DbgextError(
+            f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"
+        )
+    if "<" in text:
+        text = _with_repeats_spelled_out(path, text)
+    is_nested = "{" in text or "[" in text
+    if not is_nested and ("," in text or ";" in text):
+        _check_commas(path, text, hints.shape is not None)
+    words = text.translate(_SEPARATORS).replace("true", "1").replace("false", "0")
+    values = decimals(path, words.replace("\N{MINUS SIGN}", "-"))
+    if not values.size:
+        raise DbgextError(f"{path} holds no numbers", "check how it was written")
+    shape = _nested_shape(path, text, values.size) if is_nested else _table_shape(path, words, values.size)
+    if hints.shape is not None:
+        shape = _fitted(path, values.size, hints.shape)
+    dtype = hints.dtype or _likely_dtype(words, values)
+    return ArrayTensor(_typed(path, words, values, dtype).reshape(shape), dtype)
+
+
+def _read_raw(path: Path, hints: Hints) -> Tensor:
+    if (dtype := hints.dtype) is None:
+        raise NeedsDtype(f"{path} is not a run or a known file", "if it holds raw values, add --dtype")
+    size = path.stat().st_size
+    if size % dtype.size or not size:
+        raise DbgextError(
+            f"{path} has {size:,} bytes, which is no whole number of {dtype} values",
+            "it was cut short, or --dtype is wrong",
+        )
+    count = size // dtype.size * dtype.group
+    return raw_tensor(path, (count,) if hints.shape is None else _fitted(path, count, hints.shape), dtype)
+
+
+def _is_text(path: Path) -> bool:
+    if path.suffix.lower() in (*RAW_SUFFIXES, *TEXT_SUFFIXES):
+        return path.suffix.lower() in TEXT_SUFFIXES
+    head = head_text(path)[:4096]
+    return bool(_OPENING.match(head)) and head.isascii() and not _CONTROL.search(head)
+
+
+def read(path: Path, hints: Hints) -> Run:
+    tensor = _read_numbers(path, hints) if _is_text(path) else _read_raw(path, hints)
+    record = Record(0, path.stem, path.stem, shape=tensor.shape, dtype=tensor.dtype.name, file=path.name)
+    shapeless = {0} if hints.shape is None and len(tensor.shape) == 1 else set()
+    return Dump(path, [record], lambda _: tensor, {"order": "file"}, tool="plain", shapeless=shapeless)
