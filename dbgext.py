@@ -18,7 +18,9 @@ def _load_dbgext(file: str) -> "object":
 
 def __lldb_init_module(debugger: object, session: object) -> None:
     """Reached through a symbolic link; otherwise LLDB finds the package of the same name first."""
-    vars(_load_dbgext(__file__))["__lldb_init_module"](debugger, session)
+    package = _load_dbgext(__file__)
+    globals()["__getattr__"] = lambda name: getattr(package, name)  # LLDB keeps this module as `dbgext`
+    vars(package)["__lldb_init_module"](debugger, session)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ COMMANDS = [
     "tensor-diff",
     "tensor-plot",
     "tensor-trace",
+    "tensor-watch",
     "fpe-trap",
     "break-seq",
 ]

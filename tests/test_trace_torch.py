@@ -65,8 +65,8 @@ def test_deeper_operators_and_filters(tmp_path):
 @pytest.mark.parametrize("debugger", ["gdb", "lldb"])
 def test_every_kind_of_call_and_threads(tmp_path, debugger):
     run, _ = record(tmp_path, [*CASES, "shapes_of_results", "threads"], "--inputs", debugger=debugger)
-    check_expected(run, tmp_path / "expected.npz")
     assert run.complete and run.info["operators_that_threw"] == 1, run.gaps
+    check_expected(run, tmp_path / "expected.npz")
     assert len({outputs(run, op=op)[-1].thread for op in ("cos", "erf", "atan")}) == 3
     assert [each.shape for each in outputs(run, op="index.Tensor", role="input")] == [(4, 6), (2,)]
 
@@ -121,7 +121,8 @@ def test_attach(tmp_path, debugger):
 def test_break_seq_and_traps_know_the_executor(debugger):
     commands = [f"source {ROOT}/examples/third-operator.dbg", "break-seq op:blocks.1.act x2 then return"]
     out = debugger.run(
-        MODEL, [*commands, "continue", "tensor-print $rax", "fpe-trap on --during executor", "continue"]
+        MODEL,
+        [*commands, "continue", "tensor-print $rax", "fpe-trap on divzero --during executor", "continue"],
     )
     assert "reached `op:* x3` in operator add_.Tensor of blocks.0.norm" in out
     assert (

@@ -1,9 +1,10 @@
 """Record every operator of a program, unattended.
 
-The exit status is the program's, or 125 if dbgext itself fails.
+The exit status is the program's, 66 on a finding, or 125 if dbgext itself fails.
 
 Examples:
   dbgext run -o good -- python infer.py
+  dbgext run --stop-on nan --fpe -- python train.py
   dbgext run --stats-only --step 10:12 --pid 4242
   torchrun --nproc-per-node 2 --no-python dbgext run -o job -- python train.py
 """
@@ -28,7 +29,7 @@ from dbgext.cli.debuggers import NAMES, become, installed_debuggers, python_sess
 from dbgext.commands.trace_options import RUNTIMES, add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.errors import DbgextError, printable
 
-_FAILED = 125
+_FINDING, _FAILED = 66, 125
 _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, -1
 _SENT_BY_THE_TERMINAL = 0x80  # SI_KERNEL: the program is in our process group and has it already
@@ -48,6 +49,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", choices=(*RUNTIMES, "none"), help="only this runtime (default: any found)")
     parser.add_argument("--pid", type=int, help="attach to this process, record three steps and detach")
     parser.add_argument("--debugger", choices=NAMES, help="default: gdb if it is installed")
+    parser.add_argument(
+        "--fpe", action="store_true", help="log floating-point traps, and judge each by its operator"
+    )
     parser.add_argument("-x", dest="script", metavar="SCRIPT", help="debugger commands to run first")
     add_trace_flags(parser)
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -102,7 +106,7 @@ class _Events(threading.Thread):
         super().__init__()
         self._pipe = pipe
         self._release = release
-        self.is_done = self.has_failed = False
+        self.is_done = self.has_failed = self.has_finding = False
 
     def run(self) -> None:
         erase = "\r\x1b[K" if sys.stderr.isatty() else ""
@@ -117,6 +121,7 @@ class _Events(threading.Thread):
                     print(f"{erase}dbgext: {printable(line)}", file=sys.stderr, flush=True)
                 self.is_done |= event.get("done", False)
                 self.has_failed |= event.get("failed", False)
+                self.has_finding |= event.get("finding", False)
         if self._release is not None:
             os.close(self._release)
 
@@ -198,4 +203,4 @@ def execute(arguments: argparse.Namespace) -> int:
     for line in output if events.has_failed else []:
         if line.startswith("dbgext: "):
             print(line, file=sys.stderr)
-    return _FAILED if events.has_failed else _end_like(status)
+    return _FAILED if events.has_failed else _FINDING if events.has_finding else _end_like(status)

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import time
 from typing import Any
 
@@ -14,6 +15,9 @@ from dbgext.commands.registry import install
 from dbgext.commands.tensor_trace import make_tracer
 from dbgext.errors import DbgextError, one_line
 from dbgext.native.memory import ptrace_advice
+from dbgext.probes.fpe import FpeTrap, TrapOptions
+from dbgext.probes.fpu import DEFAULT_KINDS
+from dbgext.report.trap import TrapReporter
 
 _PROGRESS_SECONDS = 0.1
 
@@ -61,6 +65,11 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
             )
             tracer.progressed, tracer.stops_when_done = progressed, True
             tracer.start()
+        if arguments.fpe:
+            session.trap = FpeTrap(
+                session.monitor, session.activity, TrapReporter(lambda t: shell.tell(say=t))
+            )
+            session.trap.start(TrapOptions(DEFAULT_KINDS, log=True))
         shell.tell(ready=True)
         if arguments.script:
             host.run_script(arguments.script)
@@ -70,9 +79,12 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
         for probe in (session.trace, session.sequence, session.trap):
             if probe is not None:
                 probe.stop()
-        if host.is_live:
+        finding = bool(session.trace and session.trace.scanner.finding)
+        if host.is_live and finding and arguments.stop_on and arguments.pid is None:
+            os.kill(pid, signal.SIGKILL)
+        elif host.is_live:
             host.detach()
-    shell.tell(done=True, failed=bool(host.failures or (tracer and tracer.refusal)))
+    shell.tell(done=True, finding=finding, failed=bool(host.failures or (tracer and tracer.refusal)))
 
 
 def record(request: str) -> None:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import os
+
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
 from dbgext.errors import DbgextError
 from dbgext.probes import fpu
-from dbgext.probes.fpe import FpeTrap
-from dbgext.report.trap import trap_text
+from dbgext.probes.fpe import FpeTrap, TrapOptions
+from dbgext.report.trap import TrapReporter
 
 
 def _status(session: Session, trap: FpeTrap) -> str:
-    if not trap.kinds:
+    if not trap.options.kinds:
         return "fpe-trap: off"
-    text = f"fpe-trap: on for {','.join(fpu.kind_names(trap.kinds))}"
-    if trap.during:
-        text += f" during {trap.during}" + (" (not found yet)" if trap.is_pending else "")
+    text = f"fpe-trap: on for {','.join(fpu.kind_names(trap.options.kinds))}"
+    if trap.options.during:
+        text += f" during {trap.options.during}" + (" (not found yet)" if trap.is_pending else "")
     state = "armed" if trap.is_armed else "not armed now" if session.host.is_live else "waiting for a process"
+    state = "using sticky flags" if trap.sticky else state
     return f"{text}; {state}; traps so far: {trap.count}"
 
 
@@ -37,16 +40,25 @@ def execute(session: Session, words: list[str]) -> None:
     parser.add_argument("action", nargs="?", default="status", choices=("on", "off", "status", "skip"))
     parser.add_argument("kinds", nargs="?", type=fpu.parse_kinds)
     parser.add_argument("--during")
+    parser.add_argument("--ignore", action="append", default=[])
+    parser.add_argument("--log", action="store_true")
     arguments = parser.parse(words)
-    if arguments.action != "on" and (arguments.kinds or arguments.during):
+    if arguments.action != "on" and (
+        arguments.kinds or arguments.during or arguments.ignore or arguments.log
+    ):
         raise DbgextError(f"`{arguments.action}` takes no arguments", "give them to `fpe-trap on`")
     host = session.host
-    trap = session.trap = session.trap or FpeTrap(session.monitor, lambda found: host.write(trap_text(found)))
+    reporter = TrapReporter(host.write, in_colour=os.isatty(1) and not os.environ.get("NO_COLOR"))
+    trap = session.trap = session.trap or FpeTrap(session.monitor, session.activity, reporter)
     if arguments.action == "skip":
         _skip(session, trap)
         return
     if arguments.action == "on":
-        trap.turn_on(arguments.kinds or fpu.DEFAULT_KINDS, arguments.during)
+        trap.start(
+            TrapOptions(
+                arguments.kinds or fpu.DEFAULT_KINDS, arguments.during, tuple(arguments.ignore), arguments.log
+            )
+        )
     elif arguments.action == "off":
         trap.stop()
     host.write(_status(session, trap))

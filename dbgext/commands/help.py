@@ -53,17 +53,30 @@ Examples:
   tensor-plot scores scores.png"""
 
 FPE_TRAP = """Stop at the instruction that raises a floating-point exception.
-Usage: fpe-trap on [KINDS] [--during LOCATION]
+Usage: fpe-trap on [KINDS] [--during LOCATION] [--ignore PATTERN]... [--log]
        fpe-trap off | status | skip
 
 KINDS is a comma list of invalid, divzero, overflow, underflow, denormal and inexact;
 the default is invalid,divzero. With --during, traps are armed only while that function
 runs; `executor` stands for the runtime's model run. At a trap, `skip` resumes with the
 IEEE result. `off` restores what the program had.
+  --ignore PATTERN  go on at traps in this function, library or address
+  --log             never stop, and end with a table by site
 
 Examples:
   fpe-trap on
-  fpe-trap on invalid,overflow --during executor"""
+  fpe-trap on invalid,overflow --during executor
+  fpe-trap on --log --ignore libm"""
+
+TENSOR_WATCH = f"""Stop where one element of a tensor is changed, with a hardware watchpoint.
+Usage: tensor-watch TENSOR --slice INDEX [--nonfinite]
+       tensor-watch off
+
+With --nonfinite it stops only when the element becomes NaN or Inf.
+{_TENSOR}
+Examples:
+  tensor-watch output --slice 0,3,5,5
+  tensor-watch data --shape 1,20,6,6 --layout nChw8c --slice 0,19,0,0 --nonfinite"""
 
 TENSOR_TRACE = """Record every operator's tensors into a run folder.
 Usage: tensor-trace [paddle|torch|onednn|ggml] [-o DIR] [FLAGS]
@@ -82,6 +95,7 @@ function: expressions are resolved on entry, and --out data is read on return.
   --keep-last N       only the last N steps
   --budget SIZE       only statistics once the files reach SIZE, such as 2G
   --step-at LOCATION  a step begins each time the program gets here
+  --stop-on KIND      stop at the first operator that makes a nan, an inf, or either (nonfinite)
   --overwrite         replace the run in DIR
 
 Examples:
@@ -92,7 +106,7 @@ Examples:
 TRACE_WORDS = (
     "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op",
     "--step", "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at",
-    "--at", "--name", "--in", "--out", *VIEW_FLAGS,
+    "--stop-on", "--at", "--name", "--in", "--out", *VIEW_FLAGS,
 )  # fmt: skip
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from dbgext.host.base import Host
+from dbgext.host.base import Host, Watchpoint
 
 if TYPE_CHECKING:
     from dbgext.native.monitor import Monitor
+    from dbgext.probes.activity import Activity
     from dbgext.probes.fpe import FpeTrap
     from dbgext.probes.sequence import Sequence
     from dbgext.probes.trace import Tracer
@@ -22,6 +23,13 @@ class Session:
         self.trace: Tracer | None = None
         self.sequence: Sequence | None = None
         self.trap: FpeTrap | None = None
+        self.watches: list[Watchpoint] = []
+
+    @cached_property
+    def activity(self) -> Activity:
+        from dbgext.probes.activity import Activity
+
+        return Activity()
 
     @cached_property
     def monitor(self) -> Monitor:

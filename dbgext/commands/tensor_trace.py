@@ -36,8 +36,9 @@ def make_tracer(
         arguments.step_at,
         arguments.max_ops,
         Limits(arguments.stats_only, arguments.hash, arguments.keep_last, arguments.budget),
+        {None: (), "nonfinite": ("nan", "inf")}.get(arguments.stop_on, (arguments.stop_on,)),
     )
-    return Tracer(session.monitor, options, say)
+    return Tracer(session.monitor, session.activity, options, say)
 
 
 def execute(session: Session, words: list[str]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dbgext.commands.help import VIEW_FLAGS
 from dbgext.errors import DbgextError
 
-RUNTIMES = ("paddle", "torch", "onednn", "ggml")
+RUNTIMES = ("paddle", "torch", "onednn", "ggml", "infinitrain")
 
 
 def _count(text: str) -> int:
@@ -55,6 +55,7 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add("--keep-last", type=_positive, metavar="N", help="keep only the last N steps")
     add("--budget", type=_size, metavar="SIZE", help="keep only statistics once the files reach this size")
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
+    add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
     add("--at", metavar="LOCATION", help="trace this function instead of a known runtime")
     add("--name", metavar="EXPR", help="with --at: the operator's name")
     add("--in", dest="taken", action="append", default=[], metavar="TENSOR", help="with --at: an input")

@@ -24,6 +24,9 @@ class Thread(Protocol):
 
     def set_register(self, name: str, value: int) -> None: ...
 
+    def wide_register(self, name: str) -> bytes:
+        """A vector or x87 register."""
+
     def evaluate(self, expression: str) -> Value:
         """In the innermost frame."""
 
@@ -34,6 +37,10 @@ class Breakpoint(Protocol):
 
     def enable(self, enabled: bool) -> None: ...
 
+    def delete(self) -> None: ...
+
+
+class Watchpoint(Protocol):
     def delete(self) -> None: ...
 
 
@@ -166,6 +173,14 @@ class Host(ABC):
     @abstractmethod
     def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
         """Hidden from the user. A location stays pending until its library loads."""
+
+    @abstractmethod
+    def add_watchpoint(self, address: int, length: int, on_hit: OnHit) -> Watchpoint:
+        """A hardware one, which the user sees and can delete."""
+
+    @abstractmethod
+    def before_detach(self, action: Callable[[], None]) -> None:
+        """Also before quitting. Not every way of detaching gives warning."""
 
     @abstractmethod
     def catch_signal(self, number: int, on_signal: OnSignal | None) -> None: ...

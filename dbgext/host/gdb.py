@@ -22,13 +22,16 @@ from dbgext.host.base import (
     OnSignal,
     Place,
     Thread,
+    Watchpoint,
     error_text,
 )
-from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread
+from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
 from dbgext.host.gdb_values import GdbType, GdbValue, evaluate
 from dbgext.host.values import Type, Value
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
+_PAGE = 4096
+detach_actions: list[Callable[[], None]] = []
 
 
 def _execute(command: str) -> str:
@@ -162,8 +165,23 @@ class GdbHost(Host):
         try:
             mappings = _MAPPING.findall(gdb.execute("info proc mappings", to_string=True))
         except gdb.error:
-            return {}
-        return {int(start, 16): path for start, offset, path in mappings if int(offset, 16) == 0}
+            mappings = []
+        if mappings:
+            return {int(start, 16): path for start, offset, path in mappings if int(offset, 16) == 0}
+        # qemu gives no mappings, but each file's header lies at most some pages before its code.
+        inside = re.findall(
+            r"^(0x\w+)\s+0x\w+\s+(?:Yes|No)(?: \(\*\))?\s+(.*)", _execute("info sharedlibrary"), re.M
+        )
+        inside += [
+            (at, gdb.objfiles()[0].filename) for at in re.findall(r"AT_PHDR.*(0x\w+)", _execute("info auxv"))
+        ]
+        return {self._header_before(int(address, 16)): path for address, path in inside}
+
+    def _header_before(self, address: int) -> int:
+        address -= address % _PAGE
+        while self.read_memory(address, 4) != b"\x7fELF":
+            address -= _PAGE
+        return address
 
     def places(self, pc: int) -> list[Place]:
         def source(symtab: gdb.Symtab | None, line: int) -> str | None:
@@ -201,6 +219,17 @@ class GdbHost(Host):
 
     def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
         return GdbBreakpoint(self._breakpoints, where, on_hit)
+
+    def add_watchpoint(self, address: int, length: int, on_hit: OnHit) -> Watchpoint:
+        return GdbWatchpoint(self, address, length, on_hit)
+
+    def before_detach(self, action: Callable[[], None]) -> None:
+        if not detach_actions:
+            gdb.events.gdb_exiting.connect(lambda event: detach_actions[-1]() if self.is_live else None)
+            if "hook-detach" not in _execute("show user"):
+                call = f"python __import__('sys').modules['{__name__}'].detach_actions[-1]()"
+                _execute(f"define hook-detach\n{call}\nend")
+        detach_actions.append(action)
 
     def catch_signal(self, number: int, on_signal: OnSignal | None) -> None:
         name = signal.Signals(number).name

@@ -12,6 +12,7 @@ import gdb
 from dbgext.errors import DbgextError
 from dbgext.host.base import Host, OnHit, Thread
 from dbgext.host.gdb_values import evaluate
+from dbgext.host.ptrace import PLACES, TracedThread
 from dbgext.host.values import Value
 
 _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
@@ -63,7 +64,28 @@ class GdbThread:
     def set_register(self, name: str, value: int) -> None:
         self._frame = None
         # Not a command: during a stop event, gdb.execute would run the breakpoints' commands early.
-        self._selected(lambda: gdb.parse_and_eval(f"${name} = {value:#x}"))
+        try:
+            self._selected(lambda: gdb.parse_and_eval(f"${name} = {value:#x}"))
+        except DbgextError as error:
+            # Older GDBs cannot write the large XSAVE area of newer CPUs.
+            if name not in PLACES or "extended state" not in error.cause:
+                raise
+            TracedThread(self.id).set_register(name, value)
+
+    def wide_register(self, name: str) -> bytes:
+        def read() -> bytes:
+            value = gdb.newest_frame().read_register(name)
+            size = value.type.sizeof
+            raw = value.cast(gdb.lookup_type("unsigned char").array(size - 1))
+            return bytes(int(raw[number]) for number in range(size))
+
+        if re.fullmatch(r"k\d|zmm\d+|.mm(1[6-9]|[23]\d)", name):
+            with contextlib.suppress(DbgextError):  # a remote thread
+                return TracedThread(self.id).avx512_register(name)
+        try:
+            return bytes(self._selected(read))
+        except ValueError:
+            raise DbgextError(f"there is no register {name}") from None
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(expression)
@@ -106,6 +128,31 @@ class GdbBreakpoint:
     def delete(self) -> None:
         if not self.is_deleted:
             self._owner.delete(self)
+
+
+class GdbWatchpoint:
+    def __init__(self, host: Host, address: int, length: int, on_hit: OnHit) -> None:
+        def create() -> None:
+            self._hook = _Hook(
+                f"*(unsigned char (*)[{length}]) {address:#x}", gdb.BP_WATCHPOINT, gdb.WP_WRITE
+            )
+
+        def hit() -> bool:
+            try:
+                return on_hit(host.current_thread())
+            except Exception as error:
+                host.report_failure(error)
+                return True
+
+        quietly(create)
+        self._hook.hit = hit
+        if self._hook.type != gdb.BP_HARDWARE_WATCHPOINT:  # a software one single-steps the whole program
+            self.delete()
+            raise DbgextError("no hardware watchpoint is free", "delete one, or use `tensor-watch off`")
+
+    def delete(self) -> None:
+        if self._hook.is_valid():
+            self._hook.delete()
 
 
 class Breakpoints:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -24,9 +25,10 @@ from dbgext.host.base import (
     OnSignal,
     Place,
     Thread,
+    Watchpoint,
     error_text,
 )
-from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, create
+from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate
 from dbgext.host.values import Type, Value
 
@@ -53,6 +55,8 @@ class LldbHost(Host):
         self._signal: tuple[int, OnSignal] | None = None
         self._watched: Any = None
         self._ended_id = 0
+        self._watchpoints: dict[int, LldbWatchpoint] = {}
+        self._warns_of_detach = False
         self._stopping: set[int] = set()
         self._lock = threading.RLock()
         self._unattended = self._lazy_symbols = False
@@ -273,6 +277,25 @@ class LldbHost(Host):
             self._stopping.add(thread.GetThreadID())
         return stop
 
+    def add_watchpoint(self, address: int, length: int, on_hit: OnHit) -> Watchpoint:
+        watchpoint = LldbWatchpoint(self._prepare(), address, length, on_hit)
+        self._watchpoints[watchpoint.id] = watchpoint
+        return watchpoint
+
+    def before_detach(self, action: Callable[[], None]) -> None:
+        def detach(line: str) -> None:
+            action()
+            self.write(self._execute(f"process detach {line}").rstrip())
+
+        if not self._warns_of_detach:
+            self._warns_of_detach = True
+            self._debugger.SetDestroyCallback(lambda _: action() if self.is_live else None)
+            with contextlib.suppress(DbgextError):  # `process detach` itself cannot be wrapped
+                self._execute("command unalias detach")
+                self.add_command(
+                    Command("detach", "Detach from the process, with its traps disarmed.", detach, ())
+                )
+
     def catch_signal(self, number: int, on_signal: OnSignal | None) -> None:
         self._prepare()
         self._signal = (number, on_signal) if on_signal else None
@@ -306,6 +329,8 @@ class LldbHost(Host):
         if reason == lldb.eStopReasonExec and self._listener:
             self._listener.program_ended(Ending("exec"))
         self._program_changed()
+        if reason == lldb.eStopReasonWatchpoint and thread.GetStopReasonDataAtIndex(0) in self._watchpoints:
+            return self._watchpoints[thread.GetStopReasonDataAtIndex(0)].on_hit(LldbThread(thread))
         if reason == lldb.eStopReasonSignal and self._signal:
             number, on_signal = self._signal
             if thread.GetStopReasonDataAtIndex(0) == number:

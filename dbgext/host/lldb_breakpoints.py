@@ -39,6 +39,9 @@ class LldbThread:
         if not done:
             raise DbgextError(f"cannot write register {name} of thread {self.id}: {error.GetCString()}")
 
+    def wide_register(self, name: str) -> bytes:
+        return bytes(self._find(name).GetData().uint8s)
+
     def evaluate(self, expression: str) -> Value:
         return evaluate(self._thread.GetFrameAtIndex(0), self._thread.GetProcess().GetTarget(), expression)
 
@@ -55,6 +58,22 @@ def create(target: Any, where: int | str) -> Any:
             raise DbgextError(f"line {line} of which file?", "write FILE:LINE")
         return target.BreakpointCreateByLocation(file, int(line))
     return target.BreakpointCreateByName(where.strip("'"))
+
+
+class LldbWatchpoint:
+    def __init__(self, target: Any, address: int, length: int, on_hit: OnHit) -> None:
+        error = lldb.SBError()
+        self._target = target
+        self._handle = target.WatchAddress(address, length, False, True, error)
+        if error.Fail():
+            raise DbgextError(
+                f"no hardware watchpoint is free ({error.GetCString()})", "use `tensor-watch off`"
+            )
+        self.id: int = self._handle.GetID()
+        self.on_hit = on_hit
+
+    def delete(self) -> None:
+        self._target.DeleteWatchpoint(self.id)
 
 
 class LldbBreakpoint:

@@ -4,101 +4,70 @@ from __future__ import annotations
 
 import itertools
 import signal
-from collections.abc import Callable
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from dbgext.errors import DbgextError
-from dbgext.host.base import Breakpoint, Ending, Instruction, Place, SignalAction, Thread
+from dbgext.host.base import Ending, SignalAction, Thread
 from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Module, Process
-from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
 from dbgext.probes import fpu
+from dbgext.probes.activity import Activity, Running, Trap, TrapCount
+from dbgext.probes.arming import Arming
 from dbgext.probes.spans import Span, watch_span
 from dbgext.probes.stepover import StepOvers, can_repeat_x87
+from dbgext.probes.sticky import StickyFlags
+from dbgext.probes.trap_details import describe, is_ignored
 
 _LAST_INTEGER_CODE = 2  # si_code: 1 and 2 are integer faults, and 0 or less was sent by kill
-_CALLERS_SHOWN = 6
 _THE_PROGRAMS_OWN = SignalAction(stop=True, deliver=True)
-_TRY_AGAIN = SignalAction(stop=False, deliver=False)
+_GO_ON = SignalAction(stop=False, deliver=False)
+_HOT_IN_AN_OPERATOR, _HOT_ELSEWHERE = 4, 50
+_MAX_MUTED_FRAMES = 4
 
 
-class Site(NamedTuple):
-    place: Place
-    module: str | None
+class TrapOptions(NamedTuple):
+    kinds: int = 0
+    during: str | None = None
+    ignore: tuple[str, ...] = ()
+    log: bool = False
 
 
-class Trap(NamedTuple):
-    kinds: list[str]
-    thread: int
-    pc: int
-    instruction: Instruction
-    sites: list[Site]  # the innermost function first
-    is_late: bool  # the thread has run on past the instruction
-    can_resume: bool
+class Reporter(Protocol):
+    def trap(self, trap: Trap) -> None: ...
+
+    def table(self, counts: list[TrapCount]) -> None: ...
+
+    def say(self, text: str) -> None: ...
 
 
 class FpeTrap(Watcher):
-    def __init__(self, monitor: Monitor, report: Callable[[Trap], None]) -> None:
+    def __init__(self, monitor: Monitor, activity: Activity, reporter: Reporter) -> None:
         self._monitor = monitor
         self._host = monitor.host
-        self._report = report
+        self._activity = activity
+        self._reporter = reporter
         self._is_subscribed = False
         self._span: Span | None = None
-        self.kinds = 0
-        self.during: str | None = None
+        self._arming: Arming | None = None
+        self.sticky: StickyFlags | None = None
+        self.options = TrapOptions()
+        activity.on_entry, activity.on_exit = self._operator_entered, self._operator_left
         self._reset()
 
     def _reset(self) -> None:
-        self.is_armed = False
         self.count = 0
         self._depth = 0
-        self._own: dict[int, fpu.Unmasked] = {}  # what the program itself had asked for, by thread
+        self._hits: Counter[int] = Counter()
         self._stale_flags: dict[int, int] = {}
         self._stopped_at: dict[int, Trap] = {}
         self._steps = StepOvers(self._monitor)
-        self._returns: ReturnHooks | None = None
-        self._fork_hook: Breakpoint | None = None
-        self._was_armed = False
 
-    def turn_on(self, kinds: int, during: str | None) -> None:
-        if self._host.pid is not None and not self._host.is_live:
-            raise DbgextError("a core file cannot run", "start the program with `run`")
-        span = watch_span(self._monitor, during, self._entered, self._left) if during else None
-        self._end_span()
-        self.kinds, self.during, self._span = kinds, during, span
-        if self._is_subscribed:
-            self._set_armed(during is None)
-            return
-        try:
-            self._monitor.subscribe(self)
-        except DbgextError:
-            self.kinds = 0
-            self._end_span()
-            raise
-        self._is_subscribed = True
-        self._host.catch_signal(signal.SIGFPE, self._signalled)
-
-    def stop(self) -> None:
-        self._end_span()
-        self._set_armed(False)
-        self.kinds = 0
-        # A trap that is already on its way must not reach the program, so the catch outlives `off`.
-        if not self._was_armed:
-            self._unsubscribe()
-
-    def _end_span(self) -> None:
-        if self._span is not None:
-            self._span.close()
-        self._span, self._depth = None, 0
-
-    def _unsubscribe(self) -> None:
-        if self._is_subscribed:
-            self._is_subscribed = False
-            self._monitor.remove(*filter(None, [self._fork_hook]))
-            self._host.catch_signal(signal.SIGFPE, None)
-            self._monitor.unsubscribe(self)
-            self._reset()
+    @property
+    def is_armed(self) -> bool:
+        return self._arming is not None and bool(self._arming.kinds)
 
     @property
     def is_pending(self) -> bool:
@@ -108,126 +77,200 @@ class FpeTrap(Watcher):
     def current_trap(self) -> Trap | None:
         return self._stopped_at.get(self._host.current_thread().id) if self._host.is_live else None
 
+    def start(self, options: TrapOptions) -> None:
+        if self._host.pid is not None and not self._host.is_live:
+            raise DbgextError("a core file cannot run", "start the program with `run`")
+        span = (
+            watch_span(self._monitor, options.during, self._entered, self._left) if options.during else None
+        )
+        self._end_span()
+        self.options, self._span, self._activity.is_trapping = options, span, True
+        if self._is_subscribed:
+            self._set_armed(options.during is None)
+            return
+        try:
+            self._monitor.subscribe(self)
+        except DbgextError:
+            self.stop()
+            raise
+        self._is_subscribed = True
+        self._host.catch_signal(signal.SIGFPE, self._signalled)
+        self._host.before_detach(self._detaching)
+
+    def stop(self) -> None:
+        self._end_span()
+        self._set_armed(False)
+        self._show_table()
+        self.options, self._activity.is_trapping = TrapOptions(), False
+        # A trap that is already on its way must not reach the program, so the catch outlives `off`.
+        if not (self._arming and self._arming.was_ever_armed):
+            self._unsubscribe()
+
+    def _end_span(self) -> None:
+        if self._span is not None:
+            self._span.close()
+        self._span, self._depth = None, 0
+
+    def _unsubscribe(self) -> None:
+        if self._arming is not None:
+            self._arming.close()
+        self._arming = self.sticky = None
+        if self._is_subscribed:
+            self._is_subscribed = False
+            self._host.catch_signal(signal.SIGFPE, None)
+            self._monitor.unsubscribe(self)
+
+    def _show_table(self) -> None:
+        counts, self._activity.counts = list(self._activity.counts.values()), {}
+        if self.options.log:
+            self._reporter.table(counts)
+
     def program_started(self, process: Process) -> None:
-        if self._host.architecture != "x86_64":
-            raise DbgextError(f"fpe-trap supports x86-64, and this is {self._host.architecture}")
         self._reset()
-        self._returns = ReturnHooks(self._monitor, process)
-        self._set_armed(self.during is None)
+        if self._host.architecture != "x86_64":
+            self.sticky = StickyFlags(self._host, self._reporter.say)
+            return
+        self._arming = Arming(self._monitor, process, self._is_stepping)
+        self._set_armed(self.options.during is None)
 
     def module_loaded(self, process: Process, module: Module) -> None:
-        if module.name.startswith(("libc.so", "libc-", "ld-musl")):
-            address = module.find("_Fork") or module.find("fork")
-            self._fork_hook = self._monitor.break_at(address, self._forking) if address else None
+        if self._arming is not None:
+            self._arming.module_loaded(module)
+
+    def _detaching(self) -> None:
+        self._stopped_at = {}
+        self._set_armed(False)
 
     def program_ended(self, ending: Ending) -> None:
-        if self._span is not None and not self._span.was_entered and ending.kind != "exec":
-            self._host.write(f"fpe-trap: {self.during} was never reached, so no trap was armed")
-        self.is_armed, self._stopped_at = False, {}
-        if not self.kinds:
+        arming, self._arming, self._stopped_at = self._arming, None, {}
+        if ending.kind == "exec":
+            return
+        if arming is not None and ending.kind == "lost":
+            arming.disarm_detached()
+        if self._span is not None and not self._span.was_entered:
+            self._reporter.say(f"{self.options.during} was never reached, so no trap was armed")
+        self._show_table()
+        if not self.options.kinds:
             self._unsubscribe()
 
     def _entered(self) -> None:
         self._depth += 1
         if self._depth == 1:
             self._set_armed(True)
+            if self.sticky and not self._activity.is_traced:
+                self.sticky.begin()
 
     def _left(self) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._set_armed(False)
-
-    def _own_traps(self, thread: Thread) -> fpu.Unmasked:
-        """A thread born while armed inherited our traps, on top of what its creator had."""
-        return self._own.get(thread.id) or next(iter(self._own.values()))
+            if self.sticky and not self._activity.is_traced:
+                self.sticky.end(self.options.kinds, str(self.options.during))
 
     def _set_armed(self, armed: bool) -> None:
-        if self._monitor.process is not None and (armed or self.is_armed):
-            self._host.with_all_threads(lambda threads: self._arm_threads(threads, armed))
+        if self._arming is not None:
+            self._arming.set(self.options.kinds if armed else 0)
 
-    def _arm_threads(self, threads: list[Thread], armed: bool) -> None:
-        if not self.is_armed:
-            self._own = {thread.id: fpu.unmasked(thread) for thread in threads}
-        self.is_armed = armed and bool(self.kinds)
-        self._was_armed |= self.is_armed
-        for thread in threads:
-            self._resume_late_trap(thread)
-            if thread.id not in self._steps:
-                self._arm(thread)
+    def _operator_entered(self, thread: Thread) -> None:
+        if self._arming is not None:
+            self._arming.unmute(thread)
+            self._arming.check(thread)
+        elif self.sticky:
+            self.sticky.begin()
 
-    def _arm(self, thread: Thread) -> None:
-        fpu.unmask(thread, self._own_traps(thread).plus(self.kinds if self.is_armed else 0))
+    def _operator_left(self, thread: Thread, running: Running) -> None:
+        if self._arming is not None:
+            self._arming.unmute(thread)
+        elif self.sticky:
+            source = running.call.origin.source
+            self.sticky.end(
+                self.options.kinds, f"operator {running.call.op}" + (f", {source}" if source else "")
+            )
 
-    def _forking(self, thread: Thread) -> bool:
-        """The child would inherit the traps but not the debugger, and die of them."""
-
-        def rearm(thread: Thread, returned: bool) -> bool:
-            self._arm(thread)
-            return False
-
-        if self.is_armed and self._returns and self._monitor.process:
-            self._returns.add(thread, innermost_frame(self._monitor.process, thread).caller(), rearm)
-            fpu.unmask(thread, self._own_traps(thread))
-        return False
+    def _is_stepping(self, thread: Thread) -> bool:
+        return self._step_over(thread) or thread.id in self._steps
 
     def _signalled(self, thread: Thread, code: int) -> SignalAction:
-        process = self._monitor.process
-        if code <= _LAST_INTEGER_CODE or not self._own or process is None:
+        process, arming = self._monitor.process, self._arming
+        if code <= _LAST_INTEGER_CODE or process is None or arming is None or not arming.was_ever_armed:
             return _THE_PROGRAMS_OWN
-        if self._resume_late_trap(thread):
-            return _TRY_AGAIN
+        if self._step_over(thread):
+            return _GO_ON
         pc = thread.register("pc")
         instruction = self._host.instruction(pc)
         is_x87 = instruction.text.startswith(("f", "wait"))
-        traps, own = fpu.unmasked(thread), self._own_traps(thread)
+        traps, own = fpu.unmasked(thread), arming.own(thread)
         raised = fpu.x87_flags(thread) & traps.x87 if is_x87 else fpu.sse_flags(thread) & traps.sse
         if not raised:  # it was raised before the thread was disarmed
-            return _TRY_AGAIN
+            return _GO_ON
         if not is_x87 and raised & (raised - 1) and thread.id not in self._stale_flags:
             # Flags are sticky. Trapping once more without them shows which this instruction raises.
             self._stale_flags[thread.id] = fpu.sse_flags(thread)
             fpu.set_sse_flags(thread, 0)
-            return _TRY_AGAIN
+            return _GO_ON
         fpu.set_sse_flags(thread, fpu.sse_flags(thread) | self._stale_flags.pop(thread.id, 0))
-        if not self.is_armed or raised & (own.x87 if is_x87 else own.sse):
+        if not arming.kinds or raised & (own.x87 if is_x87 else own.sse):
             return _THE_PROGRAMS_OWN
         if is_x87:
             pc = fpu.x87_instruction(thread)
             instruction = self._host.instruction(pc)
         can_resume = not is_x87 or can_repeat_x87(instruction, raised)
-        sites = _sites(process, thread, pc)
-        trap = Trap(fpu.kind_names(raised), thread.id, pc, instruction, sites, is_x87, can_resume)
+        trap = Trap(fpu.kind_names(raised), thread.id, pc, instruction, is_x87, can_resume)
+        return self._trapped(process, arming, thread, trap)
+
+    def _trapped(self, process: Process, arming: Arming, thread: Thread, trap: Trap) -> SignalAction:
+        running = self._activity.operator_of(thread.id)
+        describe(process, thread, trap, running)
+        ignored = is_ignored(trap, list(self.options.ignore))
+        stop = not (ignored or self.options.log) or not trap.can_resume
         self.count += 1
+        self._hits[trap.pc] += 1
+        tally = TrapCount(
+            trap, "unjudged", 1, not stop and self._mute_if_hot(process, arming, thread, trap, running)
+        )
+        if running is not None and not ignored:
+            running.traps.append(tally)
+        else:
+            verdict = (
+                "loading" if self._activity.loading else "outside" if self._activity.is_traced else "unjudged"
+            )
+            total = self._activity.file(replace(tally, verdict="ignored" if ignored else verdict))
+            if not ignored:
+                self._activity.on_stray_trap(replace(total, first=trap))
         self._stopped_at[thread.id] = trap
-        self._report(trap)
-        if not is_x87:  # going back to an x87 instruction waits, so that the user sees a true stack
-            self._step_over(thread, trap)
-        return SignalAction(stop=True, deliver=not can_resume)
+        if stop:
+            self._reporter.trap(trap)
+        if not (
+            trap.is_late and stop
+        ):  # going back to an x87 instruction waits, so the user sees a true stack
+            self._step_over(thread)
+        return SignalAction(stop, deliver=not trap.can_resume)
 
-    def _step_over(self, thread: Thread, trap: Trap) -> None:
-        fpu.unmask(thread, self._own_traps(thread))
-        self._steps.begin(thread, trap.pc, trap.instruction, self._stepped)
-
-    def _resume_late_trap(self, thread: Thread) -> bool:
-        trap = self._stopped_at.get(thread.id)
-        if trap is None or not trap.can_resume or thread.id in self._steps:
+    def _mute_if_hot(
+        self, process: Process, arming: Arming, thread: Thread, trap: Trap, running: Running | None
+    ) -> bool:
+        """Traps cannot be masked by address, so a hot site mutes its thread for a while."""
+        excess = self._hits[trap.pc] - (_HOT_IN_AN_OPERATOR if running else _HOT_ELSEWHERE)
+        if excess < 0:
             return False
-        self._step_over(thread, trap)
+        # Outside an operator, each further trap mutes one more frame, until the loop is inside it.
+        frames = itertools.islice(
+            innermost_frame(process, thread).outward(), 1, 2 + min(excess, _MAX_MUTED_FRAMES)
+        )
+        until = None if running else next(reversed(list(frames)), None)
+        if running or until:
+            arming.mute(thread, until)
+        return bool(running or until)
+
+    def _step_over(self, thread: Thread) -> bool:
+        trap = self._stopped_at.get(thread.id)
+        if trap is None or self._arming is None or not trap.can_resume or thread.id in self._steps:
+            return False
+        fpu.unmask(thread, self._arming.own(thread))
+        self._steps.begin(thread, trap.pc, trap.instruction, self._stepped)
         return True
 
     def _stepped(self, thread: Thread) -> None:
         self._stopped_at.pop(thread.id, None)
-        self._arm(thread)
-
-
-def _sites(process: Process, thread: Thread, pc: int) -> list[Site]:
-    frames = [
-        frame.place for frame in itertools.islice(innermost_frame(process, thread).outward(), _CALLERS_SHOWN)
-    ]
-    if process.function_at(pc) == process.function_at(frames[0]):
-        del frames[0]
-    sites = []
-    for address in (pc, *frames):
-        module = process.module_at(address)
-        sites += [Site(place, module.name if module else None) for place in process.places(address)]
-    return sites
+        if self._arming is not None:
+            self._arming.apply(thread)

@@ -5,10 +5,9 @@ Calling feenableexcept from a debugger does nothing, because registers are resto
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dbgext.errors import DbgextError
-from dbgext.host.base import Thread
 
 # The same bits serve as flags in MXCSR and the x87 status word, and as masks in the x87 control word.
 KINDS = {"invalid": 1, "denormal": 2, "divzero": 4, "overflow": 8, "underflow": 16, "inexact": 32}
@@ -16,6 +15,15 @@ DEFAULT_KINDS = KINDS["invalid"] | KINDS["divzero"]
 ALL = 0x3F
 _SSE_MASK_SHIFT = 7
 _X87_PENDING = 0x8080  # error summary and busy
+
+
+class Registers(Protocol):
+    @property
+    def id(self) -> int: ...
+
+    def register(self, name: str) -> int: ...
+
+    def set_register(self, name: str, value: int) -> None: ...
 
 
 class Unmasked(NamedTuple):
@@ -41,16 +49,16 @@ def kind_names(kinds: int) -> list[str]:
     return [name for name, bit in KINDS.items() if kinds & bit]
 
 
-def unmasked(thread: Thread) -> Unmasked:
+def unmasked(thread: Registers) -> Unmasked:
     return Unmasked(~thread.register("mxcsr") >> _SSE_MASK_SHIFT & ALL, ~thread.register("fctrl") & ALL)
 
 
-def _update(thread: Thread, register: str, old: int, new: int) -> None:
+def _update(thread: Registers, register: str, old: int, new: int) -> None:
     if new != old:
         thread.set_register(register, new)
 
 
-def unmask(thread: Thread, wanted: Unmasked) -> None:
+def unmask(thread: Registers, wanted: Unmasked) -> None:
     """Set exactly these traps. Rounding, flush-to-zero and what fetestexcept sees do not change."""
     mxcsr, control, status = (thread.register(name) for name in ("mxcsr", "fctrl", "fstat"))
     # An old x87 flag would trap as soon as it is unmasked. In MXCSR it is harmless, and libc reads both.
@@ -62,23 +70,23 @@ def unmask(thread: Thread, wanted: Unmasked) -> None:
     _update(thread, "mxcsr", mxcsr, mxcsr & ~(ALL << _SSE_MASK_SHIFT) | masks | moved)
 
 
-def sse_flags(thread: Thread) -> int:
+def sse_flags(thread: Registers) -> int:
     return thread.register("mxcsr") & ALL
 
 
-def set_sse_flags(thread: Thread, flags: int) -> None:
+def set_sse_flags(thread: Registers, flags: int) -> None:
     mxcsr = thread.register("mxcsr")
     _update(thread, "mxcsr", mxcsr, mxcsr & ~ALL | flags)
 
 
-def x87_flags(thread: Thread) -> int:
+def x87_flags(thread: Registers) -> int:
     return thread.register("fstat") & ALL
 
 
-def x87_instruction(thread: Thread) -> int:
+def x87_instruction(thread: Registers) -> int:
     """x87 traps arrive at a later instruction, even in another function. This is the guilty one."""
     return thread.register("fiseg") << 32 | thread.register("fioff")
 
 
-def x87_operand(thread: Thread) -> int:
+def x87_operand(thread: Registers) -> int:
     return thread.register("foseg") << 32 | thread.register("fooff")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dbgext.errors import DbgextError
@@ -14,14 +15,16 @@ from dbgext.files import DiskFull
 from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Module, Process
+from dbgext.probes.activity import Activity, Running, TrapCount
 from dbgext.probes.environment import describe, rank_of, variables_of
+from dbgext.probes.scan import Input, Scanner, hold_inputs
 from dbgext.runs.record import Record
 from dbgext.runs.recording import Limits, Recording, check_unused, unused_folder
 from dbgext.runtimes.custom import CustomHook, CustomOperator
 from dbgext.runtimes.operators import Call, Observer, Operand, matches
 from dbgext.runtimes.tracker import Tracker
 from dbgext.tensor.layouts import describe_layout
-from dbgext.tensor.source import ViewTensor
+from dbgext.tensor.source import Tensor, ViewTensor
 
 _MAX_REASONS = 50
 
@@ -40,12 +43,18 @@ class TraceOptions:
     step_at: str | None = None
     max_ops: int | None = None
     limits: Limits = field(default_factory=Limits)
+    stop_on: tuple[str, ...] = ()
 
 
 class Tracer(Observer, Watcher):
-    def __init__(self, monitor: Monitor, options: TraceOptions, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, monitor: Monitor, activity: Activity, options: TraceOptions, say: Callable[[str], None]
+    ) -> None:
         self._monitor = monitor
+        self._activity = activity
         self._options = options
+        self.scanner = Scanner(options.stop_on, self.remark)
+        self._held: dict[int, tuple[Running, list[Input]]] = {}
         self._say = say
         self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         # Recursion is the whole point of some hand-picked functions, so --at has no limit of its own.
@@ -69,7 +78,8 @@ class Tracer(Observer, Watcher):
             raise ModuleNotFoundError(name="numpy")
         if options.folder and not options.overwrite:
             check_unused(Path(options.folder))
-        self.is_on = True
+        self.is_on = self._activity.is_traced = True
+        self._activity.on_stray_trap = self._stray_trap
         try:
             if options.step_at:
                 begin = functools.partial(self.tracker.begin_step, by_user=True)
@@ -93,7 +103,8 @@ class Tracer(Observer, Watcher):
         self._finish()
 
     def _unhook(self) -> None:
-        self.is_on = False
+        self.is_on = self._activity.is_traced = False
+        self._activity.on_stray_trap, self._activity.running = lambda tally: None, []
         while self._own_breakpoints:
             self._own_breakpoints.pop().delete()
         self._monitor.remove(*filter(None, [self._fork_hook]))
@@ -105,6 +116,8 @@ class Tracer(Observer, Watcher):
             return
         options, rank = self._options, rank_of(variables_of(process))
         self._runs += 1
+        self.scanner, self._held = Scanner(options.stop_on, self.remark), {}
+        self._activity.running, self._activity.loading = [], 0
         self._missed: Counter[str] = Counter()
         self._recorded_calls = self._thrown = self._forks = 0
         folder = Path(options.folder or "dbgext-run")
@@ -156,6 +169,7 @@ class Tracer(Observer, Watcher):
             )
         recording.info.update(operators=self._recorded_calls, operators_that_threw=self._thrown)
         recording.info.update(runtimes=sorted(self.tracker.found), filters=self._filters())
+        self._store_finding(recording)
         recording.finish(gaps)
         if not quietly:
             self._say(self.status(recording))
@@ -197,32 +211,118 @@ class Tracer(Observer, Watcher):
 
     def step_began(self, thread: Thread) -> bool:
         end = self._options.end_step
-        return end is not None and self.tracker.step >= end and self._done()
+        is_over = (end is not None and self.tracker.step >= end) or self._ends_at_finding
+        return is_over and self._done()
+
+    @property
+    def _ends_at_finding(self) -> bool:
+        return self.stops_when_done and bool(self._options.stop_on) and self.scanner.finding is not None
+
+    @property
+    def _is_scanning(self) -> bool:
+        return bool(self._options.stop_on) or self._activity.is_trapping
+
+    def loading(self, has_begun: bool) -> None:
+        self._activity.loading += 1 if has_begun else -1
+
+    def _store_finding(self, recording: Recording) -> None:
+        if self.scanner.finding is not None:
+            recording.info["finding"] = self.scanner.finding.to_json()
+
+    def _announce(self) -> bool:
+        """Unattended, the program runs a few operators further, which shows whether the value is erased."""
+        if self.recording and self.scanner.finding:
+            self._store_finding(self.recording)
+            self.recording.save_info(finished=False)
+            self._say("\n".join(self.scanner.finding.lines()))
+        return bool(self._options.stop_on) and not self.stops_when_done
+
+    def _stray_trap(self, tally: TrapCount) -> None:
+        has_operators = bool(self._options.custom or self.tracker.found or tally.first.user_line)
+        if self.scanner.stray_trap(tally, has_operators):
+            self._announce()
 
     def operator_entered(self, thread: Thread, call: Call) -> bool:
-        if self.recording is None or not self._in_steps(call.step):
+        process, stop = self._monitor.process, False
+        if self.recording is None or process is None or not self._in_steps(call.step):
             return False
         for found in call.model_inputs():
-            self._record(call, "input", found, op="input")
-        if self._options.inputs or self._options.custom:
-            try:
-                inputs = call.inputs() if self._is_wanted(call.op, call.origin.scope) else []
-            except DbgextError as error:
-                inputs = [Operand(0, None, error=error.cause)]
-            for found in inputs:
-                self._record(call, "input", found)
-        return not self.is_on and self.stops_when_done
+            record = self._record(call, "input", found, op="input")
+            if (
+                record
+                and found.view
+                and self.scanner.model_input(record, ViewTensor(found.view, process.memory))
+            ):
+                self._keep_values(record, ViewTensor(found.view, process.memory))
+                stop = self._announce()
+        if not self._is_wanted(call.op, call.origin.scope):
+            return stop
+        records_inputs = self._options.inputs or self._options.custom
+        try:
+            inputs = call.inputs() if records_inputs or self._is_scanning else []
+        except DbgextError as error:
+            inputs = [Operand(0, None, error=error.cause)]
+        for found in inputs if records_inputs else []:
+            self._record(call, "input", found)
+        if self._is_scanning and self.is_on:
+            self._held[call.number] = Running(call, inputs), hold_inputs(inputs, process.memory)
+            self._activity.running.append(self._held[call.number][0])
+            self._activity.on_entry(thread)
+        return stop or (not self.is_on and self.stops_when_done)
 
     def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
-        if self.recording and self._in_steps(call.step) and self._is_wanted(call.op, call.origin.scope):
+        process, stop = self._monitor.process, False
+        if (
+            self.recording
+            and process
+            and self._in_steps(call.step)
+            and self._is_wanted(call.op, call.origin.scope)
+        ):
             self._recorded_calls += 1
             self._thrown += not returned
-            for found in call.outputs(thread) if returned else []:
-                self._record(call, "output", found)
+            outputs = (
+                [(self._record(call, "output", each), each.view) for each in call.outputs(thread)]
+                if returned
+                else []
+            )
+            if call.number in self._held and self.is_on:
+                read = [
+                    (r, ViewTensor(view, process.memory))
+                    for r, view in outputs
+                    if r and view and r.nan is not None
+                ]
+                stop = self._scan(thread, *self._held.pop(call.number), read)
             self._refresh_environment()
         if not self.is_on:
             return self.stops_when_done
-        return (self.progressed() or self._recorded_calls == self._options.max_ops) and self._done()
+        is_over = self._recorded_calls == self._options.max_ops or (
+            self._ends_at_finding and self.scanner.is_settled
+        )
+        return self._done() or stop if self.progressed() or is_over else stop
+
+    def _scan(
+        self, thread: Thread, running: Running, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
+    ) -> bool:
+        self._activity.running[:] = [each for each in self._activity.running if each is not running]
+        is_finding = self.scanner.operator_left(running, inputs, outputs) is not None
+        for tally in running.traps:
+            self._activity.file(tally)
+        self._activity.on_exit(thread, running)
+        if not is_finding:
+            return False
+        for record, tensor in outputs:
+            self._keep_values(record, tensor)
+        if self._options.limits != Limits() or not (self._options.inputs or self._options.custom):
+            for each in inputs:
+                if (values := each.still_there()) is not None and not each.operand.uninitialized:
+                    self._keep_values(self._describe(running.call, "input", each.operand), values)
+        return self._announce()
+
+    def _keep_values(self, record: Record, tensor: Tensor) -> None:
+        """The tensors of a finding are saved whatever the limits, as further records."""
+        if self.recording and record.file is None:
+            with contextlib.suppress(DiskFull):
+                self.recording.add_dump(replace(record), tensor)
 
     def _refresh_environment(self) -> None:
         """Libraries, threads and settings appear as the program warms up, and are gone at its exit."""
@@ -231,10 +331,9 @@ class Tracer(Observer, Watcher):
             self.recording.info.update(describe(process))
             self.recording.save_info(finished=False)
 
-    def _record(self, call: Call, role: str, found: Operand, op: str | None = None) -> None:
-        recording, process, origin = self.recording, self._monitor.process, call.origin
-        if recording is None or process is None:
-            return
+    @staticmethod
+    def _describe(call: Call, role: str, found: Operand, op: str | None = None) -> Record:
+        origin = call.origin
         name = call.name or (f"{origin.scope}/{call.op}" if origin.scope else call.op)
         name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
         record = Record(0, found.name or op or name, op or call.op, role, found.slot, call.step)
@@ -247,11 +346,19 @@ class Tracer(Observer, Watcher):
         if op is None:
             record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
         record.extra = {"caller": origin.caller} if origin.caller else {}
+        return record
+
+    def _record(self, call: Call, role: str, found: Operand, op: str | None = None) -> Record | None:
+        recording, process = self.recording, self._monitor.process
+        if recording is None or process is None:
+            return None
+        record = self._describe(call, role, found, op)
         try:
             self._write(recording, process, record, found)
         except DiskFull:
             recording.add_gap("the disk filled up, so the recording ended early")
             self.stop()
+        return record
 
     @staticmethod
     def _write(recording: Recording, process: Process, record: Record, found: Operand) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dbgext.errors import printable
 from dbgext.report.tensor import number_text
+from dbgext.runs.nonfinite import Finding, finding_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.view import shape_text
@@ -41,6 +42,19 @@ def _listing(run: Run) -> Iterator[str]:
         index = f" at {shape_text(record.first_nan)}" if record.first_nan is not None else ""
         source = f", {record.source}" if record.source else ""
         yield printable(f"first NaN: {record.seq} {record.name}{index}, step {record.step}{source}")
+    if finding := finding_of(run):
+        yield from map(printable, finding.lines())
+
+
+def _earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
+    """A rank that made a NaN comes before those that it sent it to."""
+    parts: list[tuple[int | None, Run]] = [*run.ranks.items()] or [(None, run)]
+    found = [(rank, finding) for rank, part in parts if (finding := finding_of(part))]
+    return min(
+        found,
+        key=lambda pair: (pair[1].step or 0, pair[1].origin == "weights", pair[1].seq or 0),
+        default=None,
+    )
 
 
 def run_lines(run: Run) -> Iterator[str]:
@@ -49,6 +63,8 @@ def run_lines(run: Run) -> Iterator[str]:
         yield from _listing(part)
     if not run.ranks:
         yield from _listing(run)
+    if run.ranks and (earliest := _earliest_finding(run)):
+        yield printable(f"across ranks, first on rank {earliest[0]}: {earliest[1].lines()[0]}")
     notes = run.info.get("notes")
     yield from (printable(f"note: {note}") for note in (notes if isinstance(notes, list) else []))
     count = len(run) + sum(map(len, run.ranks.values()))
@@ -60,6 +76,7 @@ def run_json(run: Run) -> dict[str, Any]:
     """Under a launcher each record also has its `rank`."""
     tensors = [record.to_json() for record in run.records]
     tensors += [{**record.to_json(), "rank": rank} for rank, part in run.ranks.items() for record in part]
+    earliest = _earliest_finding(run)
     with_nan = [record for record in tensors if record["nan"]]
     first = (
         min(with_nan, key=lambda record: (record["step"], record["seq"])) if with_nan and run.ranks else None
@@ -67,6 +84,7 @@ def run_json(run: Run) -> dict[str, Any]:
     return {
         "tensors": tensors,
         "first_nan": first or next(iter(with_nan), None),
+        "finding": {**earliest[1].to_json(), "rank": earliest[0]} if earliest else None,
         "complete": run.complete,
         "gaps": run.gaps,
     }

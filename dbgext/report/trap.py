@@ -1,33 +1,59 @@
-"""A floating-point trap as text."""
+"""Floating-point traps as text."""
 
 from __future__ import annotations
 
+import linecache
+from collections.abc import Callable
+
 from dbgext.errors import printable
-from dbgext.native.demangle import short_name
-from dbgext.probes.fpe import Site, Trap
+from dbgext.probes.activity import Trap, TrapCount
 
-_MEANINGS = {
-    "invalid": "invalid operation",
-    "divzero": "division by zero",
-    "denormal": "denormal operand",
-    "inexact": "inexact result",
+_MAX_CALLERS = 6
+_SECTIONS = {
+    "guilty": "in operators whose output has NaN or Inf",
+    "loading": "while the model loaded",
+    "unjudged": "not judged, since no output was checked",
+    "outside": "outside any operator",
+    "harmless": "harmless: the operator's output was sound",
+    "ignored": "ignored",
 }
-_MAX_SITES = 8
 
 
-def _site_text(site: Site) -> str:
-    function = short_name(site.place.function or "") or "unnamed code"
-    where = f"at {site.place.source}" if site.place.source else f"in {site.module or 'generated code'}"
-    return printable(f"{function} {where}")
+def _highlighted(code: str, language: str, in_colour: bool) -> str:
+    if not in_colour:
+        return code
+    try:
+        import pygments.formatters
+        import pygments.lexers
+    except ImportError:  # traps need only the standard library
+        return code
+    lexer = pygments.lexers.get_lexer_by_name(language)
+    return str(pygments.highlight(code, lexer, pygments.formatters.TerminalFormatter())).rstrip("\n")
 
 
-def trap_text(trap: Trap) -> str:
-    exception = " and ".join(_MEANINGS.get(kind, kind) for kind in trap.kinds)
+def _source_lines(source: str | None, in_colour: bool) -> list[str]:
+    file, _, line = (source or "").rpartition(":")
+    code = printable(linecache.getline(file, int(line)).strip()[:160]) if line.isdecimal() else ""
+    return (
+        [f"  {line} | {_highlighted(code, 'python' if file.endswith('.py') else 'cpp', in_colour)}"]
+        if code
+        else []
+    )
+
+
+def trap_text(trap: Trap, in_colour: bool = False) -> str:
+    culprit = trap.sites[trap.culprit]
+    inside = f" (in {printable(str(trap.sites[0]))})" if trap.culprit else ""
     lines = [
-        f"fpe-trap: {exception} in {_site_text(trap.sites[0])} (thread {trap.thread})",
-        f"  {trap.pc:#x}: {trap.instruction.text}",
-        *(f"  from {_site_text(site)}" for site in trap.sites[1:_MAX_SITES]),
+        f"{trap.exception} in {printable(str(culprit))} (thread {trap.thread})",
+        *_source_lines(culprit.place.source, in_colour),
+        f"  {trap.pc:#x}: {_highlighted(trap.instruction.text, 'gas', in_colour)}{inside}",
+        *(f"  {line}" for line in trap.lane_lines() or ["its operands could not be decoded"]),
+        *(printable(f"  from {site}") for site in trap.sites[trap.culprit + 1 :][:_MAX_CALLERS]),
     ]
+    if trap.operator or trap.user_line:
+        parts = [trap.operator and f"in operator {trap.operator}", trap.user_line and f"at {trap.user_line}"]
+        lines += [printable(f"  {' '.join(filter(None, parts))}"), *_source_lines(trap.user_line, in_colour)]
     if trap.is_late:
         lines.append("  An x87 trap arrives late: the instruction above raised it, not the one that stopped.")
     if trap.can_resume:
@@ -35,3 +61,32 @@ def trap_text(trap: Trap) -> str:
     else:
         lines.append("  This instruction cannot be repeated exactly, so `continue` delivers SIGFPE.")
     return "\n".join(lines)
+
+
+def table_text(counts: list[TrapCount]) -> str:
+    lines = [f"{sum(each.count for each in counts)} traps at {len({each.first.pc for each in counts})} sites"]
+    for verdict, heading in _SECTIONS.items():
+        chosen = sorted((each for each in counts if each.verdict == verdict), key=lambda each: -each.count)
+        lines += [f"  {heading}:"] if chosen else []
+        for each in chosen:
+            trap, count = each.first, f"{each.count}{'+' if each.was_muted else ''}"
+            context = "".join(f", {part}" for part in (trap.operator, trap.user_line) if part)
+            lines.append(printable(f"  {count:>7}  {trap.pc:#x}  {trap}{context}"))
+    if any(each.was_muted for each in counts):
+        lines.append("  + a hot site: its thread was muted for a while, so there were more")
+    return "\n".join(lines)
+
+
+class TrapReporter:
+    def __init__(self, write: Callable[[str], None], in_colour: bool = False) -> None:
+        self._write = write
+        self._in_colour = in_colour
+
+    def say(self, text: str) -> None:
+        self._write(f"fpe-trap: {text}")
+
+    def trap(self, trap: Trap) -> None:
+        self.say(trap_text(trap, self._in_colour))
+
+    def table(self, counts: list[TrapCount]) -> None:
+        self.say(table_text(counts))

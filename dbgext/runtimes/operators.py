@@ -49,6 +49,7 @@ class Call:
     model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
     name: str | None = None
     implementation: str | None = None
+    is_view: bool = False  # it computes nothing
     depth: int = 0
     step: int = 0
     number: int = 0
@@ -74,6 +75,9 @@ class Observer:
 
     def run_left(self) -> None:
         pass
+
+    def loading(self, has_begun: bool) -> None:
+        """The runtime begins or ends loading a model."""
 
     def operator_entered(self, thread: Thread, call: Call) -> bool:
         return False

@@ -61,10 +61,20 @@ class Hooks(RuntimeHooks):
         if module.name.startswith("core_"):
             raise self.unsupported("Paddle", paddle.version(module), "phi kernels")
         self.hook(module, _SELECT_KERNEL, self._selecting)
+        self.hook(module, "_ZN6paddle17AnalysisPredictor4InitE.*", self._loading_a_model)
         if self.hook(module, _RUNS, self._running):
             self.hook(module, rf"{_FRAMEWORK}14PirInterpreter18RunInstructionBaseE.*", self._instruction)
             self.hook(module, rf"{_FRAMEWORK}12OperatorBase3RunE.*", self._legacy_operator)
             self.hook(module, rf"{_FRAMEWORK}18ProgramInterpreter11RunOperatorE.*", self._unreadable_operator)
+
+    def _loading_a_model(self, thread: Thread) -> bool:
+        def loaded(thread: Thread, returned: bool) -> bool:
+            self.observer.loading(False)
+            return False
+
+        self.tracker.on_leave(thread, self.tracker.caller(thread), loaded)
+        self.observer.loading(True)
+        return False
 
     def _running(self, thread: Thread) -> bool:
         frames = list(innermost_frame(self.process, thread).outward())

@@ -144,6 +144,7 @@ class Hooks(RuntimeHooks):
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
         origin, position = self._position(thread, dispatch.op, caller)
         call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
+        call.is_view = dispatch.is_view
         call.inputs = lambda: [self._marked(each) for each in self._operands(dispatch.inputs())]
 
         def left(thread: Thread, returned: bool) -> bool:

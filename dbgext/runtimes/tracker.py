@@ -20,6 +20,7 @@ LIBRARIES = {
     "torch": r"libtorch_cpu\.so",
     "onednn": r"libdnnl\.so",
     "ggml": r"libggml(-cpu.*|-base|-blas)?\.so",
+    "infinitrain": r"libinfini_train\.so|(?!.*\.so\b|python)",  # usually linked into the program
 }
 
 

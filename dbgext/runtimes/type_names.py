@@ -14,4 +14,6 @@ TYPE_NAMES = {
     "torch": ("at::Tensor", "at::TensorBase", "c10::TensorImpl"),
     "onednn": ("dnnl::memory", "mkldnn::memory", "dnnl_memory"),
     "ggml": ("ggml_tensor",),
+    "infinitrain": ("infini_train::Tensor",),
+    "nnie": ("hiSVP_BLOB_S",),
 }

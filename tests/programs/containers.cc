@@ -12,6 +12,12 @@
 
 #include "expect.h"
 
+#ifdef __aarch64__
+using Half = __fp16;
+#else
+using Half = _Float16;
+#endif
+
 struct Unknown {
   int rows;
   float* values;
@@ -61,7 +67,7 @@ int main(int argc, char**) {
   expect("big", "<u8", {2}, big);
   std::vector<std::complex<float>> complexes{{1, 2}, {-3, 4}};
   expect("complexes", "<c8", {2}, complexes.data());
-  _Float16 halves[3] = {(_Float16)0.1f, (_Float16)-2, (_Float16)65504};
+  Half halves[3] = {(Half)0.1f, (Half)-2, (Half)65504};
   expect("halves", "<f2", {3}, halves);
   float scalar = 2.5;
   expect("scalar", "<f4", {}, &scalar);

@@ -24,6 +24,8 @@ def network():
     }
     layers["conv"].bias.set_value(paddle.rand([20]))
     layers["norm"]._mean.set_value(paddle.rand([20]))
+    if "negative" in sys.argv:
+        layers["norm"]._variance[7] = -1
     net = nn.Sequential(*layers.items())
     net.eval()
     return net
@@ -48,6 +50,11 @@ def dygraph():
     results[-1].log().sum().backward()
     np.save("gradient.npy", net.conv.weight.grad.numpy())
     return [result.numpy() for result in results]
+
+
+def saturate():
+    large = paddle.linspace(-1e4, 1e4, 256)
+    return [nn.functional.sigmoid(large).numpy(), nn.functional.softplus(large).numpy()]
 
 
 def predict():

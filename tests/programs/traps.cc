@@ -2,6 +2,7 @@
 #include <fenv.h>
 #include <immintrin.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -23,6 +24,31 @@ APART long double divide_x87_by(long double a, const double* b) { return a / *b;
 APART int truncate_x87(long double a) { return a; }
 APART __attribute__((target("avx"))) void divide_avx(const float* a, const float* b, float* out) {
   _mm256_storeu_ps(out, _mm256_div_ps(_mm256_loadu_ps(a), _mm256_loadu_ps(b)));
+}
+
+APART __attribute__((target("avx2,fma"))) float forms(const float* a, const double* d) {
+  auto lane = [](auto vector, int number) __attribute__((always_inline, target("avx2"))) {
+    asm volatile("" : "+x"(vector));
+    return (float)vector[number];
+  };
+  volatile float kept;
+  kept = lane(_mm_sqrt_ps(_mm_loadu_ps(a)), 0);
+  kept = lane(_mm_div_pd(_mm_set1_pd(1), _mm_loadu_pd(d)), 0);
+  __m256 left = _mm256_setr_ps(1, 1, 1, 1, 1, 1, INFINITY, 1), sum = _mm256_set1_ps(7);
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(_mm256_set1_ps(zero)));
+  __m128 large = _mm_setr_ps(1, 1, huge, 1);
+  kept = lane(_mm_mul_ps(large, large), 0);
+  kept = _mm_cvttss_si32(_mm_set_ss(huge));
+  __m128 opposite = _mm_setr_ps(INFINITY, INFINITY, 0, one);
+  return lane(_mm_hsub_ps(opposite, opposite), 1);
+}
+APART __attribute__((target("avx512f"))) float divide_masked(const float* a) {
+  __m512 values = _mm512_loadu_ps(a), out = _mm512_set1_ps(2);
+  asm volatile("vdivps %1, %1, %0%{%2%}" : "+v"(out) : "v"(values), "Yk"((__mmask16)0xff00));
+  return out[3] + out[15];
+}
+APART void hot_loop() {
+  for (int i = 0; i < 100000; i++) divide(zero, zero);
 }
 
 void show(const char* what, double value) { printf("result %s %a flags %x\n", what, value, fetestexcept(FE_ALL_EXCEPT)); }
@@ -92,6 +118,29 @@ int main(int, char** argv) {
   } else if (mode == "integer") {
     signal(SIGFPE, [](int) { puts("result handler"), _exit(0); });
     show("a", (int)one / (int)zero);
+  } else if (mode == "forms") {
+    float a[4] = {1, -2.5, 4, 9};
+    double d[2] = {1, 0};
+    show("a", forms(a, d));
+  } else if (mode == "avx512") {
+    float a[16] = {1, 0, 1, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 1, 5};
+    show("a", divide_masked(a));
+  } else if (mode == "hot") {
+    hot_loop();
+    show("a", multiply(huge, huge));
+  } else if (mode == "reset") {
+    fesetenv(FE_DFL_ENV);
+    show("a", divide(zero, zero));
+    execl(argv[0], argv[0], "scalar", nullptr);
+  } else if (mode == "handler") {
+    signal(SIGFPE, [](int) { puts("result handler"), _exit(0); });
+    feenableexcept(FE_INVALID);
+    show("a", divide(zero, zero));
+  } else if (mode == "wait") {
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    puts("ready");
+    while (access("go", F_OK)) usleep(1000);
+    show("a", divide(zero, zero));
   } else if (mode == "fork") {
     if (fork() == 0) return show("child", divide(zero, zero)), 0;
     int status;

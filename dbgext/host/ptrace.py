@@ -1,0 +1,73 @@
+"""x86 floating-point registers through ptrace, for when the debugger gets them wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+
+from dbgext.errors import DbgextError
+
+_GETFPREGS, _SETFPREGS, _DETACH, _SEIZE, _INTERRUPT = 14, 15, 17, 0x4206, 0x4207
+_GETREGSET, _XSTATE = 0x4204, 0x202
+_ALL_THREADS = 0x40000000  # __WALL
+PLACES = {"fctrl": slice(0, 2), "fstat": slice(2, 4), "mxcsr": slice(24, 28)}  # in the FXSAVE area
+
+
+def _ptrace(request: int, thread_id: int, data: object = None, address: int = 0) -> None:
+    if ctypes.CDLL(None, use_errno=True).ptrace(request, thread_id, ctypes.c_void_p(address), data) == -1:
+        raise DbgextError(
+            f"cannot reach the registers of thread {thread_id}: {os.strerror(ctypes.get_errno())}"
+        )
+
+
+class TracedThread:
+    """A stopped thread that this very process traces."""
+
+    def __init__(self, thread_id: int) -> None:
+        self.id = thread_id
+
+    def _area(self) -> ctypes.Array[ctypes.c_char]:
+        area = ctypes.create_string_buffer(512)
+        _ptrace(_GETFPREGS, self.id, area)
+        return area
+
+    def register(self, name: str) -> int:
+        return int.from_bytes(self._area().raw[PLACES[name]], "little")
+
+    def avx512_register(self, name: str) -> bytes:
+        """GDB before 14 looks for these at Intel's offsets, and on AMD's CPUs finds other bytes there."""
+        area = ctypes.create_string_buffer(1 << 14)
+        vector = (ctypes.c_size_t * 2)(ctypes.addressof(area), len(area))
+        _ptrace(_GETREGSET, self.id, vector, _XSTATE)
+        masks = 1088 if vector[1] >= 2688 else 832  # AMD leaves out the room for MPX
+        number, raw = int(name.lstrip("kxyzm")), area.raw
+
+        def part(start: int, size: int, index: int) -> bytes:
+            return raw[start + size * index : start + size * (index + 1)]
+
+        if name.startswith("k"):
+            return part(masks, 8, number)
+        if number >= 16:
+            return part(masks + 576, 64, number - 16)
+        return part(160, 16, number) + part(576, 16, number) + part(masks + 64, 32, number)
+
+    def set_register(self, name: str, value: int) -> None:
+        area, place = self._area(), PLACES[name]
+        memoryview(area).cast("B")[place] = value.to_bytes(place.stop - place.start, "little")
+        _ptrace(_SETFPREGS, self.id, area)
+
+
+@contextlib.contextmanager
+def seized(thread_id: int) -> Iterator[TracedThread]:
+    """Hold, for a moment, a thread that no debugger traces."""
+    _ptrace(_SEIZE, thread_id)
+    pending = 0
+    try:
+        _ptrace(_INTERRUPT, thread_id)
+        status = os.waitpid(thread_id, _ALL_THREADS)[1]
+        pending = 0 if status >> 16 else os.WSTOPSIG(status)  # a signal may have come first
+        yield TracedThread(thread_id)
+    finally:
+        _ptrace(_DETACH, thread_id, ctypes.c_void_p(pending))
