@@ -14,12 +14,12 @@ from dbgext.compare.pair import compare_tensors
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.report.pair import pair_text
-from dbgext.runs.dump import Dump, Hints
+from dbgext.runs.dump import Dump, Hints, tool_of
 from dbgext.runs.formats.plain import RAW_SUFFIXES, TEXT_SUFFIXES, NeedsDtype
 from dbgext.runs.opening import open_with, sole_tensor
 from dbgext.runtimes.expressions import TensorExpression
 from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags
-from dbgext.tensor.dtypes import dtype_named
+from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import BufferMemory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
@@ -36,7 +36,7 @@ class _Side:
         self._process: Process | None = None
         self._file: Tensor | None = None
         self._path = path = os.path.expanduser(word)
-        self._is_shapeless = False
+        self._is_shapeless = self._is_plain = False
         self.found: TensorView | Pointer = Pointer(0, None, "file")
         is_likely_file = "/" in word or word.lower().endswith(_LIKELY_SUFFIXES)
         if word.lower().endswith(_FILE_SUFFIXES) or (is_likely_file and os.path.exists(path)):
@@ -51,14 +51,22 @@ class _Side:
         self._file = file = sole_tensor(run)
         self.found = TensorView(1, file.shape, file.dtype)
         self._is_shapeless = isinstance(run, Dump) and bool(run.shapeless)
+        self._is_plain = tool_of(run) == "plain"
+        if self._is_plain:  # its reader has applied them
+            self.flags = replace(self.flags, shape=None, dtype=None)
+
+    @property
+    def value_dtype(self) -> DType | None:
+        return self.found.dtype if isinstance(self.found, Pointer) else self.found.value_dtype
 
     def keep_fitting_flags(self, other: _Side) -> None:
         """Of flags given once for both sides, drop those that can only have been meant for the other."""
         if isinstance(self.found, Pointer):
             return
-        if self._is_shapeless and self.flags.shape is not None:
+        if other._is_plain or self._is_shapeless:
             self.flags = replace(self.flags, dtype=None)
-        elif self._file is not None or isinstance(other.found, Pointer):
+        is_shaped_file = self._file is not None and not (self._is_shapeless or self._is_plain)
+        if is_shaped_file or (self._file is None and isinstance(other.found, Pointer)):
             self.flags = replace(self.flags, shape=None, dtype=None, strides=None, layout=None)
         if (self.flags.dtype or self.found.dtype).kind not in ("int", "uint"):
             self.flags = replace(self.flags, scale=None, zero_point=None)
@@ -69,12 +77,12 @@ class _Side:
 
     def borrow_shape(self, other: _Side) -> None:
         if self._process is None and self._file is None:  # raw values
-            self.flags = replace(self.flags, dtype=other.flags.dtype or other.found.dtype)
+            self.flags = replace(self.flags, dtype=other.flags.dtype or other.value_dtype)
             self._open()
             other.borrow_shape(self)
         if isinstance(self.found, Pointer) and isinstance(other.found, TensorView):
             shape = other.found.shape if self.flags.shape is None else self.flags.shape
-            dtype = self.flags.dtype or self.found.dtype or other.found.dtype
+            dtype = self.flags.dtype or self.found.dtype or (None if other._is_plain else other.found.dtype)
             self.flags = replace(self.flags, shape=shape, dtype=dtype)
 
     def fit(self, tensor: Tensor, other: Tensor) -> Tensor:
@@ -88,13 +96,11 @@ class _Side:
         assert self._file is not None
         if replace(self.flags, runtime=None) == ViewFlags():
             return self._file
-        if isinstance(self._file, ViewTensor):
+        if isinstance(self._file, ViewTensor) and self._file.view.address:  # 0 would read as a null pointer
             return ViewTensor(apply_flags(self._file.view, self.flags), self._file.memory)
         values = self._file.read()
         view = TensorView(1, values.shape, dtype_named(values.dtype.name))
-        # Text has been read as the wanted type already.
-        flags = replace(self.flags, dtype=None) if self.flags.dtype == self._file.dtype else self.flags
-        result = ViewTensor(apply_flags(view, flags), BufferMemory(values.tobytes(), 1))
+        result = ViewTensor(apply_flags(view, self.flags), BufferMemory(values.tobytes(), 1))
         result.dtype = self._file.dtype if result.dtype == view.dtype else result.dtype
         return result
 

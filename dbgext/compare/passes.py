@@ -126,7 +126,7 @@ def compare_passes(folder: Path, options: Options) -> Comparison:
     if unread:
         result.incomplete.append(f"{counted(len(unread), 'pair')} could not be compared: {unread[0]}")
     if not result.pairs:
-        reason = unread[0] if unread else f"no operator of a pass has a counterpart in {BASELINE}"
+        reason = next(iter(unread + gaps), f"no operator in {report} has a counterpart in {BASELINE}")
         raise DbgextError(f"nothing was compared: {reason}", "save the tensors of the baseline and of a pass")
     label_origins(result.pairs)
     if first := next((pair for pair in result.pairs if not pair.same), None):

@@ -12,6 +12,7 @@ from dbgext.report.kernels import kernel_headline, kernel_rows
 from dbgext.report.layers import layer_lines
 from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
 from dbgext.report.source import stack_lines, stack_of
+from dbgext.runs.formats.infinitrain.log import MD5
 
 _LISTED = 5
 _MOST_DIFFERENCES = 8
@@ -50,6 +51,8 @@ def headline(result: Comparison) -> str:
     pairs = counted(len(result.pairs), "pair")
     if any(pair.basis == "statistics" for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
+    if any(pair.basis == "hash" and (pair.actual_record.hash or "").startswith(MD5) for pair in result.pairs):
+        return f"same: as far as MD5 hashes show, in {pairs}"
     worst = max(
         (pair for pair in result.pairs if pair.same), key=lambda pair: 0 if pair.excuse else pair.error
     )

@@ -42,6 +42,12 @@ def _by_name_alone(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Lin
         return [(place, place) for place in range(len(ours))]
     if len(set(our_keys)) == len(ours) == len(theirs) and set(our_keys) == set(their_keys):
         return sorted(links_by_key(our_keys, their_keys))
+    # A threaded executor numbers its operators, so names repeat only from step to step.
+    our_places, their_places = (
+        [(each.step, each.name, each.shape) for each in side] for side in (ours, theirs)
+    )
+    if len(set(our_places)) == len(ours) == len(theirs) and set(our_places) == set(their_places):
+        return sorted(links_by_key(our_places, their_places))
     return None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from dbgext.errors import DbgextError
 from dbgext.tensor.decode import Array
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16  # NumPy's buffers for it stay in the CPU's cache
 _SPACE = re.compile(r"\s")
 _HEX_DIGITS = np.full(256, 255, np.uint8)
 _HEX_DIGITS[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]

@@ -22,7 +22,7 @@ _FIRST_GENERATION_TENSOR = re.compile(r"(\w+):(?:([a-z]+\d+)_)?(\w+)")
 
 
 def recognises(path: Path) -> bool:
-    return path.is_file() and bool(re.search(r"dnnl?_verbose,", head_text(path)))
+    return path.is_file() and "_verbose," in (head := head_text(path)) and bool(_LINE.search(head))
 
 
 def _tensors(text: str) -> dict[str, tuple[str, str]]:

@@ -27,18 +27,23 @@ RAW_SUFFIXES = (".bin", ".raw")
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 
 _MOST_REPEATED = 1 << 28
+_PROBED = 1 << 16  # characters that show how a file writes its numbers
 _OPENING = re.compile(r"\s*(?:[-+.\d{\[#$]|\(gdb\)|\(lldb\)|nan|inf)", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_NOT_VALUES = re.compile(
-    r"^[ \t]*(?:#|\(gdb\)|\(lldb\)|sep=).*"  # comments and the command that was typed
-    r"|^[ \t]*\$\d+ = (?:std::.*?= (?=\{))?"
-    r"|\[\d+\] = |\b(?:_M_elems|__elems_) = "
-    r"|(?<=\d) '(?:\\.|[^'\\])*'"  # the character that follows an int8
-    r"|(?<=nan)\((?:0x[0-9a-f]+|ind)\)",
-    re.MULTILINE,
-)
-_REPEAT = re.compile(r"\s*<repeats (\d+) times>")
-_SEPARATORS = str.maketrans('{}[](),;"', " " * 9)
+# Each pattern is tried only if its mark occurs, since a search costs as much as parsing does.
+_NOT_VALUES = {
+    "#": r"(?m)^[ \t]*#(?![A-Z/0]+[!?]|N/A).*",  # a comment, but not a spreadsheet's error
+    "db)": r"\((?:gdb|lldb)\).*",
+    "sep=": r"\Asep=.",
+    "$": r"\$\d+ = (?:std::.*?= (?=\{))?",
+    "] = ": r"\[\d+\] = ",
+    "elems": r"(?:_M_elems|__elems_) = ",
+    "'": r" '(?:\\.|[^'\\])(?:[0-7]{2})?'",  # the character that follows an int8
+    "nan(": r"(?<=nan)\((?:0x[0-9a-f]+|ind)\)",
+}
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"{}[]"))
+_REPEAT = re.compile(r" <repeats (\d+) times>")
+_SEPARATORS = str.maketrans('{}[],;"', " " * 7)
 
 
 class NeedsDtype(DbgextError):
@@ -63,7 +68,7 @@ def _fitted(path: Path, count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 def _last_item(text: str) -> int:
     """Where the value or the braced group at the end of the text begins."""
     if not text.endswith("}"):
-        return max(map(text.rfind, "{, \n")) + 1
+        return max(text.rfind(mark, max(len(text) - 64, 0)) for mark in "{, \n") + 1
     depth = 0
     for place in reversed(range(len(text))):
         depth += (text[place] == "}") - (text[place] == "{")
@@ -84,7 +89,7 @@ def _with_repeats_spelled_out(path: Path, text: str) -> str:
 
 def _nested_shape(path: Path, text: str, count: int) -> tuple[int, ...]:
     """The shape that brackets give, if each level's groups are alike."""
-    marks = re.sub(r"[^{}\[\]]+", "", text).translate(str.maketrans("[]", "{}"))
+    marks = text.encode().translate(bytes.maketrans(b"[]", b"{}"), _NOT_BRACKETS).decode()
     if marks.count("{") != marks.count("}"):
         raise DbgextError(f"{path} has a bracket that is not closed", "it was cut short, so copy it again")
     shape = []
@@ -110,17 +115,28 @@ def _table_shape(path: Path, words: str, count: int) -> tuple[int, ...]:
 
 
 def _check_commas(path: Path, text: str, has_shape: bool) -> None:
-    if gap := re.search(r"[^\s,;][ \t]*[,;][ \t]*[,;][ \t,;]*[^\s,;]", text):
+    if gap := re.search(r"[,;][ \t]*[,;][ \t,;]*[^\s,;]", text):
         line = text.count("\n", 0, gap.start()) + 1
         raise DbgextError(f"line {line} of {path} has an empty cell", "fill it in, with nan if it is unknown")
-    if "." in text or not (found := re.search(r"-?\d+,\d+", text)):
+    if not (found := re.search(r"[\d.]{0,20}\d,\d[\d.]*", head := text[:_PROBED])):
         return
-    is_one_column = not (has_shape or re.search(r",.*,", text))
-    if is_one_column or re.search(r'\d(?:;|\t| +)-?\d|"-?\d+,\d', text):
+    is_one_column = not (has_shape or "." in text or re.search(r",.*,", head))
+    if is_one_column or re.search(r"\d(?:;|\t| +)-?\d", head) or re.search(r'"-?[\d.]+,\d', text):
         raise DbgextError(
-            f"'{found[0]}' in {path} may be one number with a decimal comma, or two",
-            "write decimal points, or a space after each separating comma",
+            f"'{found[0][:30]}' in {path} may have a decimal comma or a thousands separator",
+            "write plain numbers, with a space after each comma that parts two",
         )
+
+
+def _check_rows(path: Path, text: str) -> None:
+    """A list may wrap anywhere after a comma, but a table's rows must be alike."""
+    if "," in text and re.search(r"[^,\s][ \t]*\n\s*\S", text[:_PROBED]):
+        counts = {len(line.translate(_SEPARATORS).split()) for line in text.split("\n")} - {0}
+        if len(counts) > 1:
+            raise DbgextError(
+                f"the rows of {path} have from {min(counts)} to {max(counts)} values",
+                "fill in the missing cells, or give --shape",
+            )
 
 
 def _likely_dtype(words: str, values: Array) -> DType:
@@ -132,7 +148,7 @@ def _likely_dtype(words: str, values: Array) -> DType:
         if np.array_equal(narrow, values, equal_nan=True):
             return DTYPES["float32"]
         is_in_range = not (np.abs(narrow - values) > 1e-6 * np.abs(values) + 1e-45).any()
-    is_long = re.search(r"[1-9](?:\.?\d){9}\d*[1-9]", words[: 1 << 16])
+    is_long = re.search(r"[1-9](?:\.?\d){9}\d*[1-9]", words[:_PROBED])
     return DTYPES["float32" if is_in_range and not is_long else "float64"]
 
 
@@ -151,22 +167,26 @@ def _typed(path: Path, words: str, values: Array, dtype: DType) -> Array:
 
 def _read_numbers(path: Path, hints: Hints) -> Tensor:
     text = read_text(path)
-    if any(mark in text for mark in "#($='"):
-        text = _NOT_VALUES.sub("", text)
+    for mark, pattern in _NOT_VALUES.items():
+        text = re.sub(pattern, "", text) if mark[0] in text and mark in text else text
     if "..." in text:
         raise DbgextError(
             f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"
         )
     if "<" in text:
-        text = _with_repeats_spelled_out(path, text)
+        text = _with_repeats_spelled_out(path, re.sub(r"\n\s*<", " <", text))
     is_nested = "{" in text or "[" in text
     if not is_nested and ("," in text or ";" in text):
         _check_commas(path, text, hints.shape is not None)
-    words = text.translate(_SEPARATORS).replace("true", "1").replace("false", "0")
+    words = text.translate(_SEPARATORS)
+    if "u" in words or "s" in words:
+        words = words.replace("true", "1").replace("false", "0")
     values = decimals(path, words.replace("\N{MINUS SIGN}", "-"))
     if not values.size:
         raise DbgextError(f"{path} holds no numbers", "check how it was written")
     shape = _nested_shape(path, text, values.size) if is_nested else _table_shape(path, words, values.size)
+    if hints.shape is None and not is_nested and len(shape) == 1:
+        _check_rows(path, text)
     if hints.shape is not None:
         shape = _fitted(path, values.size, hints.shape)
     dtype = hints.dtype or _likely_dtype(words, values)
