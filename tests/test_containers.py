@@ -156,6 +156,7 @@ def test_bad_input_gets_one_line_and_loses_nothing(debugger, program, tmp_path):
         "vector --shape 1,2,3,4 --layout nhwq": "unknown layout",
         "vector --frobnicate": "unrecognized",
         "unknown": "Unknown is not a known tensor type (its members are rows, values)",
+        "&pointer --shape 2,3": "separate rows",
         "bits": "packs bits",
         "ragged": "not a number",
         "nowhere": "cannot evaluate 'nowhere'",

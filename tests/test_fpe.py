@@ -39,6 +39,12 @@ def test_chosen_kinds_and_a_second_run(debugger, traps):
     assert reports(out) == [("overflow", "multiply")] * 3
 
 
+def test_armed_before_the_program_is_named(debugger, traps):
+    out = debugger.run(None, ["fpe-trap on divzero", f"file {traps}", "run scalar", "continue"])
+    assert reports(out) == [("division by zero", "divide")]
+    assert_results_unchanged(out, traps, "scalar")
+
+
 def test_static_program(debugger, build):
     out = debugger.run([build("traps.cc", "-O2", "-static"), "scalar"], ["fpe-trap on divzero", "run"])
     assert reports(out) == [("division by zero", "divide")]

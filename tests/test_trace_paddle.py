@@ -4,7 +4,9 @@ import sys
 import numpy as np
 import pytest
 from harness import PROGRAMS, ROOT, assert_same_bits, line_of, need_package
-from tracing import bare, outputs, record_in_both
+from tracing import bare, outputs, record, record_in_both
+
+import dbgext
 
 MODEL = [sys.executable, PROGRAMS / "paddle_model.py"]
 LEGACY = {"FLAGS_enable_pir_api": "0"}
@@ -62,6 +64,20 @@ def test_predictor(folder, environment, flags, layers):
             (found,) = outputs(run, step=step, op=op, slot=0)
             np.testing.assert_allclose(run.load(found), expected[f"{step} {layer}"], atol=1e-5)
             assert found.source.endswith(line_of("paddle_model.py", "the predictor call"))
+
+
+def test_gradient_sums_and_views_of_empty(folder):
+    run, _ = record(folder, [*MODEL, "accumulate"])
+    assert run.load(outputs(run, op="accumulate_grad")[-1]).tolist() == [6, 6]
+    assert outputs(run, op="reshape")[0].uninitialized
+
+
+def test_an_executor_with_threads_gives_comparable_runs(folder):
+    first, second = (
+        record(folder, [*MODEL, "train_in_parallel"], debugger=name)[0] for name in ("gdb", "lldb")
+    )
+    assert first.complete and len(outputs(first, op="pd_op.sgd_")) == 24, first.gaps
+    assert dbgext.compare(first.path, second.path).same
 
 
 def test_break_seq_knows_the_executor(debugger, folder):

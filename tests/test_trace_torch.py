@@ -71,6 +71,17 @@ def test_every_kind_of_call_and_threads(tmp_path, debugger):
     assert [each.shape for each in outputs(run, op="index.Tensor", role="input")] == [(4, 6), (2,)]
 
 
+def test_partly_written_memory_checkpoints_and_scripted_modules(tmp_path):
+    run, _ = record(tmp_path, [*CASES, "partly_written", "checkpointed_and_scripted"])
+    check_expected(run, tmp_path / "expected.npz")
+    assert run.complete and [each.uninitialized for each in outputs(run, op="select.int")] == [True] * 3
+    assert [(each.step, each.phase, each.scope) for each in outputs(run, op="softplus")][:2] == [
+        (0, "forward", "block.1"),
+        (0, "backward", "block.1"),
+    ]
+    assert [each.step for each in outputs(run, op="input", role="input")] == [0, 1, 2]
+
+
 def test_libtorch_program(tmp_path, build, libtorch):
     program = build("libtorch_model.cc", *libtorch)
     run, printed = record_in_both(tmp_path, [program])

@@ -101,7 +101,7 @@ function: expressions are resolved on entry, and --out data is read on return.
 Examples:
   tensor-trace -o good
   tensor-trace torch --op conv* --inputs --step 0
-  tensor-trace --at Layer::forward --name name --in x --out y --shape rows,columns"""
+  tensor-trace --at Layer::forward --name name --in x --shape n --out y --shape rows,columns"""
 
 TRACE_WORDS = (
     "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op",

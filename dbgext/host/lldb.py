@@ -41,6 +41,11 @@ def _source(file: Any, line: int) -> str | None:
     return f"{file.fullpath}:{line}" if file.IsValid() and line else None
 
 
+def _is_batch() -> bool:
+    with open("/proc/self/cmdline", "rb") as command:
+        return bool({b"-b", b"--batch"} & set(command.read().partition(b"\0--\0")[0].split(b"\0")))
+
+
 class LldbHost(Host):
     name = "lldb"
 
@@ -241,8 +246,11 @@ class LldbHost(Host):
         target = self._target
         if not any(target == known for known in self._prepared):
             self._prepared.append(target)
+            inherited = lldb.SBStringList()
+            target.GetBreakpointNames(inherited)
             group = lldb.SBBreakpointName(target, _GROUP)
-            group.SetScriptCallbackFunction("dbgext._lldb_hit")
+            if _GROUP not in inherited:  # a new target gets it from the dummy one
+                group.SetScriptCallbackFunction("dbgext._lldb_hit")
             for forbid in (group.SetAllowList, group.SetAllowDelete, group.SetAllowDisable):
                 forbid(False)
             if "dbgext._lldb_StopHook" not in self._execute("target stop-hook list"):
@@ -337,6 +345,10 @@ class LldbHost(Host):
                 code = thread.GetSiginfo().GetChildMemberWithName("si_code").GetValueAsSigned()
                 action = on_signal(LldbThread(thread), code)
                 self._process.GetUnixSignals().SetShouldSuppress(number, not action.deliver)
+                if action.stop and not self._unattended and _is_batch():
+                    self.write(
+                        "dbgext: `lldb -b` drops the rest of its commands at a signal; give those with -k"
+                    )
                 return action.stop
         return self._has_reason_to_stop(thread)
 

@@ -33,11 +33,19 @@ def demangle(symbol: str) -> str:
 
 def short_name(function: str) -> str:
     """A function's qualified name, without return type, template arguments and parameters."""
+    if function.startswith("_Z"):  # too new for the demangler: keep the names that it spells out
+        names = (
+            found[2][: int(found[1])] for found in re.finditer(r"(?<!\d)(?=(\d+)([a-zA-Z_]\w*))", function)
+        )
+        return "::".join(dict.fromkeys(name for name in names if len(name) > 1 and "GLOBAL" not in name))[
+            :100
+        ]
     name = function.replace("(anonymous namespace)::", "")
     name, operator = (*re.split(r"\boperator\b", name, maxsplit=1), "")[:2]
     while (plainer := re.sub(r"<[^<>]*>|\([^()]*\)( const)?|\{[^{}]*\}| ?\[[^\]]*\]", "", name)) != name:
         name = plainer
     name = re.sub(r"[<(].*", "", name).rpartition(" ")[2].removeprefix("::")
+    operator = operator if name.endswith("::") or not name else ""  # otherwise it was a template argument
     return name + ("operator" + re.split(r"(?<=.)\(", operator)[0] if operator else "")
 
 

@@ -66,7 +66,7 @@ def _operation(mnemonic: str, count: int) -> tuple[_Operation, str] | None:
         return _Operation((last,), "int({})", lambda a: a if -bound <= a < bound else math.nan, limits), form
     if found.re is _FUSED:
         sign, negate = found["op"], -1.0 if found["negated"] else 1.0
-        formula = f"{'-' if found['negated'] else ''}{{}} * {{}} {_SYMBOLS[sign]} {{}}"
+        formula = ("-({} * {})" if found["negated"] else "{} * {}") + f" {_SYMBOLS[sign]} {{}}"
         order = tuple(int(digit) - 1 for digit in found["order"])
         return _Operation(order, formula, lambda a, b, c: _COMPUTE[sign](negate * a * b, c), limits), form
     op = found["op"]

@@ -9,6 +9,7 @@ from dbgext.tensor.memory import Memory
 
 _MAX_ITEMS = 1 << 16
 _MANAGED_DICT = -24
+_TYPE_FLAGS, _IS_A_DICT = 168, 1 << 29
 
 
 class PythonObjects:
@@ -52,7 +53,10 @@ class PythonObjects:
         return self._memory.pointer(address + 24) if self._minor < 14 else None
 
     def dict_items(self, address: int) -> list[tuple[int, int]]:
+        """None for anything but a dictionary."""
         memory = self._memory
+        if not address or not memory.pointer(memory.pointer(address + 8) + _TYPE_FLAGS) & _IS_A_DICT:
+            return []
         keys, values = memory.unpack("QQ", address + 32)
         if self._minor >= 11:
             index_bits, kind, count = memory.unpack("9xBB13xq", keys)

@@ -100,7 +100,8 @@ class FpeTrap(Watcher):
     def stop(self) -> None:
         self._end_span()
         self._set_armed(False)
-        self._show_table()
+        if self._monitor.process is not None:
+            self._show_table()
         self.options, self._activity.is_trapping = TrapOptions(), False
         # A trap that is already on its way must not reach the program, so the catch outlives `off`.
         if not (self._arming and self._arming.was_ever_armed):

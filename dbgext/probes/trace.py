@@ -121,7 +121,7 @@ class Tracer(Observer, Watcher):
         self._missed: Counter[str] = Counter()
         self._recorded_calls = self._thrown = self._forks = 0
         folder = Path(options.folder or "dbgext-run")
-        if not rank and (options.folder is None or (self._runs > 1 and not options.overwrite)):
+        if not rank and (options.folder is None or self._runs > 1):
             folder = unused_folder(str(folder), first=2 if options.folder else 1)
         info = {"rank": rank[0], "world_size": rank[1]} if rank else {}
         folder = folder / f"rank_{rank[0]}" if rank else folder
@@ -151,7 +151,10 @@ class Tracer(Observer, Watcher):
             return f"the hook at {options.custom.location} never fired"
         if tracker.found:
             return f"the hooks for {' and '.join(sorted(tracker.found))} never fired"
-        return f"the program never loaded {options.runtime or 'a known runtime (see --at)'}"
+        return (
+            f"the program never loaded {options.runtime or 'a known runtime'}; "
+            "a wrapper script must `exec` its child, and any other executor needs --at"
+        )
 
     def _finish(self, quietly: bool = False) -> None:
         recording, self.recording = self.recording, None
@@ -181,7 +184,10 @@ class Tracer(Observer, Watcher):
     def status(self, recording: Recording) -> str:
         text = f"{recording.count} tensors from {self._recorded_calls} operators in {recording.path}"
         gaps = recording.gaps + ([] if recording is not self.recording else list(self._missed))
-        return "\n".join([text, *(f"warning: the run is incomplete: {gap}" for gap in gaps)])
+        first = (
+            [f"the first that could not be read was {recording.first_error}"] if recording.first_error else []
+        )
+        return "\n".join([text, *(f"warning: the run is incomplete: {gap}" for gap in gaps), *first])
 
     def missed(self, reason: str) -> None:
         if self.recording and self._in_steps(self.tracker.step):
@@ -226,8 +232,8 @@ class Tracer(Observer, Watcher):
         self._activity.loading += 1 if has_begun else -1
 
     def _store_finding(self, recording: Recording) -> None:
-        if self.scanner.finding is not None:
-            recording.info["finding"] = self.scanner.finding.to_json()
+        if self.scanner.finding is not None or "nan" in self._options.stop_on:
+            recording.info["finding"] = self.scanner.finding and self.scanner.finding.to_json()
 
     def _announce(self) -> bool:
         """Unattended, the program runs a few operators further, which shows whether the value is erased."""

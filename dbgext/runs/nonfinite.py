@@ -75,6 +75,8 @@ def _from_records(records: list[Record]) -> Finding | None:
 
 
 def finding_of(run: Run) -> Finding | None:
+    if run.info.get("finding", True) is None:  # a scan found nothing
+        return None
     try:
         finding = Finding(**run.info["finding"])
         finding.lines()  # a run may come from anyone

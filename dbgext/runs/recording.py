@@ -59,6 +59,10 @@ class Recording(RunWriter):
     def gaps(self) -> list[str]:
         return self._all_gaps()
 
+    @property
+    def first_error(self) -> str | None:
+        return self._first_error
+
     def add_gap(self, reason: str) -> None:
         self._add_gap(reason)
 

@@ -89,6 +89,7 @@ class RunWriter:
         self._next_seq = 0
         self._count = 0
         self._unreadable = 0
+        self._first_error: str | None = None
         self._manifest_bytes = 0
         self._manifest: int | None = _claim(self.path, overwrite)
         self._save_info(finished=False)
@@ -177,6 +178,7 @@ class RunWriter:
         self._next_seq += 1
         self._count += 1
         self._unreadable += record.error is not None
+        self._first_error = self._first_error or (record.error and f"{record.name}: {record.error}")
         return record
 
     def _add_gap(self, reason: str) -> None:

@@ -41,6 +41,7 @@ class Modules:
         self._root_calls: dict[int, tuple[int, object]] = {}
         self._children: dict[int, list[tuple[str, int]]] = {}
         self._paths: dict[tuple[int, ...], str] = {}
+        self._scopes: dict[int, str] = {}
         self._children_key: int | None = None
 
     def _children_of(self, module: int) -> list[tuple[str, int]]:
@@ -50,7 +51,7 @@ class Modules:
             items = dict(objects.dict_items(attributes) if attributes else [])
             if self._children_key not in items:  # the name is interned, so its address can be kept
                 self._children_key = next((k for k in items if objects.text(k) == self._style.children), None)
-            found = objects.dict_items(items[self._children_key]) if self._children_key in items else []
+            found = objects.dict_items(items.get(self._children_key or 0, 0))
             self._children[module] = [
                 (objects.text(name), child) for name, child in found if objects.type_name(child) != "NoneType"
             ]
@@ -71,6 +72,7 @@ class Modules:
             name = self._name_under(chain[-2], chain[-1]) if len(chain) > 1 else None
             name = name or self._objects.type_name(chain[-1])
             self._paths[chain] = f"{self._path(chain[:-1])}.{name}" if len(chain) > 2 else name
+            self._scopes[chain[-1]] = self._paths[chain]
         return self._paths[chain]
 
     def _arguments(self, call: PythonFrame) -> list[Operand]:
@@ -84,7 +86,7 @@ class Modules:
             found += filter(None, [self._style.as_operand(len(found), name, value)])
         return found
 
-    def locate(self, thread: Thread, stack: list[PythonFrame], op: str) -> Position:
+    def locate(self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool) -> Position:
         function, file = self._style.function, self._style.file
         calls = [
             each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
@@ -93,6 +95,9 @@ class Modules:
             self._root_calls.pop(thread.id, None)
             return Position()
         chain = tuple([self._python.local(call, 0) for call in calls])
+        if in_backward:  # a checkpointed block runs again, as part of the same step
+            known = self._scopes.get(chain[-1])
+            return Position(known or self._path(chain))
         # Each call has a new kwargs. Where that cannot be seen, a call starts when its first operator recurs.
         version = self._objects.dict_version(self._python.local(calls[0], 2))
         mark = version or (op, chain, [each[:2] for each in stack])
@@ -103,7 +108,8 @@ class Modules:
         self._children, self._paths = {}, {}  # modules may have been freed or replaced
         is_under_way = self._tracker.joined_late and self._tracker.calls == 0
         self._first_root = self._first_root or chain[0]
-        if is_under_way or not (self._children_of(chain[0]) or chain[0] == self._first_root):
+        is_scripted = self._objects.type_name(chain[0]).endswith(("ScriptModule", "TracedModule"))
+        if is_under_way or not (is_scripted or self._children_of(chain[0]) or chain[0] == self._first_root):
             return Position(self._path(chain))
         stop = self._tracker.begin_step(thread)
         return Position(self._path(chain), lambda: self._arguments(calls[0]), stop)

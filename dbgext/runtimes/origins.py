@@ -15,7 +15,7 @@ from dbgext.native.stack import Frame
 from dbgext.runtimes.operators import Observer, Origin
 
 _FRAMEWORK_FILE = re.compile(
-    r"-packages/(torch|paddle|decorator\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco)"
+    r"-packages/(torch|paddle|decorator\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
 )
 _FRAMEWORK_LIBRARY = re.compile(
     r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python).*so\b|python3"

@@ -21,15 +21,25 @@ from dbgext.runtimes.operators import Call, Operand, Origin, operand
 from dbgext.runtimes.origins import Origins, symbol_names
 from dbgext.runtimes.paddle_graphs import Tensors
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
+from dbgext.runtimes.unwritten import Unwritten
 
 _FRAMEWORK = "_ZN6paddle9framework"
 _RUNS = rf"{_FRAMEWORK}(14PirInterpreter|18ProgramInterpreter|13NaiveExecutor)3RunE.*"
 _SELECT_KERNEL = "_ZNK3phi13KernelFactory24SelectKernelOrThrowError.*"
 _LOADING = re.compile(r"AnalysisPredictor4Init|PassManager3Run")  # constant folding runs operators too
 _CONTROL_FLOW = re.compile(r"RunInstructionBase|OperatorBase3Run")
-_NO_KERNEL = re.compile(
-    r"::(If|While|Yield|Builtin\w+|Tuple\w+|HasElements|Select\w+|Assert|PyLayer)Instruction"
+_NO_KERNEL = "If|While|Yield|Builtin|Tuple|HasElements|Select|Assert|PyLayer"
+# Not RunInstructionBase, which frees an instruction's dead tensors before it returns.
+_INSTRUCTION_RUNS = rf"{_FRAMEWORK}\d+(?!{_NO_KERNEL})[A-Z]\w*Instruction3RunEv"
+_OUTSIDE_KERNELS = {  # dygraph's own arithmetic: its name, and which arguments it reads and writes
+    r"_ZN6paddle10imperative9TensorAddINS_6TensorEEE.*": ("accumulate_grad", (1, 0), 1),
+    r"_ZN6paddle6Tensor5copy_E.*": ("copy_", (1,), 0),
+}
+_ONLY_LOOKS = re.compile(
+    r"(pd_op\.)?(reshape|flatten|(un)?squeeze|transpose|(strided_)?slice|view_|as_strided|split)"
 )
+_OPTIMISER = re.compile(r"(pd_op\.)?(merged_)?(sgd|momentum|adam|adagrad|adadelta|rmsprop|lamb)")
+_INSTRUCTION_NUMBER = 8
 _MOVES_DATA_ONLY = re.compile(r"(pd_op\.)?(feed|fetch|fetch_v2|data|shadow_\w+)$")
 # Outputs that a kernel allocates but, in some modes, never writes.
 _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_like": (0,)}
@@ -51,6 +61,8 @@ class Hooks(RuntimeHooks):
         self._fresh = FreshInputs()
         self._scopes = paddle_graphs.Scopes(process)
         self._runs: list[Origin] = []
+        self._run_threads: set[int] = set()
+        self._unwritten = Unwritten()
         self._loading = 0
         self._depths: Counter[int] = Counter()
         self._selected: set[tuple[str, bytes, int]] = set()
@@ -61,9 +73,11 @@ class Hooks(RuntimeHooks):
         if module.name.startswith("core_"):
             raise self.unsupported("Paddle", paddle.version(module), "phi kernels")
         self.hook(module, _SELECT_KERNEL, self._selecting)
+        for symbol, work in _OUTSIDE_KERNELS.items():
+            self.hook(module, symbol, functools.partial(self._outside_a_kernel, *work))
         self.hook(module, "_ZN6paddle17AnalysisPredictor4InitE.*", self._loading_a_model)
         if self.hook(module, _RUNS, self._running):
-            self.hook(module, rf"{_FRAMEWORK}14PirInterpreter18RunInstructionBaseE.*", self._instruction)
+            self.hook(module, _INSTRUCTION_RUNS, self._instruction)
             self.hook(module, rf"{_FRAMEWORK}12OperatorBase3RunE.*", self._legacy_operator)
             self.hook(module, rf"{_FRAMEWORK}18ProgramInterpreter11RunOperatorE.*", self._unreadable_operator)
 
@@ -91,6 +105,7 @@ class Hooks(RuntimeHooks):
         is_nested = bool(self._runs) and any(map(_CONTROL_FLOW.search, names))
         origin = self._runs[-1] if is_nested else self._origins.of(thread, frames[1])
         self._runs.append(origin)
+        self._run_threads |= set() if is_nested else {thread.id}
         self.tracker.follow_run(thread, lambda: self._runs.remove(origin))
         if is_nested:
             return False
@@ -117,11 +132,23 @@ class Hooks(RuntimeHooks):
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = call.depth
             found = self._fresh.made(self._operands(outputs(), unwritten)) if returned else []
+            for view in (each.view for each in found if each.view and each.view.size):
+                if re.match(r"(pd_op\.)?empty", call.op) or (
+                    looks_at_garbage and view not in self._unwritten
+                ):
+                    self._unwritten.allocated(view)
+                elif not looks_at_garbage:
+                    self._unwritten.forget(view)
+            found = [self._unwritten.marked(each) for each in found]
             if returned and not found:
                 found = [Operand(0, None, error="none of its outputs has memory")]
             call.outputs = lambda thread: found
             return self.tracker.leave(thread, call, returned)
 
+        call.is_view = _ONLY_LOOKS.match(call.op) is not None and "_grad" not in call.op
+        inputs = call.inputs
+        call.inputs = lambda: [self._unwritten.marked(each) for each in inputs()]
+        looks_at_garbage = call.is_view and any(each.uninitialized for each in call.inputs()[:1])
         call.depth = self._depths[thread.id]
         self.tracker.on_leave(thread, self.tracker.caller(thread), left)
         self._depths[thread.id] += 1
@@ -133,20 +160,23 @@ class Hooks(RuntimeHooks):
     def _graph_call(self, thread: Thread, op: str, inputs: Tensors) -> Call:
         # An executor may run operators on its own threads, which have no Python stack.
         origin = self._runs[-1] if self._runs else self._origins.of(thread, self.tracker.caller(thread))
-        fresh = self._fresh.among(self._operands(inputs[:1]))
+        fresh = [] if _OPTIMISER.match(op) else self._fresh.among(self._operands(inputs[:1]))
         origin = origin._replace(phase="backward" if re.search("_grad_?$", op) else "forward")
         return Call(op, thread.id, origin, lambda: self._operands(inputs), model_inputs=lambda: fresh)
 
     def _instruction(self, thread: Thread) -> bool:
-        instruction = argument(self.process, thread, 1)
+        instruction = argument(self.process, thread, 0)
         class_name = self.process.class_at(instruction) or ""
-        if not self._is_wanted(thread) or _NO_KERNEL.search(class_name):
+        if not self._is_wanted(thread):
             return False
         if _MOVES_DATA_ONLY.match(paddle_graphs.instruction_name(self.process, instruction)):
             return False
         op, inputs, outputs = paddle_graphs.instruction_operator(self.process, instruction)
         call = self._graph_call(thread, op, inputs)
         call.implementation = "onednn" if "OneDNN" in class_name else "cpu"
+        if self._run_threads and thread.id not in self._run_threads:
+            # On the executor's own threads the order varies, so only a number can pair two runs.
+            call.name = f"{op}#{self.process.memory.pointer(instruction + _INSTRUCTION_NUMBER)}"
         return self._follow(
             thread, call, lambda: outputs, _UNWRITTEN.get(op.rpartition(".")[2].rstrip("_"), ())
         )
@@ -222,10 +252,10 @@ class Hooks(RuntimeHooks):
         stack = self._origins.python_stack(thread)
         if not (stack and self._modules):
             return self._origins.of(thread, self.tracker.caller(thread)), Position()
-        position = self._modules.locate(thread, stack, op)
         is_backward = any(
             each.code.name in ("backward", "grad") and "/paddle/" in each.code.file for each in stack
         )
+        position = self._modules.locate(thread, stack, op, is_backward)
         return Origin(
             self._origins.python_line(stack), position.scope, "backward" if is_backward else "forward"
         ), position
@@ -249,6 +279,15 @@ class Hooks(RuntimeHooks):
                 addresses = [memory.pointer(item) for item in vector_items(memory, addresses[0], 8)]
             (inputs if "const" in name else outputs).extend((None, address) for address in addresses)
         return inputs, outputs
+
+    def _outside_a_kernel(self, op: str, read: tuple[int, ...], written: int, thread: Thread) -> bool:
+        if not self._is_wanted(thread) or self._runs:
+            return False
+        inputs: Tensors = [(None, argument(self.process, thread, number)) for number in read]
+        outputs: Tensors = [(None, argument(self.process, thread, written))]
+        origin, position = self._position(thread, op)
+        call = Call(op, thread.id, origin, lambda: self._operands(inputs), model_inputs=position.model_inputs)
+        return self._follow(thread, call, lambda: outputs, ()) or position.stop
 
     def _kernel(self, name: str, signature: str, thread: Thread) -> bool:
         if not self._is_wanted(thread):

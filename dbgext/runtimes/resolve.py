@@ -84,6 +84,10 @@ def _recognised(process: Process, address: int) -> TensorView | None:
 def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
     target = pointer.type.target if pointer.type.kind == "pointer" else None
     if target is not None and target.kind == "pointer" and flags.dtype is None:
+        if cxx.number_type(target.target) is not None:
+            raise DbgextError(
+                f"{pointer.type.names[-1]} points to separate rows", "read one, such as p[0], with --shape"
+            )
         _non_null(pointer)
         return locate(process, pointer.dereference(), flags)
     address = pointer.integer() if flags.shape and 0 in flags.shape else _non_null(pointer)

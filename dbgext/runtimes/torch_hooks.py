@@ -23,6 +23,7 @@ from dbgext.runtimes.torch_calls import Dispatch, Tensors
 from dbgext.runtimes.torch_schemas import Signature, load_schemas, signature_of
 from dbgext.runtimes.torch_threads import DispatchingThreads
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
+from dbgext.runtimes.unwritten import Unwritten
 
 _CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 _OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
@@ -33,7 +34,6 @@ _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE"
 _ALLOCATES = re.compile(r"_?(new_)?empty|resize(_as)?_($|\.)")
 _FILLED_OUTSIDE_AN_OPERATOR = re.compile(r"lift_fresh|set_")
 _PYTHON_TENSOR = 16  # THPVariable's handle follows the object header
-_MAX_UNWRITTEN = 4096
 
 
 class Hooks(RuntimeHooks):
@@ -43,7 +43,7 @@ class Hooks(RuntimeHooks):
         self._functions: dict[int, Symbol | None] = {}
         self._signatures: dict[str, Signature] = {}
         self._depths: Counter[int] = Counter()
-        self._unwritten: dict[int, None] = {}  # the data of tensors from `empty`, oldest first
+        self._unwritten = Unwritten()
         self._scripted_runs = 0
         self._is_muted = False
 
@@ -128,10 +128,11 @@ class Hooks(RuntimeHooks):
 
     def _position(self, thread: Thread, op: str, caller: Frame | None) -> tuple[Origin, Position]:
         stack = self._origins.python_stack(thread)
-        position = self._modules.locate(thread, stack, op) if self._modules and stack else Position()
-        frames = []
-        if caller and (not stack or any(frame.code.name == "_engine_run_backward" for frame in stack)):
-            frames = list(caller.outward())
+        in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
+        position = (
+            self._modules.locate(thread, stack, op, in_backward) if self._modules and stack else Position()
+        )
+        frames = list(caller.outward()) if caller and (in_backward or not stack) else []
         origin = Origin(self._origins.python_line(stack)) if stack else self._origins.native(frames)
         names = list(symbol_names(self.process, frames))
         if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
@@ -145,7 +146,7 @@ class Hooks(RuntimeHooks):
         origin, position = self._position(thread, dispatch.op, caller)
         call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.is_view = dispatch.is_view
-        call.inputs = lambda: [self._marked(each) for each in self._operands(dispatch.inputs())]
+        call.inputs = lambda: [self._unwritten.marked(each) for each in self._operands(dispatch.inputs())]
 
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
@@ -168,22 +169,18 @@ class Hooks(RuntimeHooks):
         found = [self._operand(slot, tensor) for slot, tensor in enumerate(tensors) if tensor is not None]
         return [each for each in found if each.error != torch.UNDEFINED]
 
-    def _marked(self, found: Operand) -> Operand:
-        is_unwritten = found.view is not None and found.view.address in self._unwritten
-        return found._replace(uninitialized=True) if is_unwritten else found
-
     def _outputs(self, dispatch: Dispatch, tensors: Tensors) -> list[Operand]:
         """What `empty` makes is uninitialised, and so is each view of it, until an operator writes there."""
-        outputs, allocates = self._operands(tensors), _ALLOCATES.match(dispatch.op)
+        outputs, unwritten = self._operands(tensors), self._unwritten
         for view, tensor in ((each.view, tensors[each.slot]) for each in outputs):
             if view is None or view.size == 0 or tensor is None:
                 continue
-            if allocates:
-                self._unwritten[view.address] = None
-            elif view.address in self._unwritten:
-                only_looks = dispatch.is_view and not _FILLED_OUTSIDE_AN_OPERATOR.match(dispatch.op)
-                if not (only_looks and torch.shares_storage(self.process, tensor)):
-                    del self._unwritten[view.address]
-        while len(self._unwritten) > _MAX_UNWRITTEN:
-            del self._unwritten[next(iter(self._unwritten))]
-        return [self._marked(each) for each in outputs]
+            if _ALLOCATES.match(dispatch.op):
+                unwritten.allocated(view)
+            elif view in unwritten:
+                is_new_memory = not torch.shares_storage(self.process, tensor)
+                if is_new_memory or _FILLED_OUTSIDE_AN_OPERATOR.match(dispatch.op):
+                    unwritten.forget(view)
+                elif not dispatch.is_view:
+                    unwritten.written(view)
+        return [unwritten.marked(each) for each in outputs]

@@ -52,6 +52,26 @@ def dygraph():
     return [result.numpy() for result in results]
 
 
+def accumulate():
+    paddle.empty([64]).reshape([8, 8])
+    x = paddle.ones([2])
+    x.stop_gradient = False
+    for _ in range(2):
+        (x * 3).sum().backward()
+    return [x.grad.numpy()]
+
+
+def train_in_parallel():
+    paddle.enable_static()
+    paddle.seed(0)
+    x = paddle.static.data("x", [2, 4])
+    loss = paddle.add_n([paddle.static.nn.fc(x, 3) for _ in range(6)]).mean()
+    paddle.optimizer.SGD(0.1).minimize(loss)
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    executor.run(paddle.static.default_startup_program())
+    return [executor.run(feed={"x": np.ones((2, 4), "f4")}, fetch_list=[loss])[0] for _ in range(2)]
+
+
 def saturate():
     large = paddle.linspace(-1e4, 1e4, 256)
     return [nn.functional.sigmoid(large).numpy(), nn.functional.softplus(large).numpy()]

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 expected = {}
 
@@ -34,6 +35,28 @@ def shapes_of_results():
     with contextlib.suppress(RuntimeError):
         x @ x
     expect("sigmoid", x.sigmoid())
+
+
+def partly_written():
+    rows = torch.empty(3, 64)
+    for number in range(3):
+        rows[number] = number
+    expect("t", rows.t())
+
+
+def checkpointed_and_scripted():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Softplus())
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=True)
+
+    net, x = Net(), torch.ones(3, requires_grad=True)
+    net(x).sum().backward()
+    scripted = torch.jit.script(net.block)
+    scripted(x), scripted(x)
 
 
 def threads():
