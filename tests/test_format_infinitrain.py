@@ -63,6 +63,24 @@ def test_the_first_wrong_tensor_follows_the_log(shell, tolerance, has_files, ste
     assert (first["step"], first["actual"], first["reference"]) == (step, KEYS[1], KEYS[1])
 
 
+def test_the_faulty_rank_is_named(shell):
+    for root, wrong in (("a", (1, 2)), ("b", None)):
+        check, other = write_check(root), write_check(f"{root}1", wrong)
+        (other / "rank_0").rename(check / "rank_1")
+        (other / "precision_check_rank_0.log").rename(check / "precision_check_rank_1.log")
+    first = shell.json("diff", "a", "b")["first"]
+    assert (first["rank"], first["actual"], first["basis"]) == (1, KEYS[2], "values")
+
+
+def test_statistics_of_other_types_are_not_trusted(shell):
+    for name, values in (("a.log", VALUES[0, 0]), ("b.log", VALUES[0, 1])):
+        Path(name).write_text(
+            line(KEYS[0], values).replace("float32", "bfloat16") + line(KEYS[1], VALUES[1, 0])
+        )
+    status, out = shell("diff", "a.log", "b.log")
+    assert status == 0 and "1 tensor not compared" in out
+
+
 def test_a_cut_log_is_not_the_same(shell):
     write_check("b", has_files=False)
     log = write_check("a", has_files=False) / "precision_check_rank_0.log"

@@ -1,9 +1,12 @@
 """MindSpore dumps and `dbgext where`."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from harness import PROGRAMS, TIMEOUT, line_of
 from shell import save_as_windows_would, shell_fixture  # noqa: F401
 
 from dbgext import RunWriter, open_run
@@ -111,6 +114,14 @@ def test_the_graph_gives_blocked_tensors_their_shapes(shell):
         np.testing.assert_array_equal(run.load(run.records[0]), expected)
 
 
+def test_a_name_without_its_scope_is_found_in_the_graph(shell):
+    write_dump("dump")
+    path = Path("dump/rank_0/Net/0/2", npy_name(SCOPES[0], 9))
+    path.rename(path.with_name("Conv2D.Conv2D-op9.0.0.9.output.0.DefaultFormat.npy"))
+    first = open_run(path.parent).records[0]
+    assert (first.name, first.source) == (SCOPES[0], "modèle.py:6")
+
+
 def test_mapping_csv_restores_long_names(shell):
     np.save("1234.npy", CONV)
     Path("mapping.csv").write_text(f'"1234.npy";"{npy_name(SCOPES[0], tail="output.1.NCHW.bfloat16")}"\n')
@@ -159,3 +170,17 @@ def test_where_on_a_recorded_run(shell):
         status, out = shell("where", *words)
         assert status == 0 and "> model.py:2\n      y = conv(x)" in out
     assert shell("where", "conv2", "--graph-path", "run")[0] == 1
+
+
+@pytest.mark.skipif("DBGEXT_MINDSPORE" not in os.environ, reason="DBGEXT_MINDSPORE names no Python")
+def test_real_dumps(shell):
+    for folder, factor in (("good", "0.5"), ("bad", "0.6")):
+        command = [os.environ["DBGEXT_MINDSPORE"], PROGRAMS / "mindspore_model.py", folder, factor]
+        subprocess.run(command, check=True, capture_output=True, timeout=TIMEOUT)
+    run = open_run("good").ranks[0]
+    assert [record.op for record in run][:3] == ["Conv2D", "Mul", "Tanh"]
+    np.testing.assert_array_equal(run.load(run.records[2]), np.load("good.npy"))
+    first = shell.json("diff", "bad", "good")["first"]
+    assert first["cause"] == "scale" and first["source"].endswith(line_of("mindspore_model.py", "ops.mul"))
+    status, out = shell("where", run.path / run.records[0].file)
+    assert status == 0 and f"> {PROGRAMS}/{line_of('mindspore_model.py', 'self.conv(x)')}" in out

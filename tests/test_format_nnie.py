@@ -101,6 +101,8 @@ def test_board_files_pair_by_size_and_value(diff):
     write_hex(Path("board/seg0_layer3_output0_inst.linear.hex"), network()["block/conv2"])
     result = diff("board", "caffe")
     assert (result["verdict"], result["pairs"][0]["reference"]) == ("same", "block_conv2")
+    write_hex(Path("board/seg0_layer1_output0_inst.linear.hex"), np.arange(1, 8))
+    assert "no tensor fits the 7 values" in diff("board", "caffe")["incomplete"][0]
     write_hex(Path("board/seg1_layer10_output0_inst.linear.hex"), network(broken=True)["fc"])
     assert diff("board", "caffe")["first"]["reference"] == "fc"
     assert diff("caffe", "board")["first"]["actual"] == "fc"

@@ -22,7 +22,7 @@ VALUES = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("f4")
         ("(gdb) p *x@6\n$1 = {1.5, 0 <repeats 3 times>, -nan(0x400000), \n  2}\n", [1.5, 0, 0, 0, np.nan, 2]),
         ("$2 = {{1, 2}, {0 <repeats 2 times>} <repeats 2 times>}", [[1, 2], [0, 0], [0, 0]]),
         ("$3 = std::vector of length 2, capacity 4 = {true, false}", [1, 0]),
-        ("$4 = {_M_elems = {1, 2}}", [[1, 2]]),
+        ("$4 = {_M_elems = {1, 2}}", [1, 2]),
         ("$5 = std::vector of length 2, capacity 2 = {44 ',', -1 '\\377'}", [44, -1]),
         (str(np.arange(24).reshape(2, 3, 4)), np.arange(24).reshape(2, 3, 4)),
     ],

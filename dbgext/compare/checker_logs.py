@@ -70,6 +70,9 @@ def in_checker_terms(actual: Run, reference: Run) -> tuple[Run, Run, list[str]]:
     actual, reference = _hashed_like(actual, reference, notes), _hashed_like(reference, actual, notes)
     if _only_hashed(actual) or _only_hashed(reference):
         notes.append("an MD5 also changes when close values round to different steps, so it is only a hint")
+    ours, theirs = ({record.hash for record in _only_hashed(run)} for run in (actual, reference))
+    if ours and theirs and not ours & theirs:
+        notes.append("no MD5 occurs in both logs, so check that they were made with one md5_tolerance")
     logs = [run for run in (actual, reference) if tool_of(run) == "infinitrain"]
     blind = {
         (each.step, each.name) for run in logs for each in run if not (is_comparable(each) or each.error)

@@ -97,7 +97,7 @@ def compare_dumps(actual: Run, reference: Run, options: Options) -> Comparison:
     result = RunComparer(actual, reference, options).compare()
     result.notes += notes
     if is_by_layer and result.pairs:
-        judge_layers(result, has_own_bar)
+        judge_layers(result, (actual, reference), has_own_bar)
     if isinstance(actual, Dump):
         for pair in result.pairs:
             pair.stack = actual.stacks.get(pair.actual_record.seq, [])

@@ -14,6 +14,7 @@ from dbgext.compare.align.mapping import Rule, resolve
 from dbgext.compare.causes.suspect import Diagnosis
 from dbgext.compare.options import Options
 from dbgext.compare.result import INHERITED, ORIGIN, Comparison, Pair
+from dbgext.compare.runs import LEFT_OUT
 from dbgext.compare.side import Side
 from dbgext.compare.tolerance import Override
 from dbgext.errors import DbgextError
@@ -141,7 +142,24 @@ def _has_swapped_colours(pair: Pair) -> bool:
     return bool(np.linalg.norm(np.flip(ours, -3) - theirs) < np.linalg.norm(ours - theirs) / 4)
 
 
-def judge_layers(result: Comparison, has_own_bar: bool) -> None:
+def _account_for_boards(result: Comparison, runs: tuple[Run, Run]) -> None:
+    for label, run in zip(("actual", "reference"), runs):
+        if not _is_board(run):
+            continue
+        for item in result.unmatched:
+            if item.side != label and item.reason == LEFT_OUT:
+                item.reason = "the board has no file for it"
+            elif item.side == label and item.reason != LEFT_OUT and not item.record.error:
+                result.incomplete.append(
+                    f"no tensor fits the {size_of(item.record):,} values of '{item.name}'"
+                )
+        if result.first:
+            result.first.remarks.append(
+                "a board's file has no layer name, so it was paired by size and value"
+            )
+
+
+def judge_layers(result: Comparison, runs: tuple[Run, Run], has_own_bar: bool) -> None:
     result.is_by_layer = True
     # A photograph's colours are so alike that swapping them can pass the usual bar.
     image = next(iter(layer_cosines(result.pairs)))
@@ -156,5 +174,4 @@ def judge_layers(result: Comparison, has_own_bar: bool) -> None:
         image.result.diagnosis = Diagnosis("channel-order", evidence)
     if drop := first_sharp_drop(result.pairs):
         result.notes.append(f"the cosine first drops sharply at '{drop.actual}'")
-    if result.first and result.first.actual_record.file and "_inst." in result.first.actual_record.file:
-        result.first.remarks.append("a board's file has no layer name, so it was paired by size and value")
+    _account_for_boards(result, runs)

@@ -92,6 +92,10 @@ def _account_for_passes(result: Comparison, stages: list[str], verdicts: dict[st
             result.incomplete.append(f"no operator of {stage} has a counterpart in {BASELINE}")
     if failing:
         result.notes.insert(0, f"the first pass with a wrong operator is {failing}")
+        if verdicts.get(failing):
+            result.notes.append(
+                "PyPTO accepted that pass's final results, so the difference may not reach them"
+            )
 
 
 def compare_passes(folder: Path, options: Options) -> Comparison:

@@ -25,6 +25,7 @@ from dbgext.errors import DbgextError
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 
+LEFT_OUT = "left out by the mapping"
 _MOST_DIAGNOSED = 6
 
 
@@ -67,7 +68,7 @@ class RunComparer:
             self._runs, *sides, self._options.rules, lambda: progress("pairing", next(count), total)
         )
         for reasons, side, ignored in zip(self._reasons, sides, alignment.ignored):
-            reasons.update((side[place].seq, "left out by the mapping") for place in ignored)
+            reasons.update((side[place].seq, LEFT_OUT) for place in ignored)
         records = [(sides[0][match.ours], sides[1][match.theirs]) for match in alignment.matches]
         self._conventions = Conventions(records)
         unread = []

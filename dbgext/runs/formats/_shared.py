@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,15 +35,19 @@ def has_magic(path: Path, magic: bytes) -> bool:
         return file.read(len(magic)) == magic
 
 
-def visible(folder: Path) -> list[Path]:
+def visible(folder: Path, pattern: str = "") -> list[Path]:
+    """The children whose names hold the pattern. Every reader lists every folder, so names go first."""
+    is_wanted = re.compile(pattern, re.IGNORECASE).search
     # macOS leaves a hidden "._x.npy" beside each file that it copies.
-    children = (child for child in folder.iterdir() if not child.name.startswith("."))
-    return sorted(children, key=lambda child: natural_key(child.name))
+    names = (name for name in os.listdir(folder) if is_wanted(name) and not name.startswith("."))
+    return [folder / name for name in sorted(names, key=natural_key)]
 
 
-def files_at(path: Path) -> list[Path]:
-    """The files of a folder, or the one file that the path is."""
-    return [child for child in visible(path) if child.is_file()] if path.is_dir() else [path]
+def files_at(path: Path, pattern: str = "") -> list[Path]:
+    """Such files of a folder, or the one file that the path is."""
+    if path.is_dir():
+        return [child for child in visible(path, pattern) if child.is_file()]
+    return [path] if re.search(pattern, path.name, re.IGNORECASE) else []
 
 
 def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:

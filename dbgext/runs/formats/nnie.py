@@ -47,7 +47,7 @@ class _File(NamedTuple):
 
 def _dumps(path: Path) -> list[_File]:
     found = []
-    for file in files_at(path):
+    for file in files_at(path, r"\.(hex|float)$"):
         if match := _NAME.fullmatch(file.name):
             kind = match["kind"].lower()
             shape = tuple(map(int, match["shape"].split("_")[1:]))

@@ -17,7 +17,7 @@ _NUMBERED = re.compile(r"([0-9]+)(?:[-_. ]+(.*))?", re.DOTALL)
 
 
 def _files(folder: Path) -> list[Path]:
-    return [file for file in files_at(folder) if file.suffix.lower() == ".npy"]
+    return files_at(folder, r"\.npy$")
 
 
 def recognises(path: Path) -> bool:

@@ -167,6 +167,7 @@ def _typed(path: Path, words: str, values: Array, dtype: DType) -> Array:
 
 def _read_numbers(path: Path, hints: Hints) -> Tensor:
     text = read_text(path)
+    has_wrappers = "elems" in text[:_PROBED]  # each std::array adds a level of braces
     for mark, pattern in _NOT_VALUES.items():
         text = re.sub(pattern, "", text) if mark[0] in text and mark in text else text
     if "..." in text:
@@ -185,6 +186,8 @@ def _read_numbers(path: Path, hints: Hints) -> Tensor:
     if not values.size:
         raise DbgextError(f"{path} holds no numbers", "check how it was written")
     shape = _nested_shape(path, text, values.size) if is_nested else _table_shape(path, words, values.size)
+    if has_wrappers:
+        shape = tuple(size for size in shape if size > 1) or (1,)
     if hints.shape is None and not is_nested and len(shape) == 1:
         _check_rows(path, text)
     if hints.shape is not None:

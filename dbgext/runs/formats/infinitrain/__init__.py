@@ -21,32 +21,37 @@ DESCRIPTION = "an InfiniTrain precision check"
 
 _LOG = re.compile(r"precision_check_rank_([0-9]+)\.log", re.IGNORECASE)
 _FILE = re.compile(r".+_(forward|backward)\.npy", re.IGNORECASE)
+_NUMBERED = re.compile(r"[0-9]+[-_ ][^0-9].*_\w+ward\.npy", re.IGNORECASE)
 _RANK = re.compile(r"rank_([0-9]+)", re.IGNORECASE)
 
 
 def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[int, Path]:
-    return {int(match[1]): child for child in visible(folder) if (match := pattern.fullmatch(child.name))}
+    return {
+        int(match[1]): child for child in visible(folder, "rank_") if (match := pattern.fullmatch(child.name))
+    }
 
 
 def _tensor_files(folder: Path | None) -> list[Path]:
-    """None unless all of the folder's .npy files are named as the checker names them."""
-    files = files_at(folder) if folder and folder.is_dir() else []
-    files = [file for file in files if file.suffix.lower() == ".npy"]
-    return files if all(_FILE.fullmatch(file.name) for file in files) else []
+    """Empty unless all of the folder's .npy files are named as the checker names them."""
+    files = (
+        files_at(folder, r"\.npy$") if folder and folder.is_dir() and visible(folder, r"ward\.npy$") else []
+    )
+    is_numbered = all(_NUMBERED.fullmatch(file.name) for file in files)  # so it has an order of its own
+    return files if all(_FILE.fullmatch(file.name) for file in files) and not is_numbered else []
 
 
 def _is_check(folder: Path) -> bool:
     return bool(_numbered(folder, _LOG)) or any(map(_tensor_files, _numbered(folder, _RANK).values()))
 
 
-def timestamped_checks(folder: Path) -> list[Path]:
-    stamped = (child for child in visible(folder) if re.fullmatch(r"[0-9]{8}_[0-9]{6}", child.name))
+def _timestamped_checks(folder: Path) -> list[Path]:
+    stamped = visible(folder, r"^[0-9]{8}_[0-9]{6}$")
     return [child for child in stamped if child.is_dir() and _is_check(child)]
 
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        return _is_check(path) or bool(timestamped_checks(path) or _tensor_files(path))
+        return _is_check(path) or bool(_timestamped_checks(path) or _tensor_files(path))
     return bool(_LOG.fullmatch(path.name) or LINE_START.search(head_text(path)))
 
 
@@ -94,7 +99,7 @@ def read(path: Path, hints: Hints) -> Run:
         rank = _LOG.fullmatch(path.name)
         return _read_rank(path, path, _numbered(path.parent, _RANK).get(int(rank[1])) if rank else None)
     if not _is_check(path):
-        checks = timestamped_checks(path)
+        checks = _timestamped_checks(path)
         if len(checks) > 1:
             raise DbgextError(
                 f"{path} holds {len(checks)} precision checks", f"give one, such as {checks[-1]}"

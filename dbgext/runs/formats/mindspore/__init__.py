@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dbgext.errors import DbgextError
 from dbgext.runs.dump import Dump, Hints
@@ -31,10 +32,13 @@ from dbgext.tensor.view import shape_text
 
 DESCRIPTION = "a MindSpore dump"
 
+_CANDIDATE = r"put[._]\d|^\d+\.(npy|bin)$"
 _ITERATIONS = (
     "[0-9]*", "[0-9]*/[0-9]*", "*/[0-9]*/[0-9]*",
     "iteration_*", "device_*/iteration_*", "*/device_*/iteration_*",
 )  # fmt: skip
+
+_Item = TypeVar("_Item")
 
 
 class _File(NamedTuple):
@@ -43,7 +47,7 @@ class _File(NamedTuple):
 
 
 def _holds_dumps(path: Path) -> bool:
-    files = files_at(path)
+    files = files_at(path, _CANDIDATE)
     if any(parse_name(file.name) for file in files):
         return True
     mapping = mapping_in(files[0].parent) if any(map(is_shortened, files)) else None
@@ -53,7 +57,7 @@ def _holds_dumps(path: Path) -> bool:
 def _iteration_folders(path: Path) -> Iterator[Path]:
     if _holds_dumps(path):
         yield path
-    elif path.is_dir():
+    elif path.is_dir() and any(entry.is_dir() for entry in list(os.scandir(path))):
         for pattern in _ITERATIONS:
             for folder in sorted(path.glob(pattern)):
                 is_rank = folder.relative_to(path).parts[0].startswith("rank_")
@@ -66,7 +70,7 @@ def recognises(path: Path) -> bool:
 
 
 def _files(path: Path, gaps: list[str]) -> list[_File]:
-    files, found = files_at(path), []
+    files, found = files_at(path, _CANDIDATE), []
     originals = original_names(files[0].parent) if any(map(is_shortened, files)) else {}
     for file in files:
         if name := parse_name(originals.get(file.stem, file.name) if is_shortened(file) else file.name):
@@ -87,11 +91,18 @@ def _of_graph(files: list[Path], graph: str | None) -> list[Path]:
     return [file for file in files if file.stem.endswith(f"_graph_{graph}")]
 
 
+def _with_short_names(by_scope: dict[str, _Item]) -> dict[str, _Item]:
+    """Some releases leave the scope out of a file's name, which is enough where the rest is unique."""
+    shorts = {scope: scope.rpartition("_")[2] for scope in by_scope}
+    counts = collections.Counter(shorts.values())
+    return {**{short: by_scope[scope] for scope, short in shorts.items() if counts[short] == 1}, **by_scope}
+
+
 def _execution_order(folder: Path) -> dict[str, tuple[int, str]]:
     orders = beside(folder, "execution_order")
     files = _of_graph(sorted(orders.glob("ms_execution_order_graph_*")) if orders else [], _graph_id(folder))
     scopes = [scope for file in files for scope in re.findall(r'[^\s,;"]+-op\d+', read_text(file))]
-    return {flattened(scope): (place, scope) for place, scope in enumerate(scopes)}
+    return _with_short_names({flattened(scope): (place, scope) for place, scope in enumerate(scopes)})
 
 
 def nodes_for(folder: Path, graph_path: Path | None) -> list[Node]:
@@ -156,7 +167,7 @@ class _Reader:
                     known and known.stack != node.stack
                 ):  # one name in two graphs: no line rather than a wrong one
                     nodes[key] = None
-            self._graphs[folder.parent] = _execution_order(folder), nodes
+            self._graphs[folder.parent] = _execution_order(folder), _with_short_names(nodes)
         return self._graphs[folder.parent]
 
     def _add_iteration(self, files: list[_File], step: int) -> None:

@@ -35,7 +35,7 @@ def _saved(path: Path) -> list[Path]:
     """The .data files, if any has its .csv. The .csv stands for the pair too."""
     if path.is_file() and path.suffix.lower() == ".csv":
         return [data] if (data := _sibling(path, ".data")) else []
-    files = [file for file in files_at(path) if file.suffix.lower() == ".data"]
+    files = files_at(path, r"\.data$")
     if not files and (path / "tensor").is_dir():
         return _saved(path / "tensor")
     return files if any(_sibling(file, ".csv") for file in files) else []
@@ -44,7 +44,7 @@ def _saved(path: Path) -> list[Path]:
 def _report_for(path: Path) -> Path | None:
     if report := report_in(path):
         return report
-    files = [file for file in files_at(path) if file.name.count("~") == 8]
+    files = [file for file in files_at(path, "~") if file.name.count("~") == 8]
     return report_in(files[0].resolve().parent.parent) if files else None
 
 

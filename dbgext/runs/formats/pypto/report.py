@@ -79,7 +79,7 @@ class Output(NamedTuple):
 
 
 def _first_of(folder: Path, names: tuple[str, ...]) -> Path | None:
-    return next((file for file in files_at(folder) if file.name.lower() in names), None)
+    return next((file for file in files_at(folder, "^verify_") if file.name.lower() in names), None)
 
 
 def report_in(folder: Path) -> Path | None:
