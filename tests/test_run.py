@@ -210,7 +210,11 @@ def test_show(tmp_path):
         writer.add("bad\x1b[2J", np.float32([[1, np.inf], [np.nan, 3]]))
     lines = dbgext("show", tmp_path / "run").stdout.splitlines()
     assert lines[1].split() == ["0", "0", "fine", "int8", "[3]", "1", "6", "3", "0", "0", "model.py:3"]
-    assert lines[3:] == [r"first NaN: 1 bad\x1b[2J at [1, 0], step 0", "2 tensors; the run is complete"]
+    assert lines[3:] == [
+        r"first NaN: 1 bad\x1b[2J at [1, 0], step 0",
+        r"NaN first shows at bad\x1b[2J, step 0",
+        "2 tensors; the run is complete",
+    ]
     shown = json.loads(dbgext("show", tmp_path / "run", "--json").stdout)
     assert shown["first_nan"] == shown["tensors"][1] and shown["first_nan"]["mean"] == 2
     file = tmp_path / "run" / shown["first_nan"]["file"]

@@ -79,7 +79,7 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
         for probe in (session.trace, session.sequence, session.trap):
             if probe is not None:
                 probe.stop()
-        finding = bool(session.trace and session.trace.scanner.finding)
+        finding = bool(session.trace and session.trace.has_finding)
         if host.is_live and finding and arguments.stop_on and arguments.pid is None:
             os.kill(pid, signal.SIGKILL)
         elif host.is_live:

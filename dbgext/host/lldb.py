@@ -5,40 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import lldb
 
-from dbgext.dependencies import PACKAGE_PARENT
-from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.errors import DbgextError
 from dbgext.host.base import (
     Breakpoint,
     Command,
     Ending,
-    Host,
-    Instruction,
     Listener,
     OnHit,
     OnSignal,
-    Place,
     Thread,
     Watchpoint,
-    error_text,
 )
 from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
-from dbgext.host.lldb_values import LldbType, LldbValue, evaluate
-from dbgext.host.values import Type, Value
+from dbgext.host.lldb_console import ALIVE, GROUP, LldbConsole
 
-_GROUP = "dbgext"  # the breakpoint name that carries the one callback
-_ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)
+_RERUN_SECONDS = 0.5
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
-
-
-def _source(file: Any, line: int) -> str | None:
-    return f"{file.fullpath}:{line}" if file.IsValid() and line else None
 
 
 def _is_batch() -> bool:
@@ -46,13 +35,9 @@ def _is_batch() -> bool:
         return bool({b"-b", b"--batch"} & set(command.read().partition(b"\0--\0")[0].split(b"\0")))
 
 
-class LldbHost(Host):
-    name = "lldb"
-
+class LldbHost(LldbConsole):
     def __init__(self, debugger: Any) -> None:
-        self._debugger = lldb.SBDebugger.FindDebuggerWithID(debugger.GetID())
-        self._context: Any = None  # the frame and thread of the running command or callback
-        self._result: Any = None
+        super().__init__(debugger)
         self._breakpoints: dict[int, LldbBreakpoint] = {}
         self._prepared: list[Any] = []
         self._listener: Listener | None = None
@@ -64,182 +49,9 @@ class LldbHost(Host):
         self._warns_of_detach = False
         self._stopping: set[int] = set()
         self._lock = threading.RLock()
-        self._unattended = self._lazy_symbols = False
-        if PACKAGE_PARENT in sys.path[1:2]:
-            sys.path.remove(PACKAGE_PARENT)  # LLDB put it there, and it may be another Python's packages
+        self._unattended = False
         self._export("hit", lambda frame, location, _session: self._hit(frame, location))
         self._export("StopHook", self._stop_hook_class())
-
-    def _export(self, name: str, callback: object) -> str:
-        """LLDB finds callbacks only by their dotted name."""
-        setattr(sys.modules["dbgext"], f"_lldb_{name}", callback)
-        vars(sys.modules["__main__"])["dbgext"] = sys.modules["dbgext"]
-        return f"dbgext._lldb_{name}"
-
-    def _execute(self, command: str) -> str:
-        result = lldb.SBCommandReturnObject()
-        self._debugger.GetCommandInterpreter().HandleCommand(command, result)
-        if not result.Succeeded():
-            raise DbgextError(str(result.GetError()).strip().removeprefix("error: "))
-        return str(result.GetOutput() or "")
-
-    @property
-    def _target(self) -> Any:
-        return self._debugger.GetSelectedTarget() or self._debugger.GetDummyTarget()
-
-    @property
-    def _process(self) -> Any:
-        return self._target.GetProcess()
-
-    def write(self, text: str) -> None:
-        if self._result is not None:
-            self._result.AppendMessage(text)
-        else:
-            output = self._debugger.GetOutputFile()
-            output.Write((text + "\n").encode("utf-8", "backslashreplace"))
-            output.Flush()
-
-    def check_interrupt(self) -> None:
-        if self._result is not None and self._debugger.GetCommandInterpreter().WasInterrupted():
-            raise KeyboardInterrupt
-
-    def add_command(self, command: Command) -> None:
-        host = self
-
-        class Adapter:
-            def __init__(self, debugger: object, session: object) -> None:
-                pass
-
-            def __call__(self, debugger: object, line: str, context: Any, result: Any) -> None:
-                host._run_command(command, line, context, result)
-
-            def get_short_help(self) -> str:
-                return command.help.partition("\n")[0]
-
-            def get_long_help(self) -> str:
-                return command.help.partition("\n")[2]
-
-            def get_repeat_command(self, line: str) -> str:
-                return ""
-
-        path = self._export(command.name.replace("-", "_"), Adapter)
-        add = f"command script add --overwrite --synchronicity current --class {path}"
-        try:
-            self._execute(f"{add} --completion-type variable-path {command.name}")
-        except DbgextError:  # before LLDB 17
-            self._execute(f"{add} {command.name}")
-
-    def _run_command(self, command: Command, line: str, context: Any, result: Any) -> None:
-        outer = self._context, self._result
-        self._context, self._result = context, result
-        try:
-            self._notice_end()
-            command.run(line)
-            result.SetStatus(lldb.eReturnStatusSuccessFinishResult)
-        except (Exception, KeyboardInterrupt) as error:
-            result.SetError(f"{command.name}: {error_text(error)}")
-        finally:
-            self._context, self._result = outer
-
-    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
-        path = self._export("summary", lambda value, _session: summarise(LldbValue(value, "the tensor")))
-        summary = lldb.SBTypeSummary.CreateWithFunctionName(path)
-        summary.SetOptions(lldb.eTypeOptionCascade | lldb.eTypeOptionHideChildren)
-        category = self._debugger.GetCategory(_GROUP) or self._debugger.CreateCategory(_GROUP)
-        for name in type_names:
-            category.AddTypeSummary(lldb.SBTypeNameSpecifier(name), summary)
-        category.SetEnabled(True)
-
-    def _thread(self) -> Any:
-        thread = self._context.GetThread() if self._context is not None else None
-        return thread or self._process.GetSelectedThread()
-
-    def _frame(self) -> Any:
-        frame = self._context.GetFrame() if self._context is not None else None
-        return frame or self._thread().GetSelectedFrame()
-
-    def evaluate(self, expression: str) -> Value:
-        return evaluate(self._frame(), self._target, expression)
-
-    def doubtful_frame(self) -> tuple[int, int] | None:
-        # LLDB 19 misreads the unwind tables of some functions that GCC optimised.
-        frame = self._frame()
-        return (frame.GetSP(), frame.GetCFA()) if frame.GetFunction().IsValid() else None
-
-    def find_type(self, name: str) -> Type | None:
-        if self._lazy_symbols:
-            return None  # the search would index the debug info of every library
-        found = (LldbType(each) for each in self._target.FindTypes(f"::{name}"))
-        return next((each for each in found if each.size and (each.kind == "enum" or each.fields())), None)
-
-    @property
-    def pid(self) -> int | None:
-        process = self._process
-        return int(process.GetProcessID()) if process.IsValid() and process.GetState() in _ALIVE else None
-
-    @property
-    def is_live(self) -> bool:
-        return self.pid is not None and "core" not in self._process.GetPluginName()
-
-    @property
-    def architecture(self) -> str:
-        return str(self._target.GetTriple() or "").partition("-")[0]
-
-    def read_memory(self, address: int, length: int) -> bytes:
-        if length == 0:
-            return b""
-        if not 0 <= address < (1 << 64) - length:
-            raise UnreadableMemory(address)
-        error = lldb.SBError()
-        data = self._process.ReadMemory(address, length, error) or b""
-        if len(data) < length and not self.is_live:
-            # A core file leaves out what the libraries' own files hold.
-            place = self._target.ResolveLoadAddress(address + len(data))
-            if place.GetSection().IsValid() or data:
-                rest = self._target.ReadMemory(place, length - len(data), error) or b""
-                data += rest
-                if rest and len(data) < length:
-                    data += self.read_memory(address + len(data), length - len(data))
-        if len(data) < length:
-            raise UnreadableMemory(address + len(data))
-        return bytes(data)
-
-    def loaded_files(self) -> dict[int, str]:
-        target = self._target
-        starts = {
-            module.GetObjectFileHeaderAddress().GetLoadAddress(target): module.GetFileSpec().fullpath
-            for module in target.module_iter()
-        }
-        starts.pop(lldb.LLDB_INVALID_ADDRESS, None)
-        return starts
-
-    def places(self, pc: int) -> list[Place]:
-        address = self._target.ResolveLoadAddress(pc)
-        function = address.GetFunction()
-        if not function.IsValid():
-            return []
-        line = address.GetLineEntry()
-        position, places = _source(line.GetFileSpec(), line.GetLine()), []
-        block = address.GetBlock().GetContainingInlinedBlock()
-        while block.IsValid():
-            places.append(Place(block.GetInlinedName(), position))
-            position = _source(block.GetInlinedCallSiteFile(), block.GetInlinedCallSiteLine())
-            block = block.GetParent().GetContainingInlinedBlock()
-        return [*places, Place(function.GetName(), position)]
-
-    def instruction(self, pc: int) -> Instruction:
-        target = self._target
-        flavor = "att" if self.architecture == "x86_64" else None
-        found = target.ReadInstructions(target.ResolveLoadAddress(pc), 1, flavor).GetInstructionAtIndex(0)
-        if not found.IsValid():
-            raise UnreadableMemory(pc)
-        return Instruction(f"{found.GetMnemonic(target)} {found.GetOperands(target)}".strip(), found.size)
-
-    def current_thread(self) -> Thread:
-        return LldbThread(self._thread())
-
-    def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
-        action([LldbThread(thread) for thread in self._process])
 
     def _prepare(self) -> Any:
         """Give the target the dispatcher and the stop hook, which a callback could not attach later."""
@@ -248,8 +60,8 @@ class LldbHost(Host):
             self._prepared.append(target)
             inherited = lldb.SBStringList()
             target.GetBreakpointNames(inherited)
-            group = lldb.SBBreakpointName(target, _GROUP)
-            if _GROUP not in inherited:  # a new target gets it from the dummy one
+            group = lldb.SBBreakpointName(target, GROUP)
+            if GROUP not in inherited:  # a new target gets it from the dummy one
                 group.SetScriptCallbackFunction("dbgext._lldb_hit")
             for forbid in (group.SetAllowList, group.SetAllowDelete, group.SetAllowDisable):
                 forbid(False)
@@ -258,7 +70,7 @@ class LldbHost(Host):
         return target
 
     def _adopt(self, handle: Any, on_hit: OnHit) -> Breakpoint:
-        handle.AddName(_GROUP)
+        handle.AddName(GROUP)
         return LldbBreakpoint(handle, on_hit, self._breakpoints)
 
     def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
@@ -360,7 +172,7 @@ class LldbHost(Host):
             return True
         numbers = map(thread.GetStopReasonDataAtIndex, range(0, thread.GetStopReasonDataCount(), 2))
         hit = [self._target.FindBreakpointByID(number) for number in numbers if number < 1 << 31]
-        return any(each.IsValid() and not each.MatchesName(_GROUP) for each in hit)
+        return any(each.IsValid() and not each.MatchesName(GROUP) for each in hit)
 
     def listen(self, listener: Listener | None) -> None:
         self._listener = listener
@@ -398,13 +210,17 @@ class LldbHost(Host):
         if self._watched is not None or not self.is_live:
             return
         self._watched = process = self._process
-        listener = lldb.SBListener(_GROUP)
+        listener = lldb.SBListener(GROUP)
         process.GetBroadcaster().AddListener(listener, lldb.SBProcess.eBroadcastBitStateChanged)
 
         def wait() -> None:
             while self._watched is process:
                 listener.WaitForEvent(1, lldb.SBEvent())
-                self._notice_end()
+                if process.GetState() == lldb.eStateExited:
+                    # A second `run` holds LLDB's lock, and its own callbacks will see the end first.
+                    time.sleep(_RERUN_SECONDS)
+                if self._watched is process and self._process.GetUniqueID() == process.GetUniqueID():
+                    self._notice_end()
 
         if not self._unattended:
             threading.Thread(target=wait, daemon=True).start()
@@ -415,7 +231,7 @@ class LldbHost(Host):
 
     def _notice_end(self) -> None:
         process = self._watched
-        if process is not None and process.GetState() not in _ALIVE:
+        if process is not None and process.GetState() not in ALIVE:
             self._end(Ending("lost"))
 
     def _end(self, ending: Ending) -> None:

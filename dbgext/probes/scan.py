@@ -43,6 +43,7 @@ class Input:
     operand: Operand
     tensor: Tensor
     is_a_copy: bool
+    is_saved: bool = False
 
     @cached_property
     def statistics(self) -> Statistics:
@@ -64,16 +65,15 @@ class Input:
         return self.tensor if unchanged else None
 
 
-def hold_inputs(operands: list[Operand], memory: Memory) -> list[Input]:
+def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> list[Input]:
     """An operator may overwrite or free its inputs."""
     held = []
     for operand in operands:
         if operand.view is not None:
             tensor = ViewTensor(operand.view, memory)
             is_small = stored_bytes(tensor) <= _COPY_BYTES
-            held.append(
-                Input(operand, ArrayTensor(tensor.read(), tensor.dtype) if is_small else tensor, is_small)
-            )
+            values = ArrayTensor(tensor.read(), tensor.dtype) if is_small else tensor
+            held.append(Input(operand, values, is_small, operand.slot in saved))
             if not is_small:
                 _ = held[-1].statistics
     return held

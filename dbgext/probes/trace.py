@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dbgext.errors import DbgextError
@@ -15,16 +14,16 @@ from dbgext.files import DiskFull
 from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Module, Process
-from dbgext.probes.activity import Activity, Running, TrapCount
+from dbgext.probes.activity import Activity, TrapCount
 from dbgext.probes.environment import describe, rank_of, variables_of
-from dbgext.probes.scan import Input, Scanner, hold_inputs
+from dbgext.probes.hunt import Hunt
+from dbgext.probes.records import record_for, write_record
 from dbgext.runs.record import Record
 from dbgext.runs.recording import Limits, Recording, check_unused, unused_folder
 from dbgext.runtimes.custom import CustomHook, CustomOperator
 from dbgext.runtimes.operators import Call, Observer, Operand, matches
 from dbgext.runtimes.tracker import Tracker
-from dbgext.tensor.layouts import describe_layout
-from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.source import ViewTensor
 
 _MAX_REASONS = 50
 
@@ -53,8 +52,7 @@ class Tracer(Observer, Watcher):
         self._monitor = monitor
         self._activity = activity
         self._options = options
-        self.scanner = Scanner(options.stop_on, self.remark)
-        self._held: dict[int, tuple[Running, list[Input]]] = {}
+        self._hunt: Hunt | None = None
         self._say = say
         self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         # Recursion is the whole point of some hand-picked functions, so --at has no limit of its own.
@@ -116,8 +114,6 @@ class Tracer(Observer, Watcher):
             return
         options, rank = self._options, rank_of(variables_of(process))
         self._runs += 1
-        self.scanner, self._held = Scanner(options.stop_on, self.remark), {}
-        self._activity.running, self._activity.loading = [], 0
         self._missed: Counter[str] = Counter()
         self._recorded_calls = self._thrown = self._forks = 0
         folder = Path(options.folder or "dbgext-run")
@@ -126,6 +122,7 @@ class Tracer(Observer, Watcher):
         info = {"rank": rank[0], "world_size": rank[1]} if rank else {}
         folder = folder / f"rank_{rank[0]}" if rank else folder
         self.recording = Recording(folder, options.limits, {**describe(process), **info}, options.overwrite)
+        self._hunt = Hunt(self.recording, self._activity, options.stop_on, self._say)
 
     def module_loaded(self, process: Process, module: Module) -> None:
         if module.name.startswith(("libc.so", "libc-")) and (address := module.find("fork")):
@@ -172,7 +169,8 @@ class Tracer(Observer, Watcher):
             )
         recording.info.update(operators=self._recorded_calls, operators_that_threw=self._thrown)
         recording.info.update(runtimes=sorted(self.tracker.found), filters=self._filters())
-        self._store_finding(recording)
+        if self._hunt is not None:
+            self._hunt.store_finding()
         recording.finish(gaps)
         if not quietly:
             self._say(self.status(recording))
@@ -211,124 +209,68 @@ class Tracer(Observer, Watcher):
     def _matches_filter(self, op: str, scope: str | None) -> bool:
         return not self._options.ops or any(matches(pattern, op, scope) for pattern in self._options.ops)
 
-    def _done(self) -> bool:
-        self.stop()
-        return self.stops_when_done
-
     def step_began(self, thread: Thread) -> bool:
         end = self._options.end_step
         is_over = (end is not None and self.tracker.step >= end) or self._ends_at_finding
-        return is_over and self._done()
+        if is_over:
+            self.stop()
+        return self._should_stop(False)
+
+    @property
+    def has_finding(self) -> bool:
+        return self._hunt is not None and self._hunt.scanner.finding is not None
 
     @property
     def _ends_at_finding(self) -> bool:
-        return self.stops_when_done and bool(self._options.stop_on) and self.scanner.finding is not None
+        """Unattended, the program runs a few operators further, which shows whether the value is erased."""
+        return self.stops_when_done and bool(self._options.stop_on) and self.has_finding
 
-    @property
-    def _is_scanning(self) -> bool:
-        return bool(self._options.stop_on) or self._activity.is_trapping
+    def _should_stop(self, found_now: bool) -> bool:
+        if not self.is_on:
+            return self.stops_when_done
+        return found_now and bool(self._options.stop_on) and not self.stops_when_done
 
     def loading(self, has_begun: bool) -> None:
         self._activity.loading += 1 if has_begun else -1
 
-    def _store_finding(self, recording: Recording) -> None:
-        if self.scanner.finding is not None or "nan" in self._options.stop_on:
-            recording.info["finding"] = self.scanner.finding and self.scanner.finding.to_json()
-
-    def _announce(self) -> bool:
-        """Unattended, the program runs a few operators further, which shows whether the value is erased."""
-        if self.recording and self.scanner.finding:
-            self._store_finding(self.recording)
-            self.recording.save_info(finished=False)
-            self._say("\n".join(self.scanner.finding.lines()))
-        return bool(self._options.stop_on) and not self.stops_when_done
-
     def _stray_trap(self, tally: TrapCount) -> None:
-        has_operators = bool(self._options.custom or self.tracker.found or tally.first.user_line)
-        if self.scanner.stray_trap(tally, has_operators):
-            self._announce()
+        if self._hunt is not None and self.recording is not None:
+            self._hunt.stray_trap(
+                tally, bool(self._options.custom or self.tracker.found or tally.first.user_line)
+            )
 
     def operator_entered(self, thread: Thread, call: Call) -> bool:
-        process, stop = self._monitor.process, False
-        if self.recording is None or process is None or not self._in_steps(call.step):
+        process, hunt = self._monitor.process, self._hunt
+        if self.recording is None or process is None or hunt is None or not self._in_steps(call.step):
             return False
-        for found in call.model_inputs():
-            record = self._record(call, "input", found, op="input")
-            if (
-                record
-                and found.view
-                and self.scanner.model_input(record, ViewTensor(found.view, process.memory))
-            ):
-                self._keep_values(record, ViewTensor(found.view, process.memory))
-                stop = self._announce()
-        if not self._is_wanted(call.op, call.origin.scope):
-            return stop
+        model_inputs = self._record(call, "input", call.model_inputs(), is_model_input=True)
+        found_now = any(hunt.model_input(record, tensor) for record, tensor in model_inputs)
         records_inputs = self._options.inputs or self._options.custom
-        try:
-            inputs = call.inputs() if records_inputs or self._is_scanning else []
-        except DbgextError as error:
-            inputs = [Operand(0, None, error=error.cause)]
-        for found in inputs if records_inputs else []:
-            self._record(call, "input", found)
-        if self._is_scanning and self.is_on:
-            self._held[call.number] = Running(call, inputs), hold_inputs(inputs, process.memory)
-            self._activity.running.append(self._held[call.number][0])
-            self._activity.on_entry(thread)
-        return stop or (not self.is_on and self.stops_when_done)
+        if (records_inputs or hunt.is_on) and self._is_wanted(call.op, call.origin.scope):
+            try:
+                inputs = call.inputs()
+            except DbgextError as error:
+                inputs = [Operand(0, None, error=error.cause)]
+            recorded = self._record(call, "input", inputs if records_inputs else [])
+            if hunt.is_on and self.is_on:
+                saved = {record.slot for record, _ in recorded if record.file}
+                hunt.operator_entered(thread, call, inputs, saved, process.memory)
+        return self._should_stop(found_now)
 
     def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
-        process, stop = self._monitor.process, False
-        if (
-            self.recording
-            and process
-            and self._in_steps(call.step)
-            and self._is_wanted(call.op, call.origin.scope)
-        ):
+        hunt, found_now = self._hunt, False
+        if self.recording is None or hunt is None:
+            return False
+        if self._in_steps(call.step) and self._is_wanted(call.op, call.origin.scope):
             self._recorded_calls += 1
             self._thrown += not returned
-            outputs = (
-                [(self._record(call, "output", each), each.view) for each in call.outputs(thread)]
-                if returned
-                else []
-            )
-            if call.number in self._held and self.is_on:
-                read = [
-                    (r, ViewTensor(view, process.memory))
-                    for r, view in outputs
-                    if r and view and r.nan is not None
-                ]
-                stop = self._scan(thread, *self._held.pop(call.number), read)
+            outputs = self._record(call, "output", call.outputs(thread) if returned else [])
+            found_now = self.is_on and hunt.operator_left(thread, call, outputs)
             self._refresh_environment()
-        if not self.is_on:
-            return self.stops_when_done
-        is_over = self._recorded_calls == self._options.max_ops or (
-            self._ends_at_finding and self.scanner.is_settled
-        )
-        return self._done() or stop if self.progressed() or is_over else stop
-
-    def _scan(
-        self, thread: Thread, running: Running, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
-    ) -> bool:
-        self._activity.running[:] = [each for each in self._activity.running if each is not running]
-        is_finding = self.scanner.operator_left(running, inputs, outputs) is not None
-        for tally in running.traps:
-            self._activity.file(tally)
-        self._activity.on_exit(thread, running)
-        if not is_finding:
-            return False
-        for record, tensor in outputs:
-            self._keep_values(record, tensor)
-        if self._options.limits != Limits() or not (self._options.inputs or self._options.custom):
-            for each in inputs:
-                if (values := each.still_there()) is not None and not each.operand.uninitialized:
-                    self._keep_values(self._describe(running.call, "input", each.operand), values)
-        return self._announce()
-
-    def _keep_values(self, record: Record, tensor: Tensor) -> None:
-        """The tensors of a finding are saved whatever the limits, as further records."""
-        if self.recording and record.file is None:
-            with contextlib.suppress(DiskFull):
-                self.recording.add_dump(replace(record), tensor)
+        is_settled = self._ends_at_finding and hunt.scanner.is_settled
+        if self.is_on and (self.progressed() or is_settled or self._recorded_calls == self._options.max_ops):
+            self.stop()
+        return self._should_stop(found_now)
 
     def _refresh_environment(self) -> None:
         """Libraries, threads and settings appear as the program warms up, and are gone at its exit."""
@@ -337,51 +279,19 @@ class Tracer(Observer, Watcher):
             self.recording.info.update(describe(process))
             self.recording.save_info(finished=False)
 
-    @staticmethod
-    def _describe(call: Call, role: str, found: Operand, op: str | None = None) -> Record:
-        origin = call.origin
-        name = call.name or (f"{origin.scope}/{call.op}" if origin.scope else call.op)
-        name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
-        record = Record(0, found.name or op or name, op or call.op, role, found.slot, call.step)
-        record.source, record.phase, record.thread, record.depth = (
-            origin.source,
-            origin.phase,
-            call.thread,
-            call.depth,
-        )
-        if op is None:
-            record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
-        record.extra = {"caller": origin.caller} if origin.caller else {}
-        return record
-
-    def _record(self, call: Call, role: str, found: Operand, op: str | None = None) -> Record | None:
-        recording, process = self.recording, self._monitor.process
+    def _record(
+        self, call: Call, role: str, operands: list[Operand], is_model_input: bool = False
+    ) -> list[tuple[Record, ViewTensor]]:
+        """Gives those that had values."""
+        recording, process, read = self.recording, self._monitor.process, []
         if recording is None or process is None:
-            return None
-        record = self._describe(call, role, found, op)
+            return []
         try:
-            self._write(recording, process, record, found)
+            for found in operands:
+                record = record_for(call, role, found, is_model_input)
+                if tensor := write_record(recording, process.memory, record, found):
+                    read.append((record, tensor))
         except DiskFull:
             recording.add_gap("the disk filled up, so the recording ended early")
             self.stop()
-        return record
-
-    @staticmethod
-    def _write(recording: Recording, process: Process, record: Record, found: Operand) -> None:
-        view, record.error = found.view, found.error
-        record.uninitialized = found.uninitialized or None
-        if view is not None:
-            record.shape, record.dtype, record.layout = (
-                view.shape,
-                view.value_dtype.name,
-                describe_layout(view),
-            )
-            try:
-                if not found.uninitialized:
-                    recording.add_tensor(record, ViewTensor(view, process.memory))
-                    return
-            except DiskFull:
-                raise
-            except DbgextError as error:
-                record.error = error.cause
-        recording.add_without_values(record)
+        return read
