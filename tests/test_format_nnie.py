@@ -74,6 +74,18 @@ def test_a_fused_layer_meets_the_last_that_it_replaces(diff):
     assert [(pair["reference"], pair["actual"]) for pair in diff("caffe", "mapper")["pairs"]] == expected
 
 
+def test_layers_that_the_mapper_inserts_stay_unmatched(diff):
+    write_mapper()
+    for name, values in (
+        ("bridge_0", network()["relu1"]),
+        ("permute_2", network()["relu1"].transpose(0, 2, 1)),
+    ):
+        write_hex(Path("mapper", name_of(name, values.shape) + "_quant.linear.hex"), values)
+    for sides in (("mapper", "caffe"), ("caffe", "mapper")):
+        result = diff(*sides)
+        assert result["verdict"] == "same" and "permute_2" in [each["name"] for each in result["unmatched"]]
+
+
 def test_the_first_sharp_drop_is_marked(shell, diff):
     write_mapper(broken=True)
     first = diff("mapper", "caffe")["first"]

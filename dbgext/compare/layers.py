@@ -27,6 +27,7 @@ Link = tuple[Record, Record]
 
 _USUAL_BAR = Override(cosine=0.99, relative_l2=0.25)
 _RELATED = 0.9  # a cosine that different layers seldom reach
+_TIE = 1e-4
 _SAMPLES = 4096
 _SMALLEST_DROP = 0.005
 _SHARP = 4  # times the worst earlier distance from 1
@@ -57,25 +58,32 @@ def _directions(run: Run, records: Sequence[Record]) -> dict[int, Array]:
     return found
 
 
+def _name(record: Record) -> str:
+    """As a file name spells it."""
+    return record.name.replace("/", "_")
+
+
 def _links(run: Run, seekers: list[Record], other: Run, offers: list[Record]) -> list[Link]:
     """A layer keeps its namesake, unless it is far more like one that no name claims, as after fusion."""
     ours, theirs = _directions(run, seekers), _directions(other, offers)
-    counts = collections.Counter(record.name for record in offers)
-    namesakes = {record.name: record for record in offers if counts[record.name] == 1}
-    claimed = {record.name for record in seekers}
+    counts = collections.Counter(_name(record) for record in offers)
+    namesakes = {_name(record): record for record in offers if counts[_name(record)] == 1}
+    claimed = {_name(record) for record in seekers}
     by_size: dict[int, list[Record]] = collections.defaultdict(list)
     for record in offers:
         by_size[size_of(record)] += [record] if record.seq in theirs else []
     options, is_board = [], _is_board(run)
     for record in (record for record in seekers if record.seq in ours):
-        namesake = namesakes.get(record.name)
+        namesake = namesakes.get(_name(record))
         if namesake and namesake not in by_size[size_of(record)]:
             options.append((0.0, record, namesake))
             continue
         cosines = [(float(ours[record.seq] @ theirs[each.seq]), each) for each in by_size[size_of(record)]]
         to_beat = max((1 - (1 - cosine) / 2 for cosine, each in cosines if each is namesake), default=0.0)
+        # A copy of a claimed layer must not settle for one that is merely like it.
+        to_beat = max([to_beat, _RELATED, *(cosine - _TIE for cosine, _ in cosines)])
         for cosine, each in cosines:
-            is_free = each.name not in claimed and (is_board or cosine > max(_RELATED, to_beat))
+            is_free = _name(each) not in claimed and (is_board or cosine > to_beat)
             if each is namesake or is_free:
                 options.append((1 - cosine, record, each))
     partners: dict[int, Link] = {}
@@ -111,6 +119,13 @@ def with_layer_rules(options: Options, links: Sequence[Link], runs: tuple[Run, R
         rules += [Rule(None, record.file, "the layers") for record in theirs]
     elif _is_board(runs[1]) and not _is_board(runs[0]):
         rules += [Rule(record.file, None, "the layers") for record in ours]
+    elif 2 * sum(_name(one) == _name(other) for one, other in links) > len(links):
+        # Where names agree, a quantised layer with no namesake or likeness is one that the mapper inserted.
+        our_names, their_names = ({_name(record) for record in run} for run in runs)
+        if not is_quantised(runs[1]):
+            rules += [Rule(each.file, None, "the layers") for each in ours if _name(each) not in their_names]
+        elif not is_quantised(runs[0]):
+            rules += [Rule(None, each.file, "the layers") for each in theirs if _name(each) not in our_names]
     return replace(options, rules=[*options.rules, *rules])
 
 
@@ -147,9 +162,7 @@ def _account_for_boards(result: Comparison, runs: tuple[Run, Run]) -> None:
         if not _is_board(run):
             continue
         for item in result.unmatched:
-            if item.side != label and item.reason == LEFT_OUT:
-                item.reason = "the board has no file for it"
-            elif item.side == label and item.reason != LEFT_OUT and not item.record.error:
+            if item.side == label and item.reason != LEFT_OUT and not item.record.error:
                 result.incomplete.append(
                     f"no tensor fits the {size_of(item.record):,} values of '{item.name}'"
                 )
@@ -175,3 +188,5 @@ def judge_layers(result: Comparison, runs: tuple[Run, Run], has_own_bar: bool) -
     if drop := first_sharp_drop(result.pairs):
         result.notes.append(f"the cosine first drops sharply at '{drop.actual}'")
     _account_for_boards(result, runs)
+    for item in result.unmatched:
+        item.reason = "no counterpart" if item.reason == LEFT_OUT else item.reason
