@@ -39,7 +39,8 @@ def label_origins(pairs: Sequence[Pair]) -> None:
             pair.error_before = (
                 max(given.error for given in pair.inputs) if pair.inputs_agreed else error or noise
             )
-            error, peak = max(error, pair.error), max(peak, _peak(pair))
+            if not pair.actual_record.replaced:  # or else nothing could inherit it
+                error, peak = max(error, pair.error), max(peak, _peak(pair))
         step = pair.actual_record.step
 
 
