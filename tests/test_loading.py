@@ -21,6 +21,7 @@ COMMANDS = [
     "tensor-plot",
     "tensor-trace",
     "tensor-watch",
+    "tensor-load",
     "fpe-trap",
     "break-seq",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -27,7 +28,10 @@ _COMMANDS = {
     "run": _Command("run", "record every operator of a program", 125),
     "show": _Command("show", "list a run, or print one file"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
+    "bisect": _Command("bisect", "find the pass, operator or setting that is to blame"),
+    "repeat": _Command("repeat", "name the first operator that varies from run to run"),
     "where": _Command("where", "print the source lines behind a dump or an operator"),
+    "export": _Command("export", "write one operator's inputs and outputs for a unit test"),
     "init": _Command("init", "print the line for ~/.gdbinit or ~/.lldbinit"),
     "setup": _Command("setup", "provide NumPy for each debugger's own Python"),
     "doctor": _Command("doctor", "say what works here and how to mend the rest"),
@@ -62,6 +66,8 @@ def _execute(name: str, words: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
     name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "help", "--version"):
         print(f"dbgext {__version__}" if name == "--version" else _usage())

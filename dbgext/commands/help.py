@@ -9,7 +9,7 @@ TENSOR is an expression, quoted if it has spaces, and any of:
   --shape 64,3,7,7 --dtype f32   for a bare pointer or address
   --strides 147,49,7,1           in elements
   --layout nhwc|nChw8c|aBcd16b   the memory order; --shape stays in logical order
-  --as paddle|torch|onednn|ggml  the expression is the address of such a tensor
+  --as paddle|torch|ggml|...     the expression is the address of such a tensor
   --slice 0,:,2:5                NumPy indexing
   --scale S --zero-point Z       dequantise as (q - Z) * S
 """
@@ -68,6 +68,17 @@ Examples:
   fpe-trap on invalid,overflow --during executor
   fpe-trap on --log --ignore libm"""
 
+TENSOR_LOAD = f"""Write values into a live tensor, through its own layout.
+Usage: tensor-load TENSOR FILE.npy [--cast]
+       tensor-load TENSOR --pattern ascending|index
+
+The shape and dtype must agree; --cast allows rounding. `ascending` is 1, 2, 3 and
+`index` is 11, 12, 21, 22.
+{_TENSOR}
+Examples:
+  tensor-load input image.npy
+  tensor-load weights --slice 0,0 --pattern index"""
+
 TENSOR_WATCH = f"""Stop where one element of a tensor is changed, with a hardware watchpoint.
 Usage: tensor-watch TENSOR --slice INDEX [--nonfinite]
        tensor-watch off
@@ -79,7 +90,7 @@ Examples:
   tensor-watch data --shape 1,20,6,6 --layout nChw8c --slice 0,19,0,0 --nonfinite"""
 
 TENSOR_TRACE = """Record every operator's tensors into a run folder.
-Usage: tensor-trace [paddle|torch|onednn|ggml] [-o DIR] [FLAGS]
+Usage: tensor-trace [paddle|torch|onednn|ggml|infinitrain] [-o DIR] [FLAGS]
        tensor-trace --at LOCATION [--name EXPR] [--in TENSOR]... [--out TENSOR]... [-o DIR]
        tensor-trace off | status
 
@@ -96,6 +107,7 @@ function: expressions are resolved on entry, and --out data is read on return.
   --budget SIZE       only statistics once the files reach SIZE, such as 2G
   --step-at LOCATION  a step begins each time the program gets here
   --stop-on KIND      stop at the first operator that makes a nan, an inf, or either (nonfinite)
+  --replace-from RUN  after recording each output, overwrite it with that run's
   --overwrite         replace the run in DIR
 
 Examples:
@@ -106,7 +118,7 @@ Examples:
 TRACE_WORDS = (
     "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op",
     "--step", "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at",
-    "--stop-on", "--at", "--name", "--in", "--out", *VIEW_FLAGS,
+    "--replace-from", "--stop-on", "--at", "--name", "--in", "--out", *VIEW_FLAGS,
 )  # fmt: skip
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.

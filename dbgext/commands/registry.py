@@ -24,6 +24,7 @@ _COMMANDS = {
     "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name")),
     "tensor-diff": (help.TENSOR_DIFF, (*help.VIEW_FLAGS, "--atol", "--rtol", "--check")),
     "tensor-plot": (help.TENSOR_PLOT, help.VIEW_FLAGS),
+    "tensor-load": (help.TENSOR_LOAD, (*help.VIEW_FLAGS, "--pattern", "--cast")),
     "tensor-watch": (help.TENSOR_WATCH, (*help.VIEW_FLAGS, "--nonfinite", "off")),
     "tensor-trace": (help.TENSOR_TRACE, help.TRACE_WORDS),
     "break-seq": (help.BREAK_SEQ, ("off", "status", "executor", "throw", "return", "then")),

@@ -99,6 +99,10 @@ def cannot_evaluate(expression: str, reason: str) -> DbgextError:
     )
 
 
+def cannot_write(address: int) -> DbgextError:
+    return DbgextError(f"cannot write memory at {address:#x}", "it may be a file that is mapped read-only")
+
+
 def is_source_line(location: str) -> bool:
     return re.fullmatch(r"(.*[^:]:)?\d+", location) is not None
 
@@ -151,6 +155,9 @@ class Host(ABC):
 
     @abstractmethod
     def read_memory(self, address: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    def write_memory(self, address: int, data: bytes) -> None: ...
 
     @abstractmethod
     def loaded_files(self) -> dict[int, str]:

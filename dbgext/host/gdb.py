@@ -23,6 +23,7 @@ from dbgext.host.base import (
     Place,
     Thread,
     Watchpoint,
+    cannot_write,
     error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
@@ -160,6 +161,12 @@ class GdbHost(Host):
             return bytes(gdb.selected_inferior().read_memory(address, length))
         except (gdb.error, OverflowError, ValueError):
             raise UnreadableMemory(address) from None
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        try:
+            gdb.selected_inferior().write_memory(address, data)
+        except gdb.error:
+            raise cannot_write(address) from None
 
     def loaded_files(self) -> dict[int, str]:
         try:

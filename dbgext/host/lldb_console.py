@@ -17,6 +17,7 @@ from dbgext.host.base import (
     Instruction,
     Place,
     Thread,
+    cannot_write,
     error_text,
 )
 from dbgext.host.lldb_breakpoints import LldbThread
@@ -176,6 +177,10 @@ class LldbConsole(Host):
         if len(data) < length:
             raise UnreadableMemory(address + len(data))
         return bytes(data)
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        if self._process.WriteMemory(address, data, lldb.SBError()) != len(data):
+            raise cannot_write(address)
 
     def loaded_files(self) -> dict[int, str]:
         target = self._target

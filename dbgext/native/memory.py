@@ -20,9 +20,16 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 _DEBUGGER_CHUNK = 256 << 10
 _Iovec = ctypes.c_size_t * 2
 
-_read_process = ctypes.CDLL(None).process_vm_readv
-_read_process.restype = ctypes.c_ssize_t
-_read_process.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
+_Transfer = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong
+)
+_read_process = _Transfer(("process_vm_readv", ctypes.CDLL(None)))
+_write_process = _Transfer(("process_vm_writev", ctypes.CDLL(None)))
+
+
+def write_directly(pid: int, address: int, data: bytes) -> bool:
+    local = _Iovec(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0, len(data))
+    return bool(_write_process(pid, local, 1, _Iovec(address, len(data)), 1, 0) == len(data))
 
 
 def status_field(pid: int, name: str) -> int:

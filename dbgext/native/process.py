@@ -13,7 +13,7 @@ from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import NO_PROCESS, Host, Place
 from dbgext.native.demangle import demangle, demangle_type
 from dbgext.native.elf import MAGIC, PT_LOAD, ElfFile, Segment, Symbol, segments_of
-from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee
+from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee, write_directly
 from dbgext.tensor.memory import Memory
 
 _FILE_START = re.compile(rb"^(\w+)-\w+ r.(.)p 0{8} \S+ \d+ +(/.*)\n(?=.{0,36} (...)p)", re.MULTILINE)
@@ -78,6 +78,11 @@ class Process:
         self.cache: dict[object, Any] = {}  # for what other modules work out once for a process
         self._files: dict[tuple[int, str], Module | None] | None = None
         self._classes: dict[int, str | None] = {}
+
+    def write(self, address: int, data: bytes) -> None:
+        """For when the program is about to resume: a direct write goes past the debugger's cache."""
+        if not (self.is_local and write_directly(self.pid, address, data)):
+            self.host.write_memory(address, data)
 
     def _loaded_files(self) -> list[tuple[int, str]]:
         if not self.is_local:

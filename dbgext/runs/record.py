@@ -47,6 +47,7 @@ class Record:
     first_nan: tuple[int, ...] | None = None
     negative_inf: int | None = None
     uninitialized: bool | None = None  # allocated but never written, so it has no values
+    replaced: bool | None = None  # the program went on with a reference's values instead
     error: str | None = None  # why the tensor could not be read
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
 

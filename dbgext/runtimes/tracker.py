@@ -98,6 +98,8 @@ class Tracker(Watcher):
             try:
                 if self.runtime in (None, name) and re.match(pattern, module.name):
                     if process.host.architecture != "x86_64":
+                        if ".so" not in module.name:  # a runtime that is linked in may not be there at all
+                            continue
                         raise DbgextError(f"{name} can be traced only on x86-64", "hook a function with --at")
                     if name not in self.hooks:
                         hooks = importlib.import_module(f"dbgext.runtimes.{name}_hooks").Hooks(self, process)

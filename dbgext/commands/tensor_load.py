@@ -1,0 +1,44 @@
+"""tensor-load."""
+
+from __future__ import annotations
+
+import os
+
+from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
+from dbgext.commands.session import Session
+from dbgext.errors import DbgextError
+from dbgext.native.process import Process
+from dbgext.runs.opening import open_tensor
+from dbgext.tensor.patterns import PATTERNS, Pattern
+from dbgext.tensor.scatter import write_tensor
+from dbgext.tensor.view import shape_text
+
+
+def execute(session: Session, words: list[str]) -> None:
+    parser = operand_parser("tensor-load")
+    parser.add_argument("file", nargs="?")
+    parser.add_argument("--pattern", choices=PATTERNS)
+    parser.add_argument("--cast", action="store_true")
+    arguments = parser.parse(words)
+    if (arguments.file is None) == (arguments.pattern is None):
+        raise DbgextError("it takes either a file or --pattern", "see `help tensor-load`")
+    host = session.host
+    process = Process(host)
+    if not host.is_live:
+        raise DbgextError("a core file cannot be written to", "start the program with `run`")
+    target = live_tensor(process, tensor_expression(arguments.tensor, arguments))
+    source = (
+        open_tensor(os.path.expanduser(arguments.file))
+        if arguments.file
+        else Pattern(arguments.pattern, target.shape)
+    )
+    if arguments.file and source.dtype.stored != target.dtype.stored and not arguments.cast:
+        raise DbgextError(
+            f"{arguments.file} holds {source.dtype} but the tensor is {target.dtype}", "add --cast"
+        )
+    try:
+        # Through the debugger, whose own cache of memory would otherwise go stale.
+        write_tensor(target, source, host.write_memory, exact=not arguments.cast)
+    except KeyboardInterrupt:
+        raise DbgextError("interrupted, so the tensor may be partly written", "load it again") from None
+    host.write(f"wrote {target.dtype} {shape_text(target.shape)} into {arguments.tensor}")
