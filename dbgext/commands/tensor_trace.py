@@ -37,6 +37,7 @@ def make_tracer(
         arguments.max_ops,
         Limits(arguments.stats_only, arguments.hash, arguments.keep_last, arguments.budget),
         {None: (), "nonfinite": ("nan", "inf")}.get(arguments.stop_on, (arguments.stop_on,)),
+        arguments.replace_from,
     )
     return Tracer(session.monitor, session.activity, options, say)
 

@@ -56,6 +56,7 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=_size, metavar="SIZE", help="keep only statistics once the files reach this size")
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
+    add("--replace-from", metavar="RUN", help="after recording each output, overwrite it with this run's")
     add("--at", metavar="LOCATION", help="trace this function instead of a known runtime")
     add("--name", metavar="EXPR", help="with --at: the operator's name")
     add("--in", dest="taken", action="append", default=[], metavar="TENSOR", help="with --at: an input")

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dbgext.errors import DbgextError
 from dbgext.files import DiskFull
@@ -24,6 +25,9 @@ from dbgext.runtimes.custom import CustomHook, CustomOperator
 from dbgext.runtimes.operators import Call, Observer, Operand, matches
 from dbgext.runtimes.tracker import Tracker
 from dbgext.tensor.source import ViewTensor
+
+if TYPE_CHECKING:
+    from dbgext.probes.replace import Replacer
 
 _MAX_REASONS = 50
 
@@ -43,6 +47,7 @@ class TraceOptions:
     max_ops: int | None = None
     limits: Limits = field(default_factory=Limits)
     stop_on: tuple[str, ...] = ()
+    replace_from: str | None = None
 
 
 class Tracer(Observer, Watcher):
@@ -53,6 +58,7 @@ class Tracer(Observer, Watcher):
         self._activity = activity
         self._options = options
         self._hunt: Hunt | None = None
+        self._replacer: Replacer | None = None
         self._say = say
         self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         # Recursion is the whole point of some hand-picked functions, so --at has no limit of its own.
@@ -74,6 +80,8 @@ class Tracer(Observer, Watcher):
             raise DbgextError("a core file cannot run", "start the program with `run`")
         if importlib.util.find_spec("numpy") is None:
             raise ModuleNotFoundError(name="numpy")
+        if options.replace_from and Path(options.folder or "").resolve() == Path(options.replace_from).resolve():
+            raise DbgextError("-o and --replace-from name the same run", "choose another folder")
         if options.folder and not options.overwrite:
             check_unused(Path(options.folder))
         self.is_on = self._activity.is_traced = True
@@ -114,6 +122,10 @@ class Tracer(Observer, Watcher):
             return
         options, rank = self._options, rank_of(variables_of(process))
         self._runs += 1
+        if options.replace_from is not None:
+            from dbgext.probes.replace import Replacer  # needs NumPy, which a plain start does not wait for
+
+            self._replacer = Replacer(options.replace_from, rank[0] if rank else None)
         self._missed: Counter[str] = Counter()
         self._recorded_calls = self._thrown = self._forks = 0
         folder = Path(options.folder or "dbgext-run")
@@ -163,6 +175,8 @@ class Tracer(Observer, Watcher):
         gaps += [] if recording.count else [self._nothing_recorded()]
         if self.tracker.open_calls:
             gaps.append(f"{self.tracker.open_calls} operators were still running at the end")
+        if self._replacer:
+            self.remark(self._replacer.summary(), recording)
         if self._forks:
             self.remark(
                 f"the program forked {self._forks} times, and child processes are not traced", recording
@@ -266,6 +280,8 @@ class Tracer(Observer, Watcher):
             self._thrown += not returned
             outputs = self._record(call, "output", call.outputs(thread) if returned else [])
             found_now = self.is_on and hunt.operator_left(thread, call, outputs)
+            if self._replacer and self._monitor.process:
+                self._replacer.apply(self._monitor.process)
             self._refresh_environment()
         is_settled = self._ends_at_finding and hunt.scanner.is_settled
         if self.is_on and (self.progressed() or is_settled or self._recorded_calls == self._options.max_ops):
@@ -289,6 +305,8 @@ class Tracer(Observer, Watcher):
         try:
             for found in operands:
                 record = record_for(call, role, found, is_model_input)
+                if self._replacer:
+                    self._replacer.plan(record, found.view, call.is_view)
                 if tensor := write_record(recording, process.memory, record, found):
                     read.append((record, tensor))
         except DiskFull:
