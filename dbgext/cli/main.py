@@ -31,6 +31,7 @@ _COMMANDS = {
     "bisect": _Command("bisect", "find the pass, operator or setting that is to blame"),
     "repeat": _Command("repeat", "name the first operator that varies from run to run"),
     "where": _Command("where", "print the source lines behind a dump or an operator"),
+    "quant": _Command("quant", "say whether INT8 scales fit the data, and rank layers by their error"),
     "export": _Command("export", "write one operator's inputs and outputs for a unit test"),
     "init": _Command("init", "print the line for ~/.gdbinit or ~/.lldbinit"),
     "setup": _Command("setup", "provide NumPy for each debugger's own Python"),

@@ -80,7 +80,10 @@ class Tracer(Observer, Watcher):
             raise DbgextError("a core file cannot run", "start the program with `run`")
         if importlib.util.find_spec("numpy") is None:
             raise ModuleNotFoundError(name="numpy")
-        if options.replace_from and Path(options.folder or "").resolve() == Path(options.replace_from).resolve():
+        if (
+            options.replace_from
+            and Path(options.folder or "").resolve() == Path(options.replace_from).resolve()
+        ):
             raise DbgextError("-o and --replace-from name the same run", "choose another folder")
         if options.folder and not options.overwrite:
             check_unused(Path(options.folder))
