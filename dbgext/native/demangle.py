@@ -7,6 +7,9 @@ import functools
 import re
 from typing import Any
 
+_NAME_LENGTH = re.compile(r"(?<![ST])\d+(?=[a-zA-Z_])")
+_MAX_NAMES = 6
+
 
 @functools.cache
 def _demangler() -> Any:
@@ -31,15 +34,19 @@ def demangle(symbol: str) -> str:
     return (demangle_type(symbol) or symbol) if symbol.startswith("_Z") else symbol
 
 
+def _spelled_names(mangled: str) -> str:
+    """The first names in a symbol that is too new for the demangler."""
+    names, position = [], 0
+    while found := _NAME_LENGTH.search(mangled, position):
+        position = found.end() + int(found[0])
+        names.append(mangled[found.end() : position])
+    return "::".join([name for name in names if "GLOBAL" not in name][:_MAX_NAMES]) or mangled
+
+
 def short_name(function: str) -> str:
     """A function's qualified name, without return type, template arguments and parameters."""
-    if function.startswith("_Z"):  # too new for the demangler: keep the names that it spells out
-        names = (
-            found[2][: int(found[1])] for found in re.finditer(r"(?<!\d)(?=(\d+)([a-zA-Z_]\w*))", function)
-        )
-        return "::".join(dict.fromkeys(name for name in names if len(name) > 1 and "GLOBAL" not in name))[
-            :100
-        ]
+    if function.startswith("_Z"):
+        return _spelled_names(function)
     name = function.replace("(anonymous namespace)::", "")
     name, operator = (*re.split(r"\boperator\b", name, maxsplit=1), "")[:2]
     while (plainer := re.sub(r"<[^<>]*>|\([^()]*\)( const)?|\{[^{}]*\}| ?\[[^\]]*\]", "", name)) != name:
