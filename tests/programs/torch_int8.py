@@ -68,10 +68,12 @@ model.bn1.running_mean.normal_(0, 0.3)
 sound = quantised(model)
 models = {"float": model, "sound": sound, "conv3 weights": with_clipped_weights(sound)}
 for layer in ("quant", "conv1", "conv2", "conv3", "shortcut", "fc"):
-    models[f"{layer} clipping"] = with_scale(sound, layer, 1 / 10)
-    models[f"{layer} coarse"] = with_scale(sound, layer, 16)
+    scope = layer.replace("shortcut", "Net")
+    models[f"{scope} clipping"] = with_scale(sound, layer, 1 / 10)
+    models[f"{scope} coarse"] = with_scale(sound, layer, 16)
 scales = {
-    name: [float(module.scale), int(module.zero_point)]
+    # A FloatFunctional is never called as a module, so its operator runs in the network's scope.
+    name.replace("shortcut", "Net"): [float(module.scale), int(module.zero_point)]
     for name, module in sound.named_children()
     if hasattr(module, "scale")
 }
