@@ -10,7 +10,7 @@ from harness import PROGRAMS, need_package
 from shell import shell_fixture  # noqa: F401
 from tracing import record
 
-from dbgext import RunWriter
+from dbgext import RunWriter, open_run
 
 
 def normal(*shape, seed=0):
@@ -101,6 +101,26 @@ def test_the_torch_layer_with_a_bad_scale_is_first_and_alone(shell, torch_runs, 
     assert flagged(report) == {first["name"]: [fault]}
 
 
+def test_layers_are_found_without_module_names(shell, torch_runs):
+    """As in a TorchScript model, where only operators, order and values are left."""
+    for label in ("float", "conv3 clipping"):
+        named = open_run(torch_runs[0] / label)
+        with RunWriter(label) as run:
+            for each in named:
+                run.add(each.op, named.load(each), op=each.op, role=each.role)
+    first, *rest = shell.json("quant", "float", "conv3 clipping")["tensors"]
+    assert named.records[first["seq"]].scope == "conv3" and first["reference"] == "batch_norm"
+    assert kinds(first) == ["clipping"] and not any(map(kinds, rest))
+
+
+def test_quantising_a_weight_is_not_paired_with_an_activation(shell):
+    values = normal(32, 32)
+    write("float", fc=values)
+    write("int8", fc=codes_of(values, 0.03), quantize_per_channel=codes_of(normal(32, 32, seed=1), 0.03))
+    report = shell.json("quant", "float", "int8")
+    assert (report["verdict"], report["unmatched"]) == ("fits", ["quantize_per_channel"])
+
+
 def test_clipped_torch_weights_are_blamed_on_their_layer(shell, torch_runs):
     report = torch_report(shell, torch_runs, "conv3 weights")
     first = report["tensors"][0]
@@ -122,10 +142,9 @@ def test_given_scales_are_taken_and_a_wrong_one_shows(shell, torch_runs, tmp_pat
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 adds products in 16 bits")
-@pytest.mark.parametrize("flags", [(), ("--inputs",)])
-def test_onednn_saturates_without_vnni_unless_activations_have_7_bits(shell, build, onednn3, tmp_path, flags):
+def test_onednn_saturates_without_vnni_unless_activations_have_7_bits(shell, build, onednn3, tmp_path):
     program, runs = build("onednn_int8.cc", *onednn3), {}
-    for mode in ("f32", "int8", "int7"):
+    for mode, *flags in (["f32", "--inputs"], ["int8", "--inputs"], ["int7"]):
         (tmp_path / mode).mkdir()
         runs[mode] = record(tmp_path / mode, [program, mode], *flags, env={"ONEDNN_MAX_CPU_ISA": "AVX2"})[0]
     report = shell.json("quant", runs["f32"].path, runs["int8"].path)

@@ -23,7 +23,8 @@ def entry_name(entry: Entry) -> str:
     record = entry.record
     rank = "" if entry.rank is None else f"rank {entry.rank}, "
     step = f"step {record.step}, " if record.step and entry.float_record else ""
-    return f"{rank}{step}{record.name}"
+    number = f" (operator {record.seq if record.call is None else record.call})" if entry.has_namesake else ""
+    return f"{rank}{step}{record.name}{number}"
 
 
 def _error_text(error: float | None) -> str:

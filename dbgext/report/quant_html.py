@@ -13,15 +13,15 @@ from dbgext.report.charts import escaped
 
 _MOST_PLOTTED = 60
 _MOST_ROWS = 5000
-_WIDTH, _HEIGHT, _SPAN_HEIGHT, _LEFT = 520, 110, 15, 84
+_WIDTH, _HEIGHT, _SPAN_HEIGHT, _LEFT = 420, 100, 15, 68
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 th { cursor: auto; }
 td { min-width: 0; font-variant-numeric: tabular-nums; }
 td + td { white-space: nowrap; }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(440px, 1fr)); gap: 18px; }
-.pair { align-items: start; }
-.values { width: 100%; font-size: 11px; fill: var(--quiet); }
+.pair { display: flex; flex-wrap: wrap; align-items: start; gap: 12px; }
+.pair td { white-space: nowrap; }
+.values { flex: 1 1 340px; max-width: 520px; font-size: 11px; fill: var(--quiet); }
 .values .clipped, .values .flagged { fill: var(--origin); }
 .values .span { fill: #9db7d5; }
 """

@@ -24,19 +24,21 @@ class Net(nn.Module):
         self.conv1, self.bn1, self.relu1 = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
         self.conv2, self.relu2 = nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()
         self.pool = nn.MaxPool2d(2)
-        self.conv3, self.relu3 = nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()
+        self.conv3, self.bn3 = nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)
         self.shortcut = nn.quantized.FloatFunctional()
         self.fc = nn.Linear(16 * 8 * 8, 32)
 
     def forward(self, x):
         x = self.relu1(self.bn1(self.conv1(self.quant(x))))
         x = self.pool(self.relu2(self.conv2(x)))
-        x = self.shortcut.add(self.relu3(self.conv3(x)), x)
+        x = self.shortcut.add_relu(self.bn3(self.conv3(x)), x)
         return self.dequant(self.fc(x.flatten(1)))
 
 
 def quantised(model):
-    model = quantization.fuse_modules(model, [["conv1", "bn1", "relu1"], ["conv2", "relu2"]])
+    model = quantization.fuse_modules(
+        model, [["conv1", "bn1", "relu1"], ["conv2", "relu2"], ["conv3", "bn3"]]
+    )
     # Seven-bit activations, so that the sums are exact with or without VNNI.
     model.qconfig = quantization.QConfig(
         quantization.MinMaxObserver.with_args(reduce_range=True),
@@ -63,8 +65,9 @@ def with_clipped_weights(model):
 
 torch.manual_seed(int(sys.argv[1]))
 model = Net().eval()
-model.bn1.running_var.uniform_(0.2, 2)
-model.bn1.running_mean.normal_(0, 0.3)
+for norm in (model.bn1, model.bn3):
+    norm.running_var.uniform_(0.2, 2)
+    norm.running_mean.normal_(0, 0.2)
 sound = quantised(model)
 models = {"float": model, "sound": sound, "conv3 weights": with_clipped_weights(sound)}
 for layer in ("quant", "conv1", "conv2", "conv3", "shortcut", "fc"):

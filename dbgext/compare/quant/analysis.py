@@ -112,7 +112,7 @@ def _check_values(run: Run, label: str, analysis: Analysis) -> None:
 
 
 def _has_codes(run: Run) -> bool:
-    return any(is_narrow_codes(each) for part in _parts(run).values() for each in part)
+    return any(is_narrow_codes(each) for part in _parts(run).values() for each in without_setup(part, part))
 
 
 def _rank_all(floats: Run, quantised: Run, settings: Settings, analysis: Analysis) -> None:
@@ -157,4 +157,9 @@ def analyse(floats: Run, quantised: Run | None, settings: Settings) -> Analysis:
         raise DbgextError(f"no float tensor of {floats.path} could be read", "check it with `dbgext show`")
     if unused := [key for key in settings.scales if key not in settings.used]:
         raise DbgextError(f"the scale for '{unused[0]}' matches no tensor", "list them with `dbgext show`")
+    names = collections.Counter(
+        (entry.rank, entry.record.step, entry.record.name) for entry in analysis.entries
+    )
+    for entry in analysis.entries:
+        entry.has_namesake = names[entry.rank, entry.record.step, entry.record.name] > 1
     return analysis

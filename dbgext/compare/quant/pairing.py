@@ -28,7 +28,10 @@ from dbgext.tensor.source import Tensor
 
 _SAMPLES = 8192
 _RELATED = 0.7  # a correlation that different layers seldom reach
-_CONVERSION_REACH = 8
+_CLOSE = 0.98
+_FAINT = 0.2
+_FEWEST_CORRELATED = 64
+_REACH = 8  # float tensors before or after the expected place
 
 
 class Link(NamedTuple):
@@ -79,6 +82,7 @@ class Pairer:
         self._standard = _standardised(quantised), _standardised(floats)
         self._ours = _subjects(quantised)
         self._theirs = list(filter(is_float, _subjects(floats)))
+        self._places = {record.seq: place for place, record in enumerate(self._theirs)}
         self._conventions = Conventions([])
 
     def _like(self, ours: Record, floats: Tensor) -> Tensor:
@@ -99,10 +103,10 @@ class Pairer:
                 return Link(ours, theirs, quantised, floats)
         return None
 
-    def _after_fusion(self, link: Link, place: int, taken: set[int]) -> Link:
+    def _after_fusion(self, link: Link, taken: set[int]) -> Link:
         """Codes that start at 0 follow a ReLU's input as well as its output, and would seem to clip it."""
         options = [link]
-        for later in range(place + 1, len(self._theirs)):
+        for later in range(self._places[link.float_record.seq] + 1, len(self._theirs)):
             record = self._theirs[later]
             is_epilogue = family_of(record.op) in EPILOGUES and later not in taken
             if not (is_epilogue and (option := self.link(link.record, record))):
@@ -126,25 +130,55 @@ class Pairer:
         matches = alignment.matches
         self._conventions = Conventions([(ours[each.ours], self._theirs[each.theirs]) for each in matches])
         taken = {match.theirs for match in matches} | alignment.ignored[1]
-        links = {}
+        links, doubtful = {}, []
         for match in matches:
-            if link := self.link(ours[match.ours], self._theirs[match.theirs]):
-                link = link if match.is_mapped else self._after_fusion(link, match.theirs, taken)
-                is_same_kind = family_of(link.record.op) == family_of(self._theirs[match.theirs].op)
-                is_sure = match.is_mapped or ((match.is_firm or is_same_kind) and not is_move(link.record))
-                if is_sure or correlation(link) >= _RELATED:
-                    links[link.record.seq] = link
+            if not (link := self.link(ours[match.ours], self._theirs[match.theirs])):
+                continue
+            is_same_kind = family_of(link.record.op) == family_of(link.float_record.op)
+            is_sure = match.is_mapped or ((match.is_firm or is_same_kind) and not is_move(link.record))
+            likeness = correlation(link)
+            if is_sure or likeness >= _RELATED:
+                links[link.record.seq] = link
+            if likeness < _CLOSE and not (match.is_mapped or is_move(link.record)):
+                taken.discard(match.theirs)
+                doubtful.append((link.record, match.theirs))
+        partners = {match.ours: match.theirs for match in matches}
+        near = 0
+        for place, record in enumerate(ours):
+            near = partners.get(place, near)
+            if place not in partners and place not in alignment.ignored[0] and not is_move(record):
+                doubtful.append((record, near))
+        for record, near in sorted(doubtful, key=lambda each: each[0].seq):
+            if link := self._look_again(record, near, links.get(record.seq), taken):
+                links[record.seq] = link
+                taken.add(self._places[link.float_record.seq])
+        mapped = {ours[match.ours].seq for match in matches if match.is_mapped}
+        for seq in links.keys() - mapped:
+            links[seq] = self._after_fusion(links[seq], taken)
         return links, {ours[place].seq for place in alignment.ignored[0]}
+
+    def _look_again(self, record: Record, near: int, link: Link | None, taken: set[int]) -> Link | None:
+        """The alignment looks at a few values, too few for a layer that a bad scale has distorted."""
+        places = range(max(near - _REACH, 0), min(near + _REACH + 1, len(self._theirs)))
+        free = (self._theirs[place] for place in places if place not in taken)
+        options = [option for each in free if not is_move(each) and (option := self.link(record, each))]
+        best = max(options, key=correlation, default=None)
+        if best is None or size_of(record) < _FEWEST_CORRELATED:
+            return link
+        to_beat = 1 - (1 - max(correlation(link), 0)) / 1.5 if link else _RELATED
+        return best if correlation(best) > to_beat else link
 
     def _converted(self, record: Record, before: Link | None, near: int) -> Link | None:
         """A conversion stands for the same float tensor as what it converts."""
-        nearby = self._theirs[max(near - _CONVERSION_REACH, 0) : near + 2]
+        nearby = self._theirs[max(near - _REACH, 0) : near + 2]
         links = [link for each in reversed(nearby) if (link := self.link(record, each))]
         best = max(links, key=correlation, default=None)
         if best and correlation(best) >= _RELATED:
             return best
-        # A scale can be so wrong that no likeness is left.
-        return self.link(record, before.float_record) if before and is_conversion(record) else None
+        link = self.link(record, before.float_record) if before and is_conversion(record) else None
+        # A scale can be so wrong that one code is left. Varied but unrelated codes are a weight's.
+        is_constant = record.min is not None and record.min == record.max
+        return link if link and (is_constant or correlation(link) >= _FAINT) else None
 
     def pair(self, rules: Sequence[Rule]) -> tuple[list[Link], list[Record]]:
         """The links in execution order, and the quantised run's tensors that have none."""
@@ -152,13 +186,14 @@ class Pairer:
             link = self.link(self._ours[0], self._theirs[0])
             return ([link], []) if link else ([], self._ours)
         aligned, left_out = self._aligned(rules)
-        places = {record.seq: place for place, record in enumerate(self._theirs)}
         links: list[Link] = []
         unmatched, before = [], None
         for record in (each for each in self._ours if each.seq not in left_out):
             link = aligned.get(record.seq)
             if not link and (is_conversion(record) or (is_codes(record) and is_move(record))):
-                link = self._converted(record, before, places[links[-1].float_record.seq] if links else 0)
+                link = self._converted(
+                    record, before, self._places[links[-1].float_record.seq] if links else 0
+                )
             if link:
                 links.append(link)
             elif not is_move(record):

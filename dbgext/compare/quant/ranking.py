@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Hashable, Sequence
 
 from dbgext.compare.align.features import size_of
@@ -26,6 +27,12 @@ _FAULT = 0.1  # an error of its own that no sound 8-bit layer has
 _SATURATED = 0.02
 _RECENT, _SHORTCUT_REACH = 3, 24
 _KEEPS_SCALE = {"pool", "relu", *MOVES}
+_JOIN = re.compile(r"(?<![a-z])(add|sub|sum|mul|cat|concat)(?![a-z])", re.IGNORECASE)
+
+
+def _keeps_scale(record: Record) -> bool:
+    """A fused `add_relu` chooses its own."""
+    return family_of(record.op) in _KEEPS_SCALE and not _JOIN.search(record.op)
 
 
 def _is_alike(one: Scheme, other: Scheme) -> bool:
@@ -68,7 +75,7 @@ class Ranker:
             return list(filter(None, makers))
         # With no inputs recorded, a branch or a shortcut may come from further back.
         earlier = self._step[: -_SHORTCUT_REACH - 1 : -1]
-        is_join = family_of(record.op) in ("add", "mul", None)
+        is_join = _JOIN.search(record.op) or family_of(record.op) in ("add", "mul", None)
         shortcuts = [each for each in earlier if is_join and size_of(each.record) == size_of(record)]
         return [*earlier[:_RECENT], *shortcuts, *filter(None, makers)]
 
@@ -81,12 +88,12 @@ class Ranker:
             return None, None  # dequantised, or computed from codes in float
         given = self._settings.scheme_for(names, link.floats.shape, axis, stored_as)
         if given and (stored_as or grid_scheme(link.quantised)):
-            is_kept = before and family_of(record.op) in _KEEPS_SCALE and _is_alike(given, before)
+            is_kept = before and _keeps_scale(record) and _is_alike(given, before)
             return given, KEPT if is_kept else GIVEN
         if not stored_as and (record.op == "input" or grid_scheme(link.floats)):
             return None, None  # such as pixels, which have even steps in both runs
         found = fit_scheme(link.floats, link.quantised) if stored_as else grid_scheme(link.quantised)
-        may_keep = family_of(record.op) in _KEEPS_SCALE or not (stored_as or is_conversion(record))
+        may_keep = _keeps_scale(record) or not (stored_as or is_conversion(record))
         if source and before and may_keep and source.record.dtype == record.dtype:
             is_unclear = stored_as and (found is None or source.is_tainted or (source.error or 0) > _FAULT)
             if is_unclear or (found and _is_alike(found, before)):

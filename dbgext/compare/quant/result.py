@@ -20,6 +20,7 @@ class Entry:
     findings: list[Finding]
     scale_from: str | None = None
     rank: int | None = None
+    has_namesake: bool = False
     # The rest is for layers. Errors are relative L2, and None where they cannot be told.
     float_record: Record | None = None
     error: float | None = None

@@ -47,7 +47,7 @@ class Survey:
 
 
 def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+    return f"{100 * share:.3g}%" if share < 9.99 else f"{100 * share:,.0f}%"
 
 
 def scale_text(scheme: Scheme) -> str:
