@@ -178,9 +178,15 @@ def test_bad_input_gets_one_line_and_leaves_nothing(shell, tmp_path, words, mess
 
 def test_a_planted_pass_is_found_in_a_paddle_predictor(tmp_path):
     need_package("paddle")
-    program = [sys.executable, PROGRAMS / "paddle_passes.py"]
-    passes = "identity_op_clean_pass,fast_sigmoid_pass,matmul_scale_fuse_pass"
-    status, found = bisect(tmp_path, "--candidates", passes, "--", *program, "{}")
+    passes = "identity_op_clean_pass,matmul_scale_fuse_pass,fast_sigmoid_pass,matmul_transpose_fuse_pass"
+    for pipe in ("ask", "answer"):
+        os.mkfifo(tmp_path / pipe)
+    with subprocess.Popen([sys.executable, PROGRAMS / "paddle_passes.py", "--serve"], cwd=tmp_path) as server:
+        try:
+            trial = script('echo "$l" > ask; exit $(cat answer)')
+            status, found = bisect(tmp_path, "--candidates", passes, "--timeout", "120", *trial)
+        finally:
+            server.kill()
     assert (status, found["culprits"]) == (0, ["fast_sigmoid_pass"])
     # Wrong numbers, and not a Python exception.
     assert {trial["reason"] for trial in found["trials"]} == {"exit status 0", "exit status 3"}

@@ -1,9 +1,12 @@
 """Optimises a model with these passes, Paddle's own or a planted one, and predicts: paddle_passes.py A,B,C
 
-It exits with 3 if the result is not NumPy's.
+It exits with 3 if the result is not NumPy's. Importing Paddle takes most of the time, so with --serve it
+forks for each list written to the pipe `ask`, and writes the exit status to the pipe `answer`.
 """
 
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -48,6 +51,18 @@ def predict():
     return predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
 
 
-export([name for name in sys.argv[1].split(",") if name])
-powers = np.exp(1 / (1 + np.exp(-IMAGE @ WEIGHT)))
-sys.exit(0 if np.allclose(predict(), powers / powers.sum(1, keepdims=True), atol=1e-5) else 3)
+def check(listed):
+    export([name for name in listed.split(",") if name])
+    powers = np.exp(1 / (1 + np.exp(-IMAGE @ WEIGHT)))
+    return 0 if np.allclose(predict(), powers / powers.sum(1, keepdims=True), atol=1e-5) else 3
+
+
+def serve():
+    while True:
+        listed = Path("ask").read_text().strip()
+        if (child := os.fork()) == 0:
+            os._exit(check(listed))
+        Path("answer").write_text(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) % 256))
+
+
+sys.exit(serve() if sys.argv[1] == "--serve" else check(sys.argv[1]))
