@@ -153,7 +153,6 @@ class Ranker:
             is_seen = outcome.clipped > 0 and errors.at_limits >= outcome.clipped / 2
             if entry.is_rough and not is_seen:
                 entry.findings.clear()
-                entry.own_error = None if entry.is_tainted and rounding > _FAULT else entry.own_error
         if errors.nonfinite:
             entry.error = entry.own_error = None
             if not entry.is_tainted:
@@ -162,6 +161,8 @@ class Ranker:
                 entry.own_error = math.inf
         elif excess > max(_SATURATED, _GROWTH * inherited):
             self._explain_excess(entry, excess, sources)
+        if entry.is_tainted and not entry.findings and (entry.own_error or 0) > _FAULT:
+            entry.own_error = None  # it may be the earlier fault's echo, and must not outrank that
 
     def _explain_excess(self, entry: Entry, excess: float, sources: Sequence[Entry]) -> None:
         record = entry.record
