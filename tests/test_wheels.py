@@ -8,7 +8,9 @@ import pytest
 from harness import PROGRAMS, ROOT, assert_same_bits, clang, need_dependency, need_package
 
 from dbgext.native import facts
-from dbgext.runtimes import ggml, paddle, paddle_graphs, torch, torch_calls
+from dbgext.runtimes.libraries import ggml, paddle, torch
+from dbgext.runtimes.libraries.paddle import graphs as paddle_graphs
+from dbgext.runtimes.libraries.torch import calls as torch_calls
 
 TORCH_CASES = [
     "sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised",

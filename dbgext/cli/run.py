@@ -26,8 +26,9 @@ import threading
 from typing import IO
 
 from dbgext.cli.debuggers import NAMES, become, installed_debuggers, python_session
-from dbgext.commands.trace_options import RUNTIMES, add_trace_flags, attach_view_flags, check_trace_flags
+from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.errors import DbgextError, printable
+from dbgext.runtimes.libraries import traced_runtimes
 
 _FINDING, _FAILED = 66, 125
 _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones
@@ -46,7 +47,9 @@ prepare = attach_view_flags
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "dbgext run [options] (-- PROGRAM ARGS... | --pid N)"
-    parser.add_argument("--trace", choices=(*RUNTIMES, "none"), help="only this runtime (default: any found)")
+    parser.add_argument(
+        "--trace", choices=(*traced_runtimes(), "none"), help="only this runtime (default: any found)"
+    )
     parser.add_argument("--pid", type=int, help="attach to this process, record three steps and detach")
     parser.add_argument("--debugger", choices=NAMES, help="default: gdb if it is installed")
     parser.add_argument(

@@ -90,7 +90,7 @@ Examples:
   tensor-watch data --shape 1,20,6,6 --layout nChw8c --slice 0,19,0,0 --nonfinite"""
 
 TENSOR_TRACE = """Record every operator's tensors into a run folder.
-Usage: tensor-trace [paddle|torch|onednn|ggml|infinitrain] [-o DIR] [FLAGS]
+Usage: tensor-trace [torch|paddle|onednn|ggml|onnxruntime|ncnn|...] [-o DIR] [FLAGS]
        tensor-trace --at LOCATION [--name EXPR] [--in TENSOR]... [--out TENSOR]... [-o DIR]
        tensor-trace off | status
 
@@ -116,7 +116,7 @@ Examples:
   tensor-trace --at Layer::forward --name name --in x --shape n --out y --shape rows,columns"""
 
 TRACE_WORDS = (
-    "off", "status", "paddle", "torch", "onednn", "ggml", "--output", "--overwrite", "--inputs", "--op",
+    "off", "status", "--output", "--overwrite", "--inputs", "--op",
     "--step", "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at",
     "--replace-from", "--stop-on", "--at", "--name", "--in", "--out", *VIEW_FLAGS,
 )  # fmt: skip

@@ -11,7 +11,8 @@ from dbgext.commands.words import Parser, split_words
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.runtimes.expressions import TensorExpression
-from dbgext.runtimes.resolve import ADAPTERS, ViewFlags, check_readable
+from dbgext.runtimes.libraries import adapters
+from dbgext.runtimes.resolve import ViewFlags, check_readable
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
@@ -59,11 +60,12 @@ def finite_number(text: str) -> float:
 
 
 def add_view_flags(parser: Parser) -> None:
+    by_address = [name for name, adapter in adapters().items() if adapter.view]
     parser.add_argument("--shape", type=_sizes)
     parser.add_argument("--dtype", type=dtype_named)
     parser.add_argument("--strides", type=_sizes)
     parser.add_argument("--layout")
-    parser.add_argument("--as", dest="runtime", type=str.lower, choices=list(ADAPTERS))
+    parser.add_argument("--as", dest="runtime", type=str.lower, choices=by_address)
     parser.add_argument("--slice", dest="index", type=_index)
     parser.add_argument("--scale", type=finite_number)
     parser.add_argument("--zero-point", type=finite_number)

@@ -13,7 +13,6 @@ from dbgext.errors import DbgextError, one_line
 from dbgext.host.base import Command
 from dbgext.host.detect import make_host
 from dbgext.host.values import Value
-from dbgext.runtimes.type_names import TYPE_NAMES
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
@@ -45,6 +44,18 @@ def _execute(session: Session, name: str, line: str) -> None:
         )
 
 
+def _words(name: str) -> tuple[str, ...]:
+    from dbgext.runtimes.libraries import traced_runtimes
+
+    return (*_COMMANDS[name][1], *(traced_runtimes() if name == "tensor-trace" else ()))
+
+
+def _is_tensor_type(name: str) -> bool:
+    from dbgext.runtimes.resolve import adapter_named
+
+    return adapter_named(name) is not None
+
+
 def _summarise(session: Session, value: Value) -> str:
     try:
         from dbgext.commands.tensor_print import summarise
@@ -61,11 +72,10 @@ def install(lldb_debugger: object | None = None) -> Session:
         host = make_host(lldb_debugger)
         install_finder()
         session = Session(host)
-        for name, (text, words) in _COMMANDS.items():
-            host.add_command(Command(name, text, functools.partial(_execute, session, name), words))
-        host.add_summary(
-            [name for names in TYPE_NAMES.values() for name in names], functools.partial(_summarise, session)
-        )
+        for name, (text, _) in _COMMANDS.items():
+            run = functools.partial(_execute, session, name)
+            host.add_command(Command(name, text, run, functools.partial(_words, name)))
+        host.set_summary(_is_tensor_type, functools.partial(_summarise, session))
         _session = session
     return _session
 

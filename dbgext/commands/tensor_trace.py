@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from dbgext.commands.operands import parse_tensor
 from dbgext.commands.session import Session
-from dbgext.commands.trace_options import RUNTIMES, add_trace_flags, attach_view_flags, check_trace_flags
+from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.commands.words import Parser
 from dbgext.errors import DbgextError, printable
 from dbgext.probes.trace import TraceOptions, Tracer
 from dbgext.runs.recording import Limits
 from dbgext.runtimes.custom import CustomOperator
+from dbgext.runtimes.libraries import traced_runtimes
 
 
 def make_tracer(
@@ -47,7 +48,7 @@ def execute(session: Session, words: list[str]) -> None:
         session.host.write("\n".join(f"tensor-trace: {printable(line)}" for line in text.splitlines()))
 
     parser = Parser("tensor-trace")
-    parser.add_argument("what", nargs="?", type=str.lower, choices=(*RUNTIMES, "off", "status"))
+    parser.add_argument("what", nargs="?", type=str.lower, choices=(*traced_runtimes(), "off", "status"))
     add_trace_flags(parser)
     arguments = parser.parse(attach_view_flags(words))
     tracer = session.trace if session.trace and session.trace.is_on else None

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dbgext.commands.help import VIEW_FLAGS
 from dbgext.errors import DbgextError
 
-RUNTIMES = ("paddle", "torch", "onednn", "ggml", "infinitrain")
-
 
 def _count(text: str) -> int:
     if not text.isdecimal():

@@ -6,7 +6,7 @@ import os
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from dbgext.errors import DbgextError, one_line
@@ -70,7 +70,7 @@ class Command(NamedTuple):
     name: str
     help: str
     run: Callable[[str], None]
-    words: tuple[str, ...]  # flags and keywords, for completion
+    words: Callable[[], Iterable[str]] = tuple  # flags and keywords, for completion
 
 
 class Listener(Protocol):
@@ -123,8 +123,8 @@ class Host(ABC):
     def add_command(self, command: Command) -> None: ...
 
     @abstractmethod
-    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
-        """Have plain `print` show this text for values of these types."""
+    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
+        """Have plain `print` show this text for structs with these names. Call it again when they change."""
 
     @abstractmethod
     def evaluate(self, expression: str) -> Value:

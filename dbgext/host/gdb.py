@@ -57,7 +57,7 @@ class _Command(gdb.Command):
 
     def complete(self, text: str, word: str | None) -> Any:
         last = text.rpartition(" ")[2]
-        matches = [known for known in self._command.words if known.startswith(last)]
+        matches = [known for known in self._command.words() if known.startswith(last)]
         if last.startswith("-") or (matches and last == text):
             # GDB may split the word at a dash, and replaces only the part after it.
             return [match[len(last) - len(last if word is None else word) :] for match in matches]
@@ -76,14 +76,14 @@ class _Printers:
     enabled = True
 
     def __init__(self) -> None:
-        self.summaries: dict[str, Callable[[Value], str]] = {}
+        self.accepts: Callable[[str], bool] = lambda name: False
+        self.summarise: Callable[[Value], str] = str
 
     def __call__(self, value: gdb.Value) -> _Summary | None:
-        real = value.type.strip_typedefs()
-        if real.code in (gdb.TYPE_CODE_REF, gdb.TYPE_CODE_RVALUE_REF):
-            real = real.target().strip_typedefs()
-        if real.code == gdb.TYPE_CODE_STRUCT and (summarise := self.summaries.get(real.name or "")):
-            return _Summary(lambda: summarise(GdbValue(value, "the tensor")))
+        holder: Type = GdbType(value.type)
+        holder = holder.target if holder.kind == "reference" else holder
+        if holder.kind == "struct" and any(map(self.accepts, holder.names)):
+            return _Summary(lambda: self.summarise(GdbValue(value, "the tensor")))
         return None
 
 
@@ -128,8 +128,8 @@ class GdbHost(Host):
     def add_command(self, command: Command) -> None:
         _Command(command)
 
-    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
-        self._printers.summaries.update(dict.fromkeys(type_names, summarise))
+    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
+        self._printers.accepts, self._printers.summarise = accepts, summarise
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(expression)

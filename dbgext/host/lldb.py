@@ -113,7 +113,7 @@ class LldbHost(LldbConsole):
             with contextlib.suppress(DbgextError):  # `process detach` itself cannot be wrapped
                 self._execute("command unalias detach")
                 self.add_command(
-                    Command("detach", "Detach from the process, with its traps disarmed.", detach, ())
+                    Command("detach", "Detach from the process, with its traps disarmed.", detach)
                 )
 
     def catch_signal(self, number: int, on_signal: OnSignal | None) -> None:

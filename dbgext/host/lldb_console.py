@@ -115,13 +115,17 @@ class LldbConsole(Host):
         finally:
             self._context, self._result = outer
 
-    def add_summary(self, type_names: list[str], summarise: Callable[[Value], str]) -> None:
+    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
+        def matches(declared: Any, _session: object) -> bool:
+            holder = LldbType(declared)
+            return holder.kind == "struct" and any(map(accepts, holder.names))
+
+        matcher = lldb.SBTypeNameSpecifier(self._export("is_tensor", matches), lldb.eFormatterMatchCallback)
         path = self._export("summary", lambda value, _session: summarise(LldbValue(value, "the tensor")))
         summary = lldb.SBTypeSummary.CreateWithFunctionName(path)
         summary.SetOptions(lldb.eTypeOptionCascade | lldb.eTypeOptionHideChildren)
         category = self._debugger.GetCategory(GROUP) or self._debugger.CreateCategory(GROUP)
-        for name in type_names:
-            category.AddTypeSummary(lldb.SBTypeNameSpecifier(name), summary)
+        category.AddTypeSummary(matcher, summary)  # this also empties LLDB's cache of earlier answers
         category.SetEnabled(True)
 
     def _thread(self) -> Any:

@@ -11,20 +11,14 @@ from typing import Any
 from dbgext.errors import DbgextError
 from dbgext.native.memory import status_field
 from dbgext.native.process import Module, Process
-from dbgext.runtimes import ggml, paddle, torch
+from dbgext.runtimes.adapter import Adapter
+from dbgext.runtimes.libraries import owner_of
 
 # An allow-list, since the whole environment would put secrets into bug reports.
 _SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|GGML)_")
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|_KEY$", re.IGNORECASE)
 _ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme2?$|bf16|i8mm|fphp")
-_NUMERIC_LIBRARY = re.compile(
-    r"lib(torch_cpu|c10|phi|paddle|dnnl|mkl|ggml|llama\.|onnxruntime|.*blas|gomp|iomp|omp|m\.so|m-|python3)"
-)
-_VERSIONS = (
-    (r"libtorch|libc10", torch.version),
-    (paddle.LIBRARIES, paddle.version),
-    ("libggml", ggml.version),
-)
+_SUPPORT_LIBRARY = re.compile(r"lib(mkl|.*blas|gomp|iomp|omp|m\.so|m-|python3)")
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
@@ -66,8 +60,8 @@ def rank_of(variables: dict[str, str]) -> tuple[int, int] | None:
     return None
 
 
-def _library(module: Module) -> dict[str, str | None]:
-    version = next((read(module) for pattern, read in _VERSIONS if re.match(pattern, module.name)), None)
+def _library(module: Module, owner: Adapter | None) -> dict[str, str | None]:
+    version = owner.version(module) if owner else None
     try:
         build_id = module.file.build_id
     except DbgextError:
@@ -92,10 +86,13 @@ def _machine(process: Process) -> dict[str, Any]:
 def describe(process: Process) -> dict[str, Any]:
     """A remote target or a core file ran on a machine of which nothing is known here."""
     variables = variables_of(process)
+    owners = {module: owner_of(module) for module in process.modules}
     environment = {
         **(_machine(process) if process.is_local else {}),
         "libraries": {
-            each.name: _library(each) for each in process.modules if _NUMERIC_LIBRARY.match(each.name)
+            module.name: _library(module, owner)
+            for module, owner in owners.items()
+            if owner or _SUPPORT_LIBRARY.match(module.name)
         },
         "settings": {
             name: value

@@ -9,13 +9,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.host.values import Value
 from dbgext.native.process import Module, Process
 from dbgext.tensor.view import TensorView
 
 
 class Adapter(NamedTuple):
-    view: Callable[[Process, int], TensorView]  # takes the address of a tensor or of a handle to one
-    recognises: Callable[[Process, int], bool]  # whether an untyped address is certainly such a tensor
+    """An adapter reads no payload. It needs `view` or `typed_view`."""
+
+    type_names: tuple[str, ...]  # as debug info spells them, without template arguments
+    view: Callable[[Process, int], TensorView] | None = None  # takes a tensor's address, or a handle's
+    typed_view: Callable[[Process, Value], TensorView] | None = None  # for what only debug info describes
+    recognises: Callable[[Process, int], bool] | None = None  # whether an address is certainly such a tensor
+    libraries: str | None = None  # a pattern for the files whose versions a run records
+    version: Callable[[Module], str | None] = lambda module: None
+    traced_in: str | None = None  # a pattern for the files that its hooks are installed in
 
 
 class NotDense(DbgextError):

@@ -12,7 +12,7 @@ from dbgext.host.values import Value
 from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.runtimes import cxx
-from dbgext.runtimes.resolve import ADAPTERS, Pointer, ViewFlags, apply_flags, locate
+from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags, locate, view_as
 from dbgext.tensor.view import TensorView
 
 Evaluate = Callable[[str], Value]
@@ -67,4 +67,4 @@ class TensorExpression(NamedTuple):
 
     @staticmethod
     def framework_view(process: Process, address: int, flags: ViewFlags) -> TensorView:
-        return apply_flags(ADAPTERS[flags.runtime or ""].view(process, address), flags)
+        return apply_flags(view_as(process, flags.runtime or "", address), flags)

@@ -12,6 +12,7 @@ from dbgext.native.demangle import short_name
 from dbgext.native.process import Process
 from dbgext.native.python import Python, PythonFrame, python_of
 from dbgext.native.stack import Frame
+from dbgext.runtimes.libraries import owner_of
 from dbgext.runtimes.operators import Observer, Origin
 
 _FRAMEWORK_FILE = re.compile(
@@ -52,7 +53,7 @@ class Origins:
     def _native_origin(self, pc: int) -> Origin | None:
         """None for code of the framework, also where its headers were compiled into the program."""
         module = self._process.module_at(pc)
-        if module is None or _FRAMEWORK_LIBRARY.match(module.name):
+        if module is None or owner_of(module) or _FRAMEWORK_LIBRARY.match(module.name):
             return None
         for function, source in self._process.places(pc):
             name = short_name(function or "")

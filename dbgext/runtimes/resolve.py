@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError
 from dbgext.host.base import optimised_out
 from dbgext.host.values import Type, Value
+from dbgext.native.demangle import template_name
 from dbgext.native.process import Process
 from dbgext.runtimes import cxx
 from dbgext.runtimes.adapter import Adapter
-from dbgext.runtimes.type_names import TYPE_NAMES
+from dbgext.runtimes.libraries import adapters
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.layouts import with_layout
 from dbgext.tensor.view import TensorView, shape_text
 
-ADAPTERS: dict[str, Adapter] = {name: import_module(f"dbgext.runtimes.{name}").ADAPTER for name in TYPE_NAMES}
-_BY_TYPE_NAME = {name: ADAPTERS[runtime] for runtime, names in TYPE_NAMES.items() for name in names}
 _ADDRESS_KINDS = ("pointer", "int", "uint")
 
 
@@ -51,9 +49,14 @@ class NeedsShape(DbgextError):
     pass
 
 
+def adapter_named(type_name: str) -> Adapter | None:
+    plain = template_name(type_name)
+    return next((adapter for adapter in adapters().values() if plain in adapter.type_names), None)
+
+
 def _adapter_for(holder: Type) -> Adapter | None:
-    if holder.names[-1] in _BY_TYPE_NAME:
-        return _BY_TYPE_NAME[holder.names[-1]]
+    if adapter := adapter_named(holder.names[-1]):
+        return adapter
     bases = [field.type for field in holder.fields() if not field.name and field.offset == 0]
     return next(filter(None, map(_adapter_for, bases)), None)
 
@@ -76,9 +79,24 @@ def _object_address(value: Value) -> int:
     raise optimised_out("the tensor")
 
 
+def view_as(process: Process, library: str, address: int) -> TensorView:
+    view = adapters()[library].view
+    assert view
+    return view(process, address)
+
+
 def _recognised(process: Process, address: int) -> TensorView | None:
-    adapter = next((each for each in ADAPTERS.values() if each.recognises(process, address)), None)
-    return adapter.view(process, address) if adapter else None
+    for name, adapter in adapters().items():
+        if adapter.recognises and adapter.recognises(process, address):
+            return view_as(process, name, address)
+    return None
+
+
+def _adapted(process: Process, adapter: Adapter, value: Value) -> TensorView:
+    if adapter.typed_view:
+        return adapter.typed_view(process, value.dereference() if value.type.kind == "pointer" else value)
+    assert adapter.view
+    return adapter.view(process, _object_address(value))
 
 
 def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
@@ -95,7 +113,7 @@ def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | 
         found = None if flags.places_data else _recognised(process, address)
         return found or Pointer(address, None, "address")
     if adapter := _adapter_for(target):
-        return adapter.view(process, address)
+        return _adapted(process, adapter, pointer)
     inner_shape, dtype, _ = cxx.array_layout(target)
     if dtype is not None and (flags.shape is not None or not inner_shape):
         return Pointer(address, dtype, f"{target.names[0]} *")
@@ -124,13 +142,13 @@ def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Poi
         value = cxx.pointer_inside(value) or value
     holder = value.type
     if flags.runtime is not None:
-        return ADAPTERS[flags.runtime].view(process, _object_address(value))
+        return view_as(process, flags.runtime, _object_address(value))
     if holder.kind == "pointer" or (
         holder.kind in _ADDRESS_KINDS and (holder.size == 8 or not value.address)
     ):
         return _follow(process, value, flags)
     if adapter := _adapter_for(holder):
-        return adapter.view(process, _object_address(value))
+        return _adapted(process, adapter, value)
     view = cxx.container_view(value)
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Callable
 
@@ -12,16 +11,8 @@ from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Module, Process
 from dbgext.native.returns import OnLeave, ReturnHooks
 from dbgext.native.stack import Frame, innermost_frame
+from dbgext.runtimes.libraries import adapters, hooks_of
 from dbgext.runtimes.operators import Call, Observer
-
-# Each runtime's libraries. Its hooks are the class `Hooks` of the module `NAME_hooks`.
-LIBRARIES = {
-    "paddle": r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",
-    "torch": r"libtorch_cpu\.so",
-    "onednn": r"libdnnl\.so",
-    "ggml": r"libggml(-cpu.*|-base|-blas)?\.so",
-    "infinitrain": r"libinfini_train\.so|(?!.*\.so\b|python)",  # usually linked into the program
-}
 
 
 class RuntimeHooks:
@@ -94,15 +85,19 @@ class Tracker(Watcher):
         self._after_exec = ending.kind == "exec"
 
     def module_loaded(self, process: Process, module: Module) -> None:
-        for name, pattern in LIBRARIES.items():
+        for name, adapter in adapters().items():
             try:
-                if self.runtime in (None, name) and re.match(pattern, module.name):
+                if (
+                    self.runtime in (None, name)
+                    and adapter.traced_in
+                    and re.match(adapter.traced_in, module.name)
+                ):
                     if process.host.architecture != "x86_64":
                         if ".so" not in module.name:  # a runtime that is linked in may not be there at all
                             continue
                         raise DbgextError(f"{name} can be traced only on x86-64", "hook a function with --at")
                     if name not in self.hooks:
-                        hooks = importlib.import_module(f"dbgext.runtimes.{name}_hooks").Hooks(self, process)
+                        hooks = hooks_of(name)(self, process)
                         self.hooks[name] = hooks
                         self.found.add(name)
                         for earlier in process.modules[: process.modules.index(module)]:

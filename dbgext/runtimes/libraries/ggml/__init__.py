@@ -134,6 +134,9 @@ def node_view(process: Process, node: Node) -> TensorView:
 
 
 ADAPTER = Adapter(
+    ("ggml_tensor",),
     lambda process, address: node_view(process, read_node(process, address)),
-    lambda process, address: False,  # a C struct has no vtable to tell it by
+    libraries=r"libggml|libllama\.",
+    version=version,
+    traced_in=r"libggml(-cpu.*|-base|-blas)?\.so",
 )

@@ -44,4 +44,4 @@ def blob_view(process: Process, address: int) -> TensorView:
     return TensorView(data, shape, dtype, tuple(strides), scale=scale, type_name="SVP_BLOB_S", note=note)
 
 
-ADAPTER = Adapter(blob_view, lambda process, address: False)  # nothing in a blob proves that it is one
+ADAPTER = Adapter(("hiSVP_BLOB_S",), blob_view)

@@ -107,4 +107,9 @@ def _recognises(process: Process, address: int) -> bool:
     return False
 
 
-ADAPTER = Adapter(tensor_view, _recognises)
+ADAPTER = Adapter(
+    ("infini_train::Tensor",),
+    tensor_view,
+    recognises=_recognises,
+    traced_in=r"libinfini_train\.so|(?!.*\.so\b|python)",  # usually linked into the program
+)

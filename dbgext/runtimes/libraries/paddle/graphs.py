@@ -10,7 +10,7 @@ from dbgext.errors import DbgextError
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import MAP_SIZE, STRING_SIZE, map_items, read_string, unordered_map_items, vector_items
-from dbgext.runtimes import paddle
+from dbgext.runtimes.libraries import paddle
 
 Tensors = list[tuple[Optional[str], int]]  # a name and an address, which is 0 for an absent tensor
 

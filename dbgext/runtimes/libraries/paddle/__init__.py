@@ -17,7 +17,7 @@ from dbgext.runtimes.adapter import (
     on_device,
     version_in,
 )
-from dbgext.runtimes.onednn import descriptor_view
+from dbgext.runtimes.libraries.onednn import descriptor_view
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import TensorView, shape_text
 
@@ -234,6 +234,10 @@ def tensor_view(process: Process, address: int) -> TensorView:
 
 
 ADAPTER = Adapter(
+    ("phi::DenseTensor", "phi::TensorBase", "paddle::Tensor", _OLD_TENSOR, "paddle::framework::LoDTensor"),
     tensor_view,
-    lambda process, address: find_tensor(process, address) is not None,
+    recognises=lambda process, address: find_tensor(process, address) is not None,
+    libraries=LIBRARIES,
+    version=version,
+    traced_in=r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",
 )

@@ -14,8 +14,8 @@ from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stack import Frame
 from dbgext.native.stl import STRING_SIZE, read_string, vector_items
-from dbgext.runtimes import torch
-from dbgext.runtimes.torch_schemas import Parameter, Signature
+from dbgext.runtimes.libraries import torch
+from dbgext.runtimes.libraries.torch.schemas import Parameter, Signature
 
 Tensors = list[Optional[int]]  # addresses of tensors or of handles to them; None for one that is absent
 

@@ -95,6 +95,9 @@ def memory_view(process: Process, address: int) -> TensorView:
 
 
 ADAPTER = Adapter(
+    ("dnnl::memory", "mkldnn::memory", "dnnl_memory"),
     memory_view,
-    lambda process, address: _find(process, address) is not None,
+    recognises=lambda process, address: _find(process, address) is not None,
+    libraries=r"libdnnl\.so",
+    traced_in=r"libdnnl\.so",
 )

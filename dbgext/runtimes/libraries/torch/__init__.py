@@ -163,6 +163,10 @@ def shares_storage(process: Process, address: int) -> bool:
 
 
 ADAPTER = Adapter(
+    ("at::Tensor", "at::TensorBase", "c10::TensorImpl"),
     tensor_view,
-    lambda process, address: find_impl(process, address) is not None,
+    recognises=lambda process, address: find_impl(process, address) is not None,
+    libraries=r"libtorch_cpu\.so|libc10\.so",
+    version=version,
+    traced_in=r"libtorch_cpu\.so",
 )

@@ -12,7 +12,7 @@ from dbgext.host.base import Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
-from dbgext.runtimes.infinitrain import function_that_made, tensor_view
+from dbgext.runtimes.libraries.infinitrain import function_that_made, tensor_view
 from dbgext.runtimes.operators import Call, Operand, operand
 from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker

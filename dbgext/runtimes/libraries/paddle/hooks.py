@@ -13,13 +13,14 @@ from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument, innermost_frame
 from dbgext.native.stl import read_string, vector_items
-from dbgext.runtimes import paddle, paddle_graphs
 from dbgext.runtimes.adapter import NotAllocated
 from dbgext.runtimes.eager import Modules, ModuleStyle, Position
 from dbgext.runtimes.fresh_inputs import FreshInputs
+from dbgext.runtimes.libraries import paddle
+from dbgext.runtimes.libraries.paddle import graphs as paddle_graphs
+from dbgext.runtimes.libraries.paddle.graphs import Tensors
 from dbgext.runtimes.operators import Call, Operand, Origin, operand
 from dbgext.runtimes.origins import Origins, symbol_names
-from dbgext.runtimes.paddle_graphs import Tensors
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
 from dbgext.runtimes.unwritten import Unwritten
 

@@ -14,8 +14,8 @@ from dbgext.errors import DbgextError
 from dbgext.host.base import Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
-from dbgext.runtimes import ggml
-from dbgext.runtimes.ggml import Node
+from dbgext.runtimes.libraries import ggml
+from dbgext.runtimes.libraries.ggml import Node
 from dbgext.runtimes.operators import Call, Operand, Origin, operand
 from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker

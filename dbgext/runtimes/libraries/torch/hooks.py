@@ -15,13 +15,14 @@ from dbgext.native.demangle import demangle, short_name
 from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import Frame
-from dbgext.runtimes import torch, torch_calls
 from dbgext.runtimes.eager import Modules, ModuleStyle, Position
+from dbgext.runtimes.libraries import torch
+from dbgext.runtimes.libraries.torch import calls as torch_calls
+from dbgext.runtimes.libraries.torch.calls import Dispatch, Tensors
+from dbgext.runtimes.libraries.torch.schemas import Signature, load_schemas, signature_of
+from dbgext.runtimes.libraries.torch.threads import DispatchingThreads
 from dbgext.runtimes.operators import Call, Operand, Origin, operand
 from dbgext.runtimes.origins import Origins, symbol_names
-from dbgext.runtimes.torch_calls import Dispatch, Tensors
-from dbgext.runtimes.torch_schemas import Signature, load_schemas, signature_of
-from dbgext.runtimes.torch_threads import DispatchingThreads
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
 from dbgext.runtimes.unwritten import Unwritten
 

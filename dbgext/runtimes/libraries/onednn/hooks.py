@@ -9,9 +9,9 @@ import struct
 from dbgext.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
-from dbgext.runtimes import onednn
 from dbgext.runtimes.adapter import NotAllocated
 from dbgext.runtimes.fresh_inputs import FreshInputs
+from dbgext.runtimes.libraries import onednn
 from dbgext.runtimes.operators import Call, Operand, operand
 from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
