@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+_KEPT_AT_EACH_END = 500  # a message may quote a file's line of any length
+
 
 class DbgextError(Exception):
     """A failure with a cause and, where there is one, something to try."""
@@ -40,4 +42,7 @@ def one_line(error: BaseException) -> str:
         text = f"{error.filename or 'input/output'}: {error.strerror}; check the path and the disk"
     else:
         text = f"internal error ({type(error).__name__}: {error}); please report it"
-    return printable(" ".join(text.split()))
+    text = printable(" ".join(text.split()))
+    if len(text) > 2 * _KEPT_AT_EACH_END:
+        return f"{text[:_KEPT_AT_EACH_END]} ... {text[-_KEPT_AT_EACH_END:]}"
+    return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import contextlib
 import errno
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Union
 
 from dbgext.errors import DbgextError
+from dbgext.reading import MAX_DATA_BYTES, read_bytes
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -65,21 +67,24 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dbgext"
 
 
+def _checksum(data: bytes) -> bytes:
+    return binascii.crc32(data, 1).to_bytes(4, "little")  # from 1, so that a file of zeros fails
+
+
 def cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives, kept in the cache folder. A cache that cannot be written only costs time."""
+    """What `make` gives, kept in the cache folder. A cache that is damaged or read-only only costs time."""
     path = cache_folder() / name
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
+    with contextlib.suppress(OSError, DbgextError):
+        kept = read_bytes(path, MAX_DATA_BYTES)
+        if _checksum(data := kept[4:]) == kept[:4]:
+            return data
     data = make()
     with contextlib.suppress(OSError, DbgextError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as descriptor:
-            write_at(descriptor, data, 0)
+            write_at(descriptor, _checksum(data) + data, 0)
     return data
 
 
 def cached_json(name: str, make: Callable[[], Any]) -> Any:
-    try:
-        return json.loads(cached(f"{name}.json", lambda: json.dumps(make()).encode()))
-    except ValueError:
-        return make()
+    return json.loads(cached(name, lambda: json.dumps(make()).encode()))

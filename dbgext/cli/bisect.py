@@ -29,6 +29,7 @@ from dbgext.cli.trials import Execution, Runner, add_trial_flags, checked_progra
 from dbgext.commands.trace_options import attach_view_flags
 from dbgext.compare.culprits import BAD, FLAKY, FOUND, NONE, Finding, Subset, find_culprits
 from dbgext.errors import DbgextError
+from dbgext.reading import read_settings
 from dbgext.report.bisect import Outcome, deciding_outcomes, finding_json, search_text, sweep_text
 from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
@@ -55,14 +56,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _read_candidates(text: str) -> list[str]:
     if os.path.exists(text) and not os.path.isdir(text):
-        try:
-            text = re.sub(r"(?m)(^|\s)#.*", "", Path(text).read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError:
-            raise DbgextError(f"{text} is not UTF-8 text", "give one candidate a line") from None
+        text = re.sub(r"(?m)(^|\s)#.*", "", read_settings(text))
     elif "," not in text and ("/" in text or text.endswith(".txt")):
         raise DbgextError(f"there is no file {text}", "check the path, or give a comma list")
     names = [name.strip() for name in re.split(r"[,\n]", text) if name.strip()]
-    if not names or "\0" in text:
+    if not names:
         raise DbgextError("--candidates names nothing", "give a comma list, or a text file with one a line")
     name, count = collections.Counter(names).most_common(1)[0]
     if count > 1:

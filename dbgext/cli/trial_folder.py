@@ -14,9 +14,12 @@ from pathlib import Path
 
 from dbgext.cli.trials import say
 from dbgext.compare.causes.regions import counted
+from dbgext.compare.culprits import BAD, GOOD, SKIP
 from dbgext.errors import DbgextError
 from dbgext.files import write_error, write_text
+from dbgext.reading import read_settings
 from dbgext.report.bisect import Outcome
+from dbgext.runs.checked_json import parse_object, split_fields
 
 _JOURNAL = "trials.json"
 
@@ -36,13 +39,22 @@ def new_folder(chosen: str | None, command: str) -> Path:
     raise DbgextError(f"{chosen} is already in use", "choose another folder")
 
 
+def _saved_outcome(folder: Path, trial: object) -> Outcome:
+    outcome = Outcome(**split_fields(Outcome, trial)[0])
+    homes = {
+        os.path.dirname(os.path.realpath(path)) for path in (outcome.log, outcome.run) if path is not None
+    }
+    if outcome.verdict not in (GOOD, BAD, SKIP) or homes != {os.path.realpath(folder)}:
+        raise ValueError("not a trial of this folder")
+    return outcome
+
+
 def _unfinished_trials(folder: Path, search: str) -> list[Outcome] | None:
-    try:
-        saved = json.loads((folder / _JOURNAL).read_bytes())
-        if saved["search"] == search and not saved["finished"]:
-            return [Outcome(**trial) for trial in saved["trials"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
+    with contextlib.suppress(DbgextError, ValueError):
+        saved = parse_object(read_settings(folder / _JOURNAL))
+        if saved.get("search") == search and saved.get("finished") is False:
+            trials = saved.get("trials")
+            return [_saved_outcome(folder, trial) for trial in trials] if isinstance(trials, list) else None
     return None
 
 

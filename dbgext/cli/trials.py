@@ -18,6 +18,7 @@ from dbgext.compare.api import options_from
 from dbgext.compare.options import Options
 from dbgext.dependencies import PACKAGE_PARENT
 from dbgext.errors import DbgextError, printable
+from dbgext.reading import open_input
 
 SKIPPED = 125  # also what `dbgext run` exits with when it fails itself
 Settings = Mapping[str, Optional[str]]  # environment variables; None unsets one
@@ -92,10 +93,10 @@ def say(text: str) -> None:
 
 def log_tail(path: Path) -> list[str]:
     try:
-        with open(path, "rb") as log:
+        with open_input(path) as log:
             log.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
             return [line[:300] for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-    except OSError:
+    except DbgextError:
         return []  # deleted since the search was interrupted
 
 

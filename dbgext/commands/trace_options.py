@@ -12,7 +12,7 @@ from dbgext.errors import DbgextError
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal():
+    if not re.fullmatch(r"[0-9]{1,18}", text):
         raise DbgextError(f"'{text}' is not a count", "give a whole number")
     return int(text)
 
@@ -24,7 +24,7 @@ def _positive(text: str) -> int:
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.lower())
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.lower())
     if found is None:
         raise DbgextError(f"'{text}' is not a size", "write it as 500M or 2G")
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))

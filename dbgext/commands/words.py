@@ -9,14 +9,17 @@ from typing import NoReturn
 
 from dbgext.errors import DbgextError
 
+_MAX_LINE = 8192
 _WORD_PIECE = re.compile(r"""\s+|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
 
 
 def split_words(line: str) -> list[str]:
     """Spaces inside quotes and brackets do not split. Only quotes around a whole word are removed."""
+    if len(line) > _MAX_LINE:
+        raise DbgextError(f"the command is above the limit of {_MAX_LINE} characters", "shorten it")
     words: list[list[str]] = [[]]
     depth = 0
-    for piece in _WORD_PIECE.findall(line):
+    for piece in (match[0] for match in _WORD_PIECE.finditer(line)):
         if piece in ("'", '"'):
             raise DbgextError(f"a {piece} quote is never closed", "add the closing quote")
         depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))

@@ -122,7 +122,7 @@ class ElfFile:
     def _index(self) -> bytes:
         """Three columns sorted by address: addresses, sizes, and file positions of names."""
         return (
-            cached(f"symbols/{self.identity}", self._build_index) if self._is_large else self._build_index()
+            cached(f"indexes/{self.identity}", self._build_index) if self._is_large else self._build_index()
         )
 
     def _symbol(self, row: int) -> Symbol:

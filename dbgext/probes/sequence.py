@@ -16,7 +16,9 @@ from dbgext.runtimes.operators import Call, Observer, matches
 from dbgext.runtimes.tracker import Tracker
 
 _STEP = re.compile(
-    r"(?P<target>.*?)(?:\s+x(?P<count>\d+))?(?:\s+if\s+(?P<condition>.*?))?(?:\s+x(?P<late>\d+))?"
+    r"(?P<target>.*?)(?<!\s)(?:\s+x(?P<count>\d{1,18}))?"
+    r"(?:\s+if\s+(?P<condition>.*?)(?<!\s))?(?:\s+x(?P<late>\d{1,18}))?",
+    re.DOTALL,
 )
 _THROWS = ("__cxa_throw", "__cxa_rethrow")
 

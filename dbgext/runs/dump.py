@@ -49,8 +49,8 @@ def tool_of(run: Run) -> str:
 
 def parse_shape(text: str) -> tuple[int, ...]:
     """Such as 64,3,7,7 or 64x3x7x7 or [64, 3, 7, 7]. One size may be -1."""
-    sizes = re.split(r"\s*[,xX\s]\s*", inner) if (inner := text.strip("[](){}, ")) else []
-    if not all(re.fullmatch(r"[0-9]+|-1", size) for size in sizes) or sizes.count("-1") > 1:
+    sizes = re.split(" ?[,xX] ?| ", inner) if (inner := " ".join(text.strip("[](){}, ").split())) else []
+    if not all(re.fullmatch(r"[0-9]{1,20}|-1", size) for size in sizes) or sizes.count("-1") > 1:
         raise DbgextError(f"'{text}' is not a shape", "write it as 64,3,7,7")
     check_shape([abs(int(size)) for size in sizes])
     return tuple(map(int, sizes))

@@ -3,75 +3,80 @@
 from __future__ import annotations
 
 import functools
-import json
-import math
+import os
 from pathlib import Path
 from typing import Any
 
 from dbgext.errors import DbgextError
+from dbgext.reading import open_input, read_settings
+from dbgext.runs.checked_json import parse_object
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
-from dbgext.runs.run import Run
+from dbgext.runs.run import Run, damaged_lines
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
-
-def _finite_or_none(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None
-
-
-_DECODER = json.JSONDecoder(parse_constant=_finite_or_none, parse_float=_finite_or_none)
+_MAX_LINE_BYTES = 1 << 20
 
 
 def is_run_folder(path: Path) -> bool:
     return (path / RUN_INFO).is_file() or (path / MANIFEST).is_file()
 
 
-def _decode(data: bytes) -> Any:
-    return _DECODER.decode(data.decode("utf-8-sig"))
+def within(folder: Path, name: str) -> Path:
+    """Runs come from other people, so neither a name nor a link may lead out of the folder."""
+    if "/" in name or not name.isprintable() or name in ("", ".", ".."):
+        raise DbgextError(f"the file '{name}' would lie outside {folder}", "the manifest was altered")
+    path = folder / name
+    if os.path.islink(path) and os.path.dirname(os.path.realpath(path)) != os.path.realpath(folder):
+        raise DbgextError(f"{path} is a link that leads outside {folder}", "if you trust it, use `cp -rL`")
+    return path
 
 
 def _read_info(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    path, damaged = within(folder, RUN_INFO), [f"{RUN_INFO} is missing or damaged"]
     try:
-        info = _decode((folder / RUN_INFO).read_bytes())
-        version, gaps = info["format_version"], [str(gap) for gap in info.get("gaps", [])]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return {}, [f"{RUN_INFO} is missing or damaged"]
-    if version != FORMAT_VERSION:
+        info = parse_object(read_settings(path))
+    except (DbgextError, ValueError):
+        return {}, damaged
+    version, gaps = info.get("format_version"), info.get("gaps", [])
+    if version not in (None, FORMAT_VERSION):
         raise DbgextError(
-            f"{folder} has run format {version}, and this release reads {FORMAT_VERSION}", "upgrade dbgext"
+            f"{folder} has run format {version!r}, and this release reads {FORMAT_VERSION}", "upgrade dbgext"
         )
-    if not info.get("finished"):
+    if version is None or not isinstance(gaps, list):
+        return {}, damaged
+    gaps = list(map(str, gaps))
+    if info.get("finished") is not True:
         gaps.append("the recording has not finished: it is still going, was killed, or ran out of disk")
     return info, gaps
 
 
 def _read_manifest(folder: Path) -> tuple[list[Record], list[str]]:
-    records, damage = [], []
+    path = within(folder, MANIFEST)
+    records: list[Record] = []
+    reasons: dict[int, str] = {}  # by line number
     try:
-        with open(folder / MANIFEST, "rb") as manifest:
-            for number, line in enumerate(manifest, 1):
-                try:
-                    if line.strip():
-                        records.append(Record.from_json(_decode(line)))
-                except (ValueError, RecursionError) as error:
-                    reason = error.msg if isinstance(error, json.JSONDecodeError) else error
-                    damage.append(f"line {number} of {MANIFEST} is damaged ({reason})")
-    except OSError as error:
-        damage.append(f"cannot read {MANIFEST}: {error.strerror}")
-    if len(damage) > 1:
-        damage = [f"{damage[0]}, and so are {len(damage) - 1} more"]
-    return records, damage
+        manifest = open_input(path)
+    except DbgextError as error:
+        return [], [error.cause]
+    with manifest:
+        for number, line in enumerate(iter(lambda: manifest.readline(_MAX_LINE_BYTES + 1), b""), 1):
+            if len(line) > _MAX_LINE_BYTES:
+                reasons[number] = f"it is above {_MAX_LINE_BYTES >> 20} MiB, so the rest was not read"
+                break
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    records.append(Record.from_json(parse_object(text)))
+            except ValueError as error:
+                reasons[number] = str(error)
+    return records, damaged_lines(MANIFEST, list(reasons), next(iter(reasons.values()), ""))
 
 
 def _open_tensor(folder: Path, record: Record) -> Tensor:
-    name = record.file or ""
-    path = folder / name
-    # Runs come from other people, so a manifest must not reach outside its folder.
-    if "/" in name or "\0" in name or (path.is_symlink() and path.resolve().parent != folder.resolve()):
-        raise DbgextError(f"'{record.name}' names a file outside {folder}", "the manifest was altered")
-    if not path.is_file():
+    path = within(folder, record.file or "")
+    if not os.path.isfile(path):
         raise DbgextError(f"{path} is missing", "copy the whole run folder")
     tensor = open_npy(path, DTYPES.get(record.dtype or ""))
     if record.shape is not None and tensor.shape != record.shape:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from dbgext.runs.checked_json import split_fields
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 
@@ -33,7 +35,12 @@ class Finding:
 
     @classmethod
     def at(cls, record: Record, kind: str, origin: str) -> Finding:
-        return cls(kind, origin, record.seq, record.name, record.op, record.step, record.source)
+        finding = cls(kind, origin, record.seq, record.name, record.op, record.step, record.source)
+        if record.forward:
+            at = f" at {record.forward_source}" if record.forward_source else ""
+            finding.details.append(f"in the backward pass of {record.forward}{at}")
+        finding.details += [f"called from {record.called_from}"] if record.called_from else []
+        return finding
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -77,9 +84,8 @@ def _from_records(records: list[Record]) -> Finding | None:
 def finding_of(run: Run) -> Finding | None:
     if run.info.get("finding", True) is None:  # a scan found nothing
         return None
-    try:
-        finding = Finding(**run.info["finding"])
-        finding.lines()  # a run may come from anyone
-    except (KeyError, TypeError):
-        return _from_records(run.records)
-    return finding
+    with contextlib.suppress(ValueError):
+        finding = Finding(**split_fields(Finding, run.info.get("finding"))[0])
+        if finding.kind in LABELS and finding.origin in _ORIGINS:
+            return finding
+    return _from_records(run.records)

@@ -8,29 +8,26 @@ from pathlib import Path
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
 from dbgext.runs.dump import Hints
-from dbgext.runs.folder import is_run_folder, read_run_folder
+from dbgext.runs.folder import is_run_folder, read_run_folder, within
 from dbgext.runs.formats import readers
-from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.source import Tensor
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".ckpt")
 
 
-def _no_tensor(record: Record) -> Tensor:
-    raise DbgextError(f"'{record.name}' belongs to one rank", "load it from run.ranks[N]")
-
-
 def _open_ranks(folder: Path, hints: Hints) -> Run | None:
-    matches = [re.fullmatch(r"rank_(\d+)", child.name) for child in folder.iterdir() if child.is_dir()]
-    ranks = dict(sorted((int(match[1]), open_with(folder / match[0], hints)) for match in matches if match))
-    if not ranks:
+    matches = [re.fullmatch(r"rank_([0-9]+)", child.name) for child in folder.iterdir() if child.is_dir()]
+    names = sorted((int(match[1]), match[0]) for match in matches if match)
+    if not names:
         return None
-    gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
-    sizes = [size for run in ranks.values() if isinstance(size := run.info.get("world_size"), int)]
-    if sizes and len(ranks) < max(sizes):
-        gaps.append(f"only {len(ranks)} of {max(sizes)} ranks were recorded")
-    return Run(folder, [], _no_tensor, gaps=gaps, ranks=ranks)
+    run = Run.of_ranks(
+        folder, {rank: _open(within(folder, name), hints, is_rank=True) for rank, name in names}
+    )
+    sizes = [size for part in run.ranks.values() if isinstance(size := part.info.get("world_size"), int)]
+    if sizes and len(run.ranks) < max(sizes):
+        run.gaps.append(f"only {len(run.ranks)} of {max(sizes)} ranks were recorded")
+    return run
 
 
 def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
@@ -41,7 +38,9 @@ def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
     return None
 
 
-def _open(path: Path, hints: Hints) -> Run:
+def _open(path: Path, hints: Hints, is_rank: bool = False) -> Run:
+    if not (path.is_dir() or path.is_file()):
+        raise DbgextError(f"{path} is a pipe or a device", "save its contents to a file first")
     if path.is_dir() and is_run_folder(path):
         return read_run_folder(path)
     if path.is_file() and path.suffix.lower() in _PICKLES:
@@ -49,7 +48,7 @@ def _open(path: Path, hints: Hints) -> Run:
             f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
         )
     run = _read_foreign(path, hints, fallback=False)
-    if run is None and path.is_dir():
+    if run is None and path.is_dir() and not is_rank:
         run = _open_ranks(path, hints)
     if run is None:
         run = _read_foreign(path, hints, fallback=True)
@@ -83,6 +82,7 @@ def open_tensor(path: PathLike) -> Tensor:
 
 def sole_tensor(run: Run) -> Tensor:
     if len(run) != 1:
-        count = len(run) + sum(map(len, run.ranks.values()))
-        raise DbgextError(f"{run.path} holds {count} tensors", "give a file with one, such as a .npy file")
+        raise DbgextError(
+            f"{run.path} holds {run.tensor_count} tensors", "give a file with one, such as a .npy file"
+        )
     return run.tensor(run.records[0])

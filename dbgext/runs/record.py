@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from dbgext.errors import DbgextError
+from dbgext.runs.checked_json import split_fields
+from dbgext.tensor.view import check_shape
 
 if TYPE_CHECKING:
     from dbgext.tensor.source import Tensor
@@ -17,6 +21,11 @@ _ALWAYS_WRITTEN = frozenset(
     ("seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",
      "source", "file")
 )  # fmt: skip
+
+
+def slot_suffix(role: str, slot: int) -> str:
+    """What tells the tensors of one operator apart in their names."""
+    return f":in{slot}" if role == "input" else f":{slot}" if slot else ""
 
 
 @dataclass
@@ -38,7 +47,10 @@ class Record:
     file: str | None = None
     call: int | None = None  # numbers the operator calls; the records of one call share it
     scope: str | None = None
-    phase: str | None = None  # "forward" or "backward"
+    phase: str | None = None  # "forward", "backward" or "setup"
+    called_from: str | None = None  # the user's own line, when `source` is in an installed package
+    forward: str | None = None  # in the backward pass, the operator that is being differentiated
+    forward_source: str | None = None
     thread: int | None = None
     depth: int | None = None
     implementation: str | None = None
@@ -50,6 +62,14 @@ class Record:
     replaced: bool | None = None  # the program went on with a reference's values instead
     error: str | None = None  # why the tensor could not be read
     extra: dict[str, Any] = field(default_factory=dict)  # keys that this release does not know
+
+    @property
+    def title(self) -> str:
+        return self.name if self.op in self.name else f"{self.name} ({self.op})"
+
+    @property
+    def operator_number(self) -> int:
+        return self.seq if self.call is None else self.call
 
     def describe(self, tensor: Tensor, statistics: Statistics) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype.name
@@ -65,31 +85,14 @@ class Record:
         return written
 
     @classmethod
-    def from_json(cls, data: object) -> Record:
+    def from_json(cls, data: dict[str, Any]) -> Record:
         """Raises ValueError for anything that is not a well-formed record."""
-        if not isinstance(data, dict):
-            raise ValueError("not an object")
-        known = {key: value for key, value in data.items() if key in _TYPES and value is not None}
-        if missing := {"seq", "name", "op"} - known.keys():
-            raise ValueError(f"no '{min(missing)}'")
-        for key, value in known.items():
-            items = value if isinstance(value, list) else []
-            if type(value) not in _TYPES[key] or not all(type(item) is int for item in items):
-                raise ValueError(f"'{key}' has the wrong type")
-            if isinstance(value, list):
-                known[key] = tuple(value)
-        return cls(**known, extra={key: value for key, value in data.items() if key not in _TYPES})
-
-
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "int": (int,),
-    "str": (str,),
-    "bool": (bool,),
-    "float": (int, float),
-    "tuple[int, ...]": (list,),
-}
-_TYPES = {
-    item.name: _JSON_TYPES[str(item.type).removesuffix(" | None")]
-    for item in fields(Record)
-    if item.name != "extra"
-}
+        known, extra = split_fields(cls, data)
+        if "extra" in known:  # to a manifest it is a key like any other
+            extra["extra"] = known.pop("extra")
+        known.update({key: tuple(known[key]) for key in ("shape", "first_nan") if key in known})
+        try:
+            check_shape(known.get("shape", ()))
+        except DbgextError as error:
+            raise ValueError(error.cause) from None
+        return cls(**known, extra=extra)

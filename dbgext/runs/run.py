@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,17 @@ if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
 
+def damaged_lines(file: object, numbers: Sequence[int], reason: str = "") -> list[str]:
+    """The gap that such lines leave, if there are any. `reason` is the first one's."""
+    more = f", and so are {len(numbers) - 1} more" if len(numbers) > 1 else ""
+    state = f"damaged ({reason})" if reason else "cut short or damaged"
+    return [f"line {numbers[0]} of {file} is {state}{more}"] if numbers else []
+
+
+def _of_one_rank(record: Record) -> Tensor:
+    raise DbgextError(f"'{record.name}' belongs to one rank", "load it from run.ranks[N]")
+
+
 @dataclass
 class Run:
     path: Path
@@ -23,6 +34,16 @@ class Run:
     info: dict[str, Any] = field(default_factory=dict)  # run.json
     gaps: list[str] = field(default_factory=list)  # each reason why the run is incomplete
     ranks: dict[int, Run] = field(default_factory=dict)  # a launcher's folder has these and no records
+
+    @staticmethod
+    def of_ranks(path: Path, ranks: dict[int, Run]) -> Run:
+        gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
+        return Run(path, [], _of_one_rank, gaps=gaps, ranks=ranks)
+
+    @property
+    def tensor_count(self) -> int:
+        """Of all ranks."""
+        return len(self) + sum(map(len, self.ranks.values()))
 
     @property
     def complete(self) -> bool:

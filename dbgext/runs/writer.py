@@ -54,7 +54,10 @@ def _claim(folder: Path, overwrite: bool) -> int:
             if MANIFEST in found:
                 raise already_a_run(folder)
             raise DbgextError(f"{folder} is not empty and holds no run", "choose another folder")
-        manifest = os.open(folder / MANIFEST, os.O_WRONLY | os.O_CREAT | (0 if found else os.O_EXCL), 0o666)
+        path = folder / MANIFEST
+        if found and (path.is_symlink() or not path.is_file()):
+            path.unlink()  # the run may be someone else's, and a link would have us empty its target
+        manifest = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if found else os.O_EXCL), 0o666)
     except OSError as error:
         raise write_error(folder, error) from None
     lock_manifest(manifest, folder)

@@ -16,7 +16,7 @@ InnerBlocks = Sequence[tuple[int, int]]  # (axis, length), outermost first, as o
 # Each family's letters in logical order. A tag uses the first family that has all its letters.
 _FAMILIES = ("ncdhw", "goidhw", "tnc", "ldigo", "x")
 _SYNONYMS = {"ncl": "ncw", "nlc": "nwc"}
-_TAG = re.compile(r"([A-Za-z]+)((?:[1-9]\d*[a-z])*)")
+_TAG = re.compile(r"([A-Za-z]+)((?:[1-9][0-9]{0,12}[a-z]){0,12})")  # oneDNN too has at most 12 blocks
 
 
 def blocking_for(rank: int, inner: InnerBlocks, starts: Sequence[int] = ()) -> tuple[Blocking | None, ...]:

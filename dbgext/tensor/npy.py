@@ -5,26 +5,29 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import io
 import itertools
 import math
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from dbgext.background import IN_FLIGHT, Submit, background_jobs
 from dbgext.errors import DbgextError
 from dbgext.files import DiskFull, PathLike, replacing, write_at
+from dbgext.reading import open_input
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.source import ArrayTensor, Box, Tensor, ViewTensor, box_shape
-from dbgext.tensor.view import TensorView, dense_strides, shape_text
+from dbgext.tensor.view import TensorView, check_shape, dense_strides, shape_text
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
 _COPY_BYTES = 2 << 20
 _LARGE_BYTES = 8 << 20
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it applies only after reading them all
 
 
 def _header(tensor: Tensor) -> bytes:
@@ -96,33 +99,56 @@ def save_npy(path: PathLike, tensor: Tensor) -> None:
             submit(functools.partial(write_at, descriptor, chunk, first))
 
 
-def open_npy(path: PathLike, original: DType | None = None) -> Tensor:
-    """Open a file without reading its values. `original` is the type that they were widened from."""
+def checked_shape(label: object, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape that a file claims, refused in that file's name."""
+    try:
+        check_shape(shape)
+    except DbgextError as error:
+        raise DbgextError(f"{label}: {error.cause}", "it is damaged, so write it again") from None
+    return shape
+
+
+class NpyHeader(NamedTuple):
+    view: TensorView  # addressed from the start of the file
+    is_native: bool  # in its byte order
+
+
+def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
+    """Of a file or an archive's member that has `size` bytes."""
     import numpy as np
 
+    head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
     try:
-        with open(path, "rb") as file:
-            major, _ = np.lib.format.read_magic(file)
-            read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-            shape, column_major, element = read(file)
-            start, size = file.tell(), os.fstat(file.fileno()).st_size
-    except OSError as error:
-        raise DbgextError(f"cannot read {path}: {error.strerror}", "check the path") from None
+        major, _ = np.lib.format.read_magic(head)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, column_major, element = read(head)
     except Exception:  # NumPy lets its parser's many errors through
-        raise DbgextError(f"{path} is not a .npy file", "write it with numpy.save or tensor-dump") from None
+        raise DbgextError(f"{label} is not a .npy file", "write it with numpy.save or tensor-dump") from None
     if element.kind not in "biufc" or element.char in "gG":
-        raise DbgextError(f"{path} holds {element}, not plain numbers", "save it as float32 or similar")
+        raise DbgextError(f"{label} holds {element}, not plain numbers", "save it as float32 or similar")
+    start, shape = head.tell(), checked_shape(label, tuple(map(int, shape)))
     strides = dense_strides(shape[::-1])[::-1] if column_major else ()
     view = TensorView(start, shape, dtype_named(element.name), strides, type_name="file")
     if view.byte_range()[1] != size:
         raise DbgextError(
-            f"{path} has {size - start} bytes of data, but {element.name} {shape_text(shape)} "
+            f"{label} has {size - start} bytes of data, but {element.name} {shape_text(shape)} "
             f"needs {view.size * element.itemsize}",
             "it was cut short or altered, so write it again",
         )
+    return NpyHeader(view, element.isnative)
+
+
+def open_npy(path: PathLike, original: DType | None = None) -> Tensor:
+    """Open a file without reading its values. `original` is the type that they were widened from."""
+    import numpy as np
+
+    with open_input(path) as file:
+        view, is_native = read_npy_header(file, os.fstat(file.fileno()).st_size, str(path))
     tensor: Tensor = ViewTensor(view, FileMemory(path))
-    if not element.isnative:
-        tensor = ArrayTensor(np.load(path, mmap_mode="r"))
+    if view.size and not is_native:
+        element = np.dtype(view.dtype.stored).newbyteorder()
+        values = np.memmap(path, element, "r", view.address, view.shape, "C" if view.is_dense else "F")
+        tensor = ArrayTensor(values)
     if original and original.stored == tensor.dtype.stored:
         tensor.dtype = original
     return tensor

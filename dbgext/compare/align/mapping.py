@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import collections
 import csv
 import difflib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple, Optional
 
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
+from dbgext.reading import read_settings
 from dbgext.runs.record import Record
 
 NameMap = Mapping[str, Optional[str]]
@@ -26,22 +25,6 @@ class Rule(NamedTuple):
     actual: str | None  # None: leave the other one out
     reference: str | None
     origin: str  # for messages
-
-
-def _decoded(path: PathLike) -> str:
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise DbgextError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_wide else ("utf-8-sig", "cp1252"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise DbgextError(f"{path} is not text", _FORM)
 
 
 def _cells(line: str) -> list[str]:
@@ -86,7 +69,7 @@ def _read_lines(path: PathLike, text: str) -> list[Rule]:
 def read_rules(mapping: PathLike | NameMap) -> list[Rule]:
     if isinstance(mapping, Mapping):
         return [_rule(actual, reference, "the mapping") for actual, reference in mapping.items()]
-    text = _decoded(mapping)
+    text = read_settings(mapping)
     if not text.lstrip().startswith("{"):
         rules = _read_lines(mapping, text)
     else:
@@ -117,10 +100,10 @@ class _Names:
         if name is None:
             return []
         places = self._places.get(name)
-        if not places and (match := re.fullmatch(r"(.*)#([1-9][0-9]*)", name)):
+        if not places and (match := re.fullmatch(r"(.*)#([1-9][0-9]{0,17})", name)):
             places = self._places.get(match[1], [])[int(match[2]) - 1 : int(match[2])]
         if not places:
-            close = difflib.get_close_matches(name, list(self._places)[:5000], 1)
+            close = difflib.get_close_matches(name[:200], list(self._places)[:5000], 1)
             hint = f"did you mean '{close[0]}'?" if close else "list the names with `dbgext show`"
             raise DbgextError(f"{origin}: the {self._side} run has no tensor '{name}'", hint)
         if self._used.intersection(places):

@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from dbgext.compare.align.mapping import Rule
 from dbgext.compare.quant.scheme import CODE_RANGES, Scheme
 from dbgext.errors import DbgextError
 from dbgext.files import PathLike
+from dbgext.reading import read_settings
 from dbgext.runs.record import Record
 
 _MOST_CHANNELS = 1 << 18
@@ -43,9 +43,7 @@ def checked_given(origin: str, scale: Any, zero_point: Any = 0, code_type: Any =
 
 def read_scales(path: PathLike) -> dict[str, Given]:
     try:
-        entries = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise DbgextError(f"cannot read {path}: {error.strerror}", "check the path") from None
+        entries = json.loads(read_settings(path))
     except (ValueError, RecursionError) as error:
         raise DbgextError(f"{path} is not valid JSON: {error}", _FORM) from None
     if not (isinstance(entries, dict) and entries):

@@ -49,7 +49,7 @@ def decimals(path: Path, text: str, element: str = "f8") -> Array:
     except (ValueError, OverflowError):
         if element != "f8":
             raise _first_bad(path, text, r"[-+]?\d+", "a whole number") from None
-        number = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)"
+        number = r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)"
         raise _first_bad(path, text, number, "a number") from None
     return np.concatenate(parts) if parts else np.empty(0, element)
 

@@ -7,17 +7,19 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from dbgext.errors import DbgextError
+from dbgext.reading import open_input
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.npy import checked_shape
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView, shape_text
 
-Header = tuple[tuple[int, ...], DType]
+Described = Union[Tensor, TensorView]  # either has a shape and a type
 
 
 class Entry(NamedTuple):
@@ -31,7 +33,7 @@ def natural_key(name: str) -> list[int | str]:
 
 
 def has_magic(path: Path, magic: bytes) -> bool:
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         return file.read(len(magic)) == magic
 
 
@@ -52,10 +54,9 @@ def files_at(path: Path, pattern: str = "") -> list[Path]:
 
 def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:
     """A headerless file, which must be exactly as long as its shape says."""
-    try:
-        size, needed = path.stat().st_size, -(-math.prod(shape) // dtype.group) * dtype.size
-    except FileNotFoundError:
-        raise DbgextError(f"{path} is missing", "copy the whole folder") from None
+    if not os.path.isfile(path):
+        raise DbgextError(f"{path} is missing", "copy the whole folder")
+    size, needed = path.stat().st_size, -(-math.prod(checked_shape(path, shape)) // dtype.group) * dtype.size
     if size != needed:
         raise DbgextError(
             f"{path} has {size:,} bytes, but {dtype} {shape_text(shape)} needs {needed:,}",
@@ -64,7 +65,7 @@ def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:
     return ViewTensor(TensorView(0, shape, dtype, type_name="file"), FileMemory(path))
 
 
-def describe_files(records: Sequence[Record], opener: Callable[[Record], Tensor]) -> list[str]:
+def describe_files(records: Sequence[Record], opener: Callable[[Record], Described]) -> list[str]:
     """Fill in each file's shape and type, or else its error. Returns the run's gaps."""
     errors = []
     for record in records:
@@ -84,26 +85,15 @@ def describe_files(records: Sequence[Record], opener: Callable[[Record], Tensor]
 def run_of(
     path: Path,
     entries: Sequence[Entry],
-    header_of: Callable[[str], Header],
-    tensor_of: Callable[[str], Tensor],
     order: str,
+    tensor_of: Callable[[str], Tensor],
+    header_of: Callable[[str], Described] | None = None,
 ) -> Run:
     """A run in which one bad entry becomes a record with an error, and does not hide the rest.
 
     `order` says what put the entries in order: "number", "time", "file", or "name" if nothing did.
+    `header_of` is for entries that are costly to open.
     """
-    records, errors = [], []
-    for seq, entry in enumerate(entries):
-        record = Record(seq, entry.name, entry.name)
-        try:
-            record.shape, dtype = header_of(entry.file)
-            record.dtype, record.file = dtype.name, entry.file
-        except DbgextError as error:
-            record.error = str(error)
-            errors.append(error)
-        records.append(record)
-    if errors and len(errors) == len(records):
-        raise errors[0]
-    more = f" (and {len(errors) - 1} more cannot be read)" if len(errors) > 1 else ""
-    gaps = [errors[0].cause + more] if errors else []
+    records = [Record(seq, name, name, file=file) for seq, (name, file) in enumerate(entries)]
+    gaps = describe_files(records, lambda record: (header_of or tensor_of)(record.file or ""))
     return Run(path, records, lambda record: tensor_of(record.file or ""), {"order": order}, gaps)

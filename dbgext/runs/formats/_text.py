@@ -1,42 +1,31 @@
-"""Text and CSV files, as Windows, editors and spreadsheets may have saved them again."""
+"""The lines, numbers and tables in other tools' text files."""
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from dbgext.errors import DbgextError
+from dbgext.reading import decoded, open_input, read_text
 
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+MAX_LINE = 4096  # characters that a pattern which backtracks may be tried on
+
 _HEAD_BYTES = 1 << 20
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith(_WIDE_MARKS):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.rstrip("\x1a")
-
-
-def read_text(path: Path) -> str:
-    try:
-        return _decoded(path.read_bytes())
-    except OSError as error:
-        raise DbgextError(f"cannot read {path}: {error.strerror}", "check the path") from None
+_MOST_DIGITS = 20
 
 
 def head_text(path: Path) -> str:
-    with open(path, "rb") as file:
-        return _decoded(file.read(_HEAD_BYTES))
+    with open_input(path) as file:
+        return decoded(file.read(_HEAD_BYTES))
+
+
+def integers_in(text: str) -> tuple[int, ...]:
+    """One that is too long for any size or count stays so, without the cost of converting it."""
+    found = re.findall(r"-?\d+", text)
+    return tuple(int(each) if len(each) <= _MOST_DIGITS else 10**_MOST_DIGITS for each in found)
 
 
 def csv_rows(path: Path, is_landmark: Callable[[list[str]], bool]) -> list[list[str]]:

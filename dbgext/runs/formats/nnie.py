@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dbgext.errors import DbgextError
+from dbgext.reading import read_settings, read_text
 from dbgext.runs.dump import Dump, Hints
 from dbgext.runs.formats._numbers import decimals, hex_words
 from dbgext.runs.formats._shared import describe_files, files_at, natural_key
-from dbgext.runs.formats._text import read_text
-from dbgext.runs.record import Record
+from dbgext.runs.record import Record, slot_suffix
 from dbgext.runs.run import Run
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.npy import checked_shape
 from dbgext.tensor.source import ArrayTensor, Tensor
 from dbgext.tensor.view import shape_text
 
@@ -33,7 +34,7 @@ _NAME = re.compile(
 _NOT_ACTIVATIONS = re.compile(
     r"(\.nonlinear\.hex|_bias\.hex|_weight\.hex|_weight-anti\.float)$", re.IGNORECASE
 )
-_PROTOTXT_TOKEN = re.compile(r"""#.*|(\w+)\s*:\s*["']?([^"'\s{}]+)["']?|(\w+)\s*:?\s*\{|\}""")
+_PROTOTXT_TOKEN = re.compile(r"""#.*|\b(\w+)\s*:\s*["']?([^"'\s{}]+)["']?|\b(\w+)\s*(?::\s*)?\{|\}""")
 
 
 class _File(NamedTuple):
@@ -69,7 +70,11 @@ def _values(path: Path) -> Array:
     values = hex_words(path, text) / _ONE if path.suffix.lower() == ".hex" else decimals(path, text)
     if not values.size:
         raise DbgextError(f"{path} is empty", "write it again")
-    return values.astype(np.float32)
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    if (is_lost := np.isinf(narrow) & np.isfinite(values)).any():
+        raise DbgextError(f"{path} holds {values[is_lost][0]:g}, which float32 cannot hold", "write it again")
+    return narrow
 
 
 def _places_in(prototxt: Path) -> dict[str, tuple[int, str]]:
@@ -77,7 +82,7 @@ def _places_in(prototxt: Path) -> dict[str, tuple[int, str]]:
     layers: list[list[tuple[str, str]]] = []
     places: dict[str, tuple[int, str]] = {}
     blocks: list[str] = []
-    for token in _PROTOTXT_TOKEN.finditer(read_text(prototxt)):
+    for token in _PROTOTXT_TOKEN.finditer(read_settings(prototxt)):
         key, value, block = (token[1] or "").lower(), token[2], token[3]
         if block:
             blocks.append(block.lower())
@@ -128,9 +133,9 @@ def read(path: Path, hints: Hints) -> Run:
     calls: dict[str, int] = {}
     records = []
     for seq, file in enumerate(files):
-        suffix = f":in{file.slot}" if file.role == "input" else f":{file.slot}" if file.slot else ""
+        name = file.layer + slot_suffix(file.role, file.slot)
         op = places.get(file.layer, (0, ""))[1] or file.layer
-        record = Record(seq, file.layer + suffix, op, file.role, file.slot, file=file.path.name)
+        record = Record(seq, name, op, file.role, file.slot, file=file.path.name)
         record.call = calls.setdefault(file.layer, len(calls))
         records.append(record)
     shapeless = set()
@@ -147,7 +152,7 @@ def read(path: Path, hints: Hints) -> Run:
                 f"{file.path} holds {values.size:,} values, but its name says {shape_text(file.shape)}",
                 "it was cut short, or dumped with a batch of more than 1",
             )
-        return ArrayTensor(values.reshape(file.shape), DTYPES["float32"])
+        return ArrayTensor(values.reshape(checked_shape(file.path, file.shape)), DTYPES["float32"])
 
     gaps = describe_files(records, opener)
     notes = [f"the prototxt lacks {', '.join(unplaced[:5])}, so they come last"]

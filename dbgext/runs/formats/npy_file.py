@@ -18,6 +18,4 @@ def recognises(path: Path) -> bool:
 
 def read(path: Path, hints: Hints) -> Run:
     tensor = open_npy(path)
-    return run_of(
-        path, [Entry(path.stem, path.name)], lambda _: (tensor.shape, tensor.dtype), lambda _: tensor, "file"
-    )
+    return run_of(path, [Entry(path.stem, path.name)], "file", lambda _: tensor)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, Header, files_at, natural_key, run_of
+from dbgext.runs.formats._shared import Entry, files_at, natural_key, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.npy import open_npy
 
@@ -35,11 +35,6 @@ def read(path: Path, hints: Hints) -> Run:
     numbers = {file: int(match[1]) for file in files if (match := _NUMBERED.fullmatch(file.stem))}
     by_number = iter(sorted(numbers, key=numbers.__getitem__))
     files = [next(by_number) if file in numbers else file for file in files]
-
-    def header_of(file: str) -> Header:
-        tensor = open_npy(path / file)
-        return tensor.shape, tensor.dtype
-
     entries = [Entry(_name(file), file.name) for file in files]
     order = "number" if len(numbers) == len(files) else "time"
-    return run_of(path, entries, header_of, lambda file: open_npy(path / file), order)
+    return run_of(path, entries, order, lambda file: open_npy(path / file))

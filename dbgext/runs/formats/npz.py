@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import shutil
-import struct
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from dbgext.errors import DbgextError
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, Header, run_of
+from dbgext.runs.formats._shared import Entry, run_of
 from dbgext.runs.run import Run
-from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.memory import FileMemory
-from dbgext.tensor.npy import open_npy
+from dbgext.tensor.npy import NpyHeader, open_npy, read_npy_header
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
 
 DESCRIPTION = "a .npz file"
 
 _LOCAL_HEADER_BYTES = 30
-
-
-class _Member(NamedTuple):
-    view: TensorView  # addressed from the start of the member
-    is_verbatim: bool  # so it can be read where it lies
+_LARGER_DISK = "point TMPDIR at a larger disk"
+# NumPy writes only these. zipfile unpacks the others without any bound, even to read a header.
+_MOST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 
 
 def recognises(path: Path) -> bool:
@@ -43,46 +36,42 @@ class _Archive:
             self.zip = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
             raise DbgextError(f"{path} is not a whole .npz file", "write it with numpy.savez") from None
+        # Members that overlap would let a small archive stand for any amount of work.
+        if sum(info.compress_size for info in self.zip.infolist()) > path.stat().st_size:
+            raise DbgextError(f"{path} is damaged: it is smaller than its members", "write it again")
 
     def _damaged(self, file: str) -> DbgextError:
         return DbgextError(f"'{file}' in {self.path} is damaged", "write it again")
 
-    def _member(self, file: str) -> _Member:
-        info, headers = self.zip.getinfo(file), np.lib.format
+    def _header(self, file: str) -> NpyHeader:
+        info, label = self.zip.getinfo(file), f"'{file}' in {self.path}"
+        if info.compress_type not in _MOST_EXPANSION:
+            raise DbgextError(f"{label} is not compressed as NumPy does it", "unzip it, and give the folder")
+        if info.file_size > info.compress_size * _MOST_EXPANSION[info.compress_type]:
+            raise self._damaged(file)
         try:
             with self.zip.open(info) as stream:
-                major, _ = headers.read_magic(stream)
-                read_header = headers.read_array_header_1_0 if major == 1 else headers.read_array_header_2_0
-                shape, column_major, element = read_header(stream)
-                start = stream.tell()
-        except Exception:  # zipfile, its codecs and NumPy's parser each have errors of their own
+                return read_npy_header(stream, info.file_size, label)
+        except DbgextError:
+            raise
+        except Exception:  # zipfile and zlib each have errors of their own
             raise self._damaged(file) from None
-        if element.kind not in "biufc" or element.char in "gG":
-            raise DbgextError(
-                f"'{file}' in {self.path} holds {element}, not plain numbers", "save it as float32 or similar"
-            )
-        is_stored = info.compress_type == zipfile.ZIP_STORED
-        size = start + math.prod(shape) * element.itemsize
-        if size != info.file_size or (is_stored and size != info.compress_size):
-            raise self._damaged(file)
-        view = TensorView(start, shape, dtype_named(element.name), type_name="file")
-        return _Member(view, is_stored and element.isnative and not column_major)
 
-    def header_of(self, file: str) -> Header:
-        view = self._member(file).view
-        return view.shape, view.dtype
+    def view_of(self, file: str) -> TensorView:
+        return self._header(file).view
 
     def tensor_of(self, file: str) -> Tensor:
-        view, is_verbatim = self._member(file)
-        if not is_verbatim:
+        (view, is_native), info = self._header(file), self.zip.getinfo(file)
+        if info.compress_type != zipfile.ZIP_STORED or not is_native:
             return self._unpacked(file)
-        memory, header = FileMemory(self.path), self.zip.getinfo(file).header_offset
-        name_and_extra = struct.unpack("<HH", memory.read(header + _LOCAL_HEADER_BYTES - 4, 4))
-        address = header + _LOCAL_HEADER_BYTES + sum(name_and_extra) + view.address
-        return ViewTensor(TensorView(address, view.shape, view.dtype, type_name="file"), memory)
+        memory, name_start = FileMemory(self.path), info.header_offset + _LOCAL_HEADER_BYTES
+        start = name_start + sum(memory.unpack("HH", name_start - 4))  # past the name and the extra field
+        return ViewTensor(replace(view, address=start + view.address), memory)
 
     def _unpacked(self, file: str) -> Tensor:
         """Through a temporary file, which gives random access in bounded memory."""
+        if (size := self.zip.getinfo(file).file_size) > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise DbgextError(f"'{file}' in {self.path} unpacks to {size:,} bytes", _LARGER_DISK)
         with tempfile.NamedTemporaryFile(prefix="dbgext-", suffix=".npy") as scratch:
             try:
                 with self.zip.open(file) as stream:
@@ -90,15 +79,13 @@ class _Archive:
                 scratch.flush()
             except Exception as error:
                 if isinstance(error, OSError) and error.strerror:
-                    raise DbgextError(
-                        f"cannot unpack {self.path}: {error.strerror}", "point TMPDIR at a larger disk"
-                    ) from None
+                    raise DbgextError(f"cannot unpack {self.path}: {error.strerror}", _LARGER_DISK) from None
                 raise self._damaged(file) from None
             return open_npy(scratch.name)
 
 
 def read(path: Path, hints: Hints) -> Run:
     archive = _Archive(path)
-    files = [file for file in archive.zip.namelist() if file.endswith(".npy")]
+    files = [file for file in dict.fromkeys(archive.zip.namelist()) if file.endswith(".npy")]
     entries = [Entry(file.removesuffix(".npy"), file) for file in files]
-    return run_of(path, entries, archive.header_of, archive.tensor_of, "file")
+    return run_of(path, entries, "file", archive.tensor_of, archive.view_of)

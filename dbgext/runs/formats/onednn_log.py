@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from dbgext.errors import DbgextError
+from dbgext.reading import read_text
 from dbgext.runs.dump import Dump, Hints
-from dbgext.runs.formats._text import head_text, read_text
+from dbgext.runs.formats._text import head_text
 from dbgext.runs.record import Record
-from dbgext.runs.run import Run
+from dbgext.runs.run import Run, damaged_lines
 from dbgext.tensor.source import Tensor
 
 DESCRIPTION = "a oneDNN verbose log"
@@ -44,7 +45,7 @@ def _primitive(seq: int, cells: list[str], template: list[str]) -> Record | None
     """None for a line that is not whole."""
     has_engine = bool(re.fullmatch(r"(cpu|gpu)(:\d+)?", cells[0]))
     cells = cells[has_engine:]
-    if len(cells) < max(len(template), 7) or not re.fullmatch(r"\d+\.?\d*(e[-+]?\d+)?", cells[-1]):
+    if len(cells) < max(len(template), 7) or not re.fullmatch(r"\d+(\.\d*)?(e[-+]?\d+)?", cells[-1]):
         return None
     fields = dict(zip(template or _USUAL, cells))
     op, tensors = fields["primitive"], _tensors(fields["memory_descriptors"])
@@ -78,10 +79,9 @@ def read(path: Path, hints: Hints) -> Run:
                 template = []
             elif found := re.match(r"cpu,isa:(.*)", rest):
                 environment["cpu"] = found[1]
-            elif found := re.match(r"cpu,.*nthr:(\d+)", rest):
+            elif found := re.match(r"cpu,.*nthr:(\d{1,9})", rest):
                 environment["threads"] = int(found[1])
-    more = f", and so are {len(damaged) - 1} more" if len(damaged) > 1 else ""
-    gaps = [f"line {damaged[0]} of {path} is cut short or damaged{more}"] if damaged else []
+    gaps = damaged_lines(path, damaged)
     if not records:
         raise DbgextError(gaps[0] if gaps else f"{path} shows no executed primitive", "set ONEDNN_VERBOSE=1")
     return Dump(path, records, _no_values, {"environment": environment}, gaps, tool="onednn")

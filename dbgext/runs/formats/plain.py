@@ -9,16 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from dbgext.errors import DbgextError
+from dbgext.reading import read_text
 from dbgext.runs.dump import Dump, Hints
 from dbgext.runs.formats._numbers import decimals
 from dbgext.runs.formats._shared import raw_tensor
-from dbgext.runs.formats._text import head_text, read_text
+from dbgext.runs.formats._text import head_text
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.source import ArrayTensor, Tensor
-from dbgext.tensor.view import shape_text
+from dbgext.tensor.view import MAX_RANK, shape_text
 
 DESCRIPTION = "a raw or text file"
 IS_FALLBACK = True
@@ -26,7 +27,7 @@ IS_FALLBACK = True
 RAW_SUFFIXES = (".bin", ".raw")
 TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 
-_MOST_REPEATED = 1 << 28
+_MOST_REPEATED = 1 << 22  # characters that <repeats> may stand for, in all
 _PROBED = 1 << 16  # characters that show how a file writes its numbers
 _OPENING = re.compile(r"\s*(?:[-+.\d{\[#$]|\(gdb\)|\(lldb\)|nan|inf)", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
@@ -35,14 +36,14 @@ _NOT_VALUES = {
     "#": r"(?m)^[ \t]*#(?![A-Z/0]+[!?]|N/A).*",  # a comment, but not a spreadsheet's error
     "db)": r"\((?:gdb|lldb)\).*",
     "sep=": r"\Asep=.",
-    "$": r"\$\d+ = (?:std::.*?= (?=\{))?",
+    "$": r"\$\d+ = (?:std::[^$\n]*?= (?=\{))?",
     "] = ": r"\[\d+\] = ",
     "elems": r"(?:_M_elems|__elems_) = ",
     "'": r" '(?:\\.|[^'\\])(?:[0-7]{2})?'",  # the character that follows an int8
     "nan(": r"(?<=nan)\((?:0x[0-9a-f]+|ind)\)",
 }
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"{}[]"))
-_REPEAT = re.compile(r" <repeats (\d+) times>")
+_REPEAT = re.compile(r" <repeats ([1-9]\d{0,19}) times>")
 _SEPARATORS = str.maketrans('{}[],;"', " " * 7)
 
 
@@ -79,11 +80,12 @@ def _last_item(text: str) -> int:
 
 def _with_repeats_spelled_out(path: Path, text: str) -> str:
     done, *rest = _REPEAT.split(text)
+    room = _MOST_REPEATED
     for times, following in zip(rest[::2], rest[1::2]):
-        item = done[_last_item(done) :]
-        if len(done) + len(item) * int(times) > _MOST_REPEATED:
-            raise DbgextError(f"{path} repeats a value {times} times", "save it with tensor-dump")
-        done += f", {item}" * (int(times) - 1) + following
+        item = f", {done[_last_item(done) :]}"
+        if (room := room - len(item) * int(times)) < 0:
+            raise DbgextError(f"{path} repeats too many values to spell out", "save it with tensor-dump")
+        done += item * (int(times) - 1) + following
     return done
 
 
@@ -94,7 +96,8 @@ def _nested_shape(path: Path, text: str, count: int) -> tuple[int, ...]:
         raise DbgextError(f"{path} has a bracket that is not closed", "it was cut short, so copy it again")
     shape = []
     while marks.startswith("{{"):
-        depth = len(marks) - len(marks.lstrip("{"))
+        if (depth := len(marks) - len(marks.lstrip("{"))) > MAX_RANK:
+            raise DbgextError(f"{path} nests {depth:,} brackets, and the limit on rank is {MAX_RANK}")
         first = marks[1 : marks.index("}" * (depth - 1)) + depth - 1] if "}" * depth in marks else "?"
         shape.append((len(marks) - 2) // len(first))
         if marks != "{" + first * shape[-1] + "}":
@@ -115,7 +118,8 @@ def _table_shape(path: Path, words: str, count: int) -> tuple[int, ...]:
 
 
 def _check_commas(path: Path, text: str, has_shape: bool) -> None:
-    if gap := re.search(r"[,;][ \t]*[,;][ \t,;]*[^\s,;]", text):
+    gaps = re.finditer(r"[,;][ \t]*[,;][ \t,;]*(\S?)", text)
+    if gap := next((each for each in gaps if each[1]), None):  # a row may end in empty cells
         line = text.count("\n", 0, gap.start()) + 1
         raise DbgextError(f"line {line} of {path} has an empty cell", "fill it in, with nan if it is unknown")
     if not (found := re.search(r"[\d.]{0,20}\d,\d[\d.]*", head := text[:_PROBED])):
@@ -175,7 +179,7 @@ def _read_numbers(path: Path, hints: Hints) -> Tensor:
             f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"
         )
     if "<" in text:
-        text = _with_repeats_spelled_out(path, re.sub(r"\n\s*<", " <", text))
+        text = _with_repeats_spelled_out(path, re.sub(r"(?<!\s)\s+<", " <", text))
     is_nested = "{" in text or "[" in text
     if not is_nested and ("," in text or ";" in text):
         _check_commas(path, text, hints.shape is not None)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from dbgext.errors import DbgextError
+from dbgext.runs.checked_json import parse_object
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, Header, natural_key, run_of
+from dbgext.runs.formats._shared import Entry, natural_key, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES, dtype_named
 from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.npy import checked_shape
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
@@ -38,11 +39,11 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
     with open(path, "rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
-            header = json.loads(file.read(length)) if length <= _MAX_HEADER_BYTES else None
-        except (ValueError, RecursionError):
-            header = None
-    if not isinstance(header, dict):
-        raise DbgextError(f"{path} is not a .safetensors file", "it may be cut short, or a Git LFS pointer")
+            header = parse_object(file.read(length).decode() if length <= _MAX_HEADER_BYTES else "")
+        except ValueError:
+            raise DbgextError(
+                f"{path} is not a .safetensors file", "it may be cut short, or a Git LFS pointer"
+            ) from None
     header.pop("__metadata__", None)
     return header, 8 + length
 
@@ -62,6 +63,7 @@ def read(path: Path, hints: Hints) -> Run:
             raise damaged
         if code not in _DTYPES:
             raise DbgextError(f"'{name}' in {path} has the unknown type {code}", "save it in a wider type")
+        checked_shape(f"'{name}' in {path}", shape)
         view = TensorView(start + begin, shape, _DTYPES[code], type_name="file")
         if end - begin != view.size * view.dtype.size:
             raise damaged
@@ -69,10 +71,6 @@ def read(path: Path, hints: Hints) -> Run:
             raise DbgextError(f"{path} ends before '{name}' does", "it was cut short, so copy it again")
         return view
 
-    def header_of(name: str) -> Header:
-        view = view_of(name)
-        return view.shape, view.dtype
-
     # Writers sort the entries by type and name, so the file keeps no execution order.
     entries = [Entry(name, name) for name in sorted(header, key=natural_key)]
-    return run_of(path, entries, header_of, lambda name: ViewTensor(view_of(name), memory), "name")
+    return run_of(path, entries, "name", lambda name: ViewTensor(view_of(name), memory))

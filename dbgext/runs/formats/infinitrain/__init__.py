@@ -118,5 +118,4 @@ def read(path: Path, hints: Hints) -> Run:
     if ranks.keys() == {0}:
         ranks[0].path = path
         return ranks[0]
-    gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
-    return Dump(path, [], ranks[min(ranks)].opener, gaps=gaps, ranks=ranks, tool="infinitrain")
+    return Run.of_ranks(path, ranks)

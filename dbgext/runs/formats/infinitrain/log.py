@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dbgext.runs.formats._text import read_text
+from dbgext.errors import DbgextError
+from dbgext.reading import read_text
+from dbgext.runs.formats._text import MAX_LINE, integers_in
 from dbgext.runs.record import Record
+from dbgext.runs.run import damaged_lines
+from dbgext.tensor.view import check_shape
 
 MD5 = "md5:"  # marks these hashes, which dbgext's own are not comparable with
 LINE_START = re.compile(r"\[GAS-\d+\]\s+\[L-\d+\]", re.IGNORECASE)
 
-_NUMBER = r"-?\d+\.?\d*(?:e[-+]?\d+)?"
+_COUNT = r"\d{1,18}"
+_NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
+_START = re.compile(r"\[GA", re.IGNORECASE)  # enough to know a line that was cut short
 _LINE = re.compile(
-    r"\[GAS-(?P<gas>\d+)\]\s+\[L-(?P<layer>\d+)\]\s+(?:(?P<scope>.*?)\s+)??"
-    r"(?P<key>\S+_(?:forward|backward))(?:\s+(?P<role>input|output))?\s+tensor\[(?P<slot>\d+)\]:\s+"
-    r"dtype=(?P<dtype>\w+)\s+shape=\((?P<shape>[\d, ]*)\)\s+"
-    rf"(?:md5=(?P<md5>[0-9a-f]{{32}})|min=(?P<min>{_NUMBER})\s+max=(?P<max>{_NUMBER})\s+mean=(?P<mean>{_NUMBER})"
-    r"\s+\[[^\]]*\]\s+\[NaN:(?P<nan>\d+)\s+Inf:(?P<inf>\d+)\](?:\s+<- ERROR)?)",
+    rf"\[GAS-(?P<gas>{_COUNT})\] \[L-(?P<layer>{_COUNT})\] (?:(?P<scope>.*?) )??"
+    rf"(?P<key>\S+_(?:forward|backward))(?: (?P<role>input|output))? tensor\[(?P<slot>{_COUNT})\]: "
+    r"dtype=(?P<dtype>\w+) shape=\((?P<shape>[\d, ]*)\) "
+    rf"(?:md5=(?P<md5>[0-9a-f]{{32}})|min=(?P<min>{_NUMBER}) max=(?P<max>{_NUMBER}) mean=(?P<mean>{_NUMBER})"
+    rf" \[[^\]]*\] \[NaN:(?P<nan>{_COUNT}) Inf:(?P<inf>{_COUNT})\](?: <- ERROR)?)",
     re.IGNORECASE,
 )
 _KEY = re.compile(r"(.+?)(?:_([0-9]+))?_(forward|backward)", re.IGNORECASE)
@@ -40,7 +47,7 @@ class Keys:
 
 def _describe(record: Record, line: re.Match[str]) -> None:
     record.slot, record.scope = int(line["slot"]), line["scope"]
-    record.shape = tuple(map(int, re.findall(r"\d+", line["shape"])))
+    record.shape = integers_in(line["shape"])
     record.dtype = None if line["dtype"].lower() == "unknown" else line["dtype"].lower()
     record.extra = {"accumulation_step": int(line["gas"]), "layer": int(line["layer"])}
     if line["md5"]:
@@ -52,13 +59,23 @@ def _describe(record: Record, line: re.Match[str]) -> None:
             record.min, record.max, record.mean = low, high, mean
 
 
+def _whole_line(text: str) -> re.Match[str] | None:
+    line = _LINE.fullmatch(" ".join(text.split())) if len(text) <= MAX_LINE else None
+    if line is None or not all(math.isfinite(float(line[key] or 0)) for key in ("min", "max", "mean")):
+        return None
+    try:
+        check_shape(integers_in(line["shape"]))
+    except DbgextError:
+        return None
+    return line
+
+
 def read_log(path: Path) -> tuple[list[Record], list[str]]:
     """The records and the gaps. A step begins where a key comes again, as the counters were reset."""
     lines, damaged = [], []
     for number, text in enumerate(read_text(path).split("\n"), 1):
-        start = text.upper().find("[GA")
-        if start >= 0:
-            line = _LINE.fullmatch(text[start:].rstrip())
+        if start := _START.search(text):
+            line = _whole_line(text[start.start() :])
             lines += [line] if line else []
             damaged += [] if line else [number]
     keys, records, step = Keys([line["key"] for line in lines]), [], 0
@@ -72,5 +89,4 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
         record.step = step
         _describe(record, line)
         records.append(record)
-    more = f", and so are {len(damaged) - 1} more" if len(damaged) > 1 else ""
-    return records, [f"line {damaged[0]} of {path} is cut short or damaged{more}"] if damaged else []
+    return records, damaged_lines(path, damaged)

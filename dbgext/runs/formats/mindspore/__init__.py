@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from dbgext.errors import DbgextError
+from dbgext.reading import read_text
 from dbgext.runs.dump import Dump, Hints
 from dbgext.runs.formats._shared import describe_files, files_at, raw_tensor
-from dbgext.runs.formats._text import read_text
 from dbgext.runs.formats.mindspore.graph import Node, beside, graphs_in, read_nodes
 from dbgext.runs.formats.mindspore.layouts import in_logical_order
 from dbgext.runs.formats.mindspore.names import (
@@ -23,7 +23,7 @@ from dbgext.runs.formats.mindspore.names import (
     original_names,
     parse_name,
 )
-from dbgext.runs.record import Record
+from dbgext.runs.record import Record, slot_suffix
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES, dtype_named
 from dbgext.tensor.npy import open_npy
@@ -33,6 +33,7 @@ from dbgext.tensor.view import shape_text
 DESCRIPTION = "a MindSpore dump"
 
 _CANDIDATE = r"put[._]\d|^\d+\.(npy|bin)$"
+_SCOPE = re.compile(r'(?<![^\s,;"])[^\s,;"]+-op\d+')
 _ITERATIONS = (
     "[0-9]*", "[0-9]*/[0-9]*", "*/[0-9]*/[0-9]*",
     "iteration_*", "device_*/iteration_*", "*/device_*/iteration_*",
@@ -101,7 +102,7 @@ def _with_short_names(by_scope: dict[str, _Item]) -> dict[str, _Item]:
 def _execution_order(folder: Path) -> dict[str, tuple[int, str]]:
     orders = beside(folder, "execution_order")
     files = _of_graph(sorted(orders.glob("ms_execution_order_graph_*")) if orders else [], _graph_id(folder))
-    scopes = [scope for file in files for scope in re.findall(r'[^\s,;"]+-op\d+', read_text(file))]
+    scopes = [scope for file in files for scope in _SCOPE.findall(read_text(file))]
     return _with_short_names({flattened(scope): (place, scope) for place, scope in enumerate(scopes)})
 
 
@@ -163,9 +164,8 @@ class _Reader:
             nodes: dict[str, Node | None] = {}
             for node in nodes_for(folder, self._hints.graph_path):
                 known = nodes.setdefault(key := flattened(node.scope), node)
-                if (
-                    known and known.stack != node.stack
-                ):  # one name in two graphs: no line rather than a wrong one
+                # One name in two graphs: no line rather than a wrong one.
+                if known and known.stack != node.stack:
                     nodes[key] = None
             self._graphs[folder.parent] = _execution_order(folder), _with_short_names(nodes)
         return self._graphs[folder.parent]
@@ -179,7 +179,7 @@ class _Reader:
         for file in _in_order(files, order):
             name, node = file.name, nodes.get(flattened(file.name.node))
             scope = node.scope if node else order.get(flattened(name.node), (0, name.node))[1]
-            suffix = f":in{name.slot}" if name.role == "input" else f":{name.slot}" if name.slot else ""
+            suffix = slot_suffix(name.role, name.slot)
             record = Record(len(run.records), scope + suffix, name.op, name.role, name.slot, step)
             seen[scope, name.role, name.slot] += 1
             if (call := (scope, seen[scope, name.role, name.slot])) not in calls:
@@ -215,7 +215,4 @@ def read(path: Path, hints: Hints) -> Run:
         device = re.fullmatch(r"device_([0-9]+)", folder.parent.name)
         devices[int(device[1]) if device else 0].append(folder)
     ranks = {device: _Reader(path, hints).read(folders) for device, folders in sorted(devices.items())}
-    if len(ranks) == 1:
-        return ranks[min(ranks)]
-    gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
-    return Dump(path, [], ranks[min(ranks)].opener, gaps=gaps, ranks=ranks, tool="mindspore")
+    return ranks[min(ranks)] if len(ranks) == 1 else Run.of_ranks(path, ranks)

@@ -7,23 +7,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dbgext.errors import DbgextError
+from dbgext.reading import read_text
 from dbgext.runs.dump import SourceLine
 from dbgext.runs.formats._shared import natural_key
-from dbgext.runs.formats._text import read_text
+from dbgext.runs.formats._text import MAX_LINE, integers_in
 
 Shape = tuple[int, ...]
 
-_NODE = re.compile(r"\s*(?:%\d+(?:\(.*?\))?\s*=|Return\(|\}\s*$)", re.IGNORECASE)
+_NODE = re.compile(r"%\d+(?:\(.*?\))?\s*=|Return\(|\}$", re.IGNORECASE)
 _SCOPE = re.compile(
-    r"\s*(?::\s*(?:full_?name_with_scope:)?|#\s*full_?name.with.scope:)\s*\(([^<].*-op\d+)\)\s*$",
-    re.IGNORECASE,
+    r"(?::(?:\s*full_?name_with_scope:)?|#\s*full_?name.with.scope:)\s*\(([^<].*-op\d+)\)$", re.IGNORECASE
 )
 _LOCATION = re.compile(
-    r"\s*#\s*(?:-\s*)?In file (?P<file>.+?)(?:\((?P<old>\d+)\)|:(?P<line>\d+)(?P<span>~\d+)?(?:,\s*\d+~\d+)?)"
-    r"(?:/(?P<code>.*?)/(?:<~~.*)?)?\s*$",
+    r"#\s*(?:-\s*)?In file (?P<file>.+?)"
+    r"(?:\((?P<old>\d{1,9})\)|:(?P<line>\d{1,9})(?P<span>~\d+)?(?P<columns>,\s*\d+~\d+)?)"
+    r"(?:/(?P<code>.*?)/(?:<~~.*)?)?$",
     re.IGNORECASE,
 )
-_SIGNATURE = re.compile(r"\s*:\s*\((.*)\) -> \((.*)\)\s*$")
+_SIGNATURE = re.compile(r":\s*\((.*)\)$")
 _SHAPE = re.compile(r"Tensor\[\w+\]\]?(?:, \(([-\d, ]*)\)|x(?:\[const vector\])?\[([-\d, ]*)\])")
 _FRAMEWORK = re.compile(
     r"-packages[/\\]|(?:^|[/\\])mindspore[/\\](?:ops|nn|mint|common|train|_extends|numpy|scipy|parallel|boost)[/\\]"
@@ -50,7 +51,7 @@ class Node:
 
 def _shapes(types: str) -> list[Shape | None]:
     found = (_SHAPE.search(each) for each in re.split(r">,\s*<", types))
-    return [match and tuple(map(int, re.findall(r"-?\d+", match[1] or match[2] or ""))) for match in found]
+    return [match and integers_in(match[1] or match[2] or "") for match in found]
 
 
 def _add_location(node: Node, found: re.Match[str]) -> None:
@@ -62,20 +63,20 @@ def _add_location(node: Node, found: re.Match[str]) -> None:
 
 
 def read_nodes(graph: Path) -> list[Node]:
-    text = read_text(graph)
-    nodes, node = [], Node(graph)
-    for line in text.split("\n"):
+    nodes, node, has_columns = [], Node(graph), False
+    for line in map(str.strip, read_text(graph).split("\n")):
         if _NODE.match(line):
             node = Node(graph)
-        elif found := _LOCATION.match(line):
+        elif found := _LOCATION.match(line if len(line) <= MAX_LINE else f"{line[:MAX_LINE]}/"):
             _add_location(node, found)
+            has_columns |= bool(found["columns"])
         elif (found := _SCOPE.match(line)) and not node.scope:
             node.scope = found[1]
             nodes.append(node)
-        elif not node.shapes and (found := _SIGNATURE.match(line)):
-            node.shapes = {"input": _shapes(found[1]), "output": _shapes(found[2])}
-    # Releases that write no columns list the innermost call first.
-    if not re.search(r"In file .*:\d+(~\d+)?,\s*\d+~\d+", text):
+        elif not node.shapes and ") -> (" in line and (found := _SIGNATURE.match(line)):
+            inputs, _, outputs = found[1].rpartition(") -> (")
+            node.shapes = {"input": _shapes(inputs), "output": _shapes(outputs)}
+    if not has_columns:  # such releases list the innermost call first
         for node in nodes:
             node.stack.reverse()
     return nodes

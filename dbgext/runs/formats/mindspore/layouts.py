@@ -26,7 +26,7 @@ def _blocked(layout: str, stored: Shape, logical: Shape | None) -> _Blocked | No
     if layout == "ndc1hwc0" and len(stored) == 6:
         n, d, c1, h, w, c0 = stored
         return _Blocked(f"ndChw{c0}c", (n, c1 * c0, d, h, w), (1, c0, 1, 1, 1))
-    if layout in ("fractal_nz", "fracnz") and len(stored) >= 4:
+    if layout in ("fractal_nz", "fracnz") and 4 <= len(stored) <= len(string.ascii_lowercase):
         *batch, n1, m1, m0, n0 = stored
         *outer, row, column = list(string.ascii_lowercase[: len(stored) - 2])
         tag = f"{''.join(outer)}{column.upper()}{row.upper()}{m0}{row}{n0}{column}"

@@ -6,16 +6,16 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.runs.formats._text import csv_rows
+from dbgext.runs.formats._text import MAX_LINE, csv_rows, integers_in
 
 # Up to 1.2. The operator's name has dots and underscores of its own, so the rest is anchored at the right.
 _RAW = re.compile(
-    r"(?P<node>.+)_(?P<role>input|output)_(?P<slot>\d+)_shape(?P<shape>(?:_\d+)*)_+(?:scalar_)?"
+    r"(?P<node>.+)_(?P<role>input|output)_(?P<slot>\d{1,9})_shape(?P<shape>(?:_\d+)*)_+(?:scalar_)?"
     r"(?:kNumberType)?(?P<dtype>[a-z]+\d*)_(?P<format>\w+)\.bin",
     re.IGNORECASE,
 )
 _NPY = re.compile(
-    r"(?P<op>[^.]+)\.(?P<node>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<role>input|output)\.(?P<slot>\d+)"
+    r"(?P<op>[^.]+)\.(?P<node>.+)\.\d+\.\d+\.(?P<time>\d+)\.(?P<role>input|output)\.(?P<slot>\d{1,9})"
     r"(?:\.(?P<format>\w+))?(?:\.(?P<dtype>\w+))?\.npy",
     re.IGNORECASE,
 )
@@ -39,16 +39,18 @@ def flattened(node: str) -> str:
 
 
 def parse_name(name: str) -> DumpName | None:
+    if len(name) > MAX_LINE:
+        return None
     if match := _RAW.fullmatch(name):
         node = match["node"].replace("--", "/")
-        op = found[1] if (found := re.search(r"([^/]+)-op\d+$", node)) else "Parameter"
-        shape = tuple(map(int, match["shape"].split("_")[1:]))
+        op = found[1] if (found := re.search(r"(?:^|/)([^/]+)-op\d+$", node)) else "Parameter"
+        shape = integers_in(match["shape"])
         role, slot = match["role"].lower(), int(match["slot"])
         return DumpName(node, op, role, slot, match["format"], match["dtype"], shape, None)
     if match := _NPY.fullmatch(name):
         layout, sizes = match["format"], None
         if layout and re.fullmatch(r"\d+(x\d+)*", layout):  # a converted asynchronous dump
-            sizes = tuple(map(int, layout.split("x")))
+            sizes = integers_in(layout)
             layout = None
         role, slot = match["role"].lower(), int(match["slot"])
         return DumpName(

@@ -9,11 +9,12 @@ from pathlib import Path
 from dbgext.errors import DbgextError
 from dbgext.runs.dump import Dump, Hints
 from dbgext.runs.formats._shared import describe_files, files_at, raw_tensor
-from dbgext.runs.formats._text import csv_rows
+from dbgext.runs.formats._text import csv_rows, integers_in
 from dbgext.runs.formats.pypto.report import dtype_called, read_outputs, report_in
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DType
+from dbgext.tensor.npy import checked_shape
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
@@ -54,7 +55,7 @@ def recognises(path: Path) -> bool:
 
 def _saved_dtype(table: Path, code: str, hints: Hints) -> DType:
     if code not in _AMBIGUOUS_CODES:
-        return dtype_called(_TYPE_NAMES.get(int(code), code) if code.isdecimal() else code, table)
+        return dtype_called(_TYPE_NAMES.get(integers_in(code)[0], code) if code.isdecimal() else code, table)
     if hints.dtype and hints.dtype.name.startswith("float8"):
         return hints.dtype
     raise DbgextError(
@@ -76,11 +77,11 @@ def _open_saved(file: Path, hints: Hints) -> Tensor:
     shape_cell, count = fields.get("shape"), re.sub(r"[,.'\s](?=\d{3})", "", fields.get("element_count", ""))
     if "dtype" not in fields or shape_cell is None or not re.fullmatch(r"([0-9]+([xX][0-9]+)*)?", shape_cell):
         raise DbgextError(f"{table} has no readable dtype and shape", "it was cut short or altered")
-    shape = tuple(map(int, re.findall(r"[0-9]+", shape_cell)))
+    shape = checked_shape(table, integers_in(shape_cell))
     dtype = _saved_dtype(table, fields["dtype"], hints)
-    if count.isdecimal() and int(count) != math.prod(shape):
+    if count.isdecimal() and (counted := integers_in(count)[0]) != math.prod(shape):
         raise DbgextError(
-            f"{table} counts {int(count):,} elements, which contradicts its shape {shape_text(shape)}",
+            f"{table} counts {counted:,} elements, which contradicts its shape {shape_text(shape)}",
             "a view is saved with its whole parent, whose shape is lost, so save a copy of it",
         )
     return raw_tensor(file, shape, dtype)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dbgext.errors import DbgextError
 from dbgext.runs.formats._shared import files_at, raw_tensor, visible
-from dbgext.runs.formats._text import csv_rows
+from dbgext.runs.formats._text import csv_rows, integers_in
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.source import Tensor
 
@@ -17,6 +17,7 @@ FIRST_REPORT = "verify_result.csv"
 
 _REPORTS = (FIRST_REPORT, "verify_result_metadata.csv", "verify_graph_data_metainfo.csv")
 _VERDICTS = (FIRST_REPORT, "verify_result_brief.csv", "verify_graph_result_brief.csv")
+_OUTPUT_FILE = re.compile(r"(?:[^~/]*~){8}[^~/]*\.data", re.IGNORECASE)  # never a path
 # Every release renamed the columns. The first title that a report has counts.
 _TITLES = {
     "pass": ("passname", "phase_name", "b>phase_name", "verifytype"),
@@ -44,10 +45,6 @@ def dtype_called(name: str, path: Path) -> DType:
         return _DTYPES[name.upper().removeprefix("DT_").replace("_", "")]
     except KeyError:
         raise DbgextError(f"{path} has the type '{name}', which cannot be decoded") from None
-
-
-def sizes_in(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"-?\d+", text)))
 
 
 class OperatorName(NamedTuple):
@@ -111,13 +108,21 @@ def read_outputs(report: Path) -> tuple[list[Output], list[str]]:
     }
     outputs, listed = [], set()
     for row in _rows(report, ("pass", "file", "shape", "dtype")):
-        file, shape = row["file"], sizes_in(row["shape"])
-        if file.count("~") == 8 and file.lower().endswith(".data") and file.lower() not in listed:
+        file, shape = row["file"], integers_in(row["shape"])
+        if _OUTPUT_FILE.fullmatch(file) and file.lower() not in listed:
             listed.add(file.lower())
-            path = places.get(file.lower()) or report.parent / Path(row["pass"]).name / Path(file).name
+            # A missing file gets a place within the folder, whatever its row says.
+            stage = re.sub(r"^\.+$|/", "_", row["pass"])
+            path = places.get(file.lower()) or report.parent / stage / file
             name = OperatorName(*path.name.split("~")[:8])
             output = Output(
-                _stage(row["pass"]), path, name, shape, row["dtype"], sizes_in(row["offset"]), row["target"]
+                _stage(row["pass"]),
+                path,
+                name,
+                shape,
+                row["dtype"],
+                integers_in(row["offset"]),
+                row["target"],
             )
             outputs += [output] if min(shape, default=1) > 0 else []  # an empty tile has no file
     unlisted = [str(path) for name, path in places.items() if name not in listed]
