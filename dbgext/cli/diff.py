@@ -19,13 +19,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from dbgext.cli.hints import add_hint_flags, hints_from
+from dbgext.cli.report_paths import check_report_paths
 from dbgext.compare.api import compare_runs, options_from
 from dbgext.compare.file_by_file import compare_folders
 from dbgext.compare.named_rules import RULES
@@ -68,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_hint_flags(parser)
 
 
-def _parse_tolerance(text: str) -> tuple[str, dict[str, float]]:
+def parse_tolerance(text: str) -> tuple[str, dict[str, float]]:
     pattern, _, bars = text.rpartition(":")
     try:
         parsed = {key.strip(): float(value) for key, value in (bar.split("=") for bar in bars.split(","))}
@@ -103,20 +103,6 @@ class _Progress:
             self._bar.close()
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before the long part, and so that a slip of the shell cannot replace an input."""
-    taken = {
-        os.path.realpath(path) for path in (arguments.actual, arguments.reference, arguments.map) if path
-    }
-    for path in filter(None, (arguments.csv, arguments.html)):
-        real = os.path.realpath(path)
-        if real in taken or real.endswith((".npy", ".npz", ".safetensors", "/manifest.jsonl", "/run.json")):
-            raise DbgextError(f"writing a report to {path} could replace other data", "choose another path")
-        if not os.path.isdir(os.path.dirname(real)):
-            raise DbgextError(f"cannot write {path}: its folder does not exist", "choose another path")
-        taken.add(real)
-
-
 def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
     if arguments.dir1 or arguments.dir2:
         if not (arguments.dir1 and arguments.dir2) or arguments.actual:
@@ -137,8 +123,9 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    _check_outputs(arguments)
-    tolerances = dict(map(_parse_tolerance, arguments.tolerance))
+    inputs = arguments.actual, arguments.reference, arguments.map, arguments.prototxt
+    check_report_paths((arguments.csv, arguments.html), inputs)
+    tolerances = dict(map(parse_tolerance, arguments.tolerance))
     options = options_from(
         arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map, arguments.rule
     )

@@ -2,7 +2,7 @@
 
 By default it is the first wrong one. ACTUAL must have been recorded with --inputs.
 
-Examples:
+examples:
   dbgext export bad good -o case
   dbgext export bad good --op 'layer1.*conv2d' -o case
 """
@@ -13,7 +13,6 @@ import argparse
 import fnmatch
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -22,7 +21,9 @@ from dbgext.compare.result import Comparison, Pair
 from dbgext.errors import DbgextError, printable
 from dbgext.files import write_text
 from dbgext.runs.opening import open_run
+from dbgext.runs.record import Record
 from dbgext.tensor.npy import save_npy
+from dbgext.tensor.source import Tensor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +48,24 @@ def _chosen(comparison: Comparison, pattern: str | None) -> Pair:
     return comparison.first if pattern is None and comparison.first else pairs[0]
 
 
+def _write_case(folder: Path, chosen: Pair, tensors: dict[str, tuple[Record, Tensor]]) -> None:
+    """The folder appears whole or not at all."""
+    with tempfile.TemporaryDirectory(prefix=".dbgext-", dir=folder.absolute().parent) as scratch:
+        (case := Path(scratch, "case")).mkdir()
+        for file, (_, tensor) in tensors.items():
+            save_npy(case / file, tensor)
+        records = [{**record.to_json(), "file": file} for file, (record, _) in tensors.items()]
+        about = {"op": chosen.op, "source": chosen.source, "cause": chosen.cause, "tensors": records}
+        write_text(case / "operator.json", json.dumps(about, indent=1) + "\n")
+        case.rename(folder)
+
+
 def execute(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.output)
     if os.path.lexists(folder):
         raise DbgextError(f"{folder} already exists", "choose another folder")
+    if not folder.parent.is_dir():
+        raise DbgextError(f"cannot write {folder}: {folder.parent} does not exist", "choose another folder")
     actual = open_run(arguments.actual)
     comparison = compare(actual, arguments.reference)
     chosen = _chosen(comparison, arguments.op)
@@ -58,31 +73,16 @@ def execute(arguments: argparse.Namespace) -> int:
     inputs = [each for each in run if call is not None and each.call == call and each.role == "input"]
     if not inputs:
         raise DbgextError(f"{arguments.actual} has no inputs for {chosen.actual}", "record it with --inputs")
-    tensors = {f"input_{each.slot}": (each, run.tensor(each)) for each in inputs if not each.uninitialized}
+    # Nothing of a run's but these numbers goes into a file name.
+    tensors = {
+        f"input_{each.slot}.npy": (each, run.tensor(each)) for each in inputs if not each.uninitialized
+    }
     for pair in comparison.pairs:
         record = pair.actual_record
         if (pair.rank, record.call, record.role) == (chosen.rank, call, "output"):
             ours, theirs = pair.open()
-            tensors[f"output_{record.slot}"] = record, ours
-            tensors[f"expected_{record.slot}"] = pair.reference_record, theirs
-    scratch = Path(tempfile.mkdtemp(prefix=".dbgext-", dir=folder.absolute().parent))
-    try:
-        (scratch / "case").mkdir()
-        for stem, (_, tensor) in tensors.items():
-            save_npy(scratch / "case" / f"{stem}.npy", tensor)
-        files = {
-            f"{stem}.npy": {**record.to_json(), "file": f"{stem}.npy"}
-            for stem, (record, _) in tensors.items()
-        }
-        about = {
-            "op": chosen.op,
-            "source": chosen.source,
-            "cause": chosen.cause,
-            "tensors": list(files.values()),
-        }
-        write_text(scratch / "case" / "operator.json", json.dumps(about, indent=1) + "\n")
-        (scratch / "case").rename(folder)
-    finally:
-        shutil.rmtree(scratch)
-    print(printable(f"wrote {chosen.actual} to {folder}: {', '.join(files)}, operator.json"))
+            tensors[f"output_{record.slot}.npy"] = record, ours
+            tensors[f"expected_{record.slot}.npy"] = pair.reference_record, theirs
+    _write_case(folder, chosen, tensors)
+    print(printable(f"wrote {chosen.actual} to {folder}: {', '.join(tensors)}, operator.json"))
     return 0

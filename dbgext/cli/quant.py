@@ -15,9 +15,9 @@ exit status: 0 no findings, 1 findings, 2 trouble
 from __future__ import annotations
 
 import argparse
-import os
 
 from dbgext.cli.hints import add_hint_flags, hints_from
+from dbgext.cli.report_paths import check_report_paths
 from dbgext.compare.align.mapping import read_rules
 from dbgext.compare.quant.analysis import analyse
 from dbgext.compare.quant.settings import Settings, checked_given, read_scales
@@ -27,8 +27,6 @@ from dbgext.report.quant import analysis_text
 from dbgext.report.quant_data import analysis_json
 from dbgext.runs.opening import open_with
 from dbgext.tensor.dtypes import DTYPES
-
-_DATA_FILES = (".npy", ".npz", ".safetensors", "/manifest.jsonl", "/run.json")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,19 +59,9 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     )
 
 
-def _check_report_path(arguments: argparse.Namespace) -> None:
-    """Before the long part, and so that a slip of the shell cannot replace an input."""
-    path, real = arguments.html, os.path.realpath(arguments.html)
-    inputs = filter(None, (arguments.floats, arguments.quantised, arguments.scales, arguments.map))
-    if real in map(os.path.realpath, inputs) or real.endswith(_DATA_FILES):
-        raise DbgextError(f"writing a report to {path} could replace other data", "choose another path")
-    if not os.path.isdir(os.path.dirname(real)):
-        raise DbgextError(f"cannot write {path}: its folder does not exist", "choose another path")
-
-
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.html:
-        _check_report_path(arguments)
+    inputs = arguments.floats, arguments.quantised, arguments.scales, arguments.map, arguments.prototxt
+    check_report_paths([arguments.html], inputs)
     settings, hints = _settings(arguments), hints_from(arguments)
     # With two raw files, --dtype is the codes' type: the float file would be misread with it.
     is_for_codes = arguments.quantised and hints.dtype and hints.dtype.kind != "float"

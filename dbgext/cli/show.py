@@ -1,6 +1,6 @@
 """List a run, one line a tensor, or print one file.
 
-Examples:
+examples:
   dbgext show good
   dbgext show good/000012_conv2d_out0.npy
   dbgext show output.bin --dtype f16 --shape 1,3,224,224

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import html
 import math
 from collections.abc import Sequence
 
@@ -11,8 +10,8 @@ import numpy as np
 
 from dbgext.compare.derived import Mapped
 from dbgext.compare.result import ORIGIN, Pair
-from dbgext.errors import printable
-from dbgext.report.diff import error_text, operator_number
+from dbgext.report.diff import error_text
+from dbgext.report.page import escaped
 from dbgext.report.plot import Picture, heat_map, number_text, picture_of, png_bytes
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
@@ -20,10 +19,6 @@ from dbgext.tensor.source import Box, Tensor
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1040, 250, 74, 12, 222
 _MOST_POINTS = 1000
-
-
-def escaped(text: object) -> str:
-    return html.escape(printable(str(text)))
 
 
 def _thinned(pairs: Sequence[Pair]) -> list[int]:
@@ -72,7 +67,7 @@ def depth_chart(pairs: Sequence[Pair]) -> str:
     for place in places[:: -(-len(places) // 12)]:
         parts.append(
             f'<text x="{x_of(place):.0f}" y="{_HEIGHT - 6}" text-anchor="middle">'
-            f"{operator_number(pairs[place])}</text>"
+            f"{pairs[place].actual_record.operator_number}</text>"
         )
     points = " ".join(f"{x_of(place):.1f},{y_of(bar):.1f}" for place, bar in bars.items())
     parts.append(f'<polyline class="bar" points="{points}"/>')
@@ -111,9 +106,8 @@ def _difference(actual: Tensor, reference: Tensor) -> Tensor:
 
     def subtract(ours: Array, box: Box) -> Array:
         theirs = reference.read(box)
-        return np.where(
-            ours == theirs, 0, ours.astype(dtype.stored) - theirs
-        )  # equal infinities are no error
+        # Equal infinities are no error.
+        return np.where(ours == theirs, 0, ours.astype(dtype.stored) - theirs)
 
     return Mapped(actual, subtract, dtype)
 

@@ -12,26 +12,20 @@ from dbgext.report.kernels import kernel_headline, kernel_rows
 from dbgext.report.layers import layer_lines
 from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
 from dbgext.report.source import stack_lines, stack_of
+from dbgext.report.wording import MOST_LISTED, finite, first_few
 from dbgext.runs.formats.infinitrain.log import MD5
 
-_LISTED = 5
 _MOST_DIFFERENCES = 8
-
-
-def operator_number(pair: Pair) -> int:
-    record = pair.actual_record
-    return record.seq if record.call is None else record.call
 
 
 def place_text(pair: Pair) -> str:
     """Such as "operator 41, fused_conv2d, model.py:88"."""
     record = pair.actual_record
-    name = record.name if record.op in record.name else f"{record.name} ({record.op})"
     parts = [
         None if pair.rank is None else f"rank {pair.rank}",
         f"step {record.step}" if record.step else None,
-        "the model's input" if record.op == "input" else f"operator {operator_number(pair)}",
-        None if name == "input" else name,
+        "the model's input" if record.op == "input" else f"operator {record.operator_number}",
+        None if record.title == "input" else record.title,
         record.source,
     ]
     return ", ".join(filter(None, parts))
@@ -90,6 +84,9 @@ def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
         return kernel_rows(pair, result)
     ours, theirs = pair.actual_record, pair.reference_record
     rows = [*diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
+    if ours.forward:
+        rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
+    rows += [("called from", ours.called_from)] if ours.called_from else []
     rows += [("note", remark) for remark in pair.remarks]
     rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
     if ours.implementation or theirs.implementation:
@@ -115,9 +112,7 @@ def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
                 return None, None
             atol, rtol = max(atol, metrics.abs_error), max(rtol, metrics.rel_error)
             has_rtol &= pair.basis == "values" and not metrics.differs_at_zero
-    return rounded_up(atol) if math.isfinite(atol) else None, rounded_up(rtol) if has_rtol and math.isfinite(
-        rtol
-    ) else None
+    return finite(rounded_up(atol)), finite(rounded_up(rtol)) if has_rtol else None
 
 
 def difference_text(difference: Difference) -> str:
@@ -125,7 +120,7 @@ def difference_text(difference: Difference) -> str:
     return f"{what}: {actual or 'none'} against {reference or 'none'}"
 
 
-def _listed(label: str, texts: list[str], most: int = _LISTED) -> list[tuple[str, str]]:
+def _listed(label: str, texts: list[str], most: int = MOST_LISTED) -> list[tuple[str, str]]:
     shown = texts[:most] + ([f"and {len(texts) - most:,} more"] if len(texts) > most else [])
     return [("" if place else label, text) for place, text in enumerate(shown)]
 
@@ -139,9 +134,7 @@ def _unmatched_texts(result: Comparison) -> list[str]:
     texts = []
     for side in ("actual", "reference"):
         if names := [item.name for item in result.unmatched if item.side == side]:
-            distinct = list(dict.fromkeys(names))
-            shown = ", ".join(distinct[:_LISTED]) + (", ..." if len(distinct) > _LISTED else "")
-            texts.append(f"{len(names):,} in the {side} run: {shown}")
+            texts.append(f"{len(names):,} in the {side} run: {first_few(list(dict.fromkeys(names)))}")
     return texts
 
 

@@ -5,18 +5,14 @@ from __future__ import annotations
 import csv
 import io
 import json
-import math
 from typing import Any
 
 from dbgext.compare.metrics import Extreme
 from dbgext.compare.result import Comparison, Pair
 from dbgext.errors import printable
 from dbgext.report.diff import passing_tolerance
+from dbgext.report.wording import finite
 from dbgext.tensor.view import shape_text
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
 
 
 def _index(extreme: Extreme | None) -> list[int] | None:
@@ -44,18 +40,18 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "shape": None if pair.basis == "kernel" else list(result.actual_shape),
         "dtype": None if pair.basis == "kernel" else result.actual_dtype.name,
         "basis": pair.basis,
-        "relative_l2": values and _finite(values.relative_l2),
-        "cosine": values and _finite(values.cosine),
-        "max_abs": values and _finite(values.abs_error),
+        "relative_l2": values and finite(values.relative_l2),
+        "cosine": values and finite(values.cosine),
+        "max_abs": values and finite(values.abs_error),
         "max_abs_index": values and _index(values.max_abs),
-        "max_rel": values and _finite(values.rel_error),
+        "max_rel": values and finite(values.rel_error),
         "max_rel_index": values and _index(values.max_rel),
         "max_ulps": values and values.max_ulps,
         "out_of_tolerance": values and result.outside + values.nonfinite_mismatches,
         "nan_mismatches": metrics and metrics.nan_mismatches,
         "inf_mismatches": metrics and metrics.inf_mismatches,
-        "atol": _finite(tolerance.atol) if tolerance and tolerance.is_elementwise else None,
-        "rtol": _finite(tolerance.rtol) if tolerance and tolerance.is_elementwise else None,
+        "atol": finite(tolerance.atol) if tolerance and tolerance.is_elementwise else None,
+        "rtol": finite(tolerance.rtol) if tolerance and tolerance.is_elementwise else None,
         "error_ratio": values and (result.outside + values.nonfinite_mismatches) / max(values.size, 1),
         "lost_to_zero": result.lost_to_zero,
     }

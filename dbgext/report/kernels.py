@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dbgext.compare.causes.regions import counted
 from dbgext.compare.result import Comparison, Pair
 from dbgext.errors import printable
+from dbgext.report.wording import aligned
 from dbgext.runs.run import Run
 
 
@@ -16,9 +17,7 @@ def primitive_lines(run: Run) -> Iterator[str]:
         (str(each.seq), each.op, each.implementation or "", each.extra["problem"], each.layout or "")
         for each in run
     ]
-    widths = [min(max(map(len, column)), 56) for column in zip(*rows)]
-    for row in rows:
-        yield printable("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    yield from aligned(rows, 56)
     yield counted(len(run), "primitive") + ("" if run.complete else "; the log is INCOMPLETE:")
     yield from (printable(f"  {gap}") for gap in run.gaps)
 

@@ -14,7 +14,7 @@ def layer_lines(result: Comparison) -> Iterator[str]:
     names = [
         pair.actual + ("" if pair.actual == pair.reference else f" = {pair.reference}") for pair in cosines
     ]
-    width = max(map(len, ["layer", *names]))
+    width = min(max(map(len, ["layer", *names])), 80)
     yield f"  {'layer':{width}}  cosine"
     for name, (pair, cosine) in zip(names, cosines.items()):
         mark = "  <- first sharp drop" if pair is drop else "" if pair.same else "  wrong"

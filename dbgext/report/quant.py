@@ -11,19 +11,19 @@ from dbgext.compare.quant.distribution import BULK_PERCENT
 from dbgext.compare.quant.result import Analysis, Entry
 from dbgext.compare.quant.survey import percent, scale_text
 from dbgext.errors import printable
+from dbgext.report.wording import first_few
 from dbgext.tensor.view import shape_text
 
 SCALE_COLUMNS = ("scale from", "type", "scale", "zero point", "clipped", "codes used", "SQNR dB")
 _MOST_DETAILED = 3
 _MOST_ROWS = 30
-_MOST_LISTED = 5
 
 
 def entry_name(entry: Entry) -> str:
     record = entry.record
     rank = "" if entry.rank is None else f"rank {entry.rank}, "
     step = f"step {record.step}, " if record.step and entry.float_record else ""
-    number = f" (operator {record.seq if record.call is None else record.call})" if entry.has_namesake else ""
+    number = f" (operator {record.operator_number})" if entry.has_namesake else ""
     return f"{rank}{step}{record.name}{number}"
 
 
@@ -100,8 +100,7 @@ def overview_row(entry: Entry) -> list[str]:
 
 def remarks(analysis: Analysis) -> list[str]:
     names = [record.name for record in analysis.unmatched]
-    listed = ", ".join(names[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
-    unmatched = f"no float tensor was found for {listed}; the next layer may carry their error"
+    unmatched = f"no float tensor was found for {first_few(names)}; the next layer may carry their error"
     return [*analysis.notes, *([unmatched] if names else [])]
 
 

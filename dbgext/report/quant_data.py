@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import json
-import math
 from typing import Any
 
 from dbgext.compare.quant.calibration import Outcome
 from dbgext.compare.quant.result import Analysis, Entry
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+from dbgext.report.wording import finite
 
 
 def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
@@ -23,7 +19,7 @@ def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
         "axis": scheme.axis,
         "clipped": outcome.clipped,
         "codes_used": outcome.codes_used,
-        "sqnr": _finite(outcome.sqnr),
+        "sqnr": finite(outcome.sqnr),
     }
 
 
@@ -37,8 +33,8 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         "step": record.step,
         "seq": record.seq,
         "reference": entry.float_record and entry.float_record.name,
-        "own_error": _finite(entry.own_error),
-        "error": _finite(entry.error),
+        "own_error": finite(entry.own_error),
+        "error": finite(entry.error),
         "min": data.low if data.finite else None,
         "max": data.high if data.finite else None,
         "sign": data.sign if data.finite else None,

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-from dbgext import __version__
 from dbgext.compare.quant.result import Analysis, Entry
 from dbgext.report import quant
-from dbgext.report.charts import escaped
+from dbgext.report.page import MOST_ROWS, asset, escaped, facts, page, table, text_cells
 
 _MOST_PLOTTED = 60
-_MOST_ROWS = 5000
 _WIDTH, _HEIGHT, _SPAN_HEIGHT, _LEFT = 420, 100, 15, 68
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 th { cursor: auto; }
 td { min-width: 0; font-variant-numeric: tabular-nums; }
@@ -27,19 +23,9 @@ td + td { white-space: nowrap; }
 """
 
 
-def _facts(rows: Iterable[tuple[str, str]]) -> str:
-    return "<dl>{}</dl>".format("".join(f"<dt>{escaped(a)}</dt><dd>{escaped(b)}</dd>" for a, b in rows))
-
-
 def _row(cells: Sequence[str], is_flagged: bool = False) -> str:
     opening = '<tr class="origin">' if is_flagged else "<tr>"
-    return opening + "".join(f"<td>{escaped(cell)}</td>" for cell in cells) + "</tr>"
-
-
-def _table(columns: Sequence[str], rows: Iterable[str]) -> str:
-    head = "".join(f'<th scope="col">{column}</th>' for column in columns)
-    body = "".join(rows)
-    return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    return f"{opening}{text_cells(*cells)}</tr>"
 
 
 def _histogram(entry: Entry) -> str:
@@ -89,10 +75,10 @@ def _section(entry: Entry) -> str:
     data, pictures = entry.survey.data, ""
     if entry.survey.calibrated:
         histogram = _histogram(entry) if 0 < data.high - data.low < math.inf else ""
-        scales = _table(quant.SCALE_COLUMNS, map(_row, quant.scale_rows(entry)))
+        scales = table(quant.SCALE_COLUMNS, map(_row, quant.scale_rows(entry)))
         pictures = f'<div class="pair">{histogram}{scales}</div>'
     title = escaped(quant.entry_name(entry))
-    return f"<section><h2>{title}</h2>{_facts(quant.fact_rows(entry))}{pictures}</section>"
+    return f"<section><h2>{title}</h2>{facts(quant.fact_rows(entry))}{pictures}</section>"
 
 
 def _sections(analysis: Analysis) -> Iterator[str]:
@@ -100,26 +86,17 @@ def _sections(analysis: Analysis) -> Iterator[str]:
     yield f'<h1 class="{style}">{escaped(quant.headline(analysis))}</h1>'
     paths = {"float": analysis.float_path, "quantised": analysis.quantised_path}
     notes = [("note", note) for note in quant.remarks(analysis)]
-    yield _facts([*((label, path) for label, path in paths.items() if path), *notes])
-    listed, plotted = (quant.leading(analysis, most) for most in (_MOST_ROWS, _MOST_PLOTTED))
+    yield facts([*((label, path) for label, path in paths.items() if path), *notes])
+    listed, plotted = (quant.leading(analysis, most) for most in (MOST_ROWS, _MOST_PLOTTED))
     rows = (_row(quant.overview_row(entry), bool(entry.findings)) for entry in listed)
-    yield _table(quant.overview_columns(analysis), rows)
+    yield table(quant.overview_columns(analysis), rows)
     yield (
         f'<p class="key">{len(listed):,} of {len(analysis.entries):,} are listed, and {len(plotted)} drawn. '
         "Histograms show the float values on a logarithmic height, in red where the scale in use clips "
         "them. The bars below each are the ranges that the codes cover.</p>"
     )
     yield from map(_section, sorted(plotted, key=lambda entry: not entry.findings))
-    yield f'<p class="key">dbgext {__version__}</p>'
 
 
 def analysis_html(analysis: Analysis) -> str:
-    style = (Path(__file__).parent / "diff.css").read_text("utf-8") + _STYLE
-    body = "\n".join(_sections(analysis))
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>dbgext quant: {analysis.verdict}</title><style>{style}</style></head>\n"
-        f"<body>\n{body}\n</body></html>\n"
-    )
+    return page(f"dbgext quant: {analysis.verdict}", _sections(analysis), asset("diff.css") + _STYLE)

@@ -8,6 +8,7 @@ from typing import Any
 
 from dbgext.errors import printable
 from dbgext.report.tensor import number_text
+from dbgext.report.wording import aligned
 from dbgext.runs.nonfinite import Finding, finding_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
@@ -17,28 +18,20 @@ _HEADINGS = ("seq", "step", "name", "dtype", "shape", "min", "max", "mean", "nan
 _MAX_WIDTH = 48
 
 
-def first_nan(run: Run) -> Record | None:
-    return next((record for record in run.records if record.nan), None)
-
-
 def _cells(record: Record) -> list[str]:
-    name = record.name if record.op in record.name else f"{record.name} ({record.op})"
     shape = "-" if record.shape is None else shape_text(record.shape).replace(" ", "")
     numbers = map(number_text, (record.min, record.max, record.mean, record.nan, record.inf))
     source = os.path.basename(record.source) if record.source else str(record.extra.get("caller", "-"))
     remark = (
         "  uninitialised" if record.uninitialized else f"  not read: {record.error}" if record.error else ""
     )
-    cells = (str(record.seq), str(record.step), name, record.dtype or "-", shape, *numbers, source + remark)
-    return [printable(cell) for cell in cells]
+    dtype = record.dtype or "-"
+    return [str(record.seq), str(record.step), record.title, dtype, shape, *numbers, source + remark]
 
 
 def _listing(run: Run) -> Iterator[str]:
-    rows = [list(_HEADINGS), *map(_cells, run.records)]
-    widths = [min(max(map(len, column)), _MAX_WIDTH) for column in zip(*rows)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
-    if record := first_nan(run):
+    yield from aligned([_HEADINGS, *map(_cells, run.records)], _MAX_WIDTH)
+    if record := next((each for each in run if each.nan), None):
         index = f" at {shape_text(record.first_nan)}" if record.first_nan is not None else ""
         source = f", {record.source}" if record.source else ""
         yield printable(f"first NaN: {record.seq} {record.name}{index}, step {record.step}{source}")
@@ -67,8 +60,7 @@ def run_lines(run: Run) -> Iterator[str]:
         yield printable(f"across ranks, first on rank {earliest[0]}: {earliest[1].lines()[0]}")
     notes = run.info.get("notes")
     yield from (printable(f"note: {note}") for note in (notes if isinstance(notes, list) else []))
-    count = len(run) + sum(map(len, run.ranks.values()))
-    yield f"{count} tensors; the run is {'complete' if run.complete else 'INCOMPLETE:'}"
+    yield f"{run.tensor_count} tensors; the run is {'complete' if run.complete else 'INCOMPLETE:'}"
     yield from (printable(f"  {gap}") for gap in run.gaps)
 
 

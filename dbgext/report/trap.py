@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from dbgext.errors import printable
 from dbgext.probes.activity import Trap, TrapCount
+from dbgext.report.source import highlighted, place_of
 
 _MAX_CALLERS = 6
 _SECTIONS = {
@@ -19,35 +20,21 @@ _SECTIONS = {
 }
 
 
-def _highlighted(code: str, language: str, in_colour: bool) -> str:
-    if not in_colour:
-        return code
-    try:
-        import pygments.formatters
-        import pygments.lexers
-    except ImportError:  # traps need only the standard library
-        return code
-    lexer = pygments.lexers.get_lexer_by_name(language)
-    return str(pygments.highlight(code, lexer, pygments.formatters.TerminalFormatter())).rstrip("\n")
-
-
 def _source_lines(source: str | None, in_colour: bool) -> list[str]:
-    file, _, line = (source or "").rpartition(":")
-    code = printable(linecache.getline(file, int(line)).strip()[:160]) if line.isdecimal() else ""
-    return (
-        [f"  {line} | {_highlighted(code, 'python' if file.endswith('.py') else 'cpp', in_colour)}"]
-        if code
-        else []
-    )
+    """Of any file, as the debugger's own `list` would: the place comes from the user's program."""
+    file, line = place_of(source) or ("", 0)
+    code = printable(linecache.getline(file, line).strip()[:160])
+    language = "a.py" if file.endswith(".py") else "a.cc"
+    return [f"  {line} | {highlighted(code, language) if in_colour else code}"] if code else []
 
 
 def trap_text(trap: Trap, in_colour: bool = False) -> str:
-    culprit = trap.sites[trap.culprit]
+    culprit, instruction = trap.sites[trap.culprit], printable(trap.instruction.text)
     inside = f" (in {printable(str(trap.sites[0]))})" if trap.culprit else ""
     lines = [
         f"{trap.exception} in {printable(str(culprit))} (thread {trap.thread})",
         *_source_lines(culprit.place.source, in_colour),
-        f"  {trap.pc:#x}: {_highlighted(trap.instruction.text, 'gas', in_colour)}{inside}",
+        f"  {trap.pc:#x}: {highlighted(instruction, 'a.s') if in_colour else instruction}{inside}",
         *(f"  {line}" for line in trap.lane_lines() or ["its operands could not be decoded"]),
         *(printable(f"  from {site}") for site in trap.sites[trap.culprit + 1 :][:_MAX_CALLERS]),
     ]
