@@ -10,11 +10,13 @@ __version__ = "0.1.0"
 # Imported on first use, so that loading the extension does not import NumPy.
 _PUBLIC = {
     "RunWriter": "dbgext.runs.writer",
+    "TensorView": "dbgext.tensor.view",
+    "adapter": "dbgext.commands.tensor_type",
     "compare": "dbgext.compare.api",
     "open_run": "dbgext.runs.opening",
     "read": "dbgext.commands.registry",
 }
-__all__ = ["RunWriter", "compare", "open_run", "read"]
+__all__ = ["RunWriter", "TensorView", "adapter", "compare", "open_run", "read"]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "adapters")
 
 from harness import PROGRAMS, Debugger, linking, missing, need_dependency, need_package, need_program  # noqa: E402
 

@@ -90,7 +90,8 @@ class Transcript:
     def __init__(self, commands, done):
         self.text, self.status = done.stdout, done.returncode
         self.outputs = list(zip(commands, re.split(r"^@@\n", self.text, flags=re.MULTILINE)[1:]))
-        assert "Traceback" not in self.text and "internal error" not in self.text, self.text
+        crash = re.search("Traceback|internal error", self.text)
+        assert not crash, self.text[max(0, crash.start() - 200) :]
         assert len(self.outputs) == len(commands), self.text
 
     def __getitem__(self, command):

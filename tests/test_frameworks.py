@@ -2,34 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import Debugger, assert_same_bits, clang, linking, need_dependency, need_package
-
-IN_MAIN = ["break checkpoint", "run", "up"]
-
-
-def dump_all(debugger, program, cases, *more, start=IN_MAIN, **options):
-    """`cases` maps a TENSOR to its expected file's name, or to a function of a loader of those files."""
-    commands = [f"tensor-dump {case} {number}.npy" for number, case in enumerate(cases)]
-    out = debugger.run(program, [*start, *commands, *more], **options)
-
-    def load(name):
-        return np.load(debugger.folder / f"expected_{name}.npy")
-
-    for number, (case, expected) in enumerate(cases.items()):
-        assert (debugger.folder / f"{number}.npy").exists(), f"{case}: {out}"
-        assert_same_bits(
-            debugger.folder / f"{number}.npy", expected(load) if callable(expected) else load(expected)
-        )
-    return out
-
-
-def check_refusals(out, causes):
-    for name, cause in causes.items():
-        assert cause in out[f"tensor-print {name}"] and "\n" not in out[f"tensor-print {name}"]
-
-
-def prints(causes):
-    return [f"tensor-print {name}" for name in causes]
+from adapters import IN_MAIN, check_refusals, corrupting, dump_all, prints
+from harness import Debugger, clang, linking, need_dependency, need_package
 
 
 def test_libtorch(debugger, build, libtorch):
@@ -45,7 +19,15 @@ def test_libtorch(debugger, build, libtorch):
         "shrunk": "allocation of 8",
         "gpu": "CUDA",
     }
-    out = dump_all(debugger, program, cases, *prints(causes), "print view", "print undefined")
+    out = dump_all(
+        debugger,
+        program,
+        cases,
+        *prints(causes),
+        "print view",
+        "print undefined",
+        corrupting("view", "list[1]"),
+    )
     check_refusals(out, causes)
     assert (
         "at::Tensor float32 [3, 3, 2], strides [1, 4, 12] = {1, 13, 5, 17, 9, 21, ...}" in out["print view"]
@@ -59,7 +41,7 @@ def test_paddle(debugger, build):
     program = build("phi_tensors.cc", *flags, "-Wl,--allow-shlib-undefined", "-Wl,--disable-new-dtags")
     causes = {"null_handle": "no memory yet", "unallocated": "no memory yet", "gpu": "GPU memory"}
     cases = dict.fromkeys(["dense", "filter", "base", "handle"], "dense")
-    out = dump_all(debugger, program, cases, *prints(causes), "print handle")
+    out = dump_all(debugger, program, cases, *prints(causes), "print handle", corrupting("handle"))
     check_refusals(out, causes)
     assert "phi::DenseTensor float32 [2, 2, 3], contiguous = {6.5, 7.5," in out["print handle"]
 
@@ -78,6 +60,7 @@ def test_paddle_before_phi(debugger, build, debug_info):
             program,
             {"lod": "lod", "part": "part"},
             *prints(["unallocated"]),
+            corrupting("part"),
             start=[*IN_MAIN, "up"],
         )
         check_refusals(out, {"unallocated": "no memory yet"})
@@ -95,7 +78,12 @@ ONEDNN_CASES = {
 def test_onednn(debugger, build, onednn):
     causes = {"unset": "no memory yet", "no_buffer": "no memory yet"}
     out = dump_all(
-        debugger, build("onednn_memory.cc", *onednn), ONEDNN_CASES, *prints(causes), "print padded"
+        debugger,
+        build("onednn_memory.cc", *onednn),
+        ONEDNN_CASES,
+        *prints(causes),
+        "print padded",
+        corrupting("padded"),
     )
     check_refusals(out, causes)
     assert "dnnl::memory float32 [2, 20, 3, 5], aBcd8b = {" in out["print padded"]
@@ -117,4 +105,4 @@ def test_ggml(debugger, build, llama):
     cases = {name: name for name in ("q4_0", "q8_0", "q4_K", "q6_K", "iq4_nl", "bf16")}
     cases["transposed"] = lambda load: load("bf16").T
     cases["q4_K --slice ::-1,7:300:9"] = lambda load: load("q4_K")[::-1, 7:300:9]
-    dump_all(debugger, build("ggml_tensors.cc", *llama), cases)
+    dump_all(debugger, build("ggml_tensors.cc", *llama), cases, corrupting("q4_K", "transposed"))

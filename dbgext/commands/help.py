@@ -15,7 +15,9 @@ TENSOR is an expression, quoted if it has spaces, and any of:
 """
 
 TENSOR_PRINT = f"""Show a tensor's type, shape, layout, statistics and edge values.
-Usage: tensor-print TENSOR
+Usage: tensor-print [TENSOR]
+
+Alone, it lists every tensor among the frame's arguments and locals, one line each.
 {_TENSOR}
 Examples:
   tensor-print weights
@@ -24,14 +26,47 @@ Examples:
 
 TENSOR_DUMP = f"""Write a tensor to a .npy file, or add it to the current run.
 Usage: tensor-dump TENSOR [FILE.npy] [--name NAME]
+       tensor-dump --all [DIR]
 
 Without FILE it goes into the run that tensor-trace is recording, or else a new
-folder dbgext-run-N, under NAME (by default the expression).
+folder dbgext-run-N, under NAME (by default the expression). --all saves every
+tensor that `tensor-print` lists, into that run or into a new one in DIR.
 {_TENSOR}
 Examples:
   tensor-dump *filter filter.npy
   tensor-dump ptr out.npy --shape 1,20,6,6 --layout nChw8c
   tensor-dump hidden --name layer3"""
+
+TENSOR_TYPE = """Describe your own tensor class, so that every command and `print` can read it.
+Usage: tensor-type NAME --data EXPR --shape EXPR [--strides EXPR] [--dtype TYPE]
+       tensor-type
+
+An EXPR is made of the class's members, indices and arithmetic. A list of sizes may hold
+numbers, containers and p[0]@N. Alone, it lists the types that have been described.
+  --data EXPR          a pointer, a container or another tensor
+  --strides EXPR       in elements; or --byte-strides, or --layout nhwc
+  --dtype f32          by default the pointer's; MEMBER:VALUE=TYPE,... follows a member
+
+Examples:
+  tensor-type Image --data pixels --shape rows,cols --strides pitch,1
+  tensor-type nn::Blob --data buffer->ptr+offset --shape dims[0]@rank --dtype kind:kF32=f32,kF16=f16"""
+
+_FUNCTION = """
+Usage: ${name}(TENSOR{more} [, "VIEW FLAGS"]), as in `break f if $tensor_nan(x) > 0`.
+TENSOR may also be a string that holds an expression and its flags."""
+
+FUNCTIONS = {
+    name: summary + _FUNCTION.format(name=name, more=", AXIS" if name == "tensor_dim" else "")
+    for name, summary in {
+        "tensor_nan": "The number of NaNs in a tensor.",
+        "tensor_inf": "The number of infinities in a tensor.",
+        "tensor_min": "A tensor's smallest finite value, or NaN if it has none.",
+        "tensor_max": "A tensor's largest finite value, or NaN if it has none.",
+        "tensor_mean": "The mean of a tensor's finite values, or NaN if it has none.",
+        "tensor_size": "The number of elements in a tensor.",
+        "tensor_dim": "The size of one axis of a tensor.",
+    }.items()
+}
 
 TENSOR_DIFF = f"""Compare two tensors or files.
 Usage: tensor-diff ACTUAL REFERENCE [--atol A] [--rtol R] [--check]

@@ -78,9 +78,13 @@ def tensor_expression(text: str, arguments: argparse.Namespace) -> TensorExpress
     )
 
 
-def operand_parser(command: str) -> Parser:
+def has_view_flags(arguments: argparse.Namespace) -> bool:
+    return tensor_expression("", arguments) != TensorExpression("")
+
+
+def operand_parser(command: str, is_optional: bool = False) -> Parser:
     parser = Parser(command)
-    parser.add_argument("tensor", metavar="TENSOR")
+    parser.add_argument("tensor", metavar="TENSOR", nargs="?" if is_optional else None)
     add_view_flags(parser)
     return parser
 

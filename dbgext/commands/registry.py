@@ -10,7 +10,7 @@ from dbgext.commands import help
 from dbgext.commands.session import Session
 from dbgext.dependencies import install_finder
 from dbgext.errors import DbgextError, one_line
-from dbgext.host.base import Command
+from dbgext.host.base import Command, Function
 from dbgext.host.detect import make_host
 from dbgext.host.values import Value
 
@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 # Each is a module of this package with `execute(session, words)`, imported on first use.
 _COMMANDS = {
     "tensor-print": (help.TENSOR_PRINT, help.VIEW_FLAGS),
-    "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name")),
+    "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name", "--all")),
+    "tensor-type": (
+        help.TENSOR_TYPE,
+        ("--data", "--shape", "--strides", "--byte-strides", "--dtype", "--layout"),
+    ),
     "tensor-diff": (help.TENSOR_DIFF, (*help.VIEW_FLAGS, "--atol", "--rtol", "--check")),
     "tensor-plot": (help.TENSOR_PLOT, help.VIEW_FLAGS),
     "tensor-load": (help.TENSOR_LOAD, (*help.VIEW_FLAGS, "--pattern", "--cast")),
@@ -44,6 +48,12 @@ def _execute(session: Session, name: str, line: str) -> None:
         )
 
 
+def _call(session: Session, name: str, arguments: list[Value | str]) -> float:
+    from dbgext.commands.functions import call
+
+    return call(session, name, arguments)
+
+
 def _words(name: str) -> tuple[str, ...]:
     from dbgext.runtimes.libraries import traced_runtimes
 
@@ -51,9 +61,9 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def _is_tensor_type(name: str) -> bool:
-    from dbgext.runtimes.resolve import adapter_named
+    from dbgext.runtimes.resolve import is_always_tensor
 
-    return adapter_named(name) is not None
+    return is_always_tensor(name)
 
 
 def _summarise(session: Session, value: Value) -> str:
@@ -63,6 +73,11 @@ def _summarise(session: Session, value: Value) -> str:
         return summarise(session, value)
     except Exception as error:
         return f"<{one_line(error)}>"
+
+
+def types_changed() -> None:
+    if _session is not None:
+        _session.host.set_summary(_is_tensor_type, functools.partial(_summarise, _session))
 
 
 def install(lldb_debugger: object | None = None) -> Session:
@@ -75,8 +90,10 @@ def install(lldb_debugger: object | None = None) -> Session:
         for name, (text, _) in _COMMANDS.items():
             run = functools.partial(_execute, session, name)
             host.add_command(Command(name, text, run, functools.partial(_words, name)))
-        host.set_summary(_is_tensor_type, functools.partial(_summarise, session))
+        for name, text in help.FUNCTIONS.items():
+            host.add_function(Function(name, text, functools.partial(_call, session, name)))
         _session = session
+        types_changed()
     return _session
 
 

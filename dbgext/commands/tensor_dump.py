@@ -2,40 +2,107 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
+from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError
+from dbgext.errors import DbgextError, printable
+from dbgext.files import DiskFull
 from dbgext.native.process import Process
+from dbgext.runtimes.search import FrameSearch
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.npy import save_npy
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import shape_text
 
-
-def _add_to_run(session: Session, process: Process, name: str, tensor: ViewTensor) -> str:
-    from dbgext.probes.environment import describe
+if TYPE_CHECKING:
     from dbgext.runs.record import Record
+    from dbgext.runs.recording import Recording
+
+
+@contextlib.contextmanager
+def _run(session: Session, process: Process, folder: str | None = None) -> Iterator[Recording]:
+    """A new run in the folder; else the trace being recorded; else this session's run of dumps."""
+    from dbgext.probes.environment import describe
     from dbgext.runs.recording import Limits, Recording, unused_folder
 
-    run, thread = session.trace.recording if session.trace else None, session.host.current_thread()
-    if run is None:
+    run = session.trace.recording if session.trace else None
+    if folder:
+        run = Recording(os.path.expanduser(folder), Limits(), describe(process))
+    elif run is None:
         run = session.dumps = session.dumps or Recording(unused_folder(), Limits(), describe(process))
-    source = process.places(thread.register("pc"))[0].source
-    record = Record(0, name, "dump", source=source, thread=thread.id, layout=describe_layout(tensor.view))
-    record.step = session.trace.tracker.step if session.trace and run is not session.dumps else 0
     try:
-        return str(run.path / str(run.add_dump(record, tensor).file))
+        yield run
+    except BaseException:
+        if folder:
+            run.finish(["the dump was cut short"])
+        raise
+    else:
+        if folder:
+            run.finish([])
     finally:
-        run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
+        if not folder:
+            run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
+
+
+def _record(session: Session, process: Process, run: Recording, name: str) -> Record:
+    from dbgext.runs.record import Record
+
+    thread = session.host.current_thread()
+    source = process.places(thread.register("pc"))[0].source
+    step = session.trace.tracker.step if session.trace and run is session.trace.recording else 0
+    return Record(0, name, "dump", step=step, source=source, thread=thread.id)
+
+
+def _add(run: Recording, record: Record, tensor: ViewTensor) -> str:
+    record.layout = describe_layout(tensor.view)
+    return str(run.path / str(run.add_dump(record, tensor).file))
+
+
+def _wrote(tensor: ViewTensor, path: str) -> str:
+    details = [tensor.view.note] if tensor.view.note else []
+    details += ["widened without loss"] if tensor.dtype.widened else []
+    remark = f" ({'; '.join(details)})" if details else ""
+    return f"wrote {tensor.dtype} {shape_text(tensor.shape)} to {path}{remark}"
+
+
+def _dump_all(session: Session, process: Process, folder: str | None) -> None:
+    search = FrameSearch(process)
+    tensors = list(search.tensors())
+    if not tensors:
+        raise DbgextError("; ".join(search.remarks()))
+    with _run(session, process, folder) as run:
+        for found in tensors:
+            record = _record(session, process, run, found.name)
+            try:
+                tensor = readable(process, found.view())
+                outcome = _wrote(tensor, _add(run, record, tensor))
+            except DiskFull:
+                raise
+            except DbgextError as error:
+                record.error, outcome = error.cause, f"<{error.cause}>"
+                run.add_without_values(record)
+            session.host.write(printable(f"{found.name}: {outcome}"))
+        for gap in search.gaps():
+            run.add_gap(gap)
+    for remark in search.remarks():
+        session.host.write(remark)
 
 
 def execute(session: Session, words: list[str]) -> None:
-    parser = operand_parser("tensor-dump")
+    parser = operand_parser("tensor-dump", is_optional="--all" in words)
     parser.add_argument("file", nargs="?")
     parser.add_argument("--name")
+    parser.add_argument("--all", action="store_true")
     arguments = parser.parse(words)
+    if arguments.all:
+        if arguments.file or arguments.name or has_view_flags(arguments):
+            raise DbgextError("--all takes only a folder", "see `help tensor-dump`")
+        _dump_all(session, Process(session.host), arguments.tensor)
+        return
     if arguments.file and not arguments.file.lower().endswith(".npy"):
         raise DbgextError(
             f"'{arguments.file}' does not end in .npy",
@@ -47,8 +114,6 @@ def execute(session: Session, words: list[str]) -> None:
         path = os.path.expanduser(arguments.file)
         save_npy(path, tensor)
     else:
-        path = _add_to_run(session, process, arguments.name or arguments.tensor, tensor)
-    details = [tensor.view.note] if tensor.view.note else []
-    details += ["widened without loss"] if tensor.dtype.widened else []
-    remark = f" ({'; '.join(details)})" if details else ""
-    session.host.write(f"wrote {tensor.dtype} {shape_text(tensor.shape)} to {path}{remark}")
+        with _run(session, process) as run:
+            path = _add(run, _record(session, process, run, arguments.name or arguments.tensor), tensor)
+    session.host.write(_wrote(tensor, path))

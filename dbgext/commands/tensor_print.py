@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dbgext.commands.operands import live_tensor, operand_parser, readable, tensor_expression
+from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.errors import DbgextError, printable
 from dbgext.host.values import Value
 from dbgext.native.process import Process
 from dbgext.runtimes.resolve import ViewFlags, apply_flags, locate
+from dbgext.runtimes.search import Found, FrameSearch
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.view import TensorView, shape_text
 
@@ -28,8 +30,35 @@ def summarise(session: Session, value: Value) -> str:
     return f"{_heading(view)} = {first_values_text(readable(process, view))}"
 
 
+def _line(process: Process, found: Found) -> str:
+    from dbgext.report.tensor import statistics_text
+    from dbgext.tensor.stats import statistics_of
+
+    try:
+        tensor = readable(process, found.view())
+        statistics = statistics_text(statistics_of(tensor), tensor.dtype.kind == "complex")
+    except DbgextError as error:
+        return f"{found.name}: <{error.cause}>"
+    return f"{found.name}: {_heading(tensor.view)}" + (f"  {statistics}" if tensor.size else "")
+
+
+def _list_frame(process: Process) -> None:
+    search = FrameSearch(process)
+    for found in search.tensors():
+        process.host.write(printable(_line(process, found)))
+    for remark in search.remarks():
+        process.host.write(remark)
+
+
 def execute(session: Session, words: list[str]) -> None:
-    arguments = operand_parser("tensor-print").parse(words)
+    arguments = operand_parser("tensor-print", is_optional=True).parse(words)
+    if arguments.tensor is None:
+        if has_view_flags(arguments):
+            raise DbgextError(
+                "view flags need a TENSOR", "name one, or drop them to list the frame's tensors"
+            )
+        _list_frame(Process(session.host))
+        return
     tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 

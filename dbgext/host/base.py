@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from dbgext.errors import DbgextError, one_line
-from dbgext.host.values import Type, Value
+from dbgext.host.values import Type, Value, Variable
 
 
 class Thread(Protocol):
@@ -73,6 +73,12 @@ class Command(NamedTuple):
     words: Callable[[], Iterable[str]] = tuple  # flags and keywords, for completion
 
 
+class Function(NamedTuple):
+    name: str
+    help: str
+    run: Callable[[list[Value | str]], float]  # string literals come as text
+
+
 class Listener(Protocol):
     def program_changed(self) -> None:
         """The program may be new, or may have loaded a library. The current thread is stopped."""
@@ -122,6 +128,9 @@ class Host(ABC):
     @abstractmethod
     def add_command(self, command: Command) -> None: ...
 
+    def add_function(self, function: Function) -> None:  # noqa: B027 (LLDB's expressions cannot call Python)
+        """Make `$name(...)` work in expressions and breakpoint conditions."""
+
     @abstractmethod
     def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
         """Have plain `print` show this text for structs with these names. Call it again when they change."""
@@ -129,6 +138,13 @@ class Host(ABC):
     @abstractmethod
     def evaluate(self, expression: str) -> Value:
         """In the selected frame."""
+
+    @abstractmethod
+    def variables(self) -> list[Variable]:
+        """The selected frame's arguments and locals, with inner scopes last."""
+
+    @abstractmethod
+    def value_at(self, address: int, holder: Type) -> Value: ...
 
     def doubtful_frame(self) -> tuple[int, int] | None:
         """The selected frame's stack pointer and frame address, if this debugger can get the second wrong."""

@@ -15,6 +15,7 @@ from dbgext.host.base import (
     Breakpoint,
     Command,
     Ending,
+    Function,
     Host,
     Instruction,
     Listener,
@@ -27,8 +28,8 @@ from dbgext.host.base import (
     error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
-from dbgext.host.gdb_values import GdbType, GdbValue, evaluate
-from dbgext.host.values import Type, Value
+from dbgext.host.gdb_values import GdbType, GdbValue, evaluate, frame_variables, function_argument
+from dbgext.host.values import Type, Value, Variable
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
 _PAGE = 4096
@@ -62,6 +63,19 @@ class _Command(gdb.Command):
             # GDB may split the word at a dash, and replaces only the part after it.
             return [match[len(last) - len(last if word is None else word) :] for match in matches]
         return gdb.COMPLETE_FILENAME if "/" in last else gdb.COMPLETE_EXPRESSION
+
+
+class _Function(gdb.Function):
+    def __init__(self, function: Function) -> None:
+        self.__doc__ = function.help
+        self._function = function
+        super().__init__(function.name)
+
+    def invoke(self, *arguments: gdb.Value) -> float:
+        try:
+            return self._function.run([function_argument(each) for each in arguments])
+        except (Exception, KeyboardInterrupt) as error:
+            raise gdb.GdbError(f"${self._function.name}: {error_text(error)}") from None
 
 
 class _Summary:
@@ -128,11 +142,21 @@ class GdbHost(Host):
     def add_command(self, command: Command) -> None:
         _Command(command)
 
+    def add_function(self, function: Function) -> None:
+        _Function(function)
+
     def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
         self._printers.accepts, self._printers.summarise = accepts, summarise
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(expression)
+
+    def variables(self) -> list[Variable]:
+        return frame_variables()
+
+    def value_at(self, address: int, holder: Type) -> Value:
+        assert isinstance(holder, GdbType)
+        return holder.at(address)
 
     def find_type(self, name: str) -> Type | None:
         symbol = gdb.lookup_global_symbol(name) or gdb.lookup_static_symbol(name)

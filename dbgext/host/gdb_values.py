@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import gdb
 
 from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import cannot_evaluate, optimised_out
-from dbgext.host.values import Field, Type, Value
+from dbgext.host.values import Field, Type, Value, Variable
 
 _KINDS = {
     gdb.TYPE_CODE_PTR: "pointer",
@@ -73,6 +76,18 @@ class GdbType:
     def enumerators(self) -> dict[str, int]:
         return {(field.name or "").rpartition("::")[2]: field.enumval for field in self._real.fields()}
 
+    def argument(self, number: int) -> Type | None:
+        try:
+            found = self._real.template_argument(number)
+        except (gdb.error, RuntimeError):
+            return None
+        return GdbType(found) if isinstance(found, gdb.Type) else None
+
+    def at(self, address: int) -> Value:
+        return GdbValue(
+            gdb.Value(address % (1 << 64)).cast(self._declared.pointer()).dereference(), "the tensor"
+        )
+
 
 class GdbValue:
     def __init__(self, value: gdb.Value, what: str) -> None:
@@ -114,17 +129,47 @@ class GdbValue:
         except gdb.error as error:
             raise cannot_evaluate(self._what, str(error)) from None
 
-    def afresh(self) -> Value:
-        return GdbValue(
-            gdb.Value(self.address or 0).cast(self._value.type.pointer()).dereference(), self._what
-        )
-
     def members(self) -> Iterator[tuple[str, Value]]:
         for field in _instance_fields(self._value.type.strip_typedefs()):
             try:
                 yield _field_name(field), GdbValue(self._value[field], self._what)
             except gdb.error as error:
                 raise cannot_evaluate(self._what, str(error)) from None
+
+    def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
+        printer: Any = gdb.default_visualizer(self._value)
+        return self._entries(printer) if hasattr(printer, "children") else None
+
+    def _entries(self, printer: Any) -> Iterator[tuple[Value | None, Value]]:
+        is_map = getattr(printer, "display_hint", str)() == "map"
+        try:
+            children = (GdbValue(gdb.Value(child), self._what) for _, child in printer.children())
+            yield from zip(children if is_map else itertools.repeat(None), children)
+        except gdb.error as error:
+            raise cannot_evaluate(self._what, str(error)) from None
+
+
+def function_argument(value: gdb.Value) -> Value | str:
+    holder = GdbType(value.type)
+    if holder.kind == "array" and holder.target.names[-1] == "char":  # a literal's address would call malloc
+        return value.string()
+    return GdbValue(value, "the tensor")
+
+
+def frame_variables() -> list[Variable]:
+    frame = gdb.selected_frame()
+    try:
+        block: gdb.Block | None = frame.block()
+    except RuntimeError:
+        return []
+    line, found = frame.find_sal().line, []
+    while block is not None and not block.is_static:
+        for symbol in reversed([each for each in block if each.is_argument or each.is_variable]):
+            with contextlib.suppress(gdb.error):
+                value = GdbValue(symbol.value(frame), symbol.name)
+                found.append(Variable(symbol.name, value, None if symbol.is_argument else line - symbol.line))
+        block = None if block.function else block.superblock
+    return found[::-1]
 
 
 def evaluate(expression: str) -> Value:

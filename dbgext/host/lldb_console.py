@@ -21,8 +21,8 @@ from dbgext.host.base import (
     error_text,
 )
 from dbgext.host.lldb_breakpoints import LldbThread
-from dbgext.host.lldb_values import LldbType, LldbValue, evaluate
-from dbgext.host.values import Type, Value
+from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
+from dbgext.host.values import Type, Value, Variable
 
 GROUP = "dbgext"  # names our formatters, and the breakpoints that share the one callback
 ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)
@@ -138,6 +138,13 @@ class LldbConsole(Host):
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(self._frame(), self._target, expression)
+
+    def variables(self) -> list[Variable]:
+        return frame_variables(self._frame())
+
+    def value_at(self, address: int, holder: Type) -> Value:
+        assert isinstance(holder, LldbType)
+        return holder.at(self._target, address)
 
     def doubtful_frame(self) -> tuple[int, int] | None:
         # LLDB 19 misreads the unwind tables of some functions that GCC optimised.

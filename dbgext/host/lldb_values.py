@@ -10,7 +10,7 @@ import lldb
 
 from dbgext.errors import UnreadableMemory
 from dbgext.host.base import cannot_evaluate, optimised_out
-from dbgext.host.values import Field, Type, Value
+from dbgext.host.values import Field, Type, Value, Variable, find_member
 
 _CLASS_KINDS = {
     lldb.eTypeClassPointer: "pointer",
@@ -23,6 +23,7 @@ _CLASS_KINDS = {
     lldb.eTypeClassComplexFloat: "complex",
 }
 _BASIC_KINDS = {lldb.eBasicTypeVoid: "void", lldb.eBasicTypeBool: "bool", lldb.eBasicTypeHalf: "float"}
+_MAX_ENTRIES = 1 << 16  # a damaged container may have no end
 _VARIABLE_PATH = re.compile(r"[*&]?[A-Za-z_]\w*((\.|->)\w+|\[\d+\])*")
 _NOT_AVAILABLE = re.compile(
     r"optimized out|not available|no location|unable to get size|couldn't get the value"
@@ -78,13 +79,20 @@ class LldbType:
     def enumerators(self) -> dict[str, int]:
         return {member.GetName(): member.GetValueAsSigned() for member in self._real.get_enum_members_array()}
 
+    def argument(self, number: int) -> Type | None:
+        is_type = self._real.GetTemplateArgumentKind(number) == lldb.eTemplateArgumentKindType
+        return LldbType(self._real.GetTemplateArgumentType(number)) if is_type else None
+
+    def at(self, target: Any, address: int) -> Value:
+        place = lldb.SBAddress(address % (1 << 64), target)
+        return LldbValue(target.CreateValueFromAddress("tensor", place, self._declared), "the tensor")
+
 
 class LldbValue:
     def __init__(self, value: Any, what: str) -> None:
         # Formatters hide the real members, and a dynamic type may be one without debug info.
         self._value = value.GetStaticValue().GetNonSyntheticValue()
         self._what = what
-        self._origin = value.GetTarget(), self._value.GetLoadAddress(), self._value.GetType()
 
     @property
     def type(self) -> Type:
@@ -110,18 +118,38 @@ class LldbValue:
             raise optimised_out(f"'{self._what}'")
         return LldbValue(target, self._what)
 
-    def afresh(self) -> Value:
-        target, address, declared = self._origin
-        return LldbValue(
-            target.CreateValueFromAddress("tensor", lldb.SBAddress(address, target), declared), self._what
-        )
-
     def members(self) -> Iterator[tuple[str, Value]]:
         owner = self._value.GetType().GetCanonicalType()
         names = {member.GetName() for member in owner.get_fields_array()}
         for index in range(self._value.GetNumChildren()):
             child = self._value.GetChildAtIndex(index, lldb.eNoDynamicValues, False)
             yield (child.GetName() or "") if child.GetName() in names else "", LldbValue(child, self._what)
+
+    def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
+        formatted = self._value.GetSyntheticValue()
+        return self._entries(formatted) if formatted.IsValid() and formatted.IsSynthetic() else None
+
+    def _entries(self, formatted: Any) -> Iterator[tuple[Value | None, Value]]:
+        is_map = self.type.names[-1].partition("<")[0].endswith("map")
+        for index in range(formatted.GetNumChildren(_MAX_ENTRIES)):
+            child = LldbValue(formatted.GetChildAtIndex(index), self._what)
+            item = find_member(child, "second") if is_map else None
+            yield (find_member(child, "first"), item) if item else (None, child)
+
+
+def frame_variables(frame: Any) -> list[Variable]:
+    line = frame.GetLineEntry().GetLine()
+    return [
+        Variable(
+            value.GetName(),
+            LldbValue(value, value.GetName()),
+            None
+            if value.GetValueType() == lldb.eValueTypeVariableArgument
+            else line - value.GetDeclaration().GetLine(),
+        )
+        for value in frame.GetVariables(True, True, False, True)  # arguments, locals, statics, only in scope
+        if value.GetName()
+    ]
 
 
 def _reason(error: Any) -> str:

@@ -28,6 +28,9 @@ class Type(Protocol):
 
     def enumerators(self) -> dict[str, int]: ...
 
+    def argument(self, number: int) -> Type | None:
+        """A template argument, if it is a type."""
+
 
 class Field(NamedTuple):
     name: str  # empty for a base class or an anonymous union
@@ -49,11 +52,17 @@ class Value(Protocol):
     def dereference(self) -> Value:
         """Follow a pointer or a reference."""
 
-    def afresh(self) -> Value:
-        """The object at the same address, read anew, after its frame has gone."""
-
     def members(self) -> Iterator[tuple[str, Value]]:
         """As `Type.fields`."""
+
+    def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
+        """A standard container's keys and items, if the debugger has a formatter for it."""
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Value
+    lines_ago: int | None  # from its declaration to the frame's line; None for an argument
 
 
 def find_field(owner: Type, name: str) -> Field | None:
@@ -63,6 +72,16 @@ def find_field(owner: Type, name: str) -> Field | None:
             return field
         if not field.name and (inner := find_field(field.type, name)):
             return inner._replace(offset=field.offset + inner.offset)
+    return None
+
+
+def find_member(owner: Value, *names: str) -> Value | None:
+    """A member of the object or its bases."""
+    for name, member in owner.members():
+        if name in names:
+            return member
+        if not name and (inner := find_member(member, *names)):
+            return inner
     return None
 
 

@@ -56,6 +56,29 @@ def short_name(function: str) -> str:
     return name + ("operator" + re.split(r"(?<=.)\(", operator)[0] if operator else "")
 
 
+@functools.lru_cache(maxsize=1024)
 def template_name(type_name: str) -> str:
     """`std::__1::vector<float>` as `std::vector`."""
-    return re.sub(r"^std::__\w+::", "std::", type_name.partition("<")[0].strip())
+    while (plainer := re.sub(r"<[^<>]*>", "", type_name)) != type_name:
+        type_name = plainer
+    return re.sub(r"^std::__\w+::", "std::", type_name.strip())
+
+
+def template_arguments(type_name: str) -> list[str]:
+    """`A<B<int, 2>, 3>` has `B<int, 2>` and `3`."""
+    arguments, depth = [""], 0
+    for character in type_name.partition("<")[2]:
+        depth += (character in "<(") - (character in ">)")
+        if depth < 0:
+            break
+        if character == "," and depth == 0:
+            arguments.append("")
+        else:
+            arguments[-1] += character
+    return [each.strip() for each in arguments if each.strip()]
+
+
+def template_numbers(type_name: str) -> list[int]:
+    """The arguments that are integers, however the compiler spelled them."""
+    found = (re.fullmatch(r"(?:\(.*\))?(-?\d+)[uUlL]*", each) for each in template_arguments(type_name))
+    return [int(each[1]) for each in found if each]

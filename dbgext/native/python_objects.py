@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 
-from dbgext.errors import DbgextError
+from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 
+PYTHON_HEADER = 16  # the reference count and the type
+_TYPE, _TYPE_NAME, _TYPE_BASE, _MAX_BASES = 8, 24, 256, 64
 _MAX_ITEMS = 1 << 16
 _MANAGED_DICT = -24
+_TYPE_MRO = 344
 _TYPE_FLAGS, _IS_A_DICT = 168, 1 << 29
+
+
+def class_names(memory: Memory, address: int) -> list[str]:
+    """An object's class and those that it takes its layout from; none if it is no Python object."""
+    names: list[str] = []
+    with contextlib.suppress(UnreadableMemory):
+        current = memory.pointer(address + _TYPE)
+        while current and len(names) < _MAX_BASES:
+            names.append(memory.c_string(memory.pointer(current + _TYPE_NAME)))
+            current = memory.pointer(current + _TYPE_BASE)
+    return names if names[-1:] == ["object"] else []
 
 
 class PythonObjects:
@@ -25,7 +40,14 @@ class PythonObjects:
         return size
 
     def type_name(self, address: int) -> str:
-        return self._memory.c_string(self._memory.pointer(self._memory.pointer(address + 8) + 24))
+        return self._memory.c_string(self._memory.pointer(self._memory.pointer(address + _TYPE) + _TYPE_NAME))
+
+    def derives_from(self, address: int, class_name: str) -> bool:
+        classes = self.sequence(self._memory.pointer(self._memory.pointer(address + 8) + _TYPE_MRO))
+        return any(self._memory.c_string(self._memory.pointer(each + 24)) == class_name for each in classes)
+
+    def cell_contents(self, address: int) -> int:
+        return self._memory.pointer(address + 16)
 
     def text(self, address: int) -> str:
         length, _, state = self._memory.unpack("qqB", address + 16)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.values import Value
 from dbgext.native.process import Module, Process
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.dtypes import DType
+from dbgext.tensor.view import TensorView, shape_text
 
 
 class Adapter(NamedTuple):
@@ -21,6 +22,8 @@ class Adapter(NamedTuple):
     view: Callable[[Process, int], TensorView] | None = None  # takes a tensor's address, or a handle's
     typed_view: Callable[[Process, Value], TensorView] | None = None  # for what only debug info describes
     recognises: Callable[[Process, int], bool] | None = None  # whether an address is certainly such a tensor
+    holder_names: tuple[str, ...] = ()  # types that only sometimes hold a tensor, which `print` leaves alone
+    python_types: Mapping[str, Callable[[Process, int], TensorView]] = {}  # each takes a PyObject's address
     libraries: str | None = None  # a pattern for the files whose versions a run records
     version: Callable[[Module], str | None] = lambda module: None
     traced_in: str | None = None  # a pattern for the files that its hooks are installed in
@@ -44,6 +47,15 @@ def garbage(runtime: str, address: int, sign: str) -> DbgextError:
 
 def on_device(device: str) -> NotDense:
     return NotDense(f"the tensor is in {device} memory, which cannot be read", "copy it to the CPU first")
+
+
+def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    if any(size > 1 and stride % dtype.size for size, stride in zip(shape, byte_strides)):
+        raise DbgextError(
+            f"strides of {shape_text(byte_strides)} bytes are not whole {dtype} elements",
+            "read a contiguous copy",
+        )
+    return tuple(stride // dtype.size for stride in byte_strides)
 
 
 def behind_handle(process: Process, address: int, accepts: Callable[[str], bool]) -> tuple[int, str] | None:

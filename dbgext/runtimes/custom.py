@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from dbgext.errors import DbgextError
 from dbgext.host.base import Thread, is_source_line
-from dbgext.host.values import Value, nested_members
-from dbgext.native.demangle import short_name, template_name
+from dbgext.host.values import Value
+from dbgext.native.demangle import short_name
 from dbgext.native.process import Process
-from dbgext.native.stl import read_string
 from dbgext.runtimes import cxx
 from dbgext.runtimes.expressions import TensorExpression
 from dbgext.runtimes.operators import Call, Operand, operand
@@ -27,35 +26,6 @@ class CustomOperator(NamedTuple):
     name: str | None
     inputs: list[TensorExpression]
     outputs: list[TensorExpression]
-
-
-def _text(process: Process, value: Value) -> str:
-    """A C string, a std::string, a std::string_view or a number."""
-    if value.type.kind == "reference":
-        value = value.dereference()
-    kind, name, memory = value.type.kind, template_name(value.type.names[-1]), process.memory
-    if kind == "pointer":
-        return (
-            memory.c_string(value.integer())
-            if value.type.target.size <= 1
-            else _text(process, value.dereference())
-        )
-    if kind == "array" and value.address:
-        return memory.c_string(value.address, value.type.size)
-    if name == "std::basic_string" and value.address:
-        if "__cxx11" in value.type.names[-1] or value.type.size != 24:
-            return read_string(memory, value.address)
-        is_long = memory.integer(value.address, 1) & 1  # libc++
-        return memory.c_string(memory.pointer(value.address + 16) if is_long else value.address + 1)
-    if name == "std::basic_string_view":
-        members = {member.type.kind: member.integer() for _, member in nested_members(value)}
-        return memory.read(members["pointer"], min(members["uint"], 4096)).decode("utf-8", "replace")
-    if kind == "enum":
-        names = {number: name for name, number in value.type.enumerators().items()}
-        return names.get(value.integer(), str(value.integer()))
-    if kind in ("int", "uint"):
-        return str(value.integer())
-    raise DbgextError(f"--name is a {name}, not a string or a number")
 
 
 def _container(value: Value) -> Value | None:
@@ -86,7 +56,7 @@ class CustomHook:
             return functools.partial(tensor.framework_view, process, value.integer(), flags)
         held = _container(value) if value is not None else None
         if held is not None and held.address not in frame:
-            again = held.afresh().afresh
+            again = functools.partial(process.host.value_at, cxx.address_of(held), held.type)
             return lambda: apply_flags(locate(process, again(), flags), flags)
         view = tensor.view(process, thread.evaluate)
         return lambda: view
@@ -121,7 +91,7 @@ class CustomHook:
             depth=depth,
         )
         if operator.name:
-            call.name = call.op = _text(process, thread.evaluate(operator.name))
+            call.name = call.op = cxx.text_of(process, thread.evaluate(operator.name))
         call.inputs = lambda: [
             operand(slot, functools.partial(tensor.view, process, thread.evaluate))
             for slot, tensor in enumerate(operator.inputs)

@@ -18,7 +18,7 @@ from dbgext.tensor.view import TensorView
 Evaluate = Callable[[str], Value]
 
 
-def _check_frame(process: Process) -> None:
+def check_frame(process: Process) -> None:
     """With a wrong frame address, every local variable would be read from the wrong place."""
     if (doubtful := process.host.doubtful_frame()) is None:
         return
@@ -55,7 +55,7 @@ class TensorExpression(NamedTuple):
 
     def find(self, process: Process, evaluate: Evaluate, flags: ViewFlags) -> TensorView | Pointer:
         if not re.fullmatch(r"\$\w+|0x\w+|\d+", self.text):
-            _check_frame(process)
+            check_frame(process)
         first, at, count = self.text.rpartition("@")
         if at and '"' not in count:  # LLDB has no @ operator, and GDB's fails above 64 KiB
             return cxx.repeated(evaluate(first), _number(count, evaluate))

@@ -14,10 +14,13 @@ from dbgext.native.process import Process
 from dbgext.runtimes import cxx
 from dbgext.runtimes.adapter import Adapter
 from dbgext.runtimes.libraries import adapters
+from dbgext.runtimes.unknown import UnknownType
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.layouts import with_layout
 from dbgext.tensor.view import TensorView, shape_text
 
+OWN_ADAPTERS: dict[str, Adapter] = {}  # the user's, by type name
+_MAX_REPEATED, _MAX_REPEATS = 1 << 26, 16  # a broadcast beyond both is too long to read, if it is not garbage
 _ADDRESS_KINDS = ("pointer", "int", "uint")
 
 
@@ -49,16 +52,25 @@ class NeedsShape(DbgextError):
     pass
 
 
-def adapter_named(type_name: str) -> Adapter | None:
+def _adapter_named(type_name: str) -> Adapter | None:
     plain = template_name(type_name)
-    return next((adapter for adapter in adapters().values() if plain in adapter.type_names), None)
+    known = (each for each in adapters().values() if plain in each.type_names or plain in each.holder_names)
+    return OWN_ADAPTERS.get(plain) or next(known, None)
 
 
-def _adapter_for(holder: Type) -> Adapter | None:
-    if adapter := adapter_named(holder.names[-1]):
-        return adapter
-    bases = [field.type for field in holder.fields() if not field.name and field.offset == 0]
-    return next(filter(None, map(_adapter_for, bases)), None)
+def is_always_tensor(type_name: str) -> bool:
+    adapter = _adapter_named(type_name)
+    return adapter is not None and template_name(type_name) in adapter.type_names
+
+
+def adapter_for(holder: Type) -> tuple[Adapter, Type, int] | None:
+    """Also the class that it is for, which may be a base, and where that lies in the object."""
+    if adapter := next(filter(None, map(_adapter_named, holder.names)), None):
+        return adapter, holder, 0
+    for base in holder.fields():
+        if not base.name and (found := adapter_for(base.type)):
+            return found[0], found[1], base.offset + found[2]
+    return None
 
 
 def _non_null(pointer: Value) -> int:
@@ -85,18 +97,31 @@ def view_as(process: Process, library: str, address: int) -> TensorView:
     return view(process, address)
 
 
+def library_at(process: Process, address: int) -> str | None:
+    """Whose tensor certainly lies at an address that has no type."""
+    return next(
+        (name for name, each in adapters().items() if each.recognises and each.recognises(process, address)),
+        None,
+    )
+
+
 def _recognised(process: Process, address: int) -> TensorView | None:
-    for name, adapter in adapters().items():
-        if adapter.recognises and adapter.recognises(process, address):
-            return view_as(process, name, address)
-    return None
+    library = library_at(process, address)
+    return view_as(process, library, address) if library else None
 
 
-def _adapted(process: Process, adapter: Adapter, value: Value) -> TensorView:
-    if adapter.typed_view:
-        return adapter.typed_view(process, value.dereference() if value.type.kind == "pointer" else value)
-    assert adapter.view
-    return adapter.view(process, _object_address(value))
+def _adapted(process: Process, value: Value, holder: Type) -> TensorView | None:
+    """`value` is a `holder` or a pointer to one."""
+    found = adapter_for(holder)
+    if found is None:
+        return None
+    adapter, known, offset = found
+    if adapter.view:
+        return adapter.view(process, _object_address(value) + offset)
+    assert adapter.typed_view
+    if known is not holder or value.type.kind == "pointer":
+        value = process.host.value_at(_object_address(value) + offset, known)
+    return adapter.typed_view(process, value)
 
 
 def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
@@ -112,8 +137,8 @@ def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | 
     if target is None or target.kind == "void":
         found = None if flags.places_data else _recognised(process, address)
         return found or Pointer(address, None, "address")
-    if adapter := _adapter_for(target):
-        return _adapted(process, adapter, pointer)
+    if view := _adapted(process, pointer, target):
+        return view
     inner_shape, dtype, _ = cxx.array_layout(target)
     if dtype is not None and (flags.shape is not None or not inner_shape):
         return Pointer(address, dtype, f"{target.names[0]} *")
@@ -125,21 +150,8 @@ def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | 
         return Pointer(address, None, "address")
 
 
-class UnknownType(DbgextError):
-    def __init__(self, holder: Type) -> None:
-        members = [field.name for field in holder.fields() if field.name]
-        listed = f" (its members are {', '.join(members[:8])})" if members else ""
-        super().__init__(
-            f"{holder.names[-1][:120]} is not a known tensor type{listed}",
-            "give its data pointer with --shape and --dtype",
-        )
-
-
 def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Pointer:
-    if value.type.kind == "reference":
-        value = value.dereference()
-    if cxx.is_smart_pointer(value.type):
-        value = cxx.pointer_inside(value) or value
+    value = cxx.without_wrapper(value)
     holder = value.type
     if flags.runtime is not None:
         return view_as(process, flags.runtime, _object_address(value))
@@ -147,9 +159,7 @@ def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Poi
         holder.kind in _ADDRESS_KINDS and (holder.size == 8 or not value.address)
     ):
         return _follow(process, value, flags)
-    if adapter := _adapter_for(holder):
-        return _adapted(process, adapter, value)
-    view = cxx.container_view(value)
+    view = _adapted(process, value, holder) or cxx.container_view(value)
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)
     if view is None:
@@ -204,6 +214,12 @@ def apply_flags(found: TensorView | Pointer, flags: ViewFlags) -> TensorView:
         view = TensorView(found.address, flags.shape, dtype, flags.strides or (), type_name=found.type_name)
     else:
         found.check_extent()
+        if found.dtype_choices and flags.dtype is None:
+            raise DbgextError(
+                f"this {found.type_name} does not say what its {8 * found.dtype.size}-bit elements are",
+                "add " + " or ".join(f"--dtype {name}" for name in found.dtype_choices),
+            )
+        found = replace(found, dtype_choices=())
         view = _reinterpreted(found, flags) if flags.places_data else found
     if flags.layout is not None:
         if flags.strides is not None:
@@ -223,6 +239,11 @@ def apply_flags(found: TensorView | Pointer, flags: ViewFlags) -> TensorView:
 def check_readable(process: Process, view: TensorView) -> None:
     """Touch both ends, so that an absurd shape is refused before anything is allocated."""
     low, high = view.byte_range()
+    if view.size > max(_MAX_REPEATED, _MAX_REPEATS * (high - low)):
+        raise DbgextError(
+            f"shape {shape_text(view.shape)} is made by repeating only {high - low} bytes",
+            "check the shape and the strides, or take a part with --slice",
+        )
     if high > low:
         process.memory.read(low, 1)
         try:

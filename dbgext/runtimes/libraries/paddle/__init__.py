@@ -8,6 +8,7 @@ from dataclasses import replace
 from dbgext.errors import DbgextError
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.runtimes.adapter import (
     Adapter,
     NotAllocated,
@@ -237,6 +238,7 @@ ADAPTER = Adapter(
     ("phi::DenseTensor", "phi::TensorBase", "paddle::Tensor", _OLD_TENSOR, "paddle::framework::LoDTensor"),
     tensor_view,
     recognises=lambda process, address: find_tensor(process, address) is not None,
+    python_types={"Tensor": lambda process, address: tensor_view(process, address + PYTHON_HEADER)},
     libraries=LIBRARIES,
     version=version,
     traced_in=r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",

@@ -8,6 +8,7 @@ import struct
 from dbgext.errors import DbgextError
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.runtimes.adapter import (
     Adapter,
     NotAllocated,
@@ -162,10 +163,17 @@ def shares_storage(process: Process, address: int) -> bool:
     return any(process.memory.integer(each + _REFERENCE_COUNT, 4) > 1 for each in (impl, storage))
 
 
+def _python_view(process: Process, address: int) -> TensorView:
+    """Some releases wrap the tensor in a MaybeOwned, which starts with a flag."""
+    inside = address + PYTHON_HEADER
+    return tensor_view(process, inside if find_impl(process, inside) else inside + 8)
+
+
 ADAPTER = Adapter(
     ("at::Tensor", "at::TensorBase", "c10::TensorImpl"),
     tensor_view,
     recognises=lambda process, address: find_impl(process, address) is not None,
+    python_types=dict.fromkeys(("torch._C.TensorBase", "torch._C._TensorBase"), _python_view),
     libraries=r"libtorch_cpu\.so|libc10\.so",
     version=version,
     traced_in=r"libtorch_cpu\.so",
