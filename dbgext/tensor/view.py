@@ -81,6 +81,7 @@ class TensorView:
     type_name: str = ""
     layout_name: str = ""
     note: str = ""
+    dtype_choices: tuple[str, ...] = ()  # when the tensor keeps only the size of its elements
 
     def __post_init__(self) -> None:
         shape = tuple(self.shape)

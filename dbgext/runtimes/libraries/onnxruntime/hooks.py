@@ -1,0 +1,238 @@
+"""ONNX Runtime's nodes, from one choke point.
+
+The executor starts every kernel from LaunchKernelStep::Execute, which constant folding does not use. By the
+time that returns, buffers may have been freed, so outputs are read where the kernel's Compute returns to.
+That place, and the private offsets, are learned from the first kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dbgext.errors import DbgextError
+from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.process import Module, Process
+from dbgext.native.rtti import vtables
+from dbgext.native.stack import Frame, argument
+from dbgext.runtimes.libraries import onnxruntime
+from dbgext.runtimes.libraries.onnxruntime import nchwc
+from dbgext.runtimes.libraries.onnxruntime.graph import (
+    Argument,
+    Graph,
+    Layout,
+    Node,
+    full_layout,
+    node_index,
+    partial_layout,
+)
+from dbgext.runtimes.operators import Call, Operand, Origin, operand
+from dbgext.runtimes.origins import Origins
+from dbgext.runtimes.tracker import RuntimeHooks, Tracker
+from dbgext.tensor.view import TensorView
+
+_LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"
+_FRAME = "N11onnxruntime14ExecutionFrameE"
+_DESTRUCTOR, _FIRST_METHOD = 0, 2  # vtable slots; the method is Execute for a step and Compute for a kernel
+
+
+@dataclass
+class _Execution:
+    """One run of a graph or a subgraph."""
+
+    graph: Graph
+    depth: int
+    origin: Origin
+    launched: set[int] = field(default_factory=set)
+    known: set[int] | None = None  # the values that are no model inputs, or are recorded already
+    blocks: nchwc.Blocks | None = None
+
+
+class Hooks(RuntimeHooks):
+    def __init__(self, tracker: Tracker, process: Process) -> None:
+        super().__init__(tracker, process)
+        self.origins = Origins(process, self.observer)
+        self._is_present = False
+
+    def install(self, module: Module) -> None:
+        """Every program is offered here too, since the library may be linked in."""
+        is_library = ".so" in module.name
+        with contextlib.suppress(DbgextError):
+            steps = vtables(module, _LAUNCH_STEP).get(_LAUNCH_STEP)
+            if steps and (frames := vtables(module, _FRAME).get(_FRAME)):
+                self._is_present = True
+                _Library(self, module).start(steps[_FIRST_METHOD], frames[_DESTRUCTOR])
+                return
+        if is_library:
+            lacking = "RTTI for LaunchKernelStep, which came with 1.14"
+            raise self.unsupported("ONNX Runtime", onnxruntime.version(module), lacking)
+        if not self._is_present:
+            del self.tracker.hooks["onnxruntime"]
+            self.tracker.found.discard("onnxruntime")
+
+
+class _Library:
+    """A process may hold two builds, each with offsets of its own."""
+
+    def __init__(self, hooks: Hooks, module: Module) -> None:
+        self._hooks = hooks
+        self._tracker, self._process, self._observer = hooks.tracker, hooks.process, hooks.observer
+        self._module = module
+        self._breakpoints: list[Breakpoint] = []
+        self._layout: Layout | None = None
+        self._return: tuple[int, int] | None = None  # Compute's return address, and its depth in the stack
+        self._executions: dict[int, _Execution] = {}  # by frame
+        self._open: dict[int, int] = defaultdict(int)  # how many kernels each thread is in
+        self._has_hinted = False
+
+    def start(self, launch: int, frame_destructor: int) -> None:
+        self._breakpoints += [
+            self._tracker.break_at(launch, self._launching),
+            self._tracker.break_at(frame_destructor, self._frame_ending),
+        ]
+
+    def _refuse(self, error: DbgextError) -> bool:
+        self._tracker.monitor.remove(*self._breakpoints)
+        version = onnxruntime.version(self._module)
+        self._observer.refused(self._hooks.unsupported("ONNX Runtime", version, f"known {error.cause}"))
+        return False
+
+    def _launching(self, thread: Thread) -> bool:
+        process = self._process
+        step, context = (argument(process, thread, number) for number in (1, 2))  # after the result's address
+        index, sp = node_index(process.memory, step), thread.register("sp")
+        if self._return is None:
+            return self._learn(thread, context, index, sp)
+        address, distance = self._return
+        return self._enter(thread, context, index, Frame(process, thread, address, sp - distance))
+
+    def _learn(self, thread: Thread, context: int, index: int, sp: int) -> bool:
+        """Follow this one kernel into its Compute."""
+        process, launcher = self._process, thread.id
+        try:
+            layout = self._layout or partial_layout(process, context, index)
+        except DbgextError as error:
+            return self._refuse(error)
+        kernel = Graph(process, layout, context).kernel(index)
+
+        def computing(thread: Thread) -> bool:
+            if thread.id != launcher:
+                return False
+            self._tracker.monitor.remove(hook)
+            caller = self._tracker.caller(thread)
+            try:
+                if caller is None or argument(process, thread, 1) != kernel:
+                    raise DbgextError("call of a kernel")
+                self._layout = self._layout or full_layout(
+                    process, layout, context, argument(process, thread, 2)
+                )
+            except DbgextError as error:
+                return self._refuse(error)
+            self._return = caller.pc, sp - caller.sp
+            return self._enter(thread, context, index, caller)
+
+        compute = process.memory.pointer(process.memory.pointer(kernel) + 8 * _FIRST_METHOD)
+        hook: Breakpoint = self._tracker.break_at(compute, computing)
+        return False
+
+    def _frame_ending(self, thread: Thread) -> bool:
+        self._end(argument(self._process, thread, 0))
+        return False
+
+    def _end(self, frame: int) -> None:
+        execution = self._executions.pop(frame, None)
+        if execution and execution.depth == 0:
+            self._observer.run_left()
+
+    def _execution(self, thread: Thread, context: int, index: int) -> tuple[_Execution, bool]:
+        assert self._layout
+        frame, stop = context + self._layout.frame, False
+        if frame in self._executions and index in self._executions[frame].launched:
+            self._end(frame)  # this build has inlined the destructor
+        if frame not in self._executions:
+            origin = self._hooks.origins.of(thread, self._tracker.caller(thread))
+            graph = Graph(self._process, self._layout, context)
+            self._executions[frame] = _Execution(graph, self._open[thread.id], origin)
+            if not self._open[thread.id]:
+                self._observer.run_entered()
+                stop = self._tracker.begin_step(thread)
+        self._executions[frame].launched.add(index)
+        return self._executions[frame], stop
+
+    def _enter(self, thread: Thread, context: int, index: int, caller: Frame) -> bool:
+        if self._open[thread.id] > self._observer.max_depth:
+            if not self._has_hinted:
+                self._has_hinted = True
+                self._observer.remark(
+                    f"the nodes inside subgraphs are left out; --depth {self._open[thread.id]} records them"
+                )
+            return False
+        execution, stop = self._execution(thread, context, index)
+        node = execution.graph.node(index)
+        call = self._call(thread, execution, node)
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._open[thread.id] -= 1
+            if not returned and self._process.function_at(thread.register("pc")) != "__cxa_begin_catch":
+                self._observer.missed(f"the end of a {node.op} node was not seen")
+                self._return = None
+            # Compute returns a Status, which is null for success.
+            succeeded = returned and self._process.memory.pointer(thread.register("rax")) == 0
+            return self._tracker.leave(thread, call, succeeded)
+
+        self._tracker.on_leave(thread, caller, left)
+        self._open[thread.id] += 1
+        return self._tracker.enter(thread, call) or stop
+
+    def _call(self, thread: Thread, execution: _Execution, node: Node) -> Call:
+        graph = execution.graph
+        name = node.name or next(map(graph.name_of, node.outputs), node.op)
+
+        def operands(arguments: list[Argument]) -> list[Operand]:
+            return [
+                operand(each.slot, functools.partial(self._view, execution, node, each))._replace(
+                    alias=graph.name_of(each)
+                )
+                for each in arguments
+                if graph.is_set(each)
+            ]
+
+        def model_inputs() -> list[Operand]:
+            if execution.known is None:
+                made = (each.value for node in graph.nodes() for each in node.outputs)
+                execution.known = {*graph.constants(node), *made}
+            fresh = {each.value: each for each in node.inputs if each.value not in execution.known}
+            execution.known.update(fresh)
+            return [each._replace(name=each.alias, alias=None) for each in operands([*fresh.values()])]
+
+        def outputs(thread: Thread) -> list[Operand]:
+            found = operands(node.outputs)
+            if execution.blocks and not execution.blocks.agrees_with(node):
+                self._refuse(DbgextError("NCHWc layout, so do not trust the blocked tensors of this run"))
+            return found
+
+        kernel_class = (self._process.class_at(node.kernel) or "").partition("<")[0].rpartition("::")[2]
+        return Call(
+            node.op,
+            thread.id,
+            execution.origin._replace(scope=name),
+            inputs=lambda: operands(node.inputs),
+            outputs=outputs,
+            model_inputs=list if execution.depth else model_inputs,
+            name=name,
+            implementation=kernel_class or None,
+            depth=execution.depth,
+        )
+
+    @functools.cached_property
+    def _block_size(self) -> int:
+        return nchwc.block_size(self._process, self._module)
+
+    def _view(self, execution: _Execution, node: Node, argument: Argument) -> TensorView:
+        view = onnxruntime.value_view(self._process, execution.graph.value(argument.value))
+        if execution.blocks is None:
+            has_blocks = any(each.domain == nchwc.DOMAIN for each in execution.graph.nodes())
+            execution.blocks = nchwc.Blocks(execution.graph, self._block_size if has_blocks else 1)
+        return execution.blocks.logical(node, argument, view)

@@ -1,0 +1,93 @@
+"""ncnn's stripped wheel."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package
+from tracing import bare, outputs, record, record_in_both
+
+from dbgext import open_run
+
+MODEL = [sys.executable, PROGRAMS / "ncnn_model.py"]
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    need_package("ncnn")
+
+
+def check_blobs(run, folder):
+    for step in (0, 1):
+        expected = np.load(folder / f"expected_{step}.npz")
+        found = {each.extra["tensor"]: each for each in outputs(run, step=step, depth=0)}
+        found["x"] = outputs(run, step=step, op="input", role="input")[0]
+        assert set(found) == set(expected)
+        for blob, each in found.items():
+            assert_same_bits(run.load(each), expected[blob])
+
+
+def test_trace(tmp_path):
+    untraced = bare(tmp_path, *MODEL, "bf16", "save")
+    run, printed = record_in_both(tmp_path, [*MODEL, "bf16"])
+    assert printed == untraced
+    check_blobs(run, tmp_path)
+    first = {each.name: each for each in outputs(run, step=0)}
+    assert [first[name].op for name in ("conv", "slice:2", "custom")] == ["Convolution", "Slice", "Doubling"]
+    assert (first["relu"].dtype, first["custom"].dtype) == ("bfloat16", "float32")
+    assert first["slice:1"].layout == "pack4"
+    assert first["conv"].source.endswith(line_of("ncnn_model.py", "the run"))
+
+
+@pytest.mark.parametrize(("storage", "flags"), [("fp16", ["--inputs"]), ("batch", ["--depth", 1])])
+def test_other_storage(tmp_path, storage, flags):
+    untraced = bare(tmp_path, *MODEL, storage, "save")
+    run, printed = record(tmp_path, [*MODEL, storage], *flags)
+    assert run.complete and printed == untraced
+    check_blobs(run, tmp_path)
+    expected = np.load(tmp_path / "expected_0.npz")
+    if storage == "fp16":
+        assert_same_bits(run.load("relu:in0"), expected["wide"])  # before it was overwritten in place
+        assert_same_bits(run.load("widen:in0"), expected["flat_half"])
+    else:
+        padded = outputs(run, step=0, depth=1, scope="conv", op="Padding")
+        for sample, each in zip(expected["x"], padded, strict=True):
+            assert_same_bits(run.load(each), np.pad(sample, ((0, 0), (1, 1), (1, 1))))
+
+
+def test_stop_on_nan(tmp_path):
+    done = dbgext("run", "-o", "run", "--stop-on", "nan", "--", *MODEL, "fp32", "nan", cwd=tmp_path)
+    assert done.returncode == 66, done.stderr
+    assert open_run(tmp_path / "run").info["finding"]["op"] == "UnaryOp"
+
+
+@pytest.mark.parametrize("operand", ["mat", "$rdi --as ncnn"])
+def test_mats(debugger, build, tmp_path, operand):
+    library = build("ncnn_lookalike.cc", "-shared", "-fPIC", *([] if operand == "mat" else ["-g0"]))
+    names = ["plain", "line", "rows", "volume", "f16", "bf16", "batch"]
+    commands = ["break inspect", "run", "tensor-print $sp --as ncnn", "tensor-print $rsi"]
+    for name in names:
+        commands += [f"tensor-print {operand}"] if name == "f16" else []
+        dtype = f" --dtype {name}" if "16" in name else ""
+        commands += [f"tensor-dump {operand}{dtype} {name}.npy", "continue"]
+    out = debugger.run([sys.executable, PROGRAMS / "wrapped_tensors.py", "ncnn", library], commands)
+    for name in names:
+        assert (tmp_path / f"{name}.npy").exists(), out
+        assert_same_bits(tmp_path / f"{name}.npy", tmp_path / f"expected_{name}.npy")
+    assert "add --dtype f16 or --dtype bf16" in out[f"tensor-print {operand}"]
+    assert "ncnn::Mat float32 [3, 5, 7]" in out["tensor-print $rsi"]
+    assert "is not a live Mat of ncnn 1.0.20" in out["tensor-print $sp --as ncnn"]
+
+
+def test_break_seq(debugger):
+    out = debugger.run([*MODEL, "fp32"], ["break-seq executor x2 then op:gate", "run"])
+    assert "in operator Sigmoid of gate" in out and out.text.count("result ") <= 1
+
+
+def test_an_unsupported_build_is_refused(tmp_path, build):
+    library = shutil.copy(
+        build("ncnn_lookalike.cc", "-shared", "-fPIC"), tmp_path / "libncnn.so.1.0.20200101"
+    )
+    done = dbgext("run", "--", "env", f"LD_PRELOAD={library}", "true", cwd=tmp_path)
+    assert done.returncode == 125 and "ncnn 1.0.20200101 cannot be traced" in done.stderr
