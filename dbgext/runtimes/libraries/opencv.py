@@ -40,7 +40,7 @@ def _header(process: Process, address: int) -> _Header | None:
     if mark == _MARK_OF_5:
         data, start, limit, copy = memory.unpack("QQ8xQ16xi", address + 24)
         sizes, steps, depth_bits = address + 84, address + 128, 5
-        if copy != rank or rank > _MAX_RANK_OF_5:
+        if max(copy, 0) != rank or rank > _MAX_RANK_OF_5:  # the copy is -1 when it is empty
             return None
     else:
         data, start, limit, sizes, steps = memory.unpack("QQ8xQ16xQQ", address + 16)
