@@ -6,7 +6,16 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "adapters")
 
-from harness import PROGRAMS, Debugger, linking, missing, need_dependency, need_package, need_program  # noqa: E402
+from harness import (  # noqa: E402
+    PROGRAMS,
+    Debugger,
+    linking,
+    missing,
+    need_debugger,
+    need_dependency,
+    need_package,
+    need_program,
+)
 
 
 @pytest.fixture(params=["gdb", "lldb"])
@@ -57,3 +66,16 @@ def libtorch():
 def llama():
     root = need_dependency("llama")
     return [f"-I{root}/include", *linking(root / "lib", "llama", "ggml", "ggml-base", "ggml-cpu")]
+
+
+@pytest.fixture
+def custom(build):
+    return build("custom.cc")
+
+
+@pytest.fixture(params=["gdb", "lldb"])
+def run(request, tmp_path, monkeypatch):
+    """The start of a `dbgext run` command line."""
+    need_debugger(request.param)
+    monkeypatch.chdir(tmp_path)
+    return ["run", "--debugger", request.param]

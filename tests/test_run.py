@@ -1,6 +1,5 @@
 """`dbgext run` and `dbgext show`."""
 
-import contextlib
 import json
 import os
 import signal
@@ -10,52 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import DBGEXT, TIMEOUT, dbgext, need_debugger
+from harness import DBGEXT, TIMEOUT, dbgext
+from serving import FILL, has_records, started, wait_until
 
 from dbgext import RunWriter, open_run
-
-FILL = ["-o", "run", "--at", "fill", "--name", "name", "--out", "out", "--step-at", "model"]
-
-
-@pytest.fixture
-def custom(build):
-    return build("custom.cc")
-
-
-@pytest.fixture(params=["gdb", "lldb"])
-def run(request, tmp_path, monkeypatch):
-    """The start of a `dbgext run` command line."""
-    need_debugger(request.param)
-    monkeypatch.chdir(tmp_path)
-    return ["run", "--debugger", request.param]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def has_records():
-    return Path("run/manifest.jsonl").exists() and Path("run/manifest.jsonl").stat().st_size > 2000
-
-
-@contextlib.contextmanager
-def started(*command):
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            Path("stop").touch()
-            try:
-                process.wait(TIMEOUT)
-            finally:
-                process.kill()
-
-
-def children(pid):
-    return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def test_streams_environment_and_status_pass_through(run):
@@ -77,17 +34,6 @@ def test_a_signal_reaches_the_programs_handler(run, custom):
         wait_until(has_records)
         process.terminate()
         assert process.wait(TIMEOUT) == 42
-
-
-@pytest.mark.parametrize("victim", ["program", "debugger"])
-def test_killing_leaves_an_incomplete_run(run, custom, victim):
-    with started(*DBGEXT, *run, *FILL, "--", custom, "serve") as process:
-        wait_until(has_records)
-        os.kill(children(process.pid)[victim == "debugger"], signal.SIGKILL)
-    assert process.returncode == (125 if victim == "debugger" else -signal.SIGKILL)
-    recorded = open_run("run")
-    assert [recorded.load(record)[0] for record in recorded] == [n / 2 for n in range(len(recorded))]
-    assert "INCOMPLETE" in dbgext("show", "run").stdout
 
 
 def test_attach_records_steps_and_detaches(run, custom):
