@@ -29,8 +29,8 @@ def open_input(path: PathLike, may_be_pipe: bool = False) -> BinaryIO:
     return open(descriptor, "rb")
 
 
-def read_bytes(path: PathLike, limit: int) -> bytes:
-    with open_input(path, may_be_pipe=True) as file:
+def read_bytes(path: PathLike, limit: int, may_be_pipe: bool = False) -> bytes:
+    with open_input(path, may_be_pipe) as file:
         found = os.fstat(file.fileno())
         size = found.st_size if stat.S_ISREG(found.st_mode) else limit
         if size <= limit and len(data := file.read(size + 1)) <= limit:
@@ -58,6 +58,6 @@ def read_text(path: PathLike, limit: int = MAX_DATA_BYTES) -> str:
 
 def read_settings(path: PathLike) -> str:
     """A small text file, such as people write."""
-    if "\0" in (text := read_text(path, MAX_SETTINGS_BYTES)):
-        raise DbgextError(f"{path} is not text", "save it as UTF-8")
+    if "\0" in (text := decoded(read_bytes(path, MAX_SETTINGS_BYTES, may_be_pipe=True))):
+        raise DbgextError(f"{path} is not text", "check that it is the right file")
     return text

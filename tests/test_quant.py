@@ -327,7 +327,7 @@ def test_text_and_html(shell, tmp_path):
         ("x.npy --zero-point 3", "goes with --scale"),
         ("x.npy --scale 1 --zero-point 300", "no uint8 code"),
         ("x.npy --axis 5", "no tensor has an axis 5"),
-        ("x.npy --scales x.npy", "not valid JSON"),
+        ("x.npy --scales x.npy", "is not text"),
         ("x.npy --scales typo.json", "'y' matches no tensor"),
         ("x.npy --scales three.json", "but 3 scales"),
         ("x.npy --html x.npy", "could replace other data"),

@@ -18,6 +18,7 @@ from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
 _MAX_LINE_BYTES = 1 << 20
+_MOST_DAMAGED = 1000  # after so many lines it is no manifest
 
 
 def is_run_folder(path: Path) -> bool:
@@ -71,6 +72,8 @@ def _read_manifest(folder: Path) -> tuple[list[Record], list[str]]:
                     records.append(Record.from_json(parse_object(text)))
             except ValueError as error:
                 reasons[number] = str(error)
+            if len(reasons) == _MOST_DAMAGED:
+                break
     return records, damaged_lines(MANIFEST, list(reasons), next(iter(reasons.values()), ""))
 
 
@@ -79,9 +82,12 @@ def _open_tensor(folder: Path, record: Record) -> Tensor:
     if not os.path.isfile(path):
         raise DbgextError(f"{path} is missing", "copy the whole run folder")
     tensor = open_npy(path, DTYPES.get(record.dtype or ""))
-    if record.shape is not None and tensor.shape != record.shape:
+    dtype = record.dtype if record.dtype in DTYPES else tensor.dtype.name  # a later release may know more
+    shape = tensor.shape if record.shape is None else record.shape
+    if (tensor.dtype.name, tensor.shape) != (dtype, shape):
         raise DbgextError(
-            f"{path} has shape {shape_text(tensor.shape)}, but its record says {shape_text(record.shape)}",
+            f"{path} holds {tensor.dtype} {shape_text(tensor.shape)}, "
+            f"but its record says {dtype} {shape_text(shape)}",
             "the run was altered, so record it again",
         )
     return tensor

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from dbgext import __version__
 from dbgext.errors import DbgextError
 from dbgext.files import DiskFull, PathLike, write_at, write_error, write_text
+from dbgext.runs.folder import within
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.npy import save_tiles
@@ -47,6 +48,8 @@ def lock_manifest(manifest: int, folder: Path) -> None:
 
 def _claim(folder: Path, overwrite: bool) -> int:
     """Make the folder ours, and return its manifest, empty and locked."""
+    if overwrite and re.fullmatch(r"rank_[0-9]+", folder.name):
+        within(folder.parent, folder.name)  # the user named only its parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
         found = os.listdir(folder)

@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import struct
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
@@ -121,7 +122,9 @@ def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
     try:
         major, _ = np.lib.format.read_magic(head)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, column_major, element = read(head)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of odd literals, and of files from Python 2
+            shape, column_major, element = read(head)
     except Exception:  # NumPy lets its parser's many errors through
         raise DbgextError(f"{label} is not a .npy file", "write it with numpy.save or tensor-dump") from None
     if element.kind not in "biufc" or element.char in "gG":

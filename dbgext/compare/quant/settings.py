@@ -34,11 +34,11 @@ def checked_given(origin: str, scale: Any, zero_point: Any = 0, code_type: Any =
         raise DbgextError(
             f"{origin}: a scale must be a positive number", "value = (code - zero point) * scale"
         )
-    if type(zero_point) is not int:
+    if type(zero_point) not in (int, float) or zero_point % 1:
         raise DbgextError(f"{origin}: the zero point must be an integer", "give the code that stands for 0")
     if code_type not in (None, *CODE_RANGES):
         raise DbgextError(f"{origin}: unknown type {code_type!r}", f"use one of {', '.join(CODE_RANGES)}")
-    return Given(tuple(map(float, scales)), zero_point, code_type)
+    return Given(tuple(map(float, scales)), int(zero_point), code_type)
 
 
 def read_scales(path: PathLike) -> dict[str, Given]:

@@ -31,10 +31,8 @@ def _first_bad(path: Path, text: str, word: str, what: str) -> DbgextError:
     for match in re.finditer(r"\S+", text):
         if not good.fullmatch(match[0]):
             line = text.count("\n", 0, match.start()) + 1
-            return DbgextError(
-                f"line {line} of {path} has {match[0][:30]!r}, which is not {what}",
-                "the file is damaged, or holds more than numbers",
-            )
+            hint = "remove any heading" if line == 1 else "the file is damaged, or holds more than numbers"
+            return DbgextError(f"line {line} of {path} has {match[0][:30]!r}, which is not {what}", hint)
     return DbgextError(f"{path} holds a value that is out of range", "check --dtype")
 
 

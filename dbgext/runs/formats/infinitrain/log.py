@@ -89,4 +89,4 @@ def read_log(path: Path) -> tuple[list[Record], list[str]]:
         record.step = step
         _describe(record, line)
         records.append(record)
-    return records, damaged_lines(path, damaged)
+    return records, damaged_lines(path, damaged) if lines or damaged else [f"{path} logs no tensor"]
