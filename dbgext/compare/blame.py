@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from dbgext.compare.causes.suspect import Diagnosis
+from dbgext.compare.chance import is_random
 from dbgext.compare.environment import why_no_vnni
 from dbgext.compare.metrics import FLOAT16_MAX
 from dbgext.compare.operators import family_of
@@ -71,6 +72,12 @@ def add_context(pair: Pair, ours: Side) -> None:
     diagnosis, record = pair.result.diagnosis, pair.actual_record
     if diagnosis is None:
         return
+    if record.op == "lift_fresh":
+        pair.remarks.append("PyTorch only took these values from Python or NumPy: check preprocessing")
+    elif is_random(record) and "dropout" not in record.op.lower():
+        pair.remarks.append("this operator draws random numbers; give both runs the same seed")
+    elif is_random(record):
+        pair.remarks.append("dropout is random in training; give both runs the same seed, or turn it off")
     is_scattered = diagnosis.cause == "localized" and "scattered" in diagnosis.evidence[0]
     if diagnosis.cause == "unknown" or is_scattered:
         pair.result.diagnosis = _int8_saturation(pair, ours) or diagnosis

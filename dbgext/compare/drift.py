@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import re
 from typing import NamedTuple
 
 from dbgext.compare.causes.regions import counted
-from dbgext.compare.metrics import Metrics
+from dbgext.compare.loudness import are_in_loud_places
+from dbgext.compare.metrics import Metrics, coarser
 from dbgext.compare.operators import MOVES, family_of
+from dbgext.compare.result import Pair
 from dbgext.compare.tolerance import Allowance, rounding_of
 from dbgext.compare.trial import Trial
 from dbgext.runs.record import Record
@@ -23,6 +26,8 @@ _EXPONENTIATES = frozenset({"softmax", "squash"})
 # Attention hides a softmax, and batch norm magnifies the noise of quiet channels.
 _TOUCHY = ("attention", "batchnorm")
 _CODES = ("int8", "uint8", "int4", "uint4")
+_ADAPTIVE_UPDATE = re.compile(r"addcdiv_|(^|[._])(adam[wx]?|rmsprop|adagrad|lamb)(_|$)")
+_AS_COARSE_AS = {"float16": DTYPES["float16"], "bfloat16": DTYPES["bfloat16"], "int8": DTYPES["bfloat16"]}
 
 
 class _Earlier(NamedTuple):
@@ -40,12 +45,18 @@ def _offset(metrics: Metrics) -> float:
     return metrics.scale / metrics.spread if metrics.spread and metrics.size >= _FEW else 1.0
 
 
+def _is_adaptive_update(pair: Pair) -> bool:
+    return pair.actual_record.scope is None and bool(_ADAPTIVE_UPDATE.search(pair.op))
+
+
 class Drift:
     """An operator may multiply the error that reaches it, but a sudden jump is a fault."""
 
     def __init__(self) -> None:
         self._level = 0.0
         self._peak = 0.0
+        self._in_weights = Allowance(0.0, 0.0)  # what an optimiser left there, which does not fade
+        self._ceiling = 0.0  # that of the narrowest type that an operator has rounded its operands to
         self._have_codes_flipped = False  # from then on, quantised tensors may be one code apart
         self._recent: collections.deque[_Earlier] = collections.deque(maxlen=8)
         self._vanished: dict[int, float] = {}  # by size: the noise floor of sums that cancelled to nothing
@@ -77,24 +88,47 @@ class Drift:
                     level = max(level, before.rms_error / 2)
         return level
 
-    def _allowance(self, family: str | None, metrics: Metrics, dtype: DType) -> Allowance:
-        fresh, growth, ceiling = rounding_of(dtype)
+    def _rounding_inside(self, pair: Pair) -> Allowance:
+        """What an operator adds by rounding its operands to a narrow type, although its result is wide."""
+        ways = {
+            (each.op, each.implementation, each.rounds_to)
+            for each in (pair.actual_record, pair.reference_record)
+        }
+        types = [_AS_COARSE_AS[name] for _, _, name in ways if name in _AS_COARSE_AS]
+        if not types:
+            return Allowance(0.0, 0.0)
+        narrow = functools.reduce(coarser, types)
+        fresh, growth, ceiling = rounding_of(narrow)
+        self._ceiling = max(self._ceiling, ceiling)
+        if len(ways) > 1:
+            return fresh
+        # Both round alike. Noise tips a share of the operands that grows with it, each by a whole step.
+        level = min(growth * math.sqrt(self._level * narrow.eps), fresh.level)
+        return Allowance(level, fresh.peak if level else 0.0)
+
+    def _allowance(self, pair: Pair, metrics: Metrics, dtype: DType) -> Allowance:
+        family, (fresh, growth, ceiling) = family_of(pair.op), rounding_of(dtype)
         if not dtype.eps or not metrics.scale:
             return fresh
+        fresh, ceiling = Allowance(*map(max, fresh, self._rounding_inside(pair))), max(ceiling, self._ceiling)
         if family in _TOUCHY:
             fresh, growth = Allowance(2 * fresh.level, 2 * fresh.peak), 2 * growth
+        if pair.actual_record.scope:
+            fresh = Allowance(*(max(own, growth * kept) for own, kept in zip(fresh, self._in_weights)))
         ceiling = min(max(ceiling, 2 * self._level), 2 * ceiling)  # a slow climb may go a little further
         level = min(growth * max(self._level, self._amplified(family, metrics, dtype)), ceiling)
         peak = min(max(3 * level, growth * self._peak), 3 * ceiling)
         return Allowance(max(level, fresh.level), max(peak, fresh.peak))
 
-    def _absorb(self, metrics: Metrics, dtype: DType) -> None:
+    def _absorb(self, pair: Pair, metrics: Metrics, dtype: DType) -> None:
         if metrics.size:
             self._recent.append(_Earlier(metrics, dtype.eps))
         if metrics.max_abs and metrics.scale and metrics.size >= _FEW:
             peak = metrics.abs_error / (abs(metrics.max_abs.reference) + metrics.loud_scale)
             self._level = max(metrics.relative_l2, _FADE * self._level)
             self._peak = max(peak, _FADE * self._peak)
+            if _is_adaptive_update(pair) and not pair.actual_record.replaced:
+                self._in_weights = Allowance(*map(max, self._in_weights, (metrics.relative_l2, peak)))
 
     def _noise_floor(self, record: Record, metrics: Metrics, dtype: DType) -> float:
         """Below this, a sum holds only its terms' rounding. So does the gradient of a bias before a norm."""
@@ -110,6 +144,25 @@ class Drift:
                 noise = earlier.noise if earlier is self._recent[-1] else earlier.metrics.rms_error
                 floor = max(floor, rounding_of(dtype).growth * noise * terms**power)
         return floor
+
+    def _why_it_is_noise(self, trial: Trial, metrics: Metrics) -> str | None:
+        """Trained models are uneven, so a minority of elements may be far noisier than the rest."""
+        pair, tolerance = trial.pair, trial.pair.result.tolerance
+        if pair.basis != "values" or tolerance is None:
+            return None
+        if _is_adaptive_update(pair) and self._level and 0 < pair.result.outside <= 0.4 * metrics.size:
+            return "the optimiser divides by gradients that hold only rounding"
+        if not tolerance.accepts(metrics, 0):
+            return None
+        is_wide, is_rare = (
+            trial.dtype.eps <= DTYPES["float32"].eps,
+            pair.result.outside <= metrics.size / 1000,
+        )
+        if is_wide and is_rare and 0 < self._level < 1e-3 and metrics.abs_error <= 4 * tolerance.atol:
+            return f"{counted(pair.result.outside, 'element')} in the tail of the noise"
+        if are_in_loud_places(*pair.open(), metrics, tolerance):
+            return "the large errors lie in rows and columns that are as much louder"
+        return None
 
     def _are_near_ties(self, trial: Trial, metrics: Metrics, flips: int) -> bool:
         """Whether the noise so far would tip this many results of a comparison, arg max or rounding."""
@@ -132,7 +185,7 @@ class Drift:
         if metrics is None:
             trial.judge(rounding_of(trial.dtype).fresh)
             return
-        trial.judge(self._allowance(family_of(pair.op), metrics, trial.dtype))
+        trial.judge(self._allowance(pair, metrics, trial.dtype))
         flips = pair.result.outside if pair.basis == "values" else 1
         may_be_excused = metrics.max_abs and not (pair.same or trial.override or metrics.nonfinite_mismatches)
         if may_be_excused and trial.dtype.eps:
@@ -141,9 +194,12 @@ class Drift:
                 trial.excuse("its terms cancel, and both sides hold only their rounding")
                 self._vanished[metrics.size] = floor
                 return
+            if reason := self._why_it_is_noise(trial, metrics):
+                trial.excuse(reason)
+                may_be_excused = False
         if may_be_excused and flips and self._are_near_ties(trial, metrics, flips):
             trial.excuse(f"rounding tipped {counted(flips, 'near tie')} the other way")
             self._have_codes_flipped |= pair.result.actual_dtype.name in _CODES
         is_index = not trial.dtype.eps and pair.result.actual_dtype.name not in _CODES
         if pair.same and not is_index:
-            self._absorb(metrics, trial.dtype)
+            self._absorb(pair, metrics, trial.dtype)

@@ -6,11 +6,13 @@ afterwards, and nothing but position spoke for a pair, it is no evidence of a fa
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from dbgext.compare.operators import family_of
 from dbgext.compare.side import Side, is_move
 from dbgext.compare.trial import Trial
+from dbgext.runs.record import Record
 
 _LONGEST_DETOUR = 4  # computed pairs
 
@@ -45,12 +47,30 @@ def _is_doubtful(trial: Trial) -> bool:
     return cause == "shape" or (cause == "unknown" and not is_related)
 
 
-def false_pairs(trials: Sequence[Trial], ours: Side) -> dict[int, str]:
+def _ops_after(side: Side, record: Record) -> list[str]:
+    later = (other.op for other in side.subjects if other.seq > record.seq and other.role == "output")
+    return list(itertools.islice(later, _LONGEST_DETOUR))
+
+
+def _other_indices(trials: Sequence[Trial], ours: Side, theirs: Side) -> list[int]:
+    """Another algorithm may keep a cache in another order, and be given other indices into it."""
+    place = next((place for place, trial in enumerate(trials[:-1]) if trial.metrics is None), 0)
+    before, trial, after = trials[place - 1], trials[place], trials[min(place + 1, len(trials) - 1)]
+    pair = trial.pair
+    is_index = pair.op == "input" and not trial.dtype.eps and before.pair.op != "input"
+    if not (place and is_index and after.metrics and after.pair.op != "input"):
+        return []
+    if _ops_after(ours, pair.actual_record) == _ops_after(theirs, pair.reference_record):
+        return []
+    return [n for n, other in enumerate(trials) if other.metrics is None and other.pair.actual == pair.actual]
+
+
+def false_pairs(trials: Sequence[Trial], ours: Side, theirs: Side) -> dict[int, str]:
     """The places of such pairs before the first real fault, each with its reason."""
-    found: dict[int, str] = {}
+    found = dict.fromkeys(_other_indices(trials, ours, theirs), "indices for another algorithm")
     end: int | None = -1
     for place, trial in enumerate(trials):
-        if trial.pair.same:
+        if trial.pair.same or place in found:
             continue
         if end is not None and place > end:
             end = _detour_end(trials, place)

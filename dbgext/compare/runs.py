@@ -10,6 +10,7 @@ from dbgext.compare.align.pairing import align
 from dbgext.compare.between import look_between_pairs
 from dbgext.compare.blame import add_context, label_origins
 from dbgext.compare.causes.regions import counted
+from dbgext.compare.chance import unseeded_weights
 from dbgext.compare.coverage import caveats, coverage
 from dbgext.compare.drift import Drift
 from dbgext.compare.environment import environment_differences, implementation_differences
@@ -48,6 +49,7 @@ class RunComparer:
             self._judge_all()
             self._drop_false_pairs()
             look_between_pairs(self._trials, self._ours, self._theirs, self._try)
+            self._look_at_the_setup()
             self._find_origins()
         self._account_for_the_rest()
         return result
@@ -122,7 +124,7 @@ class RunComparer:
         pair.has_all_inputs = len(pair.inputs) == len(ours)
 
     def _drop_false_pairs(self) -> None:
-        dropped = false_pairs(self._trials, self._ours)
+        dropped = false_pairs(self._trials, self._ours, self._theirs)
         for place, reason in dropped.items():
             pair = self._trials[place].pair
             self._leave_out(pair.actual_record, pair.reference_record, reason)
@@ -133,6 +135,17 @@ class RunComparer:
                 f"went unmatched; the first is '{name}'"
             )
             self._trials = [trial for place, trial in enumerate(self._trials) if place not in dropped]
+
+    def _look_at_the_setup(self) -> None:
+        """Random weights are to blame if the first wrong values have nothing in common."""
+        wrong = next((trial for trial in self._trials if not trial.pair.same), None)
+        if not (wrong and wrong.metrics and (draws := unseeded_weights(self._ours, self._theirs))):
+            return
+        is_unrelated = wrong.pair.basis != "values" or wrong.metrics.cosine < 0.9
+        if is_unrelated and wrong.pair.op != "input" and wrong.diagnose().cause == "unknown":
+            drawn = self._try(*draws, wrong)
+            if drawn and not drawn.pair.same:
+                self._trials.insert(0, drawn)
 
     def _find_origins(self) -> None:
         result = self._result

@@ -26,6 +26,8 @@ class Side:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.subjects: list[Record] = []
+        self.setup: list[Record] = []  # weights in the making, which count once an operator reads them
+        has_run_a_model = any(record.phase != "setup" for record in run)
         self.inputs: dict[int, list[Record]] = collections.defaultdict(list)  # by call
         self._first_uninitialized = min(
             (record.seq for record in run if record.uninitialized), default=math.inf
@@ -34,7 +36,9 @@ class Side:
         for record in run:
             if record.uninitialized:
                 continue
-            if (
+            if record.phase == "setup" and has_run_a_model:
+                self.setup += [record] if record.role == "output" else []
+            elif (
                 record.role == "input"
                 and record.call is not None
                 and record.call in producing

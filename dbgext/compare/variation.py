@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import collections
-import re
 
+from dbgext.compare.chance import is_random
 from dbgext.compare.result import Comparison, Pair
 from dbgext.runs.run import Run
-
-_RANDOM_OPERATOR = re.compile(
-    r"(^|[._])(rand(n|int|perm)?|random|normal|gaussian|uniform|bernoulli|multinomial|poisson|exponential"
-    r"|dropout\d?d?|rrelu)($|[._#])"
-)
 
 
 def position(pair: Pair) -> tuple[int, int]:
@@ -26,7 +21,7 @@ def first_change(result: Comparison) -> Pair | None:
 
 
 def draws_random_numbers(pair: Pair) -> bool:
-    return bool(_RANDOM_OPERATOR.search(pair.op.lower()))
+    return is_random(pair.actual_record)
 
 
 def is_from_outside(pair: Pair) -> bool:

@@ -21,10 +21,14 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
         name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
         record = Record(0, found.name or name, call.op, role, found.slot, call.step)
         record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
+        record.rounds_to = call.rounds_to if role == "output" else None
     record.source, record.phase = origin.source, origin.phase
     record.thread, record.depth = call.thread, call.depth
     record.error, record.uninitialized = found.error, found.uninitialized or None
     record.extra = {"caller": origin.caller} if origin.caller else {}
+    record.extra.update({"tensor": found.alias} if found.alias else {})
+    record.called_from = origin.called_from
+    record.forward, record.forward_source = origin.forward or (None, None)
     if view := found.view:
         record.shape, record.dtype = view.shape, view.value_dtype.name
         record.layout = describe_layout(view)

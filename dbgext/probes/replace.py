@@ -32,7 +32,8 @@ class _Places:
 
 
 def _has_values(record: Record) -> bool:
-    return record.role == "output" and not record.uninitialized and record.error is None
+    is_output = record.role == "output" and record.phase != "setup"
+    return is_output and not record.uninitialized and record.error is None
 
 
 class Replacer:

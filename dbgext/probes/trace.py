@@ -226,6 +226,10 @@ class Tracer(Observer, Watcher):
     def _matches_filter(self, op: str, scope: str | None) -> bool:
         return not self._options.ops or any(matches(pattern, op, scope) for pattern in self._options.ops)
 
+    def _is_recorded(self, call: Call) -> bool:
+        is_bookkeeping = call.origin.phase == "setup" and call.is_view  # a loader makes ten for each weight
+        return not is_bookkeeping and self._is_wanted(call.op, call.origin.scope)
+
     def step_began(self, thread: Thread) -> bool:
         end = self._options.end_step
         is_over = (end is not None and self.tracker.step >= end) or self._ends_at_finding
@@ -263,7 +267,7 @@ class Tracer(Observer, Watcher):
         model_inputs = self._record(call, "input", call.model_inputs(), is_model_input=True)
         found_now = any(hunt.model_input(record, tensor) for record, tensor in model_inputs)
         records_inputs = self._options.inputs or self._options.custom
-        if (records_inputs or hunt.is_on) and self._is_wanted(call.op, call.origin.scope):
+        if (records_inputs or hunt.is_on) and self._is_recorded(call):
             try:
                 inputs = call.inputs()
             except DbgextError as error:
@@ -278,7 +282,7 @@ class Tracer(Observer, Watcher):
         hunt, found_now = self._hunt, False
         if self.recording is None or hunt is None:
             return False
-        if self._in_steps(call.step) and self._is_wanted(call.op, call.origin.scope):
+        if self._in_steps(call.step) and self._is_recorded(call):
             self._recorded_calls += 1
             self._thrown += not returned
             outputs = self._record(call, "output", call.outputs(thread) if returned else [])

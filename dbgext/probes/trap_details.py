@@ -60,7 +60,7 @@ def describe(process: Process, thread: Thread, trap: Trap, running: Running | No
         trap.lanes = guilty_lanes(process.memory, thread, trap.pc, trap.instruction, trap.kinds)
     if running is None:
         origins = Origins(process, Observer())
-        trap.user_line = origins.python_line(origins.python_stack(thread))
+        trap.user_line = origins.in_python(origins.python_stack(thread)).source
         return
     call, address = running.call, trap.lanes[0].address if trap.lanes else None
     trap.operator = f"{call.origin.scope}/{call.op}" if call.origin.scope else call.op

@@ -45,11 +45,11 @@ def quotable_lines(file: str, first: int, last: int) -> list[str]:
 
 
 def stack_of(record: Record) -> list[SourceLine]:
-    """The line that a recording kept, with its text if the file is on this machine."""
-    if (place := place_of(record.source)) is None:
-        return []
-    file, line = place
-    return [SourceLine(file, line, "".join(quotable_lines(file, line, line)).strip())]
+    """The lines that a recording kept, with their text if the file is on this machine."""
+    places = filter(None, map(place_of, (record.called_from, record.source, record.forward_source)))
+    return [
+        SourceLine(file, line, "".join(quotable_lines(file, line, line)).strip()) for file, line in places
+    ]
 
 
 def highlighted(code: str, file: str) -> str:

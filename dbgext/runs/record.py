@@ -54,6 +54,7 @@ class Record:
     thread: int | None = None
     depth: int | None = None
     implementation: str | None = None
+    rounds_to: str | None = None  # a narrower type that the operator rounds its operands to
     layout: str | None = None
     hash: str | None = None
     first_nan: tuple[int, ...] | None = None

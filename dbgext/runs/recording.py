@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dbgext.files import DiskFull, PathLike, replacing, write_at
+from dbgext.files import DiskFull, PathLike, replacing, write_at, write_error
 from dbgext.runs.record import MANIFEST, Record
 from dbgext.runs.writer import RunWriter, already_a_run, lock_manifest
 from dbgext.tensor.npy import stored_bytes
@@ -37,7 +37,17 @@ def check_unused(folder: Path) -> None:
 
 
 def unused_folder(stem: str = "dbgext-run", first: int = 1) -> Path:
-    return next(path for n in itertools.count(first) if not os.path.lexists(path := Path(f"{stem}-{n}")))
+    """Makes the folder, so that a recording which starts at the same moment takes the next."""
+    for number in itertools.count(first):
+        path = Path(f"{stem}-{number}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise write_error(path, error) from None
+    return path
 
 
 class Recording(RunWriter):
@@ -89,7 +99,7 @@ class Recording(RunWriter):
     def add_tensor(self, record: Record, tensor: Tensor) -> Record:
         self._note_step(record.step)
         size, budget = stored_bytes(tensor) + _BYTES_PER_FILE, self._limits.budget
-        self.stats_only = self._limits.stats_only or self._is_disk_full
+        self.stats_only = self._limits.stats_only or self._is_disk_full or record.phase == "setup"
         if not self.stats_only and budget is not None and self._data_bytes + size > budget:
             self.stats_only = True
             self._add_gap(f"the disk budget of {budget} bytes ran out, so some tensors have only statistics")

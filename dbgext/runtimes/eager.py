@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +14,17 @@ from dbgext.runtimes.tracker import Tracker
 
 _MAX_CONTAINER_DEPTH = 4
 _MAX_INPUTS = 64
+# As "file:function". What runs under these makes weights, and nothing else.
+_MAKES_WEIGHTS = re.compile(
+    r"/torch/(nn/modules/module\.py:(load_state_dict|_apply)$|nn/init\.py:|serialization\.py:load$)"
+    r"|/paddle/nn/(layer/layers\.py:(set_state_dict|create_parameter|_apply)$|initializer/)"
+    r"|-packages/(safetensors/|transformers/core_model_loading|.*:from_pretrained$)"
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def _makes_weights(file: str, function: str) -> bool:
+    return _MAKES_WEIGHTS.search(f"{file}:{function}") is not None
 
 
 class ModuleStyle(NamedTuple):
@@ -19,6 +32,7 @@ class ModuleStyle(NamedTuple):
 
     file: str
     function: str
+    base_class: str
     children: str  # the attribute with a module's submodules
     as_operand: Callable[[int, str, int], Operand | None]  # from a slot, a name and a Python object
 
@@ -27,6 +41,7 @@ class Position(NamedTuple):
     scope: str | None = None
     model_inputs: Callable[[], list[Operand]] = list
     stop: bool = False
+    phase: str = "forward"
 
 
 class Modules:
@@ -86,11 +101,25 @@ class Modules:
             found += filter(None, [self._style.as_operand(len(found), name, value)])
         return found
 
+    def _is_a_constructor(self, frame: PythonFrame) -> bool:
+        if frame.code.name != "__init__" or not (instance := self._python.local(frame, 0)):
+            return False
+        if self._objects.type_name(instance) == "cell":  # a comprehension uses `self`
+            instance = self._objects.cell_contents(instance)
+        return bool(instance) and self._objects.derives_from(instance, self._style.base_class)
+
+    def _is_setting_up(self, stack: list[PythonFrame]) -> bool:
+        return any(_makes_weights(*each.code[:2]) or self._is_a_constructor(each) for each in stack)
+
     def locate(self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool) -> Position:
         function, file = self._style.function, self._style.file
         calls = [
             each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
         ]
+        # A module that another builds as it runs is part of the computation; a constructor's dry run is not.
+        if not in_backward and self._is_setting_up(stack[stack.index(calls[0]) :] if calls else stack):
+            self._root_calls.pop(thread.id, None)
+            return Position(phase="setup")
         if not calls:
             self._root_calls.pop(thread.id, None)
             return Position()

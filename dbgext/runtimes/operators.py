@@ -19,6 +19,7 @@ class Operand(NamedTuple):
     name: str | None = None
     error: str | None = None
     uninitialized: bool = False  # allocated but never written
+    alias: str | None = None  # the graph's name for the tensor, where the record is named after its node
 
 
 def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:
@@ -30,11 +31,20 @@ def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) 
     return Operand(slot, view, name)
 
 
+class Forward(NamedTuple):
+    """The operator that one in the backward pass differentiates."""
+
+    name: str
+    source: str | None
+
+
 class Origin(NamedTuple):
     source: str | None = None
     scope: str | None = None
-    phase: str = "forward"
+    phase: str = "forward"  # or "backward", or "setup" while a model is built or loaded
     caller: str | None = None  # a native function, when it has no source line
+    called_from: str | None = None  # the user's own line, when `source` is in an installed package
+    forward: Forward | None = None
 
 
 @dataclass
@@ -49,6 +59,7 @@ class Call:
     model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
     name: str | None = None
     implementation: str | None = None
+    rounds_to: str | None = None  # a narrower type than its result's, for its operands
     is_view: bool = False  # it computes nothing
     depth: int = 0
     step: int = 0

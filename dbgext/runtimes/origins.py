@@ -16,18 +16,24 @@ from dbgext.runtimes.libraries import owner_of
 from dbgext.runtimes.operators import Observer, Origin
 
 _FRAMEWORK_FILE = re.compile(
+    r"/onnxruntime/capi/|/ncnn/model_zoo/|"
     r"-packages/(torch|paddle|decorator\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
 )
 _FRAMEWORK_LIBRARY = re.compile(
     r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python).*so\b|python3"
 )
-_FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dnnl)")
+_FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dnnl)|/onnxruntime_cxx_")
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")
+_LINKED_IN = ("ncnn::", "onnxruntime::", "OrtApis::")  # their sources may be anywhere
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_framework_file(path: str) -> bool:
     return _FRAMEWORK_FILE.search(path) is not None
+
+
+def _is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path or path.startswith("<string")
 
 
 class Origins:
@@ -46,9 +52,14 @@ class Origins:
     def python_stack(self, thread: Thread) -> list[PythonFrame]:
         return self.python.stack(thread) if self.python else []
 
-    def python_line(self, stack: list[PythonFrame]) -> str | None:
-        frame = next((each for each in stack if not _is_framework_file(each.code.file)), None)
-        return self.python.source(frame or stack[0]) if self.python and stack else None
+    def in_python(self, stack: list[PythonFrame]) -> Origin:
+        """A model from a package has its line there, and is called from one of the user's own."""
+        if not (self.python and stack):
+            return Origin()
+        outside = [each for each in stack if not _is_framework_file(each.code.file)]
+        own = next((each for each in outside if not _is_installed(each.code.file)), None)
+        called_from = self.python.source(own) if own and own is not outside[0] else None
+        return Origin(self.python.source((outside or stack)[0]), called_from=called_from)
 
     def _native_origin(self, pc: int) -> Origin | None:
         """None for code of the framework, also where its headers were compiled into the program."""
@@ -57,6 +68,8 @@ class Origins:
             return None
         for function, source in self._process.places(pc):
             name = short_name(function or "")
+            if name.startswith(_LINKED_IN):
+                continue
             if not (_FRAMEWORK_HEADER.search(source) if source else _FRAMEWORK_FUNCTION.match(name)):
                 return Origin(source, caller=None if source else f"{name or '?'} in {module.name}")
         return None
@@ -73,8 +86,8 @@ class Origins:
         return Origin()
 
     def of(self, thread: Thread, caller: Frame | None) -> Origin:
-        if line := self.python_line(self.python_stack(thread)):
-            return Origin(line)
+        if stack := self.python_stack(thread):
+            return self.in_python(stack)
         return self.native(caller.outward() if caller else ())
 
 

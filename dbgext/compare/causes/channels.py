@@ -150,6 +150,21 @@ def _order_diagnosis(shape: tuple[int, ...], axis: int, order: Array, *more: str
     return Diagnosis("layout" if is_spatial else "channel-order", (text, *more))
 
 
+def _swapped_among_many(suspect: Suspect) -> Diagnosis | None:
+    """On an axis too long to search whole, only the indices that hold errors can have moved."""
+    shape = suspect.actual.shape
+    for axis in _likely_channel_axes(shape, _MOST_SCALED):
+        wrong = suspect.errors.indices(axis)
+        if shape[axis] > _MOST_REORDERED and 2 <= len(wrong) <= _MOST_REORDERED:
+            ours, theirs = (_rows(side, axis)[wrong] for side in suspect.sample(axis))
+            if ours.shape[1] >= 2 and (among := _nearest_rows(ours, theirs)) is not None:
+                order = np.arange(shape[axis])
+                order[wrong] = wrong[among]
+                if suspect.is_explained_by(Reordered(suspect.reference, axis, order)):
+                    return _order_diagnosis(shape, axis, order)
+    return None
+
+
 def wrong_channel_order(suspect: Suspect) -> Diagnosis | None:
     if suspect.is_complex:
         return None
@@ -170,4 +185,4 @@ def wrong_channel_order(suspect: Suspect) -> Diagnosis | None:
             is_needed = not _checked_fit(suspect, suspect.reference, ours, theirs, axis)
             if is_needed and (fit := _checked_fit(suspect, moved, ours, theirs[order], axis)):
                 return _order_diagnosis(shape, axis, order, f"after that, {_fit_text(fit, suspect)}")
-    return None
+    return _swapped_among_many(suspect)

@@ -75,6 +75,10 @@ class ErrorMap:
             depths = [np.minimum(place, size - 1 - place) for place, size in zip(places, self.shape[-2:])]
             self._depth = max(self._depth, int(np.minimum(depths[0], depths[1]).max()))
 
+    def indices(self, axis: int) -> Array:
+        """Those along the axis that hold a wrong element."""
+        return np.flatnonzero(self._touched.get(axis, np.zeros(0, bool)))
+
     def _is_no_accident(self, share: float, places: int) -> bool:
         """Whether this many errors scattered at random would hardly ever fall in so small a share."""
         return share <= 0.5 and (self.count - places) * math.log(share) < math.log(1e-3)

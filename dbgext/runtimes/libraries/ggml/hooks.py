@@ -12,17 +12,22 @@ from dataclasses import dataclass, field
 
 from dbgext.errors import DbgextError
 from dbgext.host.base import Thread
+from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
 from dbgext.runtimes.libraries import ggml
 from dbgext.runtimes.libraries.ggml import Node
+from dbgext.runtimes.libraries.ggml.rows import written_rows
 from dbgext.runtimes.operators import Call, Operand, Origin, operand
 from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
+from dbgext.tensor.view import TensorView
 
 _COMPUTES_NOTHING = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 _FLAG_INPUT, _FLAG_COMPUTE = 1, 16
 _GRAPH_NODES = "iiixxxxQ"  # size, n_nodes, n_leafs, nodes
+_NARROW_OPERAND = {"MUL_MAT": 0, "MUL_MAT_ID": 0, "FLASH_ATTN_EXT": 1}
+_FLOAT_TYPES = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
 _OTHER_BACK_ENDS = re.compile(r"libggml-(?!base|cpu|blas)(\w+)")
 
 
@@ -104,6 +109,24 @@ class Hooks(RuntimeHooks):
     def _operand(self, slot: int, node: Node) -> Operand:
         return operand(slot, lambda: ggml.node_view(self.process, node), node.name or None)
 
+    def _output(self, node: Node, sources: list[Node]) -> Operand:
+        if self._op(node) != "SET_ROWS":
+            return self._operand(0, node)
+
+        def rows() -> TensorView:
+            table, indices = (ggml.node_view(self.process, each) for each in (node, sources[1]))
+            return written_rows(self.process, table, indices)
+
+        return operand(0, rows, node.name or None)
+
+    def _rounds_to(self, node: Node, sources: list[Node]) -> str | None:
+        """The CPU's products bring the activations to the type of the weights or the cache."""
+        position = _NARROW_OPERAND.get(self._op(node))
+        if position is None:
+            return None
+        name = facts_for(self.process, ggml.SCHEMA).names("ggml_type").get(sources[position].type, "")
+        return _FLOAT_TYPES.get(name.removeprefix("GGML_TYPE_"), "int8")
+
     def _call(self, graph: _Graph, nodes: list[Node], implementation: str | None = None) -> Call:
         own = {node.address for node in nodes}
         sources = [ggml.read_node(self.process, at) for node in nodes for at in node.sources if at not in own]
@@ -111,15 +134,17 @@ class Hooks(RuntimeHooks):
             each for each in sources if each.flags & _FLAG_INPUT and each.address not in self._inputs_seen
         ]
         self._inputs_seen.update(each.address for each in fresh)
+        output = self._output(nodes[-1], sources)  # now, while the indices of its rows are still there
         layer = re.search(r"-(\d+)( |$)", nodes[-1].name)
         return Call(
             "+".join(map(self._op, nodes)),
             graph.thread,
             graph.origin._replace(scope=f"blk.{layer[1]}" if layer else None),
             inputs=lambda: [self._operand(slot, each) for slot, each in enumerate(sources)],
-            outputs=lambda thread: [self._operand(0, nodes[-1])],
+            outputs=lambda thread: [output],
             model_inputs=lambda: [self._operand(slot, each) for slot, each in enumerate(fresh)],
             implementation=implementation,
+            rounds_to=None if implementation else self._rounds_to(nodes[-1], sources),
         )
 
     def _cpu_graph(self, thread: Thread) -> bool:

@@ -246,7 +246,7 @@ class Hooks(RuntimeHooks):
                 slot, lambda: paddle.tensor_view(self.process, python_object + _PYTHON_TENSOR), name
             )
 
-        style = ModuleStyle("nn/layer/layers.py", "__call__", "_sub_layers", as_operand)
+        style = ModuleStyle("nn/layer/layers.py", "__call__", "Layer", "_sub_layers", as_operand)
         return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
 
     def _position(self, thread: Thread, op: str) -> tuple[Origin, Position]:
@@ -257,9 +257,8 @@ class Hooks(RuntimeHooks):
             each.code.name in ("backward", "grad") and "/paddle/" in each.code.file for each in stack
         )
         position = self._modules.locate(thread, stack, op, is_backward)
-        return Origin(
-            self._origins.python_line(stack), position.scope, "backward" if is_backward else "forward"
-        ), position
+        phase = "backward" if is_backward else position.phase
+        return self._origins.in_python(stack)._replace(scope=position.scope, phase=phase), position
 
     def _kernel_tensors(self, thread: Thread, signature: str) -> tuple[Tensors, Tensors]:
         memory, types = self.process.memory, parameter_types(signature)

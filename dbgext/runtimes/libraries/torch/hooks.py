@@ -14,10 +14,11 @@ from dbgext.host.base import Breakpoint, Thread
 from dbgext.native.demangle import demangle, short_name
 from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
-from dbgext.native.stack import Frame
+from dbgext.native.stack import Frame, argument
 from dbgext.runtimes.eager import Modules, ModuleStyle, Position
 from dbgext.runtimes.libraries import torch
 from dbgext.runtimes.libraries.torch import calls as torch_calls
+from dbgext.runtimes.libraries.torch.autograd import EVALUATES_A_NODE, ForwardOperators
 from dbgext.runtimes.libraries.torch.calls import Dispatch, Tensors
 from dbgext.runtimes.libraries.torch.schemas import Signature, load_schemas, signature_of
 from dbgext.runtimes.libraries.torch.threads import DispatchingThreads
@@ -45,6 +46,10 @@ class Hooks(RuntimeHooks):
         self._signatures: dict[str, Signature] = {}
         self._depths: Counter[int] = Counter()
         self._unwritten = Unwritten()
+        self._forward = ForwardOperators(process)
+        self._nodes: dict[
+            tuple[int, int], int
+        ] = {}  # being evaluated; by thread and stack depth, as passes nest
         self._scripted_runs = 0
         self._is_muted = False
 
@@ -56,6 +61,7 @@ class Hooks(RuntimeHooks):
         self._choke: Breakpoint = self.tracker.break_at(address, self._dispatching)
         self._threads = DispatchingThreads(self.tracker, self.process, lambda: self._mute(False))
         self.hook(module, _SCRIPTED_RUN, self._scripted_run)
+        self.hook(module, EVALUATES_A_NODE, self._evaluating)
 
     def other_module_loaded(self, module: Module) -> None:
         if "torchinductor" in module.path:
@@ -74,7 +80,7 @@ class Hooks(RuntimeHooks):
                 self._operand(slot, python_object + _PYTHON_TENSOR)._replace(name=name) if is_tensor else None
             )
 
-        style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "_modules", as_operand)
+        style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules", as_operand)
         return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
 
     def _mute(self, muted: bool) -> None:
@@ -93,6 +99,11 @@ class Hooks(RuntimeHooks):
         self._scripted_runs += 1
         self.tracker.follow_run(thread, ended)
         return self.tracker.begin_step(thread)
+
+    def _evaluating(self, thread: Thread) -> bool:
+        if caller := self.tracker.caller(thread):
+            self._nodes[thread.id, caller.sp] = argument(self.process, thread, 2)
+        return False
 
     def _function_at(self, pc: int) -> Symbol | None:
         if pc not in self._functions:
@@ -134,25 +145,31 @@ class Hooks(RuntimeHooks):
             self._modules.locate(thread, stack, op, in_backward) if self._modules and stack else Position()
         )
         frames = list(caller.outward()) if caller and (in_backward or not stack) else []
-        origin = Origin(self._origins.python_line(stack)) if stack else self._origins.native(frames)
+        origin = self._origins.in_python(stack) if stack else self._origins.native(frames)
         names = list(symbol_names(self.process, frames))
         if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
-            return origin._replace(scope=position.scope), position
+            return origin._replace(scope=position.scope, phase=position.phase), position
         node = next(filter(None, map(_BACKWARD_NODE.match, names)), None)
-        return origin._replace(
-            scope=position.scope or (node[1] if node else None), phase="backward"
-        ), position
+        evaluator = next((at for at, name in zip(frames, names) if re.match(EVALUATES_A_NODE, name)), None)
+        caller = evaluator and evaluator.caller()
+        current = self._nodes.get((thread.id, caller.sp)) if caller and not position.scope else None
+        forward = self._forward.of(current) if current else None
+        scope = position.scope or (node[1] if node else None)
+        return origin._replace(scope=scope, phase="backward", forward=forward), position
 
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
         origin, position = self._position(thread, dispatch.op, caller)
         call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
-        call.is_view = dispatch.is_view
+        call.is_view = dispatch.is_view or (origin.phase == "setup" and bool(_ALLOCATES.match(call.op)))
         call.inputs = lambda: [self._unwritten.marked(each) for each in self._operands(dispatch.inputs())]
 
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
             self._mute(False)
-            outputs = self._outputs(dispatch, dispatch.outputs(thread)) if returned else []
+            tensors = dispatch.outputs(thread) if returned else []
+            outputs = self._outputs(dispatch, tensors)
+            if depth == 0 and origin.phase != "setup":
+                self._forward.returned(call, tensors)
             call.outputs = lambda thread: outputs
             return self.tracker.leave(thread, call, returned)
 
