@@ -20,6 +20,7 @@ _R_X86_64_64, _R_X86_64_RELATIVE = 1, 8
 _BASE_IN_TYPE_INFO = (16, 24)  # with a single base, and the first of several
 _CLASS_NAME = re.compile(rb"\*?([N\d][\w.$]+)\0")
 _SLOTS = 16
+_WORTH_CACHING = 1 << 22  # bytes
 
 
 class _Image:
@@ -110,5 +111,8 @@ def _scan(file: ElfFile, base: str) -> dict[str, list[int]]:
 def vtables(module: Module, base: str) -> dict[str, list[int]]:
     """The first virtual functions of a class and of each one derived from it, all by mangled type name."""
     file = module.file
-    tables = cached_json(f"vtables/{file.identity}-{base}", lambda: _scan(file, base))
+    if len(file.data) < _WORTH_CACHING:
+        tables = _scan(file, base)
+    else:
+        tables = cached_json(f"vtables/{file.identity}-{base}", lambda: _scan(file, base))
     return {name: [address + module.bias for address in slots] for name, slots in tables.items()}

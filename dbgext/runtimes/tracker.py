@@ -149,10 +149,11 @@ class Tracker(Watcher):
         self.on_leave(thread, self.caller(thread), left)
         self.observer.run_entered()
 
-    def enter(self, thread: Thread, call: Call) -> bool:
+    def enter(self, thread: Thread, call: Call, step: int | None = None) -> bool:
+        """`step` is that of the call's own run, where several threads may be running the model."""
         if self._is_closed:
             return False
-        call.step, call.number = self.step, self.calls
+        call.step, call.number = self.step if step is None or self.steps_given else step, self.calls
         self.calls += 1
         self.open_calls += 1
         return self.observer.operator_entered(thread, call)

@@ -42,6 +42,7 @@ _EMPTY = NotAllocated().cause
 @dataclass
 class _Extraction:
     net: Net
+    step: int
     origin: Origin
     inputs_seen: set[int] = field(default_factory=set)
 
@@ -50,7 +51,8 @@ class _Extraction:
 class _Running:
     address: int
     call: Call
-    half: str | None = None
+    step: int
+    half: str | None  # the 16-bit type of its outputs
 
 
 class Hooks(RuntimeHooks):
@@ -130,6 +132,11 @@ class _Library:
             caller = caller.caller()
         return caller
 
+    def _joins_midway(self, net: Net, layer: Layer) -> bool:
+        """The rest of a run that was under way on attaching is no step of its own."""
+        is_first = self._tracker.joined_late and not self._tracker.calls
+        return is_first and not all(map(net.is_model_input, layer.bottoms))
+
     def _forwarding(self, function: int, thread: Thread) -> bool:
         address, mats = self._arguments(thread)
         caller, stop = self._tracker.caller(thread), False
@@ -147,9 +154,11 @@ class _Library:
 
             self._tracker.on_leave(thread, outer, extracted)
             net = Net(self._process.memory, self._layout, mats)
-            self._extractions[mats] = _Extraction(net, self._hooks.origins.of(thread, outer))
             self._observer.run_entered()
-            stop = self._tracker.begin_step(thread)
+            stop = not self._joins_midway(net, net.layer(address)) and self._tracker.begin_step(thread)
+            self._extractions[mats] = _Extraction(
+                net, self._tracker.step, self._hooks.origins.of(thread, outer)
+            )
         return self._follow(thread, self._call(thread, self._extractions[mats], address), caller) or stop
 
     def _follow(self, thread: Thread, running: _Running, caller: Frame | None) -> bool:
@@ -160,7 +169,7 @@ class _Library:
 
         self._tracker.on_leave(thread, caller, left)
         self._running.append(running)
-        return self._tracker.enter(thread, running.call)
+        return self._tracker.enter(thread, running.call, running.step)
 
     def _operand(self, slot: int, mat: int, half: str | None, reader: Layer | None = None) -> Operand:
         assert self._layout
@@ -177,7 +186,7 @@ class _Library:
     def _call(self, thread: Thread, extraction: _Extraction, address: int) -> _Running:
         net = extraction.net
         layer = net.layer(address)
-        given = [blob for blob in layer.bottoms if (maker := net.producer(blob)) and maker.type == "Input"]
+        given = list(filter(net.is_model_input, layer.bottoms))
         halves = {
             blob: (None if blob in given else self._halves.get(net.mats[blob])) or half_taken(layer)
             for blob in layer.bottoms
@@ -209,7 +218,7 @@ class _Library:
             name=layer.name,
             implementation=self._implementation(address),
         )
-        return _Running(address, call, half)
+        return _Running(address, call, extraction.step, half)
 
     def _hook_inner_layers(self) -> None:
         """Layers call their helpers directly, so this takes hundreds of breakpoints."""
@@ -255,4 +264,4 @@ class _Library:
             implementation=implementation,
             depth=outer.call.depth + 1,
         )
-        return self._follow(thread, _Running(address, call, half), self._tracker.caller(thread))
+        return self._follow(thread, _Running(address, call, outer.step, half), self._tracker.caller(thread))

@@ -73,7 +73,7 @@ def find_layout(memory: Memory, layer: int, mats: int, private: int) -> Layout:
             with contextlib.suppress(DbgextError, IndexError):
                 net = Net(memory, layout, mats)
                 found = net.layer(layer)
-                if re.fullmatch(r"[\w.:]+", found.type) and net.producer(found.tops[0]) == found:
+                if re.fullmatch(r"[\w.:]+", found.type) and net.producer(found.tops[0]) == layer:
                     return layout
     raise DbgextError("layout of layers and blobs with names")
 
@@ -113,6 +113,11 @@ class Net:
     def blob_name(self, blob: int) -> str:
         return _read_name(self._memory, self._layout, self._blobs[blob])
 
-    def producer(self, blob: int) -> Layer | None:
+    def producer(self, blob: int) -> int:
+        """The address of a layer, or 0."""
         index = self._memory.integer(self._blobs[blob] + self._layout.string_size, 4)
-        return self.layer(self._memory.pointer(self._layers[index])) if index >= 0 else None
+        return self._memory.pointer(self._layers[index]) if index >= 0 else 0
+
+    def is_model_input(self, blob: int) -> bool:
+        layer = self.producer(blob)
+        return not layer or _read_name(self._memory, self._layout, layer + self._layout.type_name) == "Input"

@@ -7,7 +7,6 @@ That place, and the private offsets, are learned from the first kernel.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -44,6 +43,7 @@ class _Execution:
 
     graph: Graph
     depth: int
+    step: int
     origin: Origin
     launched: set[int] = field(default_factory=set)
     known: set[int] | None = None  # the values that are no model inputs, or are recorded already
@@ -58,19 +58,22 @@ class Hooks(RuntimeHooks):
 
     def install(self, module: Module) -> None:
         """Every program is offered here too, since the library may be linked in."""
-        is_library = ".so" in module.name
-        with contextlib.suppress(DbgextError):
+        try:
             steps = vtables(module, _LAUNCH_STEP).get(_LAUNCH_STEP)
-            if steps and (frames := vtables(module, _FRAME).get(_FRAME)):
-                self._is_present = True
-                _Library(self, module).start(steps[_FIRST_METHOD], frames[_DESTRUCTOR])
-                return
-        if is_library:
-            lacking = "RTTI for LaunchKernelStep, which came with 1.14"
-            raise self.unsupported("ONNX Runtime", onnxruntime.version(module), lacking)
-        if not self._is_present:
-            del self.tracker.hooks["onnxruntime"]
-            self.tracker.found.discard("onnxruntime")
+            frames = steps and vtables(module, _FRAME).get(_FRAME)
+            if not (steps and frames):
+                raise self.unsupported(
+                    "ONNX Runtime", onnxruntime.version(module), "RTTI for LaunchKernelStep"
+                )
+        except DbgextError:
+            if ".so" in module.name:
+                raise
+            if not self._is_present:
+                del self.tracker.hooks["onnxruntime"]
+                self.tracker.found.discard("onnxruntime")
+            return
+        self._is_present = True
+        _Library(self, module).start(steps[_FIRST_METHOD], frames[_DESTRUCTOR])
 
 
 class _Library:
@@ -85,6 +88,7 @@ class _Library:
         self._return: tuple[int, int] | None = None  # Compute's return address, and its depth in the stack
         self._executions: dict[int, _Execution] = {}  # by frame
         self._open: dict[int, int] = defaultdict(int)  # how many kernels each thread is in
+        self._steps: dict[int, int] = {}  # by thread
         self._has_hinted = False
 
     def start(self, launch: int, frame_destructor: int) -> None:
@@ -146,6 +150,11 @@ class _Library:
         if execution and execution.depth == 0:
             self._observer.run_left()
 
+    def _joins_midway(self, graph: Graph) -> bool:
+        """The rest of a run that was under way on attaching is no step of its own."""
+        made = (each for node in graph.nodes() for each in node.outputs)
+        return self._tracker.joined_late and not self._steps and any(map(graph.is_set, made))
+
     def _execution(self, thread: Thread, context: int, index: int) -> tuple[_Execution, bool]:
         assert self._layout
         frame, stop = context + self._layout.frame, False
@@ -154,10 +163,12 @@ class _Library:
         if frame not in self._executions:
             origin = self._hooks.origins.of(thread, self._tracker.caller(thread))
             graph = Graph(self._process, self._layout, context)
-            self._executions[frame] = _Execution(graph, self._open[thread.id], origin)
-            if not self._open[thread.id]:
+            depth = self._open[thread.id]
+            if depth == 0:
                 self._observer.run_entered()
-                stop = self._tracker.begin_step(thread)
+                stop = not self._joins_midway(graph) and self._tracker.begin_step(thread)
+                self._steps[thread.id] = self._tracker.step
+            self._executions[frame] = _Execution(graph, depth, self._steps[thread.id], origin)
         self._executions[frame].launched.add(index)
         return self._executions[frame], stop
 
@@ -184,7 +195,7 @@ class _Library:
 
         self._tracker.on_leave(thread, caller, left)
         self._open[thread.id] += 1
-        return self._tracker.enter(thread, call) or stop
+        return self._tracker.enter(thread, call, execution.step) or stop
 
     def _call(self, thread: Thread, execution: _Execution, node: Node) -> Call:
         graph = execution.graph
