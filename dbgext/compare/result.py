@@ -121,9 +121,19 @@ class Comparison:
         return [self.first, *others] if self.first else []
 
     @property
+    def distinct_origins(self) -> list[Pair]:
+        """Without the same operator's errors in later steps."""
+        steps: dict[tuple[str, str], int] = {}
+        return [
+            pair
+            for pair in self.origins
+            if steps.setdefault((pair.actual, pair.op), pair.actual_record.step) == pair.actual_record.step
+        ]
+
+    @property
     def largest_jump(self) -> Pair | None:
         return max(
-            self.origins,
+            self.distinct_origins,
             key=lambda pair: min(pair.error, 1e300) - min(pair.error_before, 1e300),
             default=None,
         )

@@ -157,7 +157,14 @@ class RunComparer:
             given.status, result.first.status = ORIGIN, INHERITED
             given.remarks += ["this is an input, and no compared operator made it", *result.first.remarks]
             result.first = given
-        for pair in filter(None, {*result.origins[:_MOST_DIAGNOSED], result.largest_jump}):
+        for pair in filter(
+            None,
+            {
+                *result.origins[:_MOST_DIAGNOSED],
+                *result.distinct_origins[:_MOST_DIAGNOSED],
+                result.largest_jump,
+            },
+        ):
             self._trial_of[pair].diagnose()
             add_context(pair, self._ours)
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import Optional
 
+from dbgext.compare.measure import measure
+from dbgext.compare.operators import EPILOGUES, family_of
 from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.runs.opening import open_run
@@ -14,18 +17,23 @@ from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
 
 _Key = tuple[int, str, str, Optional[str], int]
+_MOST_FUSED = 3
+_CLEARLY_OTHER = 0.05  # relative L2; beyond any type's rounding
 
 
 class _Places:
     """An output is known by its step, its names, the output before it, and how often those have recurred."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: set[str]) -> None:
+        """Only `names` count as the output before, so an operator that one side inserts hides no other."""
+        self._names = names
         self._previous: dict[int | None, tuple[int, str]] = {}
         self._seen: Counter[tuple[int, str, str, str | None]] = Counter()
 
     def key(self, record: Record) -> _Key:
         step, before = self._previous.get(record.thread, (-1, ""))
-        self._previous[record.thread] = record.step, record.name
+        if record.name in self._names:
+            self._previous[record.thread] = record.step, record.name
         place = (record.step, record.name, record.op, before if step == record.step else None)
         self._seen[place] += 1
         return (*place, self._seen[place])
@@ -40,14 +48,16 @@ class Replacer:
     def __init__(self, path: str, rank: int | None) -> None:
         run = open_run(path)
         self._run = run.ranks.get(rank, run) if rank is not None else run
-        places = _Places()
-        self._reference = {places.key(record): record for record in self._run.records if _has_values(record)}
-        if not any(record.file for record in self._reference.values()):
+        self._outputs = list(filter(_has_values, self._run.records))
+        names = {record.name for record in self._outputs}
+        places = _Places(names)
+        self._reference = {places.key(record): place for place, record in enumerate(self._outputs)}
+        if not any(record.file for record in self._outputs):
             raise DbgextError(
                 f"{path} has no output values to replace with", "record it without --stats-only"
             )
-        self._places = _Places()
-        self._planned: list[tuple[TensorView, Tensor]] = []
+        self._places = _Places(names)
+        self._planned: list[tuple[TensorView, int]] = []
         self.replaced = 0
         self.skipped: Counter[str] = Counter()
 
@@ -55,13 +65,13 @@ class Replacer:
         """Mark an output's record, before it is written, if the output can be replaced."""
         if view is None or not _has_values(record):
             return
-        partner = self._reference.get(self._places.key(record))
+        place = self._reference.get(self._places.key(record))
         if is_view or view.size == 0:  # writing to a view would change the operator's input
             return
         try:
-            if partner is None or partner.file is None:
+            if place is None or self._outputs[place].file is None:
                 raise DbgextError("the reference has no values for the same operator at the same place")
-            values = self._run.tensor(partner)
+            values = self._run.tensor(self._outputs[place])
             both_float = values.dtype.kind == view.dtype.kind == "float"
             if values.shape != view.shape or not (both_float or values.dtype == view.value_dtype):
                 raise DbgextError("the reference has another shape or type there")
@@ -70,13 +80,31 @@ class Replacer:
             self.skipped[error.cause] += 1
             return
         record.replaced = True
-        self._planned.append((view, values))
+        self._planned.append((view, place))
+
+    def _values_for(self, ours: Tensor, place: int) -> Tensor:
+        """An operator that has absorbed the next few, as when a norm is folded, gets the last's values."""
+        partner = self._outputs[place]
+        following = itertools.takewhile(
+            lambda each: each.file and each.shape == partner.shape and family_of(each.op) in EPILOGUES,
+            self._outputs[place + 1 : place + 1 + _MOST_FUSED],
+        )
+        own, *later = map(self._run.tensor, (partner, *following))
+        if (
+            not later
+            or ours.dtype.kind != "float"
+            or (error := measure(ours, own).relative_l2) < _CLEARLY_OTHER
+        ):
+            return own
+        errors = [measure(ours, each).relative_l2 for each in later]
+        return later[errors.index(min(errors))] if min(errors) < error / 2 else own
 
     def apply(self, process: Process) -> None:
         """Once the run has the operator's own outputs."""
         planned, self._planned = self._planned, []
-        for view, values in planned:
-            write_tensor(ViewTensor(view, process.memory), values, process.write, exact=False)
+        for view, place in planned:
+            ours = ViewTensor(view, process.memory)
+            write_tensor(ours, self._values_for(ours, place), process.write, exact=False)
             self.replaced += 1
 
     def summary(self) -> str:

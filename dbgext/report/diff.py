@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from difflib import SequenceMatcher
 
 from dbgext.compare.causes.regions import counted
 from dbgext.compare.environment import Difference
@@ -115,8 +116,18 @@ def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
     return finite(rounded_up(atol)), finite(rounded_up(rtol)) if has_rtol else None
 
 
+def _unshared_words(text: str, other: str) -> str:
+    """Two long command lines mostly differ in a few words, which cutting them short would lose."""
+    words, parts = text.split(" "), []
+    for change, start, stop, _, _ in SequenceMatcher(None, words[:500], other.split(" ")[:500]).get_opcodes():
+        parts += ["..."] if change == "equal" else words[start:stop]
+    return " ".join(parts)
+
+
 def difference_text(difference: Difference) -> str:
     what, actual, reference = difference
+    if what == "command" and actual and reference and len(actual + reference) > 80:
+        actual, reference = _unshared_words(actual, reference), _unshared_words(reference, actual)
     return f"{what}: {actual or 'none'} against {reference or 'none'}"
 
 
@@ -147,7 +158,9 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
         rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
         rows.append(("largest jump", "the first" if largest is result.first else _jump_text(largest)))
         rows += _listed(
-            "other jumps", [_jump_text(pair) for pair in result.origins[1:] if pair is not largest], 3
+            "other jumps",
+            [_jump_text(pair) for pair in result.distinct_origins[1:] if pair is not largest],
+            3,
         )
         atol, rtol = passing_tolerance(result)
         if atol is not None:

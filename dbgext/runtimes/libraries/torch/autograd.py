@@ -70,7 +70,7 @@ class ForwardOperators:
             self._numbers.append(number)
             self._operators.append(Forward(f"{scope}/{call.op}" if scope else call.op, call.origin.source))
 
-    def of(self, node: int) -> Forward | None:
+    def of(self, node: int, joined_late: bool) -> Forward | None:
         if not (self._is_reliable and self._numbers):
             return None
         if not _MADE_BY_AN_OPERATOR.match(self._process.class_at(node) or ""):
@@ -80,5 +80,5 @@ class ForwardOperators:
         if place == len(self._numbers):
             return None
         # Nodes before the first operator that was seen may be those of one that was not.
-        reach = _MOST_NODES_OF_AN_OPERATOR if place else 0
+        reach = _MOST_NODES_OF_AN_OPERATOR if place or not joined_late else 0
         return self._operators[place] if self._numbers[place] - number <= reach else None

@@ -153,7 +153,7 @@ class Hooks(RuntimeHooks):
         evaluator = next((at for at, name in zip(frames, names) if re.match(EVALUATES_A_NODE, name)), None)
         caller = evaluator and evaluator.caller()
         current = self._nodes.get((thread.id, caller.sp)) if caller and not position.scope else None
-        forward = self._forward.of(current) if current else None
+        forward = self._forward.of(current, self.tracker.joined_late) if current else None
         scope = position.scope or (node[1] if node else None)
         return origin._replace(scope=scope, phase="backward", forward=forward), position
 
@@ -168,7 +168,7 @@ class Hooks(RuntimeHooks):
             self._mute(False)
             tensors = dispatch.outputs(thread) if returned else []
             outputs = self._outputs(dispatch, tensors)
-            if depth == 0 and origin.phase != "setup":
+            if depth == 0:
                 self._forward.returned(call, tensors)
             call.outputs = lambda thread: outputs
             return self.tracker.leave(thread, call, returned)
