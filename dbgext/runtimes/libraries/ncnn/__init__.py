@@ -1,6 +1,6 @@
 """ncnn's Mat.
 
-The wheel ships no headers, so without debug info the offsets are those of every release since December 2021,
+The wheel ships no headers, so without debug info the offsets are those of the releases since 2023,
 and each Mat is checked against them.
 """
 

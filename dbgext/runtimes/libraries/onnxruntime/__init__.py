@@ -1,6 +1,6 @@
 """ONNX Runtime's Tensor, OrtValue and Ort::Value.
 
-Its internal headers do not compile outside its own build. The few offsets here have held since 1.14, and
+Its internal headers do not compile outside its own build. The few offsets here have held for years, and
 every tensor is checked against them: its element type by RTTI, and its shape by pointing into itself.
 """
 
