@@ -46,6 +46,8 @@ class ReturnHooks:
         site = self._sites.pop(caller.pc, None)
         if site is None or not self._monitor.holds(site):
             site = self._new_site(caller.pc)
+        else:
+            site.enable(True)
         self._sites[caller.pc] = site  # the most recently used come last
 
     def _new_site(self, address: int) -> Breakpoint:
@@ -74,12 +76,11 @@ class ReturnHooks:
         return stop
 
     def _returned(self, thread: Thread, address: int) -> bool:
-        if not any(call.return_address == address for calls in self._open.values() for call in calls):
-            # The site is busy with calls that nobody follows.
-            if site := self._sites.pop(address, None):
-                self._monitor.remove(site)
-            return False
-        return self._leave_up_to(thread, thread.register("sp"), address)
+        stop = self._leave_up_to(thread, thread.register("sp"), address)
+        is_awaited = any(call.return_address == address for calls in self._open.values() for call in calls)
+        if not (stop or is_awaited) and (site := self._sites.get(address)):
+            site.enable(False)  # stepping over it would cost as much as another stop
+        return stop
 
     def _caught(self, thread: Thread) -> bool:
         catcher_sp = thread.register("sp") + convention_of(self._process).call_pushes
