@@ -10,7 +10,7 @@ from dbgext.compare.align.features import size_of
 from dbgext.compare.operators import MOVES, family_of
 from dbgext.compare.quant.errors import Errors, errors_of
 from dbgext.compare.quant.fitting import fit_scheme, grid_scheme
-from dbgext.compare.quant.pairing import Link, Pairer
+from dbgext.compare.quant.pairing import Link, Pairer, correlation
 from dbgext.compare.quant.result import FITTED, GIVEN, GRID, KEPT, Entry
 from dbgext.compare.quant.saturation import saturated_pairs, stuck_sums
 from dbgext.compare.quant.scheme import Scheme
@@ -25,6 +25,7 @@ from dbgext.tensor.stats import statistics_of
 _GROWTH = 2.0  # how much a sound layer may magnify the error that it is given
 _FAULT = 0.1  # an error of its own that no sound 8-bit layer has
 _SATURATED = 0.02
+_IDENTICAL = 1 - 1e-10  # a correlation that leaves room for only float32's rounding
 _RECENT, _SHORTCUT_REACH = 3, 24
 _KEEPS_SCALE = {"pool", "relu", *MOVES}
 _JOIN = re.compile(r"(?<![a-z])(add|sub|sum|mul|cat|concat)(?![a-z])", re.IGNORECASE)
@@ -100,10 +101,18 @@ class Ranker:
                 return before, KEPT
         return found, None if found is None else FITTED if stored_as else GRID
 
+    def _repeats(self, link: Link, source: Entry) -> bool:
+        """A float operator that only scales or shifts codes leaves even steps, but quantises nothing."""
+        if source.record.shape != link.record.shape:
+            return False
+        return abs(correlation(link._replace(floats=self._side.run.tensor(source.record)))) > _IDENTICAL
+
     def _measure(self, link: Link, sources: Sequence[Entry], is_weight: bool = False) -> Entry:
         record = link.record
         axis = self._settings.channel_axis(record, link.floats.shape, is_weight)
         scheme, scale_from = self._scheme(link, axis, sources[0] if sources else None)
+        if scale_from == GRID and any(self._repeats(link, each) for each in sources):
+            scheme, scale_from = None, None
         code_type = record.dtype if is_codes(record) else self._settings.code_type
         survey = survey_of([link.floats], axis, code_type, scheme)
         entry = Entry(record, survey, [], scale_from, float_record=link.float_record)
