@@ -18,6 +18,7 @@ from dbgext.errors import DbgextError
 from dbgext.report.bisect import Outcome
 from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
+from dbgext.runtimes.libraries import adapters
 
 _ONEDNN_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")  # old releases read only the second
 _TORCH_VARIABLE = "ATEN_CPU_CAPABILITY"
@@ -134,4 +135,8 @@ class Sweep:
             return Finding(FOUND, culprits, tuple(outcomes[culprits[0]].enabled), notes=notes)
         if skipped := [label for label, outcome in outcomes.items() if outcome.verdict == SKIP]:
             return Finding(INCONCLUSIVE, problem=f"{', '.join(skipped)} could not be judged", notes=notes)
+        runtimes = next(iter(reference.ranks.values()), reference).info.get("runtimes")
+        if runtimes and all(name in adapters() and adapters()[name].ignores_caps for name in runtimes):
+            problem = f"these variables do not reach {runtimes[0]}; give its own settings with --candidates"
+            return Finding(INCONCLUSIVE, problem=problem, notes=notes)
         return Finding(NONE, notes=notes)

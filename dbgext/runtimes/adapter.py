@@ -26,6 +26,7 @@ class Adapter(NamedTuple):
     python_types: Mapping[str, Callable[[Process, int], TensorView]] = {}  # each takes a PyObject's address
     libraries: str | None = None  # a pattern for the files whose versions a run records
     version: Callable[[Module], str | None] = lambda module: None
+    ignores_caps: bool = False  # no variable of the sweeps reaches its kernels or its thread count
     traced_in: str | None = None  # a pattern for the files that its hooks are installed in
 
 

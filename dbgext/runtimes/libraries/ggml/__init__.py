@@ -138,5 +138,6 @@ ADAPTER = Adapter(
     lambda process, address: node_view(process, read_node(process, address)),
     libraries=r"libggml|libllama\.",
     version=version,
+    ignores_caps=True,
     traced_in=r"libggml(-cpu.*|-base|-blas)?\.so",
 )

@@ -144,5 +144,6 @@ ADAPTER = Adapter(
     },
     libraries=_LIBRARY,
     version=version,
+    ignores_caps=True,
     traced_in=_HOLDER,
 )

@@ -147,5 +147,6 @@ ADAPTER = Adapter(
     python_types={"onnxruntime.capi.onnxruntime_pybind11_state.OrtValue": _python_view},
     libraries=LIBRARY,
     version=version,
+    ignores_caps=True,
     traced_in=rf"{LIBRARY}|(?!.*\.so\b|python)",  # it may be linked into the program
 )
