@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from dbgext.errors import printable
-from dbgext.probes.activity import Trap, TrapCount
+from dbgext.probes.activity import Site, Trap, TrapCount
 from dbgext.report.source import highlighted, place_of
 
-_MAX_CALLERS = 6
+_MAX_CALLERS, _MAX_ALIKE = 6, 3
+_UNIMPORTANT = ("outside", "harmless", "ignored")
 _SECTIONS = {
     "guilty": "in operators whose output has NaN or Inf",
     "loading": "while the model loaded",
@@ -50,15 +52,26 @@ def trap_text(trap: Trap, in_colour: bool = False) -> str:
     return "\n".join(lines)
 
 
+def _rows(counts: list[TrapCount], most_alike: int) -> Iterator[str]:
+    """An unrolled loop traps at a dozen instructions of one function."""
+    alike: Counter[Site] = Counter()
+    for each in counts:
+        trap, count = each.first, f"{each.count}{'+' if each.was_muted else ''}"
+        alike[site := trap.sites[trap.culprit]] += 1
+        if alike[site] <= most_alike:
+            context = "".join(f", {part}" for part in (trap.operator, trap.user_line) if part)
+            yield f"  {count:>7}  {trap.pc:#x}  {trap}{context}"
+    yield from (
+        f"{'':11}and {n - most_alike} more sites in {site}" for site, n in alike.items() if n > most_alike
+    )
+
+
 def table_text(counts: list[TrapCount]) -> str:
     lines = [f"{sum(each.count for each in counts)} traps at {len({each.first.pc for each in counts})} sites"]
     for verdict, heading in _SECTIONS.items():
         chosen = sorted((each for each in counts if each.verdict == verdict), key=lambda each: -each.count)
         lines += [f"  {heading}:"] if chosen else []
-        for each in chosen:
-            trap, count = each.first, f"{each.count}{'+' if each.was_muted else ''}"
-            context = "".join(f", {part}" for part in (trap.operator, trap.user_line) if part)
-            lines.append(printable(f"  {count:>7}  {trap.pc:#x}  {trap}{context}"))
+        lines += map(printable, _rows(chosen, _MAX_ALIKE if verdict in _UNIMPORTANT else len(chosen)))
     if any(each.was_muted for each in counts):
         lines.append("  + a hot site: its thread was muted for a while, so there were more")
     return "\n".join(lines)
