@@ -28,10 +28,10 @@ for file in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     print(np.allclose(actual, reference), error.max(), (error / (np.abs(reference) + 1e-12)).max())
 """
 # A child inherits its parent's ru_maxrss, so it reports its own high-water mark.
-_DIFF = """
+_DBGEXT = """
 import re, sys
 from dbgext.cli.main import main
-status = main(["diff", *sys.argv[1:]])
+status = main(sys.argv[1:])
 print(status, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -62,18 +62,18 @@ def _write_sides(folder: Path, files: int, factor: float) -> tuple[Path, Path]:
     return folder / "actual", folder / "reference"
 
 
-def _run_diff(expected_status: int, *arguments: object) -> tuple[float, float]:
+def run_dbgext(expected_status: int, *arguments: object) -> tuple[float, float]:
     """Seconds, and MiB of resident memory at most."""
-    seconds, output = _timed(_DIFF, *arguments)
+    seconds, output = _timed(_DBGEXT, *arguments)
     status, kibibytes = map(int, output.splitlines()[-1].split())
     if status != expected_status:
-        raise RuntimeError(f"dbgext diff exited with {status}:\n{output}")
+        raise RuntimeError(f"dbgext exited with {status}:\n{output}")
     return seconds, kibibytes / 1024
 
 
 def _speed(scratch: Path) -> Ratio:
     sides = _write_sides(scratch / "speed", 16, 1.0)
-    times = [(_timed(_NUMPY_LOOP, *sides)[0], _run_diff(0, *sides)[0]) for _ in range(_REPEATS)]
+    times = [(_timed(_NUMPY_LOOP, *sides)[0], run_dbgext(0, "diff", *sides)[0]) for _ in range(_REPEATS)]
     loop, diff = map(min, zip(*times))
     shutil.rmtree(scratch / "speed")
     detail = f"{diff:.2f} s against {loop:.2f} s for 16 tensors of 64 MiB a side"
@@ -82,7 +82,7 @@ def _speed(scratch: Path) -> Ratio:
 
 def _memory(scratch: Path) -> Ratio:
     sides = _write_sides(scratch / "memory", 1, 1.5)
-    seconds, mebibytes = _run_diff(1, *sides, "--html", scratch / "memory" / "report.html")
+    seconds, mebibytes = run_dbgext(1, "diff", *sides, "--html", scratch / "memory" / "report.html")
     shutil.rmtree(scratch / "memory")
     detail = f"one wrong tensor of 1 GiB, diagnosed and plotted in {seconds:.0f} s"
     return Ratio("diff, peak memory", mebibytes, 256, unit="MiB", detail=detail)

@@ -28,6 +28,25 @@ def timed(work: Callable[[], object]) -> float:
     return taken
 
 
+def _dump(execute: Callable[[str], object], flags: str) -> tuple[float, int]:
+    """Seconds, and KiB of extra memory."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_field(os.getpid(), "VmRSS")
+    seconds = timed(lambda: execute(f"tensor-dump data out.npy {flags}"))
+    return seconds, status_field(os.getpid(), "VmHWM") - before
+
+
+def large(execute: Callable[[str], object], side: int) -> None:
+    import dbgext
+
+    rounds = []
+    for _ in range(3):
+        execute("continue")
+        rounds.append((float(dbgext.read("write_seconds")), *_dump(execute, f"--shape {side},{side}")))
+    writes, dumps, peaks = zip(*rounds)
+    print("measured", min(writes), min(dumps), max(peaks) / 1024)
+
+
 def measure(execute: Callable[[str], object], own_dump: str) -> None:
     import numpy as np
 
@@ -39,10 +58,9 @@ def measure(execute: Callable[[str], object], own_dump: str) -> None:
         execute("continue")
         times.setdefault("write", []).append(float(dbgext.read("write_seconds")))
         for name, flags in VIEWS.items():
-            Path("/proc/self/clear_refs").write_text("5")
-            before = status_field(os.getpid(), "VmRSS")
-            times.setdefault(name, []).append(timed(lambda f=flags: execute(f"tensor-dump data out.npy {f}")))
-            peak_kib = max(peak_kib, status_field(os.getpid(), "VmHWM") - before)
+            seconds, kib = _dump(execute, flags)
+            times.setdefault(name, []).append(seconds)
+            peak_kib = max(peak_kib, kib)
     data = dbgext.read("data --shape 8192,8192")
     arrays = {
         "transposed": data.T,

@@ -19,20 +19,8 @@ _JUST_CONTINUE = {
 }
 
 
-def _recording(name: str) -> list[str]:
-    return [
-        sys.executable,
-        "-m",
-        "dbgext",
-        "run",
-        "--debugger",
-        name,
-        "--stats-only",
-        "--overwrite",
-        "-o",
-        "run",
-        "--",
-    ]
+def recording(name: str) -> list[str]:
+    return [sys.executable, *f"-m dbgext run --debugger {name} --stats-only --overwrite -o run --".split()]
 
 
 def _small_ops(prefix: list[str], scratch: Path, *arguments: object) -> list[list[float]]:
@@ -58,7 +46,7 @@ def measure(scratch: Path) -> list[Ratio]:
     for name, count in _OPERATORS.items():
         printed = in_debugger(name, [*_JUST_CONTINUE[name], "run"], [str(subject), "stops"], scratch)
         stops[name] = stop = statistics.median(map(float, re.findall(r"stop ([\d.e-]+)\s", printed)))
-        times, memory = _small_ops(_recording(name), scratch, count)
+        times, memory = _small_ops(recording(name), scratch, count)
         each, early, late = (statistics.median(part) for part in (times, times[1:4], times[-3:]))
         detail = f"{each * 1e3:.2f} ms against {stop * 1e3:.2f} ms"
         ratios += [
@@ -84,8 +72,8 @@ def measure(scratch: Path) -> list[Ratio]:
         script = [sys.executable, "-c", f"import {framework}"]
         prefixes = [
             [],
-            _recording("gdb"),
-            _recording("lldb"),
+            recording("gdb"),
+            recording("lldb"),
             ["gdb", "-nx", "-batch", "-ex", "run", "--args"],
         ]
         alone, default, lldb, plain = _start_seconds([[*prefix, *script] for prefix in prefixes], scratch)
