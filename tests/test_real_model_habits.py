@@ -134,6 +134,23 @@ def test_adam_magnifies_a_few_gradients_and_the_weights_keep_that(write):
     assert dbgext.compare(training("rate", 2e-7, 1e-3, 2e-4), reference).first.op == "addcdiv_"
 
 
+def test_adam_on_a_gradient_that_is_only_rounding(write):
+    terms, bias = normal(0, (32, 64)), normal(1, (64,))
+
+    def training(seed, other_update=0.0):
+        gradient = 1e-7 * normal(seed, (64,))
+        backward = [("mm", noisy(terms, seed * 1e-7)), ("sum", gradient)]
+        adam = [("lerp_", gradient / 10), ("sqrt", abs(gradient)), ("addcdiv_", bias + 1e4 * gradient)]
+        other = [("lerp_", normal(5, (64,))), ("addcdiv_", normal(6, (64,)) + np.float32(other_update))]
+        return [(*row, {"phase": "backward"}) for row in backward] + adam + other
+
+    assert compare(write, training(2), training(3)).same
+    assert (
+        dbgext.compare(write("a", traced(*training(2, 1e-3))), write("r", traced(*training(3)))).first.op
+        == "addcdiv_"
+    )
+
+
 def test_two_columns_swapped_among_thousands_in_every_step(write):
     values = normal(0, (8, 3000))
     swapped = values.copy()

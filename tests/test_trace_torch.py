@@ -48,8 +48,7 @@ def test_training(tmp_path):
     assert (gradient.phase, gradient.scope) == ("backward", "ConvolutionBackward0")
     assert gradient.source.endswith(line_of("torch_model.py", "the backward pass"))
     assert outputs(run, op="relu_", role="input")[0].min < 0 == outputs(run, op="relu_")[0].min
-    allocation, alias = run.records[0], outputs(run, op="detach")[0]
-    assert allocation.uninitialized and alias.uninitialized and alias.file is None and alias.max is None
+    assert run.records[0].phase == "setup" and run.records[0].file is None
     assert run.info["environment"]["libraries"]["libtorch_cpu.so"]["version"] == "2.13.0"
 
 

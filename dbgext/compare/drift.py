@@ -27,6 +27,7 @@ _EXPONENTIATES = frozenset({"softmax", "squash"})
 _TOUCHY = ("attention", "batchnorm")
 _CODES = ("int8", "uint8", "int4", "uint4")
 _ADAPTIVE_UPDATE = re.compile(r"addcdiv_|(^|[._])(adam[wx]?|rmsprop|adagrad|lamb)(_|$)")
+_MOST_IN_WEIGHTS = Allowance(1e-4, 1e-3)  # a bias that starts at 0 is all noise, yet matters little
 _AS_COARSE_AS = {"float16": DTYPES["float16"], "bfloat16": DTYPES["bfloat16"], "int8": DTYPES["bfloat16"]}
 
 
@@ -56,6 +57,7 @@ class Drift:
         self._level = 0.0
         self._peak = 0.0
         self._in_weights = Allowance(0.0, 0.0)  # what an optimiser left there, which does not fade
+        self._noise_moments: set[tuple[int, int, int]] = set()
         self._ceiling = 0.0  # that of the narrowest type that an operator has rounded its operands to
         self._have_codes_flipped = False  # from then on, quantised tensors may be one code apart
         self._recent: collections.deque[_Earlier] = collections.deque(maxlen=8)
@@ -128,7 +130,8 @@ class Drift:
             self._level = max(metrics.relative_l2, _FADE * self._level)
             self._peak = max(peak, _FADE * self._peak)
             if _is_adaptive_update(pair) and not pair.actual_record.replaced:
-                self._in_weights = Allowance(*map(max, self._in_weights, (metrics.relative_l2, peak)))
+                kept = map(min, (metrics.relative_l2, peak), _MOST_IN_WEIGHTS)
+                self._in_weights = Allowance(*map(max, self._in_weights, kept))
 
     def _noise_floor(self, record: Record, metrics: Metrics, dtype: DType) -> float:
         """Below this, a sum holds only its terms' rounding. So does the gradient of a bias before a norm."""
@@ -144,6 +147,21 @@ class Drift:
                 noise = earlier.noise if earlier is self._recent[-1] else earlier.metrics.rms_error
                 floor = max(floor, rounding_of(dtype).growth * noise * terms**power)
         return floor
+
+    def _steps_a_vanished_gradient(self, pair: Pair, metrics: Metrics) -> bool:
+        """Such as that of attention's key bias: Adam's moments of it, and then the update made from them."""
+        record = pair.actual_record
+        key = record.step, metrics.size, record.slot
+        if record.scope or record.phase == "backward" or metrics.size not in self._vanished:
+            return False
+        if _is_adaptive_update(pair):
+            is_from_noise = key in self._noise_moments
+            self._noise_moments.discard(key)
+            return is_from_noise
+        if metrics.abs_error / 2 > self._vanished[metrics.size]:
+            return False
+        self._noise_moments.add(key)
+        return True
 
     def _why_it_is_noise(self, trial: Trial, metrics: Metrics) -> str | None:
         """Trained models are uneven, so a minority of elements may be far noisier than the rest."""
@@ -193,6 +211,9 @@ class Drift:
             if max(metrics.scale, metrics.abs_error / 2) <= floor:
                 trial.excuse("its terms cancel, and both sides hold only their rounding")
                 self._vanished[metrics.size] = floor
+                return
+            if self._steps_a_vanished_gradient(pair, metrics):
+                trial.excuse("its gradient holds only rounding")
                 return
             if reason := self._why_it_is_noise(trial, metrics):
                 trial.excuse(reason)

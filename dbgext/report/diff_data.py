@@ -29,6 +29,8 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "reference": pair.reference,
         "op": pair.op,
         "source": pair.source,
+        "called_from": pair.actual_record.called_from,
+        "forward": pair.actual_record.forward,
         "status": pair.status,
         "cause": pair.cause,
         "evidence": [*pair.evidence, *pair.remarks, *filter(None, [pair.excuse])],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Case:
-    """With no `place` the variant is healthy. `place` and `line` are globs."""
+    """With no `place` the variant is healthy. `place` is a glob."""
 
     name: str
     about: str
@@ -16,7 +16,7 @@ class Case:
     place: str | None = None  # the tensor of the operator that was tampered with
     causes: Sequence[str] = ()  # each answer that is true of it; for a NaN, each origin
     is_nan: bool = False
-    line: str | None = None  # the text of the user's line that the report has to show
+    line: str | None = None  # text in the user's own line, which the report has to give
     environment: Mapping[str, str] = field(default_factory=dict)
     against: str = "reference"  # or an earlier case
 

@@ -23,7 +23,7 @@ def prepare(folder: Path) -> Model:
             *changes,
         ]
 
-    forward = "loss = model(**batch, labels=labels).loss".replace("*", "[*]")
+    forward = "loss = model(**batch, labels=labels).loss"
     return Model(
         train(),
         [
@@ -34,10 +34,10 @@ def prepare(folder: Path) -> Model:
                  environment=OTHER_CPU),
             Case("gelu", "Fault: exact GELU in one block, eager attention", train("gelu", "eager"),
                  "transformer.h.3.mlp.act/gelu", ["precision"], line=forward),
-            Case("epsilon", "Fault: one layer norm's epsilon is 1e-6", train("epsilon"),
-                 "transformer.h.2.ln_2/layer_norm", ["precision", "scale"], line=forward),
+            Case("epsilon", "Fault: the norms' epsilon is 1e-6", train("epsilon"),
+                 "transformer.h.0.ln_1/layer_norm", ["precision", "scale"], line=forward),
             Case("backward", "Fault: a wrong term in one GELU's backward", train("backward"),
-                 "*WrongBackward*/mul.Tensor", ["precision", "unknown"], line="return gradient [*] torch"),
+                 "*WrongBackward*/mul.Tensor", ["precision", "unknown"], line="return gradient * torch"),
             Case("adam-epsilon", "Fault: AdamW's epsilon is 1e-6", train("adam-epsilon"),
                  "*add_.*", ["scale"], line="optimiser.step()"),
             Case("no-nan", "NaN hunt, healthy", train("eager"), is_nan=True),

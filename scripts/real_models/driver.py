@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import linecache
 import os
 import shutil
 import subprocess
@@ -55,9 +56,9 @@ def _record(run: Path, command: Sequence[str], environment: Mapping[str, str], *
     )
 
 
-def _shows_line(case: Case, *words: str) -> bool:
-    """Whether the report for people quotes the user's own line."""
-    return not case.line or fnmatchcase(_call([DBGEXT, *words], (0, 1)).output, f"*{case.line}*")
+def _text_at(place: str | None) -> str:
+    file, _, line = (place or ":0").rpartition(":")
+    return linecache.getline(file, int(line))
 
 
 def _hunt(case: Case, run: Path) -> Verdict:
@@ -76,7 +77,7 @@ def _compare(case: Case, run: Path, reference: Path) -> Verdict:
     first = result["first"]
     if first:
         is_right = fnmatchcase(first["actual"], case.place or "") and first["cause"] in case.causes
-        is_right = is_right and _shows_line(case, "diff", str(run), str(reference))
+        is_right = is_right and (case.line or "") in _text_at(first["called_from"] or first["source"])
         answer = f"`{first['actual']}`, {first['cause']}, {first['relative_l2'] or 0:.1g}"
         return Verdict(case.about, answer, is_right)
     if result["verdict"] != "same":

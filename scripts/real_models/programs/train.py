@@ -6,6 +6,7 @@ import math
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -27,8 +28,6 @@ class WrongBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         x, root = context.saved_tensors[0].detach().numpy(), math.sqrt(2 / math.pi)
-        import numpy as np  # as a hand-written kernel, it shows no operators of its own
-
         tanh = np.tanh(root * (x + 0.044715 * x**3))
         slope = 0.5 * (1 + tanh) + 0.5 * x * (1 - tanh**2) * root * (1 + 0.044715 * x**2)
         return gradient * torch.from_numpy(slope)
@@ -51,6 +50,7 @@ model = AutoModelForCausalLM.from_pretrained(
     folder,
     attn_implementation="eager" if "eager" in changes else "sdpa",
     activation_function="gelu_new" if "unfused" in changes else "gelu_pytorch_tanh",
+    layer_norm_epsilon=1e-6 if "epsilon" in changes else 1e-5,
     attn_pdrop=0,
     embd_pdrop=0,
     resid_pdrop=0,
@@ -61,14 +61,12 @@ if "checkpointing" in changes:
     model.gradient_checkpointing_enable()
 if "gelu" in changes:
     blocks[3].mlp.act = nn.GELU()
-if "epsilon" in changes:
-    blocks[2].ln_2.eps = 1e-6
 if "backward" in changes:
     blocks[4].mlp.act = Activation(WrongBackward.apply)
 if "root" in changes:  # finite on the way forward; its slope at 0 is not
     blocks[1].mlp.act = Activation(lambda x: (x * (x > 0)).square().sqrt())
 optimiser = torch.optim.AdamW(
-    [*blocks.parameters(), model.transformer.wpe.weight],  # the words' table would add gigabytes to each run
+    [*blocks[4:].parameters(), model.transformer.wpe.weight],  # all would add gigabytes to each run
     lr=5e-5,
     betas=(0.9, 0.999),
     eps=0 if "no-epsilon" in changes else 1e-6 if "adam-epsilon" in changes else 1e-8,
