@@ -14,7 +14,8 @@ REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _FLOAT_REGISTERS = 8
 _CLOBBERED = frozenset((*REGISTERS, "rax", "r10", "r11"))
 _WRITES_NOTHING = re.compile(r"cmp[bwlq]?$|test|bt[wlq]?$|v?u?comis|nop|prefetch|endbr|cs$|j")
-_WRITES_UNNAMED = re.compile(r"i?div|mul[bwlq]?$|rep|cltq|cqto|cltd|cpuid|lock|cmpxchg|xchg|xadd")
+_WRITES_UNNAMED = re.compile(r"i?div|mul[bwlq]?$|rep|cpuid|lock|cmpxchg|xchg|xadd")
+_EXTENDS_INTO = {"cltq": "rax", "cwtl": "rax", "cqto": "rdx", "cltd": "rdx"}
 
 _WIDTHS = [
     (re.compile(pattern), size)
@@ -94,6 +95,7 @@ def _after(homes: dict[Home, int], text: str) -> dict[Home, int]:
     if _WRITES_NOTHING.match(mnemonic):
         return homes
     target = _home(operands[-1]) if operands and not mnemonic.startswith("push") else None
+    target = _EXTENDS_INTO.get(mnemonic, target)
     lost = {target} if isinstance(target, str) else set()
     lost |= {"rsp"} if mnemonic.startswith(("push", "pop")) else set()
     lost |= _CLOBBERED if "call" in text.partition("<")[0] or _WRITES_UNNAMED.match(mnemonic) else set()
