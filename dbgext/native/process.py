@@ -36,6 +36,11 @@ class Module:
         self.bias = self.start - (loaded[0].address - loaded[0].offset)
         self.end = self.bias + max(segment.address + segment.size for segment in loaded)
 
+    @property
+    def is_program(self) -> bool:
+        """The user's own executable, rather than a library or Python."""
+        return not re.search(r"\.so\b|^python", self.name)
+
     @cached_property
     def file(self) -> ElfFile:
         file = ElfFile(self.local_path or self.path)

@@ -28,6 +28,9 @@ class Adapter(NamedTuple):
     version: Callable[[Module], str | None] = lambda module: None
     ignores_caps: bool = False  # no variable of the sweeps reaches its kernels or its thread count
     traced_in: str | None = None  # a pattern for the files that its hooks are installed in
+    is_linked_into: Callable[[Module], bool] | None = (
+        None  # asked of the program itself, for a static library
+    )
 
 
 class NotDense(DbgextError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 
@@ -11,8 +12,18 @@ from dbgext.native.monitor import Monitor, Watcher
 from dbgext.native.process import Module, Process
 from dbgext.native.returns import OnLeave, ReturnHooks
 from dbgext.native.stack import Frame, innermost_frame
+from dbgext.runtimes.adapter import Adapter
 from dbgext.runtimes.libraries import adapters, hooks_of
 from dbgext.runtimes.operators import Call, Observer
+
+
+def _holds(process: Process, module: Module, adapter: Adapter) -> bool:
+    if adapter.traced_in and re.match(adapter.traced_in, module.name):
+        return True
+    if adapter.is_linked_into and module.is_program and process.host.architecture == "x86_64":
+        with contextlib.suppress(DbgextError):
+            return adapter.is_linked_into(module)
+    return False
 
 
 class RuntimeHooks:
@@ -87,14 +98,8 @@ class Tracker(Watcher):
     def module_loaded(self, process: Process, module: Module) -> None:
         for name, adapter in adapters().items():
             try:
-                if (
-                    self.runtime in (None, name)
-                    and adapter.traced_in
-                    and re.match(adapter.traced_in, module.name)
-                ):
+                if self.runtime in (None, name) and _holds(process, module, adapter):
                     if process.host.architecture != "x86_64":
-                        if ".so" not in module.name:  # a runtime that is linked in may not be there at all
-                            continue
                         raise DbgextError(f"{name} can be traced only on x86-64", "hook a function with --at")
                     if name not in self.hooks:
                         hooks = hooks_of(name)(self, process)

@@ -14,6 +14,7 @@ from dbgext.runtimes.adapter import Adapter, NotAllocated, garbage, on_device
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.view import MAX_RANK, TensorView
 
+MODULE_CALL = r"_ZN12infini_train2nn6ModuleclERKSt6vector.*"
 # For builds without debug info. The library is static and installs no headers to compile against.
 _USUAL_OFFSETS = {
     "Tensor": {"buffer_": 16, "offset_": 32, "dims_": 40, "num_elements_": 64, "dtype_": 72, "grad_fn_": 104,
@@ -111,5 +112,6 @@ ADAPTER = Adapter(
     ("infini_train::Tensor",),
     tensor_view,
     recognises=_recognises,
-    traced_in=r"libinfini_train\.so|(?!.*\.so\b|python)",  # usually linked into the program
+    traced_in=r"libinfini_train\.so",
+    is_linked_into=lambda program: bool(program.matching(MODULE_CALL)),
 )

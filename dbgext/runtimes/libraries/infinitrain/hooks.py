@@ -12,12 +12,11 @@ from dbgext.host.base import Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
-from dbgext.runtimes.libraries.infinitrain import function_that_made, tensor_view
+from dbgext.runtimes.libraries.infinitrain import MODULE_CALL, function_that_made, tensor_view
 from dbgext.runtimes.operators import Call, Operand, operand
 from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
 
-_MODULE_CALL = r"_ZN12infini_train2nn6ModuleclERKSt6vector.*"
 _APPLY = r"_ZN12infini_train8autograd8Function5ApplyERKSt6vector.*"
 _BACKWARD = r"_ZN.*8BackwardERKSt6vectorISt10shared_ptrI(NS_|N12infini_train)6TensorEE.*"
 _SHARED_POINTER_SIZE = 16
@@ -31,7 +30,6 @@ class Hooks(RuntimeHooks):
     def __init__(self, tracker: Tracker, process: Process) -> None:
         super().__init__(tracker, process)
         self._origins = Origins(process, self.observer)
-        self._is_present = False
         self._name_offsets: dict[str, int] = {}
         self._paths: dict[int, str] = {}
         self._nesting: collections.Counter[int] = collections.Counter()  # by thread
@@ -39,16 +37,10 @@ class Hooks(RuntimeHooks):
         self._awaiting_gradient: dict[int, list[Call]] = {}  # modules, by the function that made their output
 
     def install(self, module: Module) -> None:
-        """The library is static, so every program is offered here, and most are not InfiniTrain's."""
-        with contextlib.suppress(DbgextError):
-            if self.hook(module, _MODULE_CALL, self._module_called):
-                self.hook(module, _BACKWARD, self._going_backward)
-                if self.observer.max_depth:
-                    self.hook(module, _APPLY, self._applied)
-                self._is_present = True
-        if not self._is_present:
-            del self.tracker.hooks["infinitrain"]
-            self.tracker.found.discard("infinitrain")
+        self.hook(module, MODULE_CALL, self._module_called)
+        self.hook(module, _BACKWARD, self._going_backward)
+        if self.observer.max_depth:
+            self.hook(module, _APPLY, self._applied)
 
     def _type_name_at(self, holder: int, kind: str) -> int:
         """`type_` is the first string in both classes, and the members before it change often."""

@@ -21,7 +21,6 @@ from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import Blocking, TensorView
 
 _LIBRARY = r"libncnnd?\.so|ncnn\.(cpython|abi3|pypy).*\.so"
-_HOLDER = rf"{_LIBRARY}|(?!.*\.so\b|python)"  # it is usually linked into the program
 _MEMBERS = {
     "data": (0, "Q"), "refcount": (8, "Q"), "elemsize": (16, "Q"), "elempack": (24, "i"), "dims": (40, "i"),
     "w": (44, "i"), "h": (48, "i"), "d": (52, "i"), "c": (56, "i"), "cstep": (64, "Q"),
@@ -58,7 +57,7 @@ def version(module: Module) -> str | None:
 
 
 def _holder(process: Process) -> Module | None:
-    holders = (each for each in process.modules if re.match(_HOLDER, each.name))
+    holders = (each for each in process.modules if each.is_program or re.match(_LIBRARY, each.name))
     return next((each for each in holders if build_of(each).is_ncnn), None)
 
 
@@ -145,5 +144,6 @@ ADAPTER = Adapter(
     libraries=_LIBRARY,
     version=version,
     ignores_caps=True,
-    traced_in=_HOLDER,
+    traced_in=_LIBRARY,
+    is_linked_into=lambda program: build_of(program).is_ncnn,
 )

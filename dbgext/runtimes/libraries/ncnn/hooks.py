@@ -59,16 +59,9 @@ class Hooks(RuntimeHooks):
     def __init__(self, tracker: Tracker, process: Process) -> None:
         super().__init__(tracker, process)
         self.origins = Origins(process, self.observer)
-        self._is_present = False
 
     def install(self, module: Module) -> None:
-        """Every program is offered here too, since the library is usually linked in."""
-        if ".so" in module.name or ncnn.build_of(module).is_ncnn:
-            self._is_present = True
-            _Library(self, module).start()
-        elif not self._is_present:
-            del self.tracker.hooks["ncnn"]
-            self.tracker.found.discard("ncnn")
+        _Library(self, module).start()
 
 
 class _Library:

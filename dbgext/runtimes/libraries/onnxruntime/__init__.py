@@ -10,11 +10,13 @@ import struct
 
 from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.native.process import Module, Process
+from dbgext.native.rtti import vtables
 from dbgext.runtimes.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
 
 LIBRARY = r"libonnxruntime\.so|onnxruntime_pybind11_state"
+LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"
 VALUE_SIZE = 24  # a shared_ptr and a type
 _VALUE_TYPE = 16
 # Data, the shape's span (rank and pointer), its heap buffer, the element type, the allocator's name.
@@ -148,5 +150,6 @@ ADAPTER = Adapter(
     libraries=LIBRARY,
     version=version,
     ignores_caps=True,
-    traced_in=rf"{LIBRARY}|(?!.*\.so\b|python)",  # it may be linked into the program
+    traced_in=LIBRARY,
+    is_linked_into=lambda program: LAUNCH_STEP in vtables(program, LAUNCH_STEP),
 )

@@ -17,7 +17,7 @@ from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
 from dbgext.runtimes.libraries import onnxruntime
-from dbgext.runtimes.libraries.onnxruntime import nchwc
+from dbgext.runtimes.libraries.onnxruntime import LAUNCH_STEP, nchwc
 from dbgext.runtimes.libraries.onnxruntime.graph import (
     Argument,
     Graph,
@@ -32,7 +32,6 @@ from dbgext.runtimes.origins import Origins
 from dbgext.runtimes.tracker import RuntimeHooks, Tracker
 from dbgext.tensor.view import TensorView
 
-_LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"
 _FRAME = "N11onnxruntime14ExecutionFrameE"
 _DESTRUCTOR, _FIRST_METHOD = 0, 2  # vtable slots; the method is Execute for a step and Compute for a kernel
 
@@ -54,25 +53,12 @@ class Hooks(RuntimeHooks):
     def __init__(self, tracker: Tracker, process: Process) -> None:
         super().__init__(tracker, process)
         self.origins = Origins(process, self.observer)
-        self._is_present = False
 
     def install(self, module: Module) -> None:
-        """Every program is offered here too, since the library may be linked in."""
-        try:
-            steps = vtables(module, _LAUNCH_STEP).get(_LAUNCH_STEP)
-            frames = steps and vtables(module, _FRAME).get(_FRAME)
-            if not (steps and frames):
-                raise self.unsupported(
-                    "ONNX Runtime", onnxruntime.version(module), "RTTI for LaunchKernelStep"
-                )
-        except DbgextError:
-            if ".so" in module.name:
-                raise
-            if not self._is_present:
-                del self.tracker.hooks["onnxruntime"]
-                self.tracker.found.discard("onnxruntime")
-            return
-        self._is_present = True
+        steps = vtables(module, LAUNCH_STEP).get(LAUNCH_STEP)
+        frames = steps and vtables(module, _FRAME).get(_FRAME)
+        if not (steps and frames):
+            raise self.unsupported("ONNX Runtime", onnxruntime.version(module), "RTTI for LaunchKernelStep")
         _Library(self, module).start(steps[_FIRST_METHOD], frames[_DESTRUCTOR])
 
 
