@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,10 @@ def test_training(tmp_path):
     assert gradient.source.endswith(line_of("torch_model.py", "the backward pass"))
     assert outputs(run, op="relu_", role="input")[0].min < 0 == outputs(run, op="relu_")[0].min
     assert run.records[0].phase == "setup" and run.records[0].file is None
-    assert run.info["environment"]["libraries"]["libtorch_cpu.so"]["version"] == "2.13.0"
+    assert (
+        run.info["environment"]["libraries"]["libtorch_cpu.so"]["version"]
+        == version("torch").partition("+")[0]
+    )
 
 
 def test_deeper_operators_and_filters(tmp_path):

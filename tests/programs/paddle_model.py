@@ -80,7 +80,7 @@ def saturate():
 def predict():
     config = paddle.inference.Config("net.pdmodel" if IS_LEGACY else "net.json", "net.pdiparams")
     config.disable_glog_info()
-    config.enable_onednn() if "onednn" in sys.argv else config.disable_onednn()
+    config.enable_mkldnn() if "onednn" in sys.argv else config.disable_mkldnn()
     config.enable_new_ir(not IS_LEGACY)
     config.enable_new_executor(not IS_LEGACY)
     predictor, results = paddle.inference.create_predictor(config), []

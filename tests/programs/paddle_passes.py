@@ -43,7 +43,7 @@ def export(passes):
 def predict():
     config = paddle.inference.Config("net.json", "")
     config.disable_glog_info()
-    config.disable_onednn()
+    config.disable_mkldnn()
     predictor = paddle.inference.create_predictor(config)
     predictor.get_input_handle("image").copy_from_cpu(IMAGE)
     predictor.get_input_handle("weight").copy_from_cpu(WEIGHT)

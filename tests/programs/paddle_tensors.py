@@ -15,7 +15,7 @@ def convolve_with_onednn():
     spec = paddle.static.InputSpec([1, 20, 8, 8])
     paddle.jit.save(paddle.jit.to_static(layer, input_spec=[spec], full_graph=True), "conv")
     config = paddle.inference.Config("conv.json", "conv.pdiparams")
-    config.enable_onednn()
+    config.enable_mkldnn()
     config.disable_glog_info()
     (result,) = paddle.inference.create_predictor(config).run([paddle.randn(spec.shape)])
     np.save("expected_onednn.npy", result.numpy())
