@@ -1,10 +1,13 @@
 """What pretrained models do that small random ones do not. scripts/real-models runs the models themselves."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from harness import PROGRAMS, line_of, need_package
+from harness import dbgext as run_dbgext
 from llama_file import write_llama
 from test_compare_runs import noisy, normal, traced, write  # noqa: F401
 from tracing import outputs, record
@@ -39,7 +42,7 @@ def test_building_a_model_and_where_its_operators_come_from(tmp_path):
     need_package("torch")
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages/library.py").write_text(LIBRARY)
-    run, _ = record(tmp_path, [sys.executable, PROGRAMS / "torch_pretrained.py", "loaded"])
+    run, _ = record(tmp_path, [sys.executable, PROGRAMS / "torch_pretrained.py"])
     setup = outputs(run, phase="setup")
     assert {"uniform_", "randn", "linear", "copy_"} == {each.op for each in setup}
     assert all(each.file is None and each.max is not None for each in setup)
@@ -49,6 +52,7 @@ def test_building_a_model_and_where_its_operators_come_from(tmp_path):
     assert tanh.called_from.endswith(line_of("torch_pretrained.py", "the user's call"))
     (slope,) = outputs(run, op="tanh_backward")
     assert (slope.forward, slope.forward_source) == ("Net/tanh", tanh.source)
+    assert [each.scope for each in outputs(run, op="mul.Tensor")] == [None, "DoubleBackward"]
     products = [each.forward for each in outputs(run, op="mm", phase="backward")]
     assert products == ["layers.1/linear", "layers.1/linear", "layers.0/linear"]
 
@@ -175,6 +179,14 @@ def test_replacing_past_an_inserted_operator_and_a_folded_norm(write):
 
     replacer.apply(SimpleNamespace(memory=BufferMemory(bytes(memory), 64), write=store))
     assert memory == normed.tobytes()
+
+
+def test_another_thread_passes_a_trap_before_an_avx512_constant(tmp_path, build):
+    if "avx512f" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this CPU has no AVX-512")
+    program = build("trap_beside_a_thread.cc", "-O1", "-pthread")
+    done = run_dbgext("run", "--trace", "none", "--fpe", "--", program, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "result 0\n") and "40 traps" in done.stderr
 
 
 def test_long_command_lines_show_where_they_differ():

@@ -17,7 +17,7 @@ TEXTS = [
 ]
 
 
-class WrongBackward(torch.autograd.Function):
+class WrongGelu(torch.autograd.Function):
     """GPT-2's tanh GELU, with a derivative that forgets the 3 of the cubic term."""
 
     @staticmethod
@@ -62,7 +62,7 @@ if "checkpointing" in changes:
 if "gelu" in changes:
     blocks[3].mlp.act = nn.GELU()
 if "backward" in changes:
-    blocks[4].mlp.act = Activation(WrongBackward.apply)
+    blocks[4].mlp.act = Activation(WrongGelu.apply)
 if "root" in changes:  # finite on the way forward; its slope at 0 is not
     blocks[1].mlp.act = Activation(lambda x: (x * (x > 0)).square().sqrt())
 optimiser = torch.optim.AdamW(

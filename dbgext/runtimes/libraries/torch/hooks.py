@@ -138,6 +138,22 @@ class Hooks(RuntimeHooks):
             return False
         return self._follow(thread, dispatch, frame.caller(), depth)
 
+    def _custom_node(self, stack: list[PythonFrame]) -> str | None:
+        """To the engine, every function that is written in Python is a PyNode."""
+        python = self._origins.python
+        for frame in stack:
+            if frame.code.name == "_engine_run_backward":
+                break
+            if (
+                python
+                and frame.code.name.startswith("apply")
+                and frame.code.file.endswith("autograd/function.py")
+            ):
+                name = python.objects.type_name(python.local(frame, 0))
+                if name.endswith("Backward"):
+                    return name
+        return None
+
     def _position(self, thread: Thread, op: str, caller: Frame | None) -> tuple[Origin, Position]:
         stack = self._origins.python_stack(thread)
         in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
@@ -154,7 +170,7 @@ class Hooks(RuntimeHooks):
         caller = evaluator and evaluator.caller()
         current = self._nodes.get((thread.id, caller.sp)) if caller and not position.scope else None
         forward = self._forward.of(current, self.tracker.joined_late) if current else None
-        scope = position.scope or (node[1] if node else None)
+        scope = position.scope or self._custom_node(stack) or (node[1] if node else None)
         return origin._replace(scope=scope, phase="backward", forward=forward), position
 
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
