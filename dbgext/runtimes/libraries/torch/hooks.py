@@ -14,6 +14,7 @@ from dbgext.host.base import Breakpoint, Thread
 from dbgext.native.demangle import demangle, short_name
 from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
+from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
 from dbgext.runtimes.eager import Modules, ModuleStyle, Position
 from dbgext.runtimes.libraries import torch
