@@ -5,12 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 
 import numpy as np
 import pytest
-from harness import ROOT, TIMEOUT, Debugger, assert_same_bits, dbgext
+from harness import ROOT, TIMEOUT, Debugger, assert_same_bits, dbgext, need_dependency
 
 from dbgext.cli.debuggers import load_command
 
@@ -147,4 +148,15 @@ def test_demo(tmp_path):
     done = subprocess.run([ROOT / "scripts/demo", tmp_path], capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "fpe-trap: invalid operation in share" in done.stdout
-    assert re.search(r"different.*blur", done.stdout.rpartition("$ dbgext diff")[2], re.DOTALL)
+    promised = re.search(r"\$ dbgext diff.*\n((?: .*\n)+)", (ROOT / "README.md").read_text())[1]
+    assert textwrap.dedent(promised) in done.stdout.replace(f"{ROOT}/", "")
+
+
+def test_every_module_loads_under_python_39(tmp_path, monkeypatch):
+    monkeypatch.setenv("DBGEXT_GDB", str(need_dependency("gdb39") / "bin/gdb"))
+    parts = [path.relative_to(ROOT).with_suffix("").parts for path in (ROOT / "dbgext").rglob("[a-z]*.py")]
+    names = [".".join(each) for each in parts if not each[-1].startswith("lldb")]
+    load = f"python import sys; print(sys.version, len([__import__(name) for name in {names}]))"
+    assert re.fullmatch(
+        rf"3\.9\..* {len(names)}", Debugger("gdb", tmp_path).run(None, [load])[load], re.DOTALL
+    )

@@ -57,7 +57,8 @@ def _rows(counts: list[TrapCount], most_alike: int) -> Iterator[str]:
     alike: Counter[Site] = Counter()
     for each in counts:
         trap, count = each.first, f"{each.count}{'+' if each.was_muted else ''}"
-        alike[site := trap.sites[trap.culprit]] += 1
+        site = trap.sites[trap.culprit]
+        alike[site] += 1
         if alike[site] <= most_alike:
             context = "".join(f", {part}" for part in (trap.operator, trap.user_line) if part)
             yield f"  {count:>7}  {trap.pc:#x}  {trap}{context}"
