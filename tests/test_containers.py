@@ -7,6 +7,7 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from adapters import corrupting
 from harness import Debugger, assert_same_bits, clang
 
 IN_MAIN = ["break checkpoint", "run", "up"]
@@ -62,6 +63,11 @@ def test_every_container(debugger, build, name, tmp_path):
             check_dump(tmp_path, number, case, out)
     if name == "clang-O2":
         assert "optimised out" in out[unused]
+
+
+def test_damaged_containers_are_refused(debugger, program):
+    out = debugger.run(program, [*IN_MAIN, corrupting("vector", "shared", "span", "layer.weights")])
+    assert "survived" in out
 
 
 def test_view_flags(debugger, program, tmp_path):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from adapters import corrupting
 from harness import assert_same_bits
 from tracing import record
 
@@ -18,10 +19,12 @@ def test_nnie_blobs_lose_their_padding(debugger, build):
     }
     dumps = [f"tensor-dump {case} {number}.npy" for number, case in enumerate(cases)]
     out = debugger.run(
-        build("nnie_lookalike.cc"), [*IN_MAIN, *dumps, "tensor-print narrow", "tensor-print video"]
+        build("nnie_lookalike.cc"),
+        [*IN_MAIN, *dumps, "tensor-print narrow", "tensor-print video", corrupting(*list(cases)[:2])],
     )
     for number, name in enumerate(cases.values()):
         assert_same_bits(debugger.folder / f"{number}.npy", debugger.folder / f"expected_{name}.npy")
+    assert "survived" in out
     assert "rows of 16 bytes" in out["tensor-print narrow"] and "YVU420SP" in out["tensor-print video"]
 
 
@@ -63,10 +66,12 @@ def test_infinitrain_tensors_with_either_numbering(debugger, build, flags):
         "tensor-dump (void*)held 1.npy",
         "tensor-print gpu",
         "tensor-print damaged",
+        corrupting("result"),
     ]
     out = debugger.run(build("infinitrain_lookalike.cc", *flags), [*IN_MAIN, *commands])
     for number in range(2):
         assert_same_bits(debugger.folder / f"{number}.npy", debugger.folder / "expected_result.npy")
+    assert "survived" in out
     assert "GPU memory" in out["tensor-print gpu"] and "element count" in out["tensor-print damaged"]
 
 

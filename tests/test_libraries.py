@@ -51,7 +51,7 @@ def test_opencv(debugger, mats):
     # Clang's debug info only declares cv::Mat.
     program = mats(compiler=clang()) if debugger.name == "lldb" else mats()
     cases = themselves("image region column diagonal blob part borrowed typed halves")
-    refusals = {"unallocated": "no memory yet", "&unified --as opencv": "no cv::Mat there"}
+    refusals = {"unallocated": "no memory yet", "&unified --as opencv": "no cv::Mat at"}
     swapped = "tensor-diff image expected_rgb.npy"
     out = check_adapter(
         debugger, program, {**cases, "proxy": "region"}, "region", refusals, swapped, corrupting("part")

@@ -49,6 +49,12 @@ def test_loads_twice_without_numpy_and_has_help(debugger):
         assert re.search(rf"Usage: {name}.*Examples:\s+{name} ", out[f"help {name}"], re.DOTALL)
 
 
+def test_the_usual_abbreviations_of_break_still_work(debugger, build):
+    commands = ["br main", "bre main"] if debugger.name == "gdb" else ["br set -n main", "brea s -n main"]
+    out = debugger.run(build("custom.cc"), commands)
+    assert all("Breakpoint " in out[each] for each in commands)
+
+
 def test_loads_through_a_link(debugger, tmp_path, monkeypatch):
     (tmp_path / "dbgext.py").symlink_to(ROOT / "dbgext.py")
     monkeypatch.setattr("dbgext.cli.debuggers.LOADER", str(tmp_path / "dbgext.py"))

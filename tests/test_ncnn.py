@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from adapters import corrupting
 from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package
 from tracing import bare, outputs, record, record_in_both
 
@@ -69,12 +70,14 @@ def test_mats(debugger, build, tmp_path, operand):
     commands = ["break inspect", "run", "tensor-print $sp --as ncnn", "tensor-print $rsi"]
     for name in names:
         commands += [f"tensor-print {operand}"] if name == "f16" else []
+        commands += [corrupting(operand)] if name == "volume" else []
         dtype = f" --dtype {name}" if "16" in name else ""
         commands += [f"tensor-dump {operand}{dtype} {name}.npy", "continue"]
     out = debugger.run([sys.executable, PROGRAMS / "wrapped_tensors.py", "ncnn", library], commands)
     for name in names:
         assert (tmp_path / f"{name}.npy").exists(), out
         assert_same_bits(tmp_path / f"{name}.npy", tmp_path / f"expected_{name}.npy")
+    assert "survived" in out
     assert "add --dtype f16 or --dtype bf16" in out[f"tensor-print {operand}"]
     assert "ncnn::Mat float32 [3, 5, 7]" in out["tensor-print $rsi"]
     assert "is not a live Mat of ncnn 1.0.20" in out["tensor-print $sp --as ncnn"]

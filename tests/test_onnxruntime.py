@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from adapters import corrupting
 from harness import PROGRAMS, assert_same_bits, dbgext, line_of, linking, need_dependency, need_package
 from tracing import bare, outputs, record, record_in_both
 
@@ -119,12 +120,16 @@ def test_a_program_with_debug_info(debugger, build, models, tmp_path):
     commands = ["tensor-trace -o run", "break-seq executor then op:top", "run"]
     commands += [f"break {line_of('onnxruntime_values.cc', 'the values')}", "continue"]
     commands += [f"tensor-dump {name} {name}.npy" for name in names]
-    commands += ["tensor-print strings", "tensor-print null", "continue"]
+    commands += ["tensor-print strings", "tensor-print null", corrupting("rank7", "half"), "continue"]
     out = debugger.run([program, models / "model.onnx"], commands)
     for name in names:
         assert (tmp_path / f"{name}.npy").exists(), out
         assert_same_bits(tmp_path / f"{name}.npy", tmp_path / f"expected_{name}.npy")
-    assert "strings" in out["tensor-print strings"] and "no memory yet" in out["tensor-print null"]
+    assert (
+        "survived" in out
+        and "strings" in out["tensor-print strings"]
+        and "no memory yet" in out["tensor-print null"]
+    )
     line = line_of("onnxruntime_values.cc", "the run")
     assert "in operator TopK of top" in out["run"] and line in out["run"]
     run = open_run(tmp_path / "run")

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from adapters import IN_MAIN, check_adapter, corrupting, dump_all
-from harness import ROOT, Debugger, assert_same_bits, clang
+from harness import ROOT, Debugger, assert_same_bits, clang, line_of
 from tracing import outputs, record
 
 from dbgext import open_run
@@ -18,10 +18,12 @@ DESCRIPTIONS = [
     "tensor-type nn::Dense --data data --shape shape",
     "tensor-type signal_t --data this->in --shape (length+1)/2*2",
     "tensor-type Wrapper --data impl",
+    "tensor-type Fixed --data values --shape $2,$3",
+    "tensor-type Slice --data storage->data()+offset --shape 1,count",
 ]
 CASES = {
     **{name: name for name in ("image", "blob", "dense", "doubles")},
-    "named": "image", "&named": "image", "signal": "doubles", "wrapper": "dense",
+    "named": "image", "shared": "image", "&named": "image", "signal": "doubles", "wrapper": "dense",
 }  # fmt: skip
 ADAPTERS = """
 import dbgext
@@ -52,8 +54,24 @@ def program(request, build):
 def test_described_types(debugger, program):
     refusals = {"other": "kind is kOther, which --dtype does not list", "too_small": "allocation of 96"}
     more = ["tensor-type", corrupting("blob", "wrapper")]
-    out = check_adapter(debugger, program, CASES, "image", refusals, *more, start=[*DESCRIPTIONS, *IN_MAIN])
-    assert out["tensor-type"].split() == ["Image", "Wrapper", "nn::Blob", "nn::Dense", "signal_t"]
+    out = check_adapter(
+        debugger,
+        program,
+        {**CASES, "fixed": "image", "slice": "weights"},
+        "image",
+        refusals,
+        *more,
+        start=[*DESCRIPTIONS, *IN_MAIN],
+    )
+    assert out["tensor-type"].split() == [
+        "Fixed",
+        "Image",
+        "Slice",
+        "Wrapper",
+        "nn::Blob",
+        "nn::Dense",
+        "signal_t",
+    ]
 
 
 def test_python_adapters_and_the_manuals_example(debugger, build, tmp_path):
@@ -68,7 +86,10 @@ def test_python_adapters_and_the_manuals_example(debugger, build, tmp_path):
 
 
 def test_the_proposed_line_works(debugger, build):
-    out = debugger.run(build("own_types.cc"), [*IN_MAIN, "tensor-print dense", "tensor-print blob"])
+    out = debugger.run(
+        build("own_types.cc"), [*IN_MAIN, "tensor-print image", "tensor-print dense", "tensor-print blob"]
+    )
+    assert out["tensor-print image"].endswith(IMAGE)
     assert "nn::Dense is not a known tensor type (its members are shape, data)" in out["tensor-print dense"]
     assert "--shape dims[0]@rank" in out["tensor-print blob"]
     line = out["tensor-print dense"].rpartition("run it: ")[2]
@@ -99,23 +120,36 @@ def test_a_bad_description_gets_one_line(debugger, build):
 
 def test_every_tensor_of_a_frame_is_listed_and_saved(debugger, program, tmp_path):
     commands = [IMAGE, *IN_MAIN, "continue", "up", "tensor-print", "tensor-dump --all saved"]
+    if debugger.name == "gdb":  # one that is not the system's own does not find libstdc++'s formatters
+        commands[:0] = [
+            f"add-auto-load-{kind} /usr/share/gdb/auto-load" for kind in ("safe-path", "scripts-directory")
+        ]
     out = debugger.run(program, commands)
     expected = {
         "this->weights": "weights", "this->history[0]": "image", "input": "image", 'by_name["conv"]': "image",
         "by_number[7]": "weights", "maybe": "image", "chain[0]": "weights",
     }  # fmt: skip
     lines = [line for line in out["tensor-print"].splitlines() if "DW_TAG" not in line]  # LLDB on GCC's DWARF
-    if lines[-1] == "lldb cannot open these containers: by_number":  # in what GCC compiled
-        del lines[-1], expected["by_number[7]"]
+    assert lines.pop() == "only the first 1000 items of these were searched: many"
+    if lines[-1] == "the debugger cannot open these containers: by_number" and debugger.name == "lldb":
+        del lines[-1], expected["by_number[7]"]  # in what GCC compiled
     remark = lines.pop()
-    assert [line.partition(": ")[0] for line in lines] == [*expected, "rows[0]", "rows[1]", "dangling"], out
+    later = {"net[0]->weights": "weights", "trained.second": "image", "trained.second.gradient": "weights"}
+    names = [*expected, "rows[0]", "rows[1]", *later, "dangling"]
+    assert [line.partition(": ")[0] for line in lines] == names
     assert lines[2] == "input: Image float32 [2, 3], strides [4, 1]  min 0  max 6  mean 3  NaN 0  Inf 0"
-    assert "NaN 1" in lines[-2] and lines[-1] == "dangling: <cannot read memory at 0x8>"
+    assert "NaN 1" in lines[-5] and lines[-1] == "dangling: <cannot read memory at 0x8>"
     assert remark == "these pointers need --shape: raw"
     run = open_run(tmp_path / "saved")
-    for name, file in expected.items():
+    for name, file in {**expected, **later}.items():
         assert_same_bits(run.load(name), tmp_path / f"expected_{file}.npy")
     assert [each.name for each in run if each.error] == ["dangling"] and not run.complete
+    assert run.records[0].source.endswith(line_of("own_types.cc", "    checkpoint();"))
+
+
+def test_a_member_that_was_optimised_out_is_not_taken_for_zero(debugger, build):
+    out = debugger.run(build("lost_members.cc", "-O2"), [IMAGE, *IN_MAIN, "tensor-print image"])
+    assert re.search("optimised out|misplaced this frame", out["tensor-print image"])
 
 
 def test_a_described_type_is_traced(debugger, build, tmp_path):

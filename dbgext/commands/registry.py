@@ -72,7 +72,7 @@ def _summarise(session: Session, value: Value) -> str:
 
         return summarise(session, value)
     except Exception as error:
-        return f"<{one_line(error)}>"
+        return f"<{one_line(DbgextError(error.cause) if isinstance(error, DbgextError) else error)}>"
 
 
 def types_changed() -> None:

@@ -52,7 +52,7 @@ def _record(session: Session, process: Process, run: Recording, name: str) -> Re
     from dbgext.runs.record import Record
 
     thread = session.host.current_thread()
-    source = process.places(thread.register("pc"))[0].source
+    source = process.places(session.host.selected_pc())[0].source
     step = session.trace.tracker.step if session.trace and run is session.trace.recording else 0
     return Record(0, name, "dump", step=step, source=source, thread=thread.id)
 

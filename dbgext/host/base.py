@@ -144,6 +144,10 @@ class Host(ABC):
         """The selected frame's arguments and locals, with inner scopes last."""
 
     @abstractmethod
+    def selected_pc(self) -> int:
+        """An address in the instruction that the selected frame is executing."""
+
+    @abstractmethod
     def value_at(self, address: int, holder: Type) -> Value: ...
 
     def doubtful_frame(self) -> tuple[int, int] | None:

@@ -155,6 +155,10 @@ class GdbHost(Host):
     def variables(self) -> list[Variable]:
         return frame_variables()
 
+    def selected_pc(self) -> int:
+        frame = gdb.selected_frame()
+        return int(frame.pc()) - (frame.pc() != gdb.newest_frame().pc())
+
     def value_at(self, address: int, holder: Type) -> Value:
         assert isinstance(holder, GdbType)
         return holder.at(address)

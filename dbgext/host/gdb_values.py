@@ -32,7 +32,7 @@ _KINDS = {
 def _instance_fields(owner: gdb.Type) -> list[gdb.Field]:
     if _KINDS.get(owner.code) != "struct":
         return []
-    return [field for field in owner.fields() if getattr(field, "bitpos", None) is not None]
+    return [field for field in owner.fields() if hasattr(field, "bitpos")]
 
 
 def _field_name(field: gdb.Field) -> str:
@@ -70,7 +70,12 @@ class GdbType:
         return [
             Field(_field_name(field), (field.bitpos or 0) // 8, GdbType(field.type))
             for field in _instance_fields(self._real)
-            if field.type is not None
+            if field.type is not None and field.bitpos is not None
+        ]
+
+    def bases(self) -> list[Type]:
+        return [
+            GdbType(each.type) for each in _instance_fields(self._real) if each.is_base_class and each.type
         ]
 
     def enumerators(self) -> dict[str, int]:
@@ -135,6 +140,13 @@ class GdbValue:
                 yield _field_name(field), GdbValue(self._value[field], self._what)
             except gdb.error as error:
                 raise cannot_evaluate(self._what, str(error)) from None
+
+    def most_derived(self) -> Value:
+        with contextlib.suppress(gdb.error):
+            if self.type.kind == "struct" and self._value.dynamic_type != self._value.type and self.address:
+                pointer: Any = self._value.address
+                return GdbValue(pointer.cast(pointer.dynamic_type).dereference(), self._what)
+        return self
 
     def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
         printer: Any = gdb.default_visualizer(self._value)

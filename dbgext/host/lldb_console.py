@@ -102,6 +102,10 @@ class LldbConsole(Host):
         path = self._export(command.name.replace("-", "_"), Adapter)
         options = "--overwrite --synchronicity current --completion-type variable-path"
         self._execute(f"command script add {options} --class {path} {command.name}")
+        if command.name.startswith("break"):  # LLDB would now find the usual `br set` ambiguous
+            for short in ("br", "bre", "brea", "break"):
+                if not self._debugger.GetCommandInterpreter().AliasExists(short):
+                    self._execute(f"command alias {short} breakpoint")
 
     def _run_command(self, command: Command, line: str, context: Any, result: Any) -> None:
         outer = self._context, self._result
@@ -141,6 +145,10 @@ class LldbConsole(Host):
 
     def variables(self) -> list[Variable]:
         return frame_variables(self._frame())
+
+    def selected_pc(self) -> int:
+        pc = int(self._frame().GetPC())
+        return pc - int(pc != self._thread().GetFrameAtIndex(0).GetPC())
 
     def value_at(self, address: int, holder: Type) -> Value:
         assert isinstance(holder, LldbType)

@@ -23,7 +23,8 @@ _CLASS_KINDS = {
     lldb.eTypeClassComplexFloat: "complex",
 }
 _BASIC_KINDS = {lldb.eBasicTypeVoid: "void", lldb.eBasicTypeBool: "bool", lldb.eBasicTypeHalf: "float"}
-_MAX_ENTRIES = 1 << 16  # a damaged container may have no end
+_MAX_ENTRIES = 1024  # a damaged container may have no end
+_IN_A_FRAME = (lldb.eValueTypeVariableArgument, lldb.eValueTypeVariableLocal)
 _VARIABLE_PATH = re.compile(r"[*&]?[A-Za-z_]\w*((\.|->)\w+|\[\d+\])*")
 _NOT_AVAILABLE = re.compile(
     r"optimized out|not available|no location|unable to get size|couldn't get the value"
@@ -76,6 +77,9 @@ class LldbType:
         members = [(member.GetName() or "", member) for member in self._real.get_fields_array()]
         return [Field(name, at.GetOffsetInBytes(), LldbType(at.GetType())) for name, at in bases + members]
 
+    def bases(self) -> list[Type]:
+        return [LldbType(base.GetType()) for base in self._real.get_bases_array()]
+
     def enumerators(self) -> dict[str, int]:
         return {member.GetName(): member.GetValueAsSigned() for member in self._real.get_enum_members_array()}
 
@@ -89,10 +93,11 @@ class LldbType:
 
 
 class LldbValue:
-    def __init__(self, value: Any, what: str) -> None:
+    def __init__(self, value: Any, what: str, is_member: bool = False) -> None:
         # Formatters hide the real members, and a dynamic type may be one without debug info.
         self._value = value.GetStaticValue().GetNonSyntheticValue()
         self._what = what
+        self._is_member = is_member
 
     @property
     def type(self) -> Type:
@@ -110,6 +115,9 @@ class LldbValue:
         if error.Fail() or self._value.GetError().Fail():
             address = self.address
             raise optimised_out(f"'{self._what}'") if address is None else UnreadableMemory(address)
+        if number == 0 and self._is_member and self.address is None:
+            # Of an object that lives in registers, LLDB reads the parts that were optimised out as zeros.
+            raise optimised_out(f"a member of '{self._what}'")
         return int(number)
 
     def dereference(self) -> Value:
@@ -123,7 +131,21 @@ class LldbValue:
         names = {member.GetName() for member in owner.get_fields_array()}
         for index in range(self._value.GetNumChildren()):
             child = self._value.GetChildAtIndex(index, lldb.eNoDynamicValues, False)
-            yield (child.GetName() or "") if child.GetName() in names else "", LldbValue(child, self._what)
+            yield (
+                (child.GetName() or "") if child.GetName() in names else "",
+                LldbValue(child, self._what, is_member=True),
+            )
+
+    def most_derived(self) -> Value:
+        if self.type.kind != "struct" or not self._value.GetType().IsPolymorphicClass() or not self.address:
+            return self
+        pointer = self._value.AddressOf().GetDynamicValue(lldb.eDynamicDontRunTarget)
+        whole = LldbType(pointer.GetType().GetPointeeType())
+        return (
+            whole.at(pointer.GetTarget(), pointer.GetValueAsUnsigned())
+            if whole.size and whole.fields()
+            else self
+        )
 
     def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
         formatted = self._value.GetSyntheticValue()
@@ -138,18 +160,15 @@ class LldbValue:
 
 
 def frame_variables(frame: Any) -> list[Variable]:
-    line = frame.GetLineEntry().GetLine()
-    return [
-        Variable(
-            value.GetName(),
-            LldbValue(value, value.GetName()),
-            None
-            if value.GetValueType() == lldb.eValueTypeVariableArgument
-            else line - value.GetDeclaration().GetLine(),
-        )
-        for value in frame.GetVariables(True, True, False, True)  # arguments, locals, statics, only in scope
-        if value.GetName()
-    ]
+    here, start = frame.GetLineEntry(), frame.GetFunction().GetStartAddress().GetLineEntry().GetLine()
+    found = []
+    for value in frame.GetVariables(True, True, True, True):  # arguments, locals, statics, only in scope
+        kind, place = value.GetValueType(), value.GetDeclaration()
+        is_own_static = place.GetFileSpec() == here.GetFileSpec() and place.GetLine() >= start
+        if value.GetName() and (kind in _IN_A_FRAME or is_own_static):
+            lines_ago = None if kind == _IN_A_FRAME[0] else here.GetLine() - place.GetLine()
+            found.append(Variable(value.GetName(), LldbValue(value, value.GetName()), lines_ago))
+    return found
 
 
 def _reason(error: Any) -> str:

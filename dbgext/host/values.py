@@ -24,7 +24,9 @@ class Type(Protocol):
         """What a pointer, reference or array holds."""
 
     def fields(self) -> list[Field]:
-        """Base classes and data members, without the static ones."""
+        """Base classes and data members, without the static ones. A virtual base may be missing."""
+
+    def bases(self) -> list[Type]: ...
 
     def enumerators(self) -> dict[str, int]: ...
 
@@ -53,7 +55,10 @@ class Value(Protocol):
         """Follow a pointer or a reference."""
 
     def members(self) -> Iterator[tuple[str, Value]]:
-        """As `Type.fields`."""
+        """As `Type.fields`, with the virtual bases."""
+
+    def most_derived(self) -> Value:
+        """The whole object that this is a base of, if it has a vtable and its class has debug info."""
 
     def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
         """A standard container's keys and items, if the debugger has a formatter for it."""

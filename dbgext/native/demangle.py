@@ -61,7 +61,7 @@ def template_name(type_name: str) -> str:
     """`std::__1::vector<float>` as `std::vector`."""
     while (plainer := re.sub(r"<[^<>]*>", "", type_name)) != type_name:
         type_name = plainer
-    return re.sub(r"^std::__\w+::", "std::", type_name.strip())
+    return re.sub(r"^std::__\w+::", "std::", type_name.replace("(anonymous namespace)::", "").strip())
 
 
 def template_arguments(type_name: str) -> list[str]:

@@ -13,7 +13,7 @@ _TYPE, _TYPE_NAME, _TYPE_BASE, _MAX_BASES = 8, 24, 256, 64
 _MAX_ITEMS = 1 << 16
 _MANAGED_DICT = -24
 _TYPE_MRO = 344
-_TYPE_FLAGS, _IS_A_DICT = 168, 1 << 29
+_TYPE_FLAGS, _IS_A_LIST, _IS_A_TUPLE, _IS_A_DICT = 168, 1 << 25, 1 << 26, 1 << 29
 
 
 def class_names(memory: Memory, address: int) -> list[str]:
@@ -39,6 +39,9 @@ class PythonObjects:
             raise DbgextError(f"no Python object at {address:#x}")
         return size
 
+    def _flags(self, address: int) -> int:
+        return self._memory.pointer(self._memory.pointer(address + _TYPE) + _TYPE_FLAGS)
+
     def type_name(self, address: int) -> str:
         return self._memory.c_string(self._memory.pointer(self._memory.pointer(address + _TYPE) + _TYPE_NAME))
 
@@ -63,11 +66,11 @@ class PythonObjects:
 
     def sequence(self, address: int) -> tuple[int, ...]:
         """The items of a tuple or a list; none for any other type."""
-        name = self.type_name(address)
-        if name not in ("tuple", "list"):
+        flags = self._flags(address)
+        if not flags & (_IS_A_LIST | _IS_A_TUPLE):
             return ()
         items = address + (32 if self._minor >= 14 else 24)
-        items = items if name == "tuple" else self._memory.pointer(address + 24)
+        items = items if flags & _IS_A_TUPLE else self._memory.pointer(address + 24)
         return self._memory.unpack(f"{self._size(address)}Q", items)
 
     def dict_version(self, address: int) -> int | None:
@@ -77,7 +80,7 @@ class PythonObjects:
     def dict_items(self, address: int) -> list[tuple[int, int]]:
         """None for anything but a dictionary."""
         memory = self._memory
-        if not address or not memory.pointer(memory.pointer(address + 8) + _TYPE_FLAGS) & _IS_A_DICT:
+        if not address or not self._flags(address) & _IS_A_DICT:
             return []
         keys, values = memory.unpack("QQ", address + 32)
         if self._minor >= 11:

@@ -6,7 +6,6 @@ import re
 from typing import NamedTuple
 
 from dbgext.errors import DbgextError
-from dbgext.host.base import optimised_out
 from dbgext.host.values import Field, Type, Value, find_field, nested_members
 from dbgext.native.demangle import template_name, template_numbers
 from dbgext.native.process import Process
@@ -92,7 +91,8 @@ def without_wrapper(value: Value) -> Value:
 def all_fields(holder: Type) -> list[Field]:
     """With those of its bases, and without the vtable pointer."""
     groups = ([field] if field.name else all_fields(field.type) for field in holder.fields())
-    return [field for group in groups for field in group if not field.name.startswith("_vptr")]
+    named = {field.name: field for group in groups for field in group}  # a derived class may hide a name
+    return [field for name, field in named.items() if not name.startswith("_vptr")]
 
 
 def dtype_of(element: Type, type_name: str) -> DType:
@@ -151,7 +151,7 @@ def _span(value: Value) -> Items | None:
 def address_of(value: Value) -> int:
     address = value.address
     if address is None:
-        raise optimised_out("its storage")
+        raise DbgextError("the value is optimised out here, or a temporary", "name one that lies in memory")
     return address
 
 

@@ -29,7 +29,9 @@ _Step = Callable[[Struct], Any]
 
 
 def _standard_call(name: str, owner: Any) -> Any:
-    if not isinstance(owner, Array):
+    if isinstance(owner, Array) and name != "get" and owner()[2] is None:
+        owner = owner[0]  # `p->data()`
+    if not isinstance(owner, Array) or (name != "get" and owner()[2] is None):
         raise DbgextError(f"{name}() works only on standard containers", "name the member that it returns")
     return _CALLS[name](owner)
 
@@ -39,7 +41,7 @@ def _compiled(node: ast.expr) -> _Step:
     if isinstance(node, ast.Constant) and isinstance(number := node.value, int):
         return lambda this: number
     if isinstance(node, ast.Name):
-        name = node.id.removeprefix(_PREFIX)
+        name = re.sub(r"^ARGUMENT", "$", node.id).removeprefix(_PREFIX)
         return lambda this: this if name == "this" else this[name]
     if isinstance(node, ast.Attribute):
         owner, name = _compiled(node.value), node.attr.removeprefix(_PREFIX)
@@ -61,7 +63,9 @@ def _compiled(node: ast.expr) -> _Step:
 
 
 def formula(text: str) -> _Step:
-    spelled = re.sub(r"\b[A-Za-z_]\w*", _PREFIX + r"\g<0>", text.strip().replace("->", "."))
+    spelled = re.sub(r"\b[A-Za-z_]\w*", _PREFIX + r"\g<0>", text.strip().replace("->", ".")).replace(
+        "$", "ARGUMENT"
+    )
     try:
         if len(text) <= _MAX_LENGTH:
             return _compiled(ast.parse(spelled, mode="eval").body)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from dbgext.errors import DbgextError
 from dbgext.host.values import Type, Value, find_member
-from dbgext.native.demangle import template_name
+from dbgext.native.demangle import template_arguments, template_name, template_numbers
 from dbgext.native.process import Process
 from dbgext.runtimes import cxx
 from dbgext.tensor.dtypes import DType
@@ -19,13 +20,22 @@ class Enumerator(int):
     name: str | None
 
 
+def _template_number(type_name: str, position: int) -> int:
+    arguments = template_arguments(type_name)[position - 1 : position]
+    for number in template_numbers(f"<{''.join(arguments)}>"):
+        return number
+    raise DbgextError(f"template argument {position} of {type_name[:100]} is no number", "count them from 1")
+
+
 class Struct:
-    """`object.member`, or `object["member"]`."""
+    """`object.member`, or `object["member"]`; `object["$2"]` is its second template argument."""
 
     def __init__(self, process: Process, value: Value) -> None:
         self.__process, self.__value = process, value
 
     def __getitem__(self, name: str) -> Any:
+        if re.fullmatch(r"\$\d", name):
+            return _template_number(self.__value.type.names[-1], int(name[1]))
         member = find_member(self.__value, name) if name else None
         if member is None:
             holder = self.__value.type

@@ -77,7 +77,7 @@ def _described(description: Description) -> _Found:
     def view(process: Process, this: Struct) -> TensorView:
         found = _located(process, data(this))
         sizes, steps, dtype = shape(this), strides(this), dtype_of(this) or found.dtype
-        if sizes and min(sizes) < 0:  # as a flag, -1 would be worked out
+        if sizes and min(sizes) < 0 and "-1" not in str(description.shape):  # a -1 would be worked out
             raise DbgextError(f"its shape {list(sizes)} is not plausible", "it may not be constructed yet")
         if description.byte_strides and steps and dtype:
             steps = element_strides(sizes or (), steps, dtype)
@@ -88,7 +88,7 @@ def _described(description: Description) -> _Found:
 
 def _register(name: str, find: _Found) -> None:
     plain = template_name(re.sub(r"^\s*(struct |class )?\s*(::)?", "", name))
-    if not re.fullmatch(r"[\w:() ]+", plain):
+    if not re.fullmatch(r"[\w: ]+", plain):
         raise DbgextError(f"'{name}' is not the name of a class", "write it as `whatis` does, without * or &")
     if "<" in name:
         raise DbgextError("a description serves every instance of a template", f"name it as {plain}")

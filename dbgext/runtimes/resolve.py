@@ -63,14 +63,20 @@ def is_always_tensor(type_name: str) -> bool:
     return adapter is not None and template_name(type_name) in adapter.type_names
 
 
-def adapter_for(holder: Type) -> tuple[Adapter, Type, int] | None:
-    """Also the class that it is for, which may be a base, and where that lies in the object."""
+def adapter_for(holder: Type) -> tuple[Adapter, Type] | None:
+    """Also the class that it is for, which may be a base."""
     if adapter := next(filter(None, map(_adapter_named, holder.names)), None):
-        return adapter, holder, 0
-    for base in holder.fields():
-        if not base.name and (found := adapter_for(base.type)):
-            return found[0], found[1], base.offset + found[2]
-    return None
+        return adapter, holder
+    return next(filter(None, map(adapter_for, holder.bases())), None)
+
+
+def _known_part(process: Process, value: Value, known: Type) -> Value:
+    while value.type.names[-1] != known.names[-1]:
+        bases = (member for name, member in value.members() if not name and adapter_for(member.type))
+        value = next(bases, None) or process.host.value_at(
+            cxx.address_of(value), known
+        )  # LLDB hides empty ones
+    return value
 
 
 def _non_null(pointer: Value) -> int:
@@ -115,12 +121,14 @@ def _adapted(process: Process, value: Value, holder: Type) -> TensorView | None:
     found = adapter_for(holder)
     if found is None:
         return None
-    adapter, known, offset = found
+    adapter, known = found
+    if value.type.kind == "pointer" and (adapter.typed_view or known is not holder):
+        value = process.host.value_at(_non_null(value), holder)
+    if known is not holder:
+        value = _known_part(process, value, known)
     if adapter.view:
-        return adapter.view(process, _object_address(value) + offset)
+        return adapter.view(process, _object_address(value))
     assert adapter.typed_view
-    if known is not holder or value.type.kind == "pointer":
-        value = process.host.value_at(_object_address(value) + offset, known)
     return adapter.typed_view(process, value)
 
 
@@ -163,7 +171,7 @@ def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Poi
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)
     if view is None:
-        raise UnknownType(holder)
+        raise UnknownType(holder, OWN_ADAPTERS)
     return view
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dbgext.errors import DbgextError, printable
 from dbgext.host.values import Type, Value
-from dbgext.native.demangle import template_name
+from dbgext.native.demangle import template_arguments, template_name
 from dbgext.native.process import Process
 from dbgext.native.python import python_of
 from dbgext.native.python_objects import class_names
@@ -22,9 +22,17 @@ from dbgext.runtimes.libraries import python
 from dbgext.runtimes.resolve import ViewFlags, adapter_for, apply_flags, library_at, locate, view_as
 from dbgext.tensor.view import TensorView
 
-MAX_DEPTH, MAX_VALUES = 6, 20_000
+_MAX_DEPTH, _MAX_ITEMS, _MAX_VALUES = 12, 1000, 20_000
 _MAX_NAMED = 8
-_OPEN_TEMPLATES = ("std::pair",)  # the other standard classes have only private members
+_CAPTURED_THIS = ("this", "__this")
+
+# Why a search passes something by. The first two are by design, and the rest are gaps.
+_SHAPELESS = "these pointers need --shape"
+_UNFOLLOWED = "these raw pointers were not followed"
+_UNOPENED = "the debugger cannot open these containers"
+_TOO_LONG = f"only the first {_MAX_ITEMS} items of these were searched"
+_TOO_DEEP = f"these lie more than {_MAX_DEPTH} levels deep"
+_TOO_MANY = f"the search ended after {_MAX_VALUES} values, at"
 
 
 class Found(NamedTuple):
@@ -41,9 +49,29 @@ def _holds_numbers(element: Type) -> bool:
     return dtype is not None and innermost.names[-1] != "char" and innermost.kind != "enum"
 
 
-def _naming(what: str, names: list[str]) -> list[str]:
-    more = ", ..." if len(names) > _MAX_NAMED else ""
-    return [printable(f"{what}: {', '.join(names[:_MAX_NAMED])}{more}")] if names else []
+def _is_closed(holder: Type) -> bool:
+    """A standard class, whose members are its own business."""
+    name = template_name(holder.names[-1])
+    return name.startswith("std::") and name != "std::pair"
+
+
+def _leads_to_tensors(holder: Type, hopeful: bool = False, depth: int = 0) -> bool:
+    """By its type. `hopeful` counts every class of the program, since a derived one may hold some."""
+    if holder.kind in ("pointer", "reference", "array"):
+        return _leads_to_tensors(holder.target, hopeful, depth)
+    if holder.kind != "struct" or depth > _MAX_DEPTH // 2:
+        return False
+    if adapter_for(holder) or (hopeful and not _is_closed(holder)):
+        return True
+    if not _is_closed(holder):
+        parts = [field.type for field in holder.fields() if field.type.kind != "pointer"]
+    else:
+        parts = list(filter(None, map(holder.argument, range(2))))
+        if template_name(holder.names[-1]) in ("std::vector", "std::span") and any(
+            map(_holds_numbers, parts)
+        ):
+            return True
+    return any(_leads_to_tensors(part, hopeful, depth + 1) for part in parts)
 
 
 class FrameSearch:
@@ -51,21 +79,25 @@ class FrameSearch:
         self._process = process
         self._seen: set[tuple[int, str]] = set()
         self._values = self._found = 0
-        self._shapeless: list[str] = []
-        self._unopened: list[str] = []
+        self._passed: dict[str, list[str]] = {}
 
-    @property
-    def _was_cut_short(self) -> bool:
-        return self._values > MAX_VALUES
+    def _pass_by(self, reason: str, name: str) -> None:
+        self._passed.setdefault(reason, []).append(name)
+
+    def _lines(self, *reasons: str) -> list[str]:
+        return [
+            printable(f"{reason}: {', '.join(names[:_MAX_NAMED])}{', ...' * (len(names) > _MAX_NAMED)}")
+            for reason in reasons
+            if (names := self._passed.get(reason))
+        ]
 
     def gaps(self) -> list[str]:
         """Where tensors may have been missed, once the search has run."""
-        unopened = _naming(f"{self._process.host.name} cannot open these containers", self._unopened)
-        return unopened + ([f"the search ended after {MAX_VALUES} values"] if self._was_cut_short else [])
+        return self._lines(_UNOPENED, _TOO_LONG, _TOO_DEEP, _TOO_MANY)
 
     def remarks(self) -> list[str]:
         nothing = [] if self._found else ["no tensor was found in this frame"]
-        return nothing + _naming("these pointers need --shape", self._shapeless) + self.gaps()
+        return nothing + self._lines(_SHAPELESS, _UNFOLLOWED) + self.gaps()
 
     def tensors(self) -> Iterator[Found]:
         for source in (self._in_variables, self._in_registers):
@@ -80,144 +112,160 @@ class FrameSearch:
         live = {each.name: each.value for each in variables if each.lines_ago is None or each.lines_ago > 0}
         for name, value in live.items():
             if not name.startswith("__"):  # the compiler's own
-                yield from self._walk(name, value, 0)
+                yield from self._walk(name, value, 0, follows=True)
 
     def _in_registers(self) -> Iterator[Found]:
         thread = self._process.host.current_thread()
         for register in convention_of(self._process).arguments:
             yield from self._at_address(f"${register}", thread.register(register), 0)
 
-    def _goes_on(self, depth: int) -> bool:
+    def _goes_on(self, name: str, depth: int) -> bool:
         self._process.host.check_interrupt()
         self._values += 1
-        return depth <= MAX_DEPTH and not self._was_cut_short
+        if self._values == _MAX_VALUES or depth > _MAX_DEPTH:
+            self._pass_by(_TOO_DEEP if depth > _MAX_DEPTH else _TOO_MANY, name)
+        return depth <= _MAX_DEPTH and self._values < _MAX_VALUES
+
+    def _is_new(self, address: int, type_name: str) -> bool:
+        is_new = (address, type_name) not in self._seen
+        self._seen.add((address, type_name))
+        return is_new
+
+    def _within_limit(self, name: str, count: int) -> int:
+        if count > _MAX_ITEMS:
+            self._pass_by(_TOO_LONG, name)
+        return min(count, _MAX_ITEMS)
 
     def _at_address(self, name: str, address: int, depth: int) -> Iterator[Found]:
         process = self._process
-        if not self._goes_on(depth):
-            return
         if library := library_at(process, address):
             yield Found(name, lambda: apply_flags(view_as(process, library, address), ViewFlags()))
-        elif names := class_names(process.memory, address):
-            with contextlib.suppress(DbgextError):
-                for label, item in self._python_items(address, names[0]):
+        elif {"tuple", "list", "dict"} & set(class_names(process.memory, address)) and self._is_new(
+            address, ""
+        ):
+            try:
+                items = self._python_items(address)
+            except DbgextError:
+                self._pass_by(_UNOPENED, name)
+                return
+            for label, item in items[: self._within_limit(name, len(items))]:
+                if self._goes_on(name, depth):
                     yield from self._at_address(f"{name}[{label}]", item, depth + 1)
 
-    def _python_items(self, address: int, class_name: str) -> list[tuple[str, int]]:
-        interpreter = python_of(self._process) if class_name in ("tuple", "list", "dict") else None
+    def _python_items(self, address: int) -> list[tuple[str, int]]:
+        interpreter = python_of(self._process)
         if interpreter is None:
-            return []
+            raise DbgextError("its Python cannot be read")
         objects = interpreter.objects
         return [(str(number), item) for number, item in enumerate(objects.sequence(address))] + [
             (json.dumps(objects.text(key)) if objects.type_name(key) == "str" else f"#{number}", item)
             for number, (key, item) in enumerate(objects.dict_items(address))
         ]
 
-    def _walk(self, name: str, value: Value, depth: int, dot: str = ".") -> Iterator[Found]:
-        if not self._goes_on(depth):
-            return
-        try:
-            yield from self._inside(name, value, depth, dot)
-        except DbgextError as error:
-            if self._may_hold_tensors(value.type):
-                yield Found(name, functools.partial(_raise, error))
-
-    def _may_hold_tensors(self, holder: Type, depth: int = 0) -> bool:
-        if holder.kind in ("pointer", "reference", "array"):
-            return self._may_hold_tensors(holder.target, depth)
-        name = template_name(holder.names[-1])
-        if holder.kind != "struct" or depth > MAX_DEPTH or name == "std::basic_string":
-            return False
-        arguments = list(filter(None, map(holder.argument, range(2))))
-        if adapter_for(holder) or (name == "std::vector" and any(map(_holds_numbers, arguments))):
-            return True
-        is_closed = name.startswith("std::") and name not in _OPEN_TEMPLATES
-        parts = (
-            arguments
-            if is_closed
-            else [field.type for field in holder.fields() if field.type.kind != "pointer"]
-        )
-        return any(self._may_hold_tensors(part, depth + 1) for part in parts)
+    def _walk(self, name: str, value: Value, depth: int, follows: bool = False) -> Iterator[Found]:
+        """Raw pointers in objects lead all over the program, so `follows` is only for variables and items."""
+        if value.type.kind in ("struct", "pointer", "reference", "array") and self._goes_on(name, depth):
+            try:
+                yield from self._inside(name, value, depth, follows)
+            except DbgextError as error:
+                if _leads_to_tensors(value.type):
+                    yield Found(name, functools.partial(_raise, error))
 
     def _view(self, name: str, value: Value) -> Found:
         return Found(name, lambda: apply_flags(locate(self._process, value, ViewFlags()), ViewFlags()))
 
-    def _inside(self, name: str, value: Value, depth: int, dot: str) -> Iterator[Found]:
-        process, is_owner = self._process, cxx.is_smart_pointer(value.type)
-        value = cxx.without_wrapper(value)
-        holder = value.type.target if value.type.kind == "pointer" else value.type
-        if value.type.kind == "pointer" and not value.integer():
-            return
-        if known := adapter_for(holder):
-            address = value.integer() if value.type.kind == "pointer" else value.address
-            if known[0] is not python.ADAPTER:
-                yield self._view(name, value)
-            elif address:
-                with contextlib.suppress(DbgextError):
-                    yield from self._at_address(name, python.object_at(process, address), depth)
-        elif value.type.kind == "pointer":
-            yield from self._behind(name, value, depth, is_owner)
-        elif items := cxx.items_of(value):
-            if _holds_numbers(items.element):
-                # The small arrays inside an object are its sizes and settings.
-                is_part = depth and template_name(holder.names[-1]) != "std::vector"
-                yield from (
-                    []
-                    if is_part and cxx.array_layout(items.element)[2].kind != "float"
-                    else [self._view(name, value)]
-                )
-            elif items.element.kind in ("struct", "pointer", "array"):
-                for number in range(min(items.length, MAX_VALUES + 1)):
-                    item = process.host.value_at(items.address + number * items.element.size, items.element)
-                    yield from self._walk(f"{name}[{number}]", item, depth + 1)
-        elif holder.kind == "struct":
-            yield from self._in_object(name, value, depth, dot)
+    def _inside(self, name: str, value: Value, depth: int, follows: bool) -> Iterator[Found]:
+        value = value.dereference() if value.type.kind == "reference" else value
+        if cxx.is_smart_pointer(value.type):
+            is_array = template_arguments(value.type.names[-1])[0].endswith("[]")
+            if is_array and _leads_to_tensors(value.type):
+                self._pass_by(_UNOPENED, name)  # it does not know its length
+                return
+            value, follows = cxx.without_wrapper(value), True
+        if value.type.kind == "pointer":
+            yield from self._behind(name, value, depth, follows) if value.integer() else ()
+        else:
+            yield from self._in_object(name, value.most_derived(), depth)
 
-    def _behind(self, name: str, pointer: Value, depth: int, is_owner: bool) -> Iterator[Found]:
-        """Raw pointers inside objects lead all over the program, so only a variable's own is followed."""
+    def _behind(self, name: str, pointer: Value, depth: int, follows: bool) -> Iterator[Found]:
         target, address = pointer.type.target, pointer.integer()
         if _holds_numbers(target):
-            self._shapeless += [] if depth else [name]
+            if depth == 0:
+                self._pass_by(_SHAPELESS, name)
         elif target.kind == "void" or (target.kind == "struct" and not target.size):
-            yield from self._at_address(name, address, depth)
-        elif (is_owner or not depth or cxx.items_of(pointer.dereference())) and (
-            address,
-            target.names[-1],
-        ) not in self._seen:
-            self._seen.add((address, target.names[-1]))
-            is_indexed = template_name(target.names[-1]).startswith("std::") or target.kind != "struct"
-            yield from self._inside(
-                f"(*{name})" if is_indexed else name,
-                pointer.dereference(),
-                depth,
-                "." if is_indexed else "->",
+            yield from (
+                [self._view(name, pointer)] if adapter_for(target) else self._at_address(name, address, depth)
             )
+        elif adapter_for(target):
+            yield from self._in_object(name, pointer.dereference().most_derived(), depth, "->")
+        elif (address, target.names[-1]) in self._seen:
+            return
+        elif follows or (_is_closed(target) and _leads_to_tensors(target)):
+            self._is_new(address, target.names[-1])
+            if target.kind == "struct" and not _is_closed(target):
+                yield from self._in_object(name, pointer.dereference().most_derived(), depth, "->")
+            else:
+                yield from self._walk(f"(*{name})", pointer.dereference(), depth + 1)
+        elif _leads_to_tensors(target):
+            self._pass_by(_UNFOLLOWED, name)
 
-    def _in_object(self, name: str, value: Value, depth: int, dot: str) -> Iterator[Found]:
-        kind = template_name(value.type.names[-1])
-        if not value.type.size and value.address:
-            yield from self._at_address(name, value.address, depth)
-        elif not kind.startswith("std::") or kind in _OPEN_TEMPLATES:
-            for member_name, member in value.members():
-                if member_name:
-                    yield from self._walk(f"{name}{dot}{member_name}", member, depth + 1)
-                else:
-                    yield from self._walk(name, member, depth, dot)
-        elif self._may_hold_tensors(value.type):
+    def _in_object(self, name: str, value: Value, depth: int, dot: str = ".") -> Iterator[Found]:
+        holder, known = value.type, adapter_for(value.type)
+        if known and known[0] is python.ADAPTER:
+            with contextlib.suppress(DbgextError):  # an empty handle
+                yield from self._at_address(
+                    name, python.object_at(self._process, cxx.address_of(value)), depth
+                )
+        elif known:
+            yield self._view(name, value)
+            if known[1].names != holder.names:  # what a derived class adds, such as a gradient
+                yield from self._in_members(name, value, depth, dot)
+        elif items := cxx.items_of(value):
+            yield from self._in_items(name, value, items, depth)
+        elif holder.kind != "struct":
+            return
+        elif not holder.size:
+            yield from self._at_address(name, value.address or 0, depth)
+        elif not _is_closed(holder):
+            yield from self._in_members(name, value, depth, dot)
+        elif holder.fields() and _leads_to_tensors(holder, hopeful=True):
             yield from self._in_container(name, value, depth)
 
+    def _in_members(self, name: str, value: Value, depth: int, dot: str) -> Iterator[Found]:
+        for member_name, member in value.members():
+            if member_name:
+                yield from self._walk(
+                    f"{name}{dot}{member_name}", member, depth + 1, member_name in _CAPTURED_THIS
+                )
+            elif not (known := adapter_for(member.type)):
+                yield from self._in_object(name, member, depth, dot)
+            elif known[1].names != member.type.names:
+                yield from self._in_members(name, member, depth, dot)
+
+    def _in_items(self, name: str, value: Value, items: cxx.Items, depth: int) -> Iterator[Found]:
+        address, length, element = items
+        if _holds_numbers(element):
+            # The fixed arrays of integers inside an object are its sizes and settings.
+            is_fixed = template_name(value.type.names[-1]) != "std::vector"
+            if not (depth and is_fixed and cxx.array_layout(element)[2].kind in ("int", "uint", "bool")):
+                yield self._view(name, value)
+        elif _leads_to_tensors(element, hopeful=True):
+            for number in range(self._within_limit(name, length)):
+                item = self._process.host.value_at(address + number * element.size, element)
+                yield from self._walk(f"{name}[{number}]", item, depth + 1, follows=True)
+
     def _in_container(self, name: str, container: Value, depth: int) -> Iterator[Found]:
-        entries, count = container.entries(), 0
-        for key, item in itertools.islice(entries or (), MAX_VALUES + 1):
-            is_optional = template_name(container.type.names[-1]) == "std::optional"
-            yield from self._walk(
-                name if is_optional else f"{name}[{self._label(key, count)}]", item, depth + 1
-            )
-            count += 1
-        # LLDB shows some of GCC's hash tables as empty.
-        size = cxx.nested_member(container, "_M_element_count", "_M_node_count")
-        if entries is None or (size and count < size.integer() and not self._was_cut_short):
-            self._unopened.append(name)
+        kind = template_name(container.type.names[-1])
+        # A formatter takes minutes over a map that is garbage, and LLDB's sees some of GCC's as empty.
+        counter = cxx.nested_member(container, "_M_element_count", "_M_node_count")
+        size = counter.integer() if counter and kind.endswith(("map", "set")) else 0
+        entries = container.entries() if size <= _MAX_VALUES else None
+        listed = list(itertools.islice(entries or (), _MAX_ITEMS + 1))
+        if len(listed) < min(size, _MAX_ITEMS) or (entries is None and _leads_to_tensors(container.type)):
+            self._pass_by(_UNOPENED, name)
+        for number, (key, item) in enumerate(listed[: self._within_limit(name, len(listed))]):
+            label = name if kind == "std::optional" else f"{name}[{self._label(key, number)}]"
+            yield from self._walk(label, item, depth + 1, follows=True)
 
     def _label(self, key: Value | None, number: int) -> str:
         if key is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from dbgext.errors import DbgextError
 from dbgext.host.values import Field, Type
@@ -10,7 +11,9 @@ from dbgext.native.demangle import template_name
 from dbgext.runtimes import cxx
 
 _MAX_LISTED = 12
-_SIZES = r"n|batch|num|c|channels?|d|depth|h|height|n?rows?|w|width|n?col(umn)?s?"
+# From the outermost axis. Short names suggest a network's planes, and long ones an image's pixels.
+_SIZES = ("n|batch|num", "c", "d|depth", "h|height|n?rows?", "w|width|n?col(umn)?s?", "channels?")
+_PITCH = r"pitch|step|ld|(row_?)?stride"
 
 
 def _plain(field: Field) -> str:
@@ -43,20 +46,31 @@ def _proposal(name: str, fields: list[Field]) -> str:
     buffers = _named(lists, r".*(data|ptr|buf|values|storage).*") or [
         field for field in lists if elements[field.name].kind in ("float", "void")
     ]
-    sizes = _named(numbers, _SIZES) or _named(numbers, r"size|count|length|len")
+    buffers = buffers or [field for field in lists if field not in shapes + strides]
+    sizes = [field for pattern in _SIZES for field in _named(numbers, pattern)] or _named(
+        numbers, r"size|count|length|len"
+    )
     shape = _list_of(shapes[0], numbers) if shapes else ",".join(field.name for field in sizes)
     line = f"tensor-type {name} --data {buffers[0].name if buffers else 'MEMBER'} --shape {shape or 'SIZES'}"
     line += f" --strides {_list_of(strides[0], numbers)}" if strides else ""
+    if (pitches := _named(numbers, _PITCH)) and not strides:
+        line += (
+            f" --strides {pitches[0].name},1"
+            if len(sizes) == 2
+            else f" --strides STRIDES_WITH_{pitches[0].name}"
+        )
     return line + (" --dtype TYPE" if buffers and elements[buffers[0].name].kind == "void" else "")
 
 
 class UnknownType(DbgextError):
-    def __init__(self, holder: Type) -> None:
+    def __init__(self, holder: Type, described: Iterable[str]) -> None:
         name, fields = template_name(holder.names[-1])[:120], cxx.all_fields(holder)
         listed = (
             f" (its members are {', '.join(field.name for field in fields[:_MAX_LISTED])})" if fields else ""
         )
         hint = "give its data pointer with --shape and --dtype"
-        if fields and not name.startswith(("std::", "Eigen::")):
+        if near := next((each for each in described if name.endswith(f"::{each}")), None):
+            hint = f"describe it by its whole name, not as {near}"
+        elif fields and not name.startswith(("std::", "Eigen::")):
             hint = f"check this guess and run it: {_proposal(name, fields)}"
         super().__init__(f"{name} is not a known tensor type{listed}", hint)

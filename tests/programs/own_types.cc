@@ -47,6 +47,22 @@ struct Wrapper {
   std::unique_ptr<nn::Dense<float>> impl;
 };
 
+struct Shared : virtual Image {};
+struct Parameter : Image {
+  Image gradient;
+};
+struct Dense : Named {
+  Image weights;
+};
+template <class T, int Rows, int Cols>
+struct Fixed {
+  T values[Rows * Cols];
+};
+struct Slice {
+  std::shared_ptr<std::vector<float>> storage;
+  int offset, count;
+};
+
 struct Layer {
   Image weights;
   std::vector<Image> history;
@@ -59,6 +75,11 @@ struct Layer {
     std::optional<Image> maybe = input, nothing;
     std::list<Image> chain{weights};
     std::vector<std::vector<float>> rows{{1, 2}, {NAN}};
+    std::vector<std::unique_ptr<Named>> net;
+    net.push_back(std::make_unique<Dense>());
+    static_cast<Dense&>(*net[0]).weights = weights;
+    std::pair<int, Parameter> trained{0, {input, weights}};
+    std::vector<std::vector<Image>> many(1001);
     std::string text = "no tensor";
     char letters[8] = "neither";
     Image dangling{2, 2, 2, (float*)8};
@@ -86,6 +107,10 @@ int main() {
   NamedImage named;
   static_cast<Image&>(named) = image;
   Wrapper wrapper{std::make_unique<nn::Dense<float>>(dense)};
+  Shared shared;
+  static_cast<Image&>(shared) = image;
+  Fixed<float, 2, 3> fixed{0, 1, 2, 4, 5, 6};
+  Slice slice{std::make_shared<std::vector<float>>(dense.data), 8, 4};
   expect("image", "<f4", {2, 3}, picked), expect("blob", "<i2", {3, 2}, turned);
   expect("dense", "<f4", {2, 3, 4}, values), expect("doubles", "<f8", {2}, samples);
   expect("weights", "<f4", {1, 4}, values + 8);

@@ -1,5 +1,6 @@
 """Passes Python objects to a native function, after writing what each library says their values are."""
 
+import collections
 import ctypes
 import sys
 
@@ -7,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 base = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
-cases = {}
+cases = collections.OrderedDict()
 if sys.argv[2] == "numpy":
     records = np.zeros(3, [("flag", "u1"), ("value", "f4")])
     for name in ("bool", "int8", "uint16", "longlong", "float16", "float64", "complex64"):
@@ -35,5 +36,6 @@ else:
     expected = {name: each.numpy() for name, each in cases.items()}
 for name, values in expected.items():
     np.save(f"expected_{name}.npy", np.array(values, order="C"))
+cases["itself"] = cases
 first = next(iter(cases.values()))
 ctypes.PyDLL(sys.argv[1]).takes(ctypes.py_object(first), ctypes.py_object((None, cases)))

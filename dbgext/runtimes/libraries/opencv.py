@@ -64,7 +64,10 @@ def mat_view(process: Process, address: int) -> TensorView:
     found = _find(process, address)
     if found is None:
         process.memory.pointer(address)
-        raise garbage("OpenCV", address, "no cv::Mat there")
+        raise DbgextError(
+            f"there is no cv::Mat at {address:#x}",
+            "it may be freed, a UMat, or an InputArray of something else, so name the object itself",
+        )
     if not found.data and (not found.sizes or 0 not in found.sizes):
         raise NotAllocated
     if found.depth >= len(_DEPTHS):
