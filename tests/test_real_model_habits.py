@@ -166,6 +166,13 @@ def test_two_columns_swapped_among_thousands_in_every_step(write):
     assert result.largest_jump is result.first
 
 
+def test_a_view_of_another_shape_is_no_second_fault(write):
+    first, second = normal(0, (4, 6, 8)), normal(1, (4, 6, 8))
+    ours = [("gelu", 1.01 * first), ("reshape", 1.01 * second.reshape(24, 8)), ("mm", 1.01 * normal(2))]
+    theirs = [("gelu", first), ("reshape", second), ("softmax", normal(3, (5, 5))), ("mm", normal(2))]
+    assert [pair.op for pair in compare(write, ours, theirs).origins] == ["gelu"]
+
+
 def test_replacing_past_an_inserted_operator_and_a_folded_norm(write):
     raw, normed = normal(0, (4, 8)), normal(1, (4, 8))
     reference = write("reference", traced(("relu", raw), ("conv2d", raw), ("batch_norm", normed)))

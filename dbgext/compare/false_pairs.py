@@ -14,6 +14,7 @@ from dbgext.compare.side import Side, is_move
 from dbgext.compare.trial import Trial
 from dbgext.runs.record import Record
 
+OTHER_VIEW = "a view that the other side shapes differently"
 _LONGEST_DETOUR = 4  # computed pairs
 
 
@@ -66,7 +67,7 @@ def _other_indices(trials: Sequence[Trial], ours: Side, theirs: Side) -> list[in
 
 
 def false_pairs(trials: Sequence[Trial], ours: Side, theirs: Side) -> dict[int, str]:
-    """The places of such pairs before the first real fault, each with its reason."""
+    """The places of such pairs, each with its reason."""
     found = dict.fromkeys(_other_indices(trials, ours, theirs), "indices for another algorithm")
     end: int | None = -1
     for place, trial in enumerate(trials):
@@ -83,4 +84,10 @@ def false_pairs(trials: Sequence[Trial], ours: Side, theirs: Side) -> dict[int, 
             found[place] = "a step that the other side does differently"
         else:
             break
+    # Nothing agrees after a fault, but a view that only position paired still shows no second one.
+    wrong = [place for place, trial in enumerate(trials) if not (trial.pair.same or place in found)]
+    for place in wrong[1:]:
+        trial = trials[place]
+        if trial.metrics is None and not trial.is_firm and is_move(trial.pair.actual_record):
+            found[place] = OTHER_VIEW
     return found

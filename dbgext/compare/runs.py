@@ -14,7 +14,7 @@ from dbgext.compare.chance import unseeded_weights
 from dbgext.compare.coverage import caveats, coverage
 from dbgext.compare.drift import Drift
 from dbgext.compare.environment import environment_differences, implementation_differences
-from dbgext.compare.false_pairs import false_pairs
+from dbgext.compare.false_pairs import OTHER_VIEW, false_pairs
 from dbgext.compare.operators import family_of
 from dbgext.compare.options import Options
 from dbgext.compare.precision import settle_precision
@@ -128,13 +128,13 @@ class RunComparer:
         for place, reason in dropped.items():
             pair = self._trials[place].pair
             self._leave_out(pair.actual_record, pair.reference_record, reason)
-        if dropped:
-            name = self._trials[min(dropped)].pair.actual
+        if doubtful := [place for place, reason in dropped.items() if reason != OTHER_VIEW]:
+            name = self._trials[min(doubtful)].pair.actual
             self._result.notes.append(
-                f"{counted(len(dropped), 'doubtful pair')} differed although later tensors agree, and "
+                f"{counted(len(doubtful), 'doubtful pair')} differed although later tensors agree, and "
                 f"went unmatched; the first is '{name}'"
             )
-            self._trials = [trial for place, trial in enumerate(self._trials) if place not in dropped]
+        self._trials = [trial for place, trial in enumerate(self._trials) if place not in dropped]
 
     def _look_at_the_setup(self) -> None:
         """Random weights are to blame if the first wrong values have nothing in common."""
