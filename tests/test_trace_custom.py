@@ -1,10 +1,12 @@
 """tensor-trace --at, and what holds for every trace."""
 
 import hashlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import line_of, results
+from tracing import record
 
 from dbgext import open_run
 
@@ -135,3 +137,11 @@ def test_bad_flags(debugger):
     out = debugger.run(None, [*causes, "tensor-trace status"])
     assert all(cause in out[command] for command, cause in causes.items()), out
     assert out["tensor-trace status"] == "tensor-trace: off"
+
+
+def test_a_hook_on_an_avx512_instruction_does_not_change_it(debugger, build):
+    if "avx512f" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this CPU has no AVX-512")
+    flags = ["--at", "fill", "--out", "$rdi --shape 16 --dtype f32"]
+    run, printed = record(debugger.folder, [build("wide_constant.cc")], *flags, debugger=debugger.name)
+    assert printed == ["result 16"] and run.load("fill").tolist() == list(range(1, 17))

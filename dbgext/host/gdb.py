@@ -6,7 +6,7 @@ import contextlib
 import re
 import signal
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import gdb
 
@@ -123,7 +123,6 @@ class GdbHost(Host):
         self._signal: tuple[str, OnSignal] | None = None
         self._catchpoint: gdb.Breakpoint | None = None
         self._signal_was_passed = True
-        self._displaced_stepping = "auto"
         self._lazy_symbols = False
         self._debug_folders = ""
         printers: list[Any] = gdb.pretty_printers
@@ -273,15 +272,8 @@ class GdbHost(Host):
             if self._catchpoint is not None and self._catchpoint.is_valid():
                 self._catchpoint.delete()
             _execute(f"handle {name} {'pass' if self._signal_was_passed else 'nopass'}")
-            _execute(f"set displaced-stepping {self._displaced_stepping}")
         self._signal = (name, on_signal) if on_signal else None
         if on_signal:
-            # A trap puts a breakpoint on any instruction. GDB would run a copy of it for other threads, and
-            # gets the address of an AVX-512 instruction's RIP-relative operand wrong there.
-            self._displaced_stepping = {True: "on", False: "off", None: "auto"}[
-                cast("bool | None", gdb.parameter("displaced-stepping"))
-            ]
-            _execute("set displaced-stepping off")
             self._signal_was_passed = _execute(f"info signals {name}").split(name)[1].split()[2] == "Yes"
             _execute(f"catch signal {name}")
             self._catchpoint = gdb.breakpoints()[-1]

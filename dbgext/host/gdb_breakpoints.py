@@ -16,6 +16,7 @@ from dbgext.host.ptrace import PLACES, TracedThread
 from dbgext.host.values import Value
 
 _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
+_RELATIVE_VECTOR = re.compile(r"(\{\w+\} )?[vk].*\(%rip\)")
 quiet_actions: list[Callable[[], None]] = []
 
 
@@ -103,6 +104,7 @@ class GdbBreakpoint:
         self._owner = owner
         self.on_hit = on_hit
         self.is_deleted = False
+        self.places: set[int] = set()  # where it has been hit
         self.is_address = isinstance(where, int)
         problems = []
 
@@ -173,8 +175,12 @@ class Breakpoints:
             return False
         self._current = thread = GdbThread(gdb.selected_thread())
         try:
+            pc = thread.register("pc")
             if self._doomed:
-                self.bury(thread.register("pc"))
+                self.bury(pc)
+            if pc not in breakpoint.places:
+                breakpoint.places.add(pc)
+                self._check_stepping(pc)
             stop = breakpoint.on_hit(thread)
         except (Exception, KeyboardInterrupt) as error:
             self._host.report_failure(error)
@@ -190,6 +196,11 @@ class Breakpoints:
             breakpoint.hook.commands = "silent\nif $_dbgext_resume\ncontinue\nend"
             return True
         return stop
+
+    def _check_stepping(self, pc: int) -> None:
+        """GDB steps over a breakpoint in a copy, where it gets such an instruction's operand wrong."""
+        if _RELATIVE_VECTOR.match(self._host.instruction(pc).text):
+            gdb.execute("set displaced-stepping off")
 
     def delete(self, breakpoint: GdbBreakpoint) -> None:
         breakpoint.is_deleted = True
