@@ -140,7 +140,7 @@ def test_ctrl_c_leaves_no_partial_file(debugger, build, tmp_path):
         os.kill(int((tmp_path / "pid").read_text()), 2)
 
     np.save(tmp_path / "kept.npy", [1])
-    dump = "tensor-dump pointer kept.npy --shape 100000000,20 --strides 0,2"
+    dump = "tensor-dump pointer kept.npy --shape 3300000,20 --strides 0,2 --dtype f64"
     note_pid = "python import os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))"
     interrupter = threading.Thread(target=interrupt)
     interrupter.start()
