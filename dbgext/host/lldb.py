@@ -231,7 +231,11 @@ class LldbHost(LldbConsole):
 
     def _notice_end(self) -> None:
         process = self._watched
-        if process is not None and process.GetState() not in ALIVE:
+        if process is None:
+            return
+        # A process that a second `run` has killed may still call itself stopped.
+        is_replaced = process.GetTarget().GetProcess().GetUniqueID() != process.GetUniqueID()
+        if is_replaced or process.GetState() not in ALIVE:
             self._end(Ending("lost"))
 
     def _end(self, ending: Ending) -> None:
