@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,12 @@ import gdb
 from dbgext.errors import DbgextError
 from dbgext.host.base import Host, OnHit, Thread
 from dbgext.host.gdb_values import evaluate
-from dbgext.host.ptrace import PLACES, TracedThread
+from dbgext.host.ptrace import GENERAL_PLACES, PLACES, TracedThread, general_registers
 from dbgext.host.values import Value
 
 _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
 _RELATIVE_VECTOR = re.compile(r"(\{\w+\} )?[vk].*\(%rip\)")
+_IS_X86 = os.uname().machine == "x86_64"
 quiet_actions: list[Callable[[], None]] = []
 
 
@@ -35,10 +37,10 @@ class GdbThread:
     def __init__(self, thread: gdb.InferiorThread) -> None:
         self._thread = thread
         self._frame: gdb.Frame | None = None
-
-    @property
-    def id(self) -> int:
-        return self._thread.ptid[1] or self._thread.ptid[2]
+        self.id: int = thread.ptid[1] or thread.ptid[2]
+        # GDB builds a frame before it gives any register, which takes a tenth of an operator's time.
+        is_native = _IS_X86 and getattr(thread.inferior.connection, "type", "") == "native"
+        self._general = general_registers(self.id) if is_native else None
 
     def _selected(self, action: Callable[[], Any]) -> Any:
         thread, frame = gdb.selected_thread(), gdb.selected_frame()
@@ -54,6 +56,8 @@ class GdbThread:
                 frame.select()
 
     def register(self, name: str) -> int:
+        if self._general and name in GENERAL_PLACES:
+            return int(self._general[GENERAL_PLACES[name]])
         if self._frame is not None:
             with contextlib.suppress(gdb.error):  # loading symbols invalidates frames
                 return _unsigned(self._frame.read_register(name))
@@ -63,7 +67,7 @@ class GdbThread:
         return _unsigned(self._frame.read_register(name))
 
     def set_register(self, name: str, value: int) -> None:
-        self._frame = None
+        self._frame = self._general = None
         # Not a command: during a stop event, gdb.execute would run the breakpoints' commands early.
         try:
             self._selected(lambda: gdb.parse_and_eval(f"${name} = {value:#x}"))

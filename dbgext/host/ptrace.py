@@ -1,4 +1,4 @@
-"""x86 floating-point registers through ptrace, for when the debugger gets them wrong."""
+"""x86 registers through ptrace, for when the debugger is slow or gets them wrong."""
 
 from __future__ import annotations
 
@@ -10,16 +10,31 @@ from collections.abc import Iterator
 from dbgext.errors import DbgextError
 
 _GETFPREGS, _SETFPREGS, _DETACH, _SEIZE, _INTERRUPT = 14, 15, 17, 0x4206, 0x4207
-_GETREGSET, _XSTATE = 0x4204, 0x202
+_GETREGSET, _GENERAL, _XSTATE = 0x4204, 1, 0x202
 _ALL_THREADS = 0x40000000  # __WALL
 PLACES = {"fctrl": slice(0, 2), "fstat": slice(2, 4), "mxcsr": slice(24, 28)}  # in the FXSAVE area
+_GENERAL_NAMES = (
+    "r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi",
+    "orig_rax", "pc", "cs", "eflags", "sp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs",
+)  # fmt: skip
+GENERAL_PLACES = {name: place for place, name in enumerate(_GENERAL_NAMES)}
+_GeneralRegisters, _Iovec = ctypes.c_uint64 * len(_GENERAL_NAMES), ctypes.c_size_t * 2
+_system_call = ctypes.CDLL(None, use_errno=True).ptrace
 
 
 def _ptrace(request: int, thread_id: int, data: object = None, address: int = 0) -> None:
-    if ctypes.CDLL(None, use_errno=True).ptrace(request, thread_id, ctypes.c_void_p(address), data) == -1:
+    if _system_call(request, thread_id, ctypes.c_void_p(address), data) == -1:
         raise DbgextError(
             f"cannot reach the registers of thread {thread_id}: {os.strerror(ctypes.get_errno())}"
         )
+
+
+def general_registers(thread_id: int) -> ctypes.Array[ctypes.c_uint64] | None:
+    """None unless this very process traces the thread and it is 64-bit."""
+    registers = _GeneralRegisters()
+    vector = _Iovec(ctypes.addressof(registers), ctypes.sizeof(registers))
+    is_read = _system_call(_GETREGSET, thread_id, ctypes.c_void_p(_GENERAL), vector) == 0
+    return registers if is_read and vector[1] == ctypes.sizeof(registers) else None
 
 
 class TracedThread:
