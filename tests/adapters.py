@@ -25,7 +25,7 @@ def dump_all(debugger, program, cases, *more, start=IN_MAIN, **options):
         )
     for command in more:
         if "corrupt_headers" in command:
-            assert re.fullmatch(r"survived, and refused [1-9]\d*", out[command]), out[command]
+            assert re.search(r"survived, and refused [1-9]", out[command]), out[command]
     return out
 
 

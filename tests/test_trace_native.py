@@ -1,5 +1,7 @@
 """oneDNN and ggml."""
 
+import shutil
+
 import numpy as np
 import pytest
 from harness import ROOT, assert_same_bits, dbgext, line_of
@@ -65,6 +67,6 @@ def test_first_throw_example(debugger, build, onednn2):
 
 
 def test_an_unsupported_build_is_refused(tmp_path, build):
-    library = build("custom.cc", "-shared", "-fPIC").rename(tmp_path / "libdnnl.so.0")
+    library = shutil.copy(build("custom.cc", "-shared", "-fPIC"), tmp_path / "libdnnl.so.0")
     done = dbgext("run", "--", "env", f"LD_PRELOAD={library}", "true", cwd=tmp_path)
     assert done.returncode == 125 and "oneDNN 0 cannot be traced" in done.stderr
