@@ -40,7 +40,7 @@ def large(execute: Callable[[str], object], side: int) -> None:
     import dbgext
 
     rounds = []
-    for _ in range(3):
+    for _ in range(ROUNDS):
         execute("continue")
         rounds.append((float(dbgext.read("write_seconds")), *_dump(execute, f"--shape {side},{side}")))
     writes, dumps, peaks = zip(*rounds)

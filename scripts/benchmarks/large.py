@@ -13,6 +13,7 @@ from benchmarks.dump import HERE, build_subject, in_debugger
 from benchmarks.ratio import Ratio
 from benchmarks.trace import recording
 
+from dbgext import open_run
 from dbgext.cli.debuggers import NAMES, load_command
 
 _SIDE = 32768
@@ -62,7 +63,11 @@ def _long_run(scratch: Path) -> list[Ratio]:
 def _threads(name: str, scratch: Path) -> list[Ratio]:
     def each(kind: str, threads: int) -> float:
         command = [*recording(name), sys.executable, str(HERE / "threaded_ops.py"), kind, str(threads)]
-        return float(subprocess.run(command, cwd=scratch, check=True, capture_output=True).stdout)
+        seconds = float(subprocess.run(command, cwd=scratch, check=True, capture_output=True).stdout)
+        run = open_run(scratch / "run")
+        if not run.complete or len(run) < 640:
+            raise RuntimeError(f"the run has {len(run)} records, and lacks {run.gaps}")
+        return seconds
 
     alone = each("pool", 1)
     return [

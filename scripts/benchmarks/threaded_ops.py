@@ -12,19 +12,19 @@ torch.set_num_threads(count if kind == "pool" else 1)
 torch.ones(1 << 21).exp()  # starts the pool
 x = torch.ones(64)
 workers = count - 1 if kind == "own" else 0
-barrier = threading.Barrier(workers + 1)
+times: list[float] = []
+barrier = threading.Barrier(workers + 1, action=lambda: times.append(time.perf_counter()))
 
 
-def work() -> float:
+def work() -> None:
     x + x
     barrier.wait()
-    start = time.perf_counter()
     for _ in range(OPERATORS // (workers + 1)):
         x + x
     barrier.wait()
-    return time.perf_counter() - start
 
 
 for _ in range(workers):
     threading.Thread(target=work).start()
-print(work() / OPERATORS)
+work()
+print((times[1] - times[0]) / OPERATORS)
