@@ -22,6 +22,10 @@ ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 DBGEXT = [sys.executable, "-m", "dbgext"]
 TIMEOUT = int(os.environ.get("DBGEXT_TEST_TIMEOUT", "300"))
+# A GDB that is not the system's own does not find libstdc++'s formatters by itself.
+SYSTEM_FORMATTERS = [
+    f"-iex=add-auto-load-{kind} /usr/share/gdb/auto-load" for kind in ("safe-path", "scripts-directory")
+]
 
 
 def missing(what):
@@ -178,7 +182,7 @@ class Debugger:
     def _start(self, options, target, env, core, typed=None):
         target = [] if target is None else target if isinstance(target, list) else [target]
         if self.name == "gdb":
-            command = ["-nx", "-batch", *options, *(["-c", core] if core else [])]
+            command = ["-nx", "-batch", *SYSTEM_FORMATTERS, *options, *(["-c", core] if core else [])]
             command += ["--args", *target] if target else []
         else:
             command = ["-x", *([] if typed else ["-b"]), *options, *(["-c", core] if core else [])]

@@ -13,6 +13,7 @@ from harness import DBGEXT, TIMEOUT, dbgext
 from serving import FILL, children, has_records, started, wait_until
 
 from dbgext import open_run
+from dbgext.files import cache_folder
 
 SEEDS = range(int(os.environ.get("DBGEXT_TEST_SEEDS", "1")))
 
@@ -92,6 +93,8 @@ def test_of_two_recordings_into_one_folder_one_is_refused(run, custom, seed):
 
 def test_recordings_share_a_cold_cache_and_take_a_folder_each(run, build, llama, tmp_path):
     program = build("ggml_graph.cc", "-g0", *llama)
+    Path("cache/dbgext").mkdir(parents=True)
+    Path("cache/dbgext/python").symlink_to(cache_folder() / "python")  # the debugger's NumPy may be there
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     rivals = [subprocess.Popen([*DBGEXT, *run, "--", program], env=environment) for _ in range(3)]
     assert [each.wait(TIMEOUT) for each in rivals] == [0, 0, 0]

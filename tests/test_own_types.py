@@ -120,10 +120,6 @@ def test_a_bad_description_gets_one_line(debugger, build):
 
 def test_every_tensor_of_a_frame_is_listed_and_saved(debugger, program, tmp_path):
     commands = [IMAGE, *IN_MAIN, "continue", "up", "tensor-print", "tensor-dump --all saved"]
-    if debugger.name == "gdb":  # one that is not the system's own does not find libstdc++'s formatters
-        commands[:0] = [
-            f"add-auto-load-{kind} /usr/share/gdb/auto-load" for kind in ("safe-path", "scripts-directory")
-        ]
     out = debugger.run(program, commands)
     expected = {
         "this->weights": "weights", "this->history[0]": "image", "input": "image", 'by_name["conv"]': "image",

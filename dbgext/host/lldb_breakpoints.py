@@ -43,7 +43,15 @@ class LldbThread:
         return bytes(self._find(name).GetData().uint8s)
 
     def evaluate(self, expression: str) -> Value:
-        return evaluate(self._thread.GetFrameAtIndex(0), self._thread.GetProcess().GetTarget(), expression)
+        frame, target = self._thread.GetFrameAtIndex(0), self._thread.GetProcess().GetTarget()
+        function = frame.GetFunction()
+        # At a function's entry, LLDB 21 may already be inside the first call that was inlined into it.
+        while frame.IsInlined() and (
+            frame.GetPC()
+            <= function.GetStartAddress().GetLoadAddress(target) + function.GetPrologueByteSize()
+        ):
+            frame = self._thread.GetFrameAtIndex(frame.GetFrameID() + 1)
+        return evaluate(frame, target, expression)
 
 
 def create(target: Any, where: int | str) -> Any:

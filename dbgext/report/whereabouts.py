@@ -103,7 +103,8 @@ def look_up(what: str, graph_path: Path | None) -> list[Answer]:
         raise DbgextError(f"{what} does not exist", "check the path")
     if not (graphs := graphs_in(root)):
         raise DbgextError(
-            f"{root.resolve()} is no run, and has no trace_code_graph file", "give --graph-path"
+            f"{root.resolve()} is no run, and has no trace_code_graph file",
+            "name such a folder with --graph-path",
         )
     nodes = [node for graph in graphs for node in read_nodes(graph)]
     found = _matching(nodes, f"op{what}" if what.isdecimal() else what)
