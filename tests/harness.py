@@ -17,6 +17,7 @@ import pytest
 
 from dbgext.cli.debuggers import find_debugger, load_command
 from dbgext.errors import DbgextError
+from dbgext.files import cache_folder
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -69,6 +70,13 @@ def dbgext(*words, env=None, **options):
     return subprocess.run(
         command, capture_output=True, text=True, timeout=TIMEOUT, env=environment, **options
     )
+
+
+def cold_cache(folder):
+    """The variable for an empty cache, apart from the NumPy that a debugger may have there."""
+    (folder / "dbgext").mkdir(parents=True)
+    (folder / "dbgext/python").symlink_to(cache_folder() / "python")
+    return {"XDG_CACHE_HOME": str(folder)}
 
 
 def line_of(file, marker):

@@ -9,11 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import DBGEXT, TIMEOUT, dbgext
+from harness import DBGEXT, TIMEOUT, cold_cache, dbgext
 from serving import FILL, children, has_records, started, wait_until
 
 from dbgext import open_run
-from dbgext.files import cache_folder
 
 SEEDS = range(int(os.environ.get("DBGEXT_TEST_SEEDS", "1")))
 
@@ -93,9 +92,7 @@ def test_of_two_recordings_into_one_folder_one_is_refused(run, custom, seed):
 
 def test_recordings_share_a_cold_cache_and_take_a_folder_each(run, build, llama, tmp_path):
     program = build("ggml_graph.cc", "-g0", *llama)
-    Path("cache/dbgext").mkdir(parents=True)
-    Path("cache/dbgext/python").symlink_to(cache_folder() / "python")  # the debugger's NumPy may be there
-    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    environment = {**os.environ, **cold_cache(tmp_path / "cache")}
     rivals = [subprocess.Popen([*DBGEXT, *run, "--", program], env=environment) for _ in range(3)]
     assert [each.wait(TIMEOUT) for each in rivals] == [0, 0, 0]
     for number in (1, 2, 3):

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, assert_same_bits, clang, need_dependency, need_package
+from harness import PROGRAMS, ROOT, assert_same_bits, clang, cold_cache, need_dependency, need_package
 
 from dbgext.native import facts
 from dbgext.runtimes.libraries import ggml, paddle, torch
@@ -90,5 +90,5 @@ def test_known_releases_equal_their_headers(release, monkeypatch):
 def test_without_a_compiler(debugger, build, llama, tmp_path):
     program = build("ggml_tensors.cc", "-g0", *llama)
     commands = ["break ggml_transpose", "run", "tensor-dump $rsi --as ggml bf16.npy"]
-    out = debugger.run(program, commands, env={"PATH": "", "XDG_CACHE_HOME": str(tmp_path)})
+    out = debugger.run(program, commands, env={"PATH": "", **cold_cache(tmp_path)})
     check(tmp_path, ["bf16"], out)
