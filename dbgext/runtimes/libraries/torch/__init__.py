@@ -8,7 +8,7 @@ import struct
 from dbgext.errors import DbgextError
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
-from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.python_objects import PYTHON_HEADER, class_names
 from dbgext.runtimes.adapter import (
     Adapter,
     NotAllocated,
@@ -23,6 +23,7 @@ from dbgext.tensor.view import MAX_RANK, TensorView
 
 NO_DATA = "the tensor is a meta or zero tensor, which has no data"
 UNDEFINED = "the tensor is undefined"
+_PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
 _INLINE_RANK = 5
 _REFERENCE_COUNT = 8
 _RANK = "c10::TensorImpl.sizes_and_strides_.size_"
@@ -163,17 +164,23 @@ def shares_storage(process: Process, address: int) -> bool:
     return any(process.memory.integer(each + _REFERENCE_COUNT, 4) > 1 for each in (impl, storage))
 
 
-def _python_view(process: Process, address: int) -> TensorView:
-    """Some releases wrap the tensor in a MaybeOwned, which starts with a flag."""
+def python_handle(process: Process, address: int) -> int | None:
+    """Older releases, such as 2.8, keep it in a MaybeOwned, which starts with a flag."""
+    if not set(_PYTHON_CLASSES) & set(class_names(process.memory, address)):
+        return None
     inside = address + PYTHON_HEADER
-    return tensor_view(process, inside if find_impl(process, inside) else inside + 8)
+    return inside if find_impl(process, inside) else inside + 8
+
+
+def _python_view(process: Process, address: int) -> TensorView:
+    return tensor_view(process, python_handle(process, address) or address)
 
 
 ADAPTER = Adapter(
     ("at::Tensor", "at::TensorBase", "c10::TensorImpl"),
     tensor_view,
     recognises=lambda process, address: find_impl(process, address) is not None,
-    python_types=dict.fromkeys(("torch._C.TensorBase", "torch._C._TensorBase"), _python_view),
+    python_types=dict.fromkeys(_PYTHON_CLASSES, _python_view),
     libraries=r"libtorch_cpu\.so|libc10\.so",
     version=version,
     traced_in=r"libtorch_cpu\.so",

@@ -36,7 +36,6 @@ _SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
 _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
 _ALLOCATES = re.compile(r"_?(new_)?empty|resize(_as)?_($|\.)")
 _FILLED_OUTSIDE_AN_OPERATOR = re.compile(r"lift_fresh|set_")
-_PYTHON_TENSOR = 16  # THPVariable's handle follows the object header
 
 
 class Hooks(RuntimeHooks):
@@ -75,11 +74,8 @@ class Hooks(RuntimeHooks):
     @functools.cached_property
     def _modules(self) -> Modules | None:
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
-            found = self.process.class_at(self.process.memory.pointer(python_object + _PYTHON_TENSOR))
-            is_tensor = found is not None and "TensorImpl" in found
-            return (
-                self._operand(slot, python_object + _PYTHON_TENSOR)._replace(name=name) if is_tensor else None
-            )
+            handle = torch.python_handle(self.process, python_object)
+            return self._operand(slot, handle)._replace(name=name) if handle else None
 
         style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules", as_operand)
         return Modules(self.tracker, self._origins.python, style) if self._origins.python else None
