@@ -25,27 +25,22 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def _run(session: Session, process: Process, folder: str | None = None) -> Iterator[Recording]:
-    """A new run in the folder; else the trace being recorded; else this session's run of dumps."""
+    """A new run in the folder; else the trace being recorded; else the debugger's run of dumps."""
     from dbgext.probes.environment import describe
     from dbgext.runs.recording import Limits, Recording, unused_folder
 
-    run = session.trace.recording if session.trace else None
     if folder:
-        run = Recording(os.path.expanduser(folder), Limits(), describe(process))
-    elif run is None:
+        fresh = Recording(os.path.expanduser(folder), Limits(), describe(process))
+        with fresh:
+            yield fresh
+        return
+    run = session.trace.recording if session.trace else None
+    if run is None:
         run = session.dumps = session.dumps or Recording(unused_folder(), Limits(), describe(process))
     try:
         yield run
-    except BaseException:
-        if folder:
-            run.finish(["the dump was cut short"])
-        raise
-    else:
-        if folder:
-            run.finish([])
     finally:
-        if not folder:
-            run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
+        run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
 
 
 def _record(session: Session, process: Process, run: Recording, name: str) -> Record:
