@@ -70,8 +70,13 @@ def settings_of(sweep: str) -> list[Setting]:
     raise DbgextError("the ISA sweep knows only the caps of x86", "give your own with --candidates")
 
 
+def _info(run: Run) -> dict[str, Any]:
+    """Under a launcher, the first rank's."""
+    return next(iter(run.ranks.values()), run).info
+
+
 def _recorded(run: Run, key: str) -> dict[str, Any]:
-    found: dict[str, Any] = next(iter(run.ranks.values()), run).info.get("environment", {}).get(key, {})
+    found: dict[str, Any] = _info(run).get("environment", {}).get(key, {})
     return found
 
 
@@ -135,7 +140,7 @@ class Sweep:
             return Finding(FOUND, culprits, tuple(outcomes[culprits[0]].enabled), notes=notes)
         if skipped := [label for label, outcome in outcomes.items() if outcome.verdict == SKIP]:
             return Finding(INCONCLUSIVE, problem=f"{', '.join(skipped)} could not be judged", notes=notes)
-        runtimes = next(iter(reference.ranks.values()), reference).info.get("runtimes")
+        runtimes = _info(reference).get("runtimes")
         if runtimes and all(name in adapters() and adapters()[name].ignores_caps for name in runtimes):
             problem = f"these variables do not reach {runtimes[0]}; give its own settings with --candidates"
             return Finding(INCONCLUSIVE, problem=problem, notes=notes)

@@ -38,7 +38,7 @@ class GdbThread:
         self._thread = thread
         self._frame: gdb.Frame | None = None
         self.id: int = thread.ptid[1] or thread.ptid[2]
-        # GDB builds a frame before it gives any register, which takes a tenth of an operator's time.
+        # GDB builds a frame before it gives any register, which is slow.
         is_native = _IS_X86 and getattr(thread.inferior.connection, "type", "") == "native"
         self._general = general_registers(self.id) if is_native else None
 

@@ -54,7 +54,7 @@ class TracedThread:
     def avx512_register(self, name: str) -> bytes:
         """GDB before 14 looks for these at Intel's offsets, and on AMD's CPUs finds other bytes there."""
         area = ctypes.create_string_buffer(1 << 14)
-        vector = (ctypes.c_size_t * 2)(ctypes.addressof(area), len(area))
+        vector = _Iovec(ctypes.addressof(area), len(area))
         _ptrace(_GETREGSET, self.id, vector, _XSTATE)
         masks = 1088 if vector[1] >= 2688 else 832  # AMD leaves out the room for MPX
         number, raw = int(name.lstrip("kxyzm")), area.raw

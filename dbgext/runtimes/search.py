@@ -201,7 +201,7 @@ class FrameSearch:
         elif (address, target.names[-1]) in self._seen:
             return
         elif follows or (_is_closed(target) and _leads_to_tensors(target)):
-            self._is_new(address, target.names[-1])
+            self._seen.add((address, target.names[-1]))
             if target.kind == "struct" and not _is_closed(target):
                 yield from self._in_object(name, pointer.dereference().most_derived(), depth, "->")
             else:

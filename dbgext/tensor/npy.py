@@ -21,7 +21,7 @@ from dbgext.reading import open_input
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.source import ArrayTensor, Box, Tensor, ViewTensor, box_shape
-from dbgext.tensor.view import TensorView, check_shape, dense_strides, shape_text
+from dbgext.tensor.view import TensorView, check_shape, column_major_strides, dense_strides, shape_text
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
@@ -130,7 +130,7 @@ def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
     if element.kind not in "biufc" or element.char in "gG":
         raise DbgextError(f"{label} holds {element}, not plain numbers", "save it as float32 or similar")
     start, shape = head.tell(), checked_shape(label, tuple(map(int, shape)))
-    strides = dense_strides(shape[::-1])[::-1] if column_major else ()
+    strides = column_major_strides(shape) if column_major else ()
     view = TensorView(start, shape, dtype_named(element.name), strides, type_name="file")
     if view.byte_range()[1] != size:
         raise DbgextError(

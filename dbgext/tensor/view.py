@@ -46,6 +46,10 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def column_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return dense_strides(shape[::-1])[::-1]
+
+
 def shape_text(shape: Sequence[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 

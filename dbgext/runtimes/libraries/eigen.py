@@ -11,7 +11,7 @@ from dbgext.native.demangle import template_arguments, template_name, template_n
 from dbgext.native.process import Process
 from dbgext.runtimes import cxx
 from dbgext.runtimes.adapter import Adapter, NotDense
-from dbgext.tensor.view import TensorView, dense_strides
+from dbgext.tensor.view import TensorView, column_major_strides, dense_strides
 
 _DYNAMIC, _ROW_MAJOR = -1, 1
 _Reader = Callable[[Process, Value], tuple[TensorView, bool]]  # also whether its type makes it a vector
@@ -46,7 +46,7 @@ def _dense(data: Value, shape: tuple[int, ...], plain_type: str) -> TensorView:
     if data.type.kind == "struct":
         data = _member(data, "array")
     address = data.integer() if data.type.kind == "pointer" else cxx.address_of(data)
-    strides = dense_strides(shape) if _is_row_major(plain_type) else dense_strides(shape[::-1])[::-1]
+    strides = dense_strides(shape) if _is_row_major(plain_type) else column_major_strides(shape)
     return TensorView(address, shape, cxx.dtype_of(data.type.target, template_name(plain_type)), strides)
 
 

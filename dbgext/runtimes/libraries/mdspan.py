@@ -8,7 +8,7 @@ from dbgext.native.demangle import template_arguments, template_name, template_n
 from dbgext.native.process import Process
 from dbgext.runtimes import cxx
 from dbgext.runtimes.adapter import Adapter
-from dbgext.tensor.view import TensorView, dense_strides
+from dbgext.tensor.view import TensorView, column_major_strides, dense_strides
 
 _ACCESSORS = ("std::default_accessor", "std::aligned_accessor")
 
@@ -38,7 +38,7 @@ def mdspan_view(process: Process, span: Value) -> TensorView:
     if layout == "std::layout_stride":
         strides = _numbers(process, mapping, len(shape), "__strides_", "_M_strides")
     elif layout in ("std::layout_right", "std::layout_left"):
-        strides = dense_strides(shape) if layout.endswith("right") else dense_strides(shape[::-1])[::-1]
+        strides = dense_strides(shape) if layout.endswith("right") else column_major_strides(shape)
     else:
         raise _unsupported(f"the layout {layout}")
     dtype = cxx.dtype_of(data.type.target, "std::mdspan")

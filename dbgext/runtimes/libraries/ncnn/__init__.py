@@ -16,6 +16,7 @@ from dbgext.errors import DbgextError
 from dbgext.files import cached_json
 from dbgext.host.values import find_field
 from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.runtimes.adapter import Adapter, NotAllocated
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import Blocking, TensorView
@@ -27,7 +28,6 @@ _MEMBERS = {
     "n": (72, "i"), "nstep": (80, "Q"),
 }  # fmt: skip
 PLAIN_SIZE, BATCHED_SIZE = 72, 88  # of a Mat, in builds without and with NCNN_BATCH
-_PYBIND_OBJECT = 16
 _BY_SIZE = {1: "int8", 2: "float16", 4: "float32"}
 
 
@@ -139,7 +139,7 @@ ADAPTER = Adapter(
     ("ncnn::Mat",),
     view,
     python_types={
-        "ncnn.ncnn.Mat": lambda process, at: view(process, process.memory.pointer(at + _PYBIND_OBJECT))
+        "ncnn.ncnn.Mat": lambda process, at: view(process, process.memory.pointer(at + PYTHON_HEADER))
     },
     libraries=_LIBRARY,
     version=version,

@@ -10,6 +10,7 @@ import struct
 
 from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.rtti import vtables
 from dbgext.runtimes.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
 from dbgext.tensor.dtypes import DTYPES, DType
@@ -23,7 +24,6 @@ _VALUE_TYPE = 16
 _TENSOR = struct.Struct("<Q16xQQ40xQQQ")
 _SMALL_SHAPE, _ELEMENT_TYPE = 40, 88
 _STRING = 8
-_PYBIND_OBJECT = 16
 _DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
     10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 17: "float8_e4m3fn",
@@ -131,7 +131,7 @@ def view(process: Process, address: int) -> TensorView:
 
 
 def _python_view(process: Process, address: int) -> TensorView:
-    return value_view(process, process.memory.pointer(address + _PYBIND_OBJECT))
+    return value_view(process, process.memory.pointer(address + PYTHON_HEADER))
 
 
 ADAPTER = Adapter(

@@ -11,6 +11,7 @@ from dbgext.host.base import Thread
 from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.stack import argument, innermost_frame
 from dbgext.native.stl import read_string, vector_items
 from dbgext.runtimes.adapter import NotAllocated
@@ -47,7 +48,6 @@ _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_li
 _UNWRITTEN_IN_LEGACY = re.compile(r"batch_norm (Saved|Reserve)|dropout Mask|empty |\w+ XShape")
 _UNALLOCATED = NotAllocated().cause
 _OPTIONAL_VALUE = 16  # paddle::optional aligns its storage for any type
-_PYTHON_TENSOR = 16  # TensorObject's paddle::Tensor follows the object header
 
 
 def _passing(cxx_type: str) -> Passing:
@@ -240,10 +240,10 @@ class Hooks(RuntimeHooks):
     @functools.cached_property
     def _modules(self) -> Modules | None:
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
-            if self.process.class_at(self.process.memory.pointer(python_object + _PYTHON_TENSOR)) is None:
+            if self.process.class_at(self.process.memory.pointer(python_object + PYTHON_HEADER)) is None:
                 return None
             return operand(
-                slot, lambda: paddle.tensor_view(self.process, python_object + _PYTHON_TENSOR), name
+                slot, lambda: paddle.tensor_view(self.process, python_object + PYTHON_HEADER), name
             )
 
         style = ModuleStyle("nn/layer/layers.py", "__call__", "Layer", "_sub_layers", as_operand)
