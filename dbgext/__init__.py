@@ -12,8 +12,8 @@ _PUBLIC = {
     "RunWriter": "dbgext.runs.writer",
     "TensorView": "dbgext.tensor.view",
     "adapter": "dbgext.commands.tensor_type",
-    "compare": "dbgext.compare.api",
-    "open_run": "dbgext.runs.opening",
+    "compare": "dbgext.api.comparing",
+    "open_run": "dbgext.api.opening",
     "read": "dbgext.commands.registry",
 }
 __all__ = ["RunWriter", "TensorView", "adapter", "compare", "open_run", "read"]

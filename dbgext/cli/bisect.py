@@ -22,17 +22,17 @@ import re
 import shutil
 from pathlib import Path
 
+from dbgext.api.opening import open_run
+from dbgext.bisect.culprits import BAD, FLAKY, FOUND, NONE, Finding, Subset, find_culprits
 from dbgext.cli.bisect_sweeps import Sweep, settings_of
 from dbgext.cli.bisect_verdicts import by_comparison, by_status
 from dbgext.cli.trial_folder import Journal, open_journal
 from dbgext.cli.trials import Execution, Runner, add_trial_flags, checked_program, log_tail, tolerance_of
 from dbgext.commands.trace_options import attach_view_flags
-from dbgext.compare.culprits import BAD, FLAKY, FOUND, NONE, Finding, Subset, find_culprits
-from dbgext.errors import DbgextError
-from dbgext.reading import read_settings
 from dbgext.report.bisect import Outcome, deciding_outcomes, finding_json, search_text, sweep_text
-from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import read_settings
 
 _STATUSES = {FOUND: 0, NONE: 1}
 _PLACEHOLDER = "{}"

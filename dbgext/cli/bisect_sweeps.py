@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dbgext.api.opening import open_run
+from dbgext.bisect.culprits import BAD, FLAKY, FOUND, GOOD, INCONCLUSIVE, NONE, SKIP, Finding
 from dbgext.cli.bisect_verdicts import by_comparison, by_status
 from dbgext.cli.trial_folder import Journal
 from dbgext.cli.trials import Runner, Settings, thread_settings
-from dbgext.compare.culprits import BAD, FLAKY, FOUND, GOOD, INCONCLUSIVE, NONE, SKIP, Finding
-from dbgext.compare.options import Options
-from dbgext.errors import DbgextError
 from dbgext.report.bisect import Outcome
-from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
-from dbgext.runtimes.libraries import adapters
+from dbgext.support.errors import DbgextError
+from dbgext.values.libraries import adapters
+from dbgext.verdict.options import Options
 
 _ONEDNN_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")  # old releases read only the second
 _TORCH_VARIABLE = "ATEN_CPU_CAPABILITY"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dbgext.api.comparing import compare_runs
+from dbgext.api.opening import open_run
+from dbgext.bisect.culprits import BAD, GOOD, SKIP
+from dbgext.bisect.variation import first_change
 from dbgext.cli.trials import SKIPPED, Execution
-from dbgext.compare.api import compare_runs
-from dbgext.compare.culprits import BAD, GOOD, SKIP
-from dbgext.compare.options import Options
-from dbgext.compare.variation import first_change
-from dbgext.errors import DbgextError
 from dbgext.report.bisect import Outcome, change_text
 from dbgext.report.diff_data import pair_fields
-from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.verdict.options import Options
 
 
 def by_status(done: Execution) -> Outcome:

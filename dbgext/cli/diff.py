@@ -24,21 +24,21 @@ import time
 from pathlib import Path
 from typing import Any
 
+from dbgext.api.comparing import compare_runs, options_from
+from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
 from dbgext.cli.report_paths import check_report_paths
-from dbgext.compare.api import compare_runs, options_from
-from dbgext.compare.file_by_file import compare_folders
-from dbgext.compare.named_rules import RULES
-from dbgext.compare.options import Options
-from dbgext.compare.passes import compare_passes
-from dbgext.compare.result import Comparison
-from dbgext.errors import DbgextError
-from dbgext.files import write_text
+from dbgext.numerics.named_rules import RULES
 from dbgext.report.diff import comparison_text
 from dbgext.report.diff_data import comparison_csv, comparison_json
 from dbgext.report.file_by_file import verdict_lines
 from dbgext.report.source import wants_colour
-from dbgext.runs.opening import open_with
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import write_text
+from dbgext.vendors.infinitrain.file_by_file import compare_folders
+from dbgext.vendors.pypto.passes import compare_passes
+from dbgext.verdict.options import Options
+from dbgext.verdict.result import Comparison
 
 _QUIET_SECONDS = 1.0
 

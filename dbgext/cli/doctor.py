@@ -10,9 +10,9 @@ import subprocess
 
 from dbgext import __version__
 from dbgext.cli.debuggers import ask, installed_debuggers
-from dbgext.errors import DbgextError
 from dbgext.native.facts import find_compiler
 from dbgext.native.memory import ptrace_advice
+from dbgext.support.errors import DbgextError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,14 +16,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from dbgext.compare.api import compare
-from dbgext.compare.result import Comparison, Pair
-from dbgext.errors import DbgextError, printable
-from dbgext.files import write_text
-from dbgext.runs.opening import open_run
+from dbgext.api.comparing import compare
+from dbgext.api.opening import open_run
 from dbgext.runs.record import Record
+from dbgext.support.errors import DbgextError, printable
+from dbgext.support.files import write_text
 from dbgext.tensor.npy import save_npy
 from dbgext.tensor.source import Tensor
+from dbgext.verdict.result import Comparison, Pair
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

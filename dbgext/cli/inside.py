@@ -6,7 +6,7 @@ import importlib
 import platform
 from typing import Any
 
-from dbgext.dependencies import REQUIREMENTS, abi_tag
+from dbgext.support.dependencies import REQUIREMENTS, abi_tag
 
 
 def _location(name: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -11,7 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from dbgext import __version__
-from dbgext.errors import DbgextError, one_line
+from dbgext.support.errors import DbgextError, one_line
+from dbgext.support.log import logger
 
 
 class _Command(NamedTuple):
@@ -51,6 +53,7 @@ def _usage() -> str:
 
 def _execute(name: str, words: Sequence[str]) -> int:
     command = _COMMANDS[name]
+    logger(__name__).info("dbgext %s: %s %s", __version__, name, list(words))
     module = importlib.import_module(f"dbgext.cli.{command.module}")
     if command.module == "debuggers":
         module.start(name, words)
@@ -84,5 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("DBGEXT_TRACEBACK"):
             raise
+        with contextlib.suppress(OSError):  # the error may be that the log cannot be opened
+            logger(__name__).exception("%s failed", name)
         print(f"dbgext: {one_line(error)}", file=sys.stderr)
         return 130 if isinstance(error, KeyboardInterrupt) else _COMMANDS[name].trouble_status

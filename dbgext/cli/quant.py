@@ -16,17 +16,17 @@ from __future__ import annotations
 
 import argparse
 
+from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
 from dbgext.cli.report_paths import check_report_paths
-from dbgext.compare.align.mapping import read_rules
-from dbgext.compare.quant.analysis import analyse
-from dbgext.compare.quant.settings import Settings, checked_given, read_scales
-from dbgext.errors import DbgextError
-from dbgext.files import write_text
+from dbgext.quant.analysis import analyse
+from dbgext.quant.settings import Settings, checked_given, read_scales
 from dbgext.report.quant import analysis_text
 from dbgext.report.quant_data import analysis_json
-from dbgext.runs.opening import open_with
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import write_text
 from dbgext.tensor.dtypes import DTYPES
+from dbgext.verdict.align.mapping import read_rules
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

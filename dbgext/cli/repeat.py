@@ -17,6 +17,15 @@ import os
 import sys
 from typing import NamedTuple
 
+from dbgext.api.comparing import compare_runs
+from dbgext.api.opening import open_run
+from dbgext.bisect.variation import (
+    draws_random_numbers,
+    first_change,
+    is_from_outside,
+    path_difference,
+    position,
+)
 from dbgext.cli.trial_folder import new_folder
 from dbgext.cli.trials import (
     SKIPPED,
@@ -30,21 +39,12 @@ from dbgext.cli.trials import (
     tolerance_of,
 )
 from dbgext.commands.trace_options import attach_view_flags
-from dbgext.compare.api import compare_runs
-from dbgext.compare.result import Comparison, Pair
-from dbgext.compare.variation import (
-    draws_random_numbers,
-    first_change,
-    is_from_outside,
-    path_difference,
-    position,
-)
-from dbgext.errors import DbgextError
 from dbgext.report.bisect import change_text
 from dbgext.report.repeat import FAULT, NOISE, STABLE, Repetition, repetition_json, repetition_text
 from dbgext.report.source import wants_colour
-from dbgext.runs.opening import open_run
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.verdict.result import Comparison, Pair
 
 # glibc fills new blocks with the complement. As float32 these give 0.75 and 3.0, which no clamp hides.
 _HEAP_FILL, _OTHER_HEAP_FILL = 0xC0, 0xBF

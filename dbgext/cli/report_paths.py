@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from dbgext.errors import DbgextError
-from dbgext.files import PathLike
 from dbgext.runs.record import MANIFEST, RUN_INFO
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import PathLike
 
 _DATA_FILES = (".npy", ".npz", ".safetensors", f"/{MANIFEST}", f"/{RUN_INFO}")
 

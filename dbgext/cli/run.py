@@ -27,8 +27,8 @@ from typing import IO
 
 from dbgext.cli.debuggers import NAMES, become, installed_debuggers, python_session
 from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
-from dbgext.errors import DbgextError, printable
-from dbgext.runtimes.libraries import traced_runtimes
+from dbgext.support.errors import DbgextError, printable
+from dbgext.values.libraries import traced_runtimes
 
 _FINDING, _FAILED = 66, 125
 _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones

@@ -14,8 +14,8 @@ import sys
 import tempfile
 
 from dbgext.cli.debuggers import NAMES, ask, find_debugger, installed_debuggers
-from dbgext.dependencies import REQUIREMENTS, private_folder
-from dbgext.errors import DbgextError
+from dbgext.support.dependencies import REQUIREMENTS, private_folder
+from dbgext.support.errors import DbgextError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

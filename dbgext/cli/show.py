@@ -15,15 +15,16 @@ import math
 import os
 import sys
 
+from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
-from dbgext.errors import DbgextError, printable
 from dbgext.report.kernels import primitive_lines
 from dbgext.report.precision_log import log_lines
 from dbgext.report.run import run_json, run_lines
 from dbgext.report.tensor import tensor_text
 from dbgext.runs.dump import tool_of
-from dbgext.runs.opening import open_with
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.stats import statistics_of
 from dbgext.tensor.view import shape_text
 
@@ -45,7 +46,7 @@ def _measure(run: Run) -> None:
                 record.describe(tensor, statistics_of(tensor))
             except DbgextError as error:
                 record.error = error.cause
-                run.gaps.append(error.cause)
+                run.gaps.append(Gap(error.cause, GapCode.UNREADABLE))
     for part in run.ranks.values():
         _measure(part)
 

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from dbgext.bisect.culprits import BAD, GOOD, SKIP
 from dbgext.cli.trials import say
-from dbgext.compare.causes.regions import counted
-from dbgext.compare.culprits import BAD, GOOD, SKIP
-from dbgext.errors import DbgextError
-from dbgext.files import write_error, write_text
-from dbgext.reading import read_settings
 from dbgext.report.bisect import Outcome
 from dbgext.runs.checked_json import parse_object, split_fields
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import write_error, write_text
+from dbgext.support.reading import read_settings
+from dbgext.support.wording import counted
 
 _JOURNAL = "trials.json"
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
-from dbgext.compare.api import options_from
-from dbgext.compare.options import Options
-from dbgext.dependencies import PACKAGE_PARENT
-from dbgext.errors import DbgextError, printable
-from dbgext.reading import open_input
+from dbgext.api.comparing import options_from
+from dbgext.support.dependencies import PACKAGE_PARENT
+from dbgext.support.errors import DbgextError, printable
+from dbgext.support.reading import open_input
+from dbgext.verdict.options import Options
 
 SKIPPED = 125  # also what `dbgext run` exits with when it fails itself
 Settings = Mapping[str, Optional[str]]  # environment variables; None unsets one

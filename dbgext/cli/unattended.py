@@ -13,11 +13,11 @@ from typing import Any
 
 from dbgext.commands.registry import install
 from dbgext.commands.tensor_trace import make_tracer
-from dbgext.errors import DbgextError, one_line
 from dbgext.native.memory import ptrace_advice
 from dbgext.probes.fpe import FpeTrap, TrapOptions
 from dbgext.probes.fpu import DEFAULT_KINDS
 from dbgext.report.trap import TrapReporter
+from dbgext.support.errors import DbgextError, one_line
 
 _PROGRESS_SECONDS = 0.1
 
@@ -52,10 +52,10 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
 
     def progressed() -> bool:
         nonlocal next_report
-        if time.monotonic() < next_report or not (tracer and tracer.recording):
+        if time.monotonic() < next_report or not (tracer and tracer.recorder):
             return False
         next_report = time.monotonic() + _PROGRESS_SECONDS
-        shell.tell(progress=f"step {tracer.tracker.step}, {tracer.recording.count} tensors")
+        shell.tell(progress=f"step {tracer.feed.step}, {tracer.recorder.recording.count} tensors")
         return shell.wants_out
 
     try:
@@ -67,7 +67,7 @@ def _record(shell: _Shell, arguments: argparse.Namespace, pid: int) -> None:
             tracer.start()
         if arguments.fpe:
             session.trap = FpeTrap(
-                session.monitor, session.activity, TrapReporter(lambda t: shell.tell(say=t))
+                session.lifecycle, session.activity, TrapReporter(lambda t: shell.tell(say=t))
             )
             session.trap.start(TrapOptions(DEFAULT_KINDS, log=True))
         shell.tell(ready=True)

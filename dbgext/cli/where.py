@@ -15,9 +15,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from dbgext.errors import DbgextError, printable
 from dbgext.report.source import stack_lines, wants_colour
 from dbgext.report.whereabouts import look_up
+from dbgext.support.errors import DbgextError, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,10 @@ import os
 
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
-from dbgext.errors import DbgextError
 from dbgext.probes import fpu
 from dbgext.probes.fpe import FpeTrap, TrapOptions
 from dbgext.report.trap import TrapReporter
+from dbgext.support.errors import DbgextError
 
 
 def _status(session: Session, trap: FpeTrap) -> str:
@@ -49,7 +49,7 @@ def execute(session: Session, words: list[str]) -> None:
         raise DbgextError(f"`{arguments.action}` takes no arguments", "give them to `fpe-trap on`")
     host = session.host
     reporter = TrapReporter(host.write, in_colour=os.isatty(1) and not os.environ.get("NO_COLOR"))
-    trap = session.trap = session.trap or FpeTrap(session.monitor, session.activity, reporter)
+    trap = session.trap = session.trap or FpeTrap(session.lifecycle, session.activity, reporter)
     if arguments.action == "skip":
         _skip(session, trap)
         return

@@ -6,11 +6,11 @@ import math
 
 from dbgext.commands.operands import parse_tensor, readable
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError
 from dbgext.host.values import Value
 from dbgext.native.process import Process
-from dbgext.runtimes.resolve import apply_flags, locate
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, shape_text
+from dbgext.values.resolve import apply_flags, locate
 
 
 def _view(process: Process, tensor: Value | str, flags: str) -> TensorView:

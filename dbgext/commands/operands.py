@@ -8,14 +8,14 @@ import re
 from dataclasses import fields, replace
 
 from dbgext.commands.words import Parser, split_words
-from dbgext.errors import DbgextError
 from dbgext.native.process import Process
-from dbgext.runtimes.expressions import TensorExpression
-from dbgext.runtimes.libraries import adapters
-from dbgext.runtimes.resolve import ViewFlags, check_readable
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
+from dbgext.values.expressions import TensorExpression
+from dbgext.values.libraries import adapters
+from dbgext.values.resolve import ViewFlags, check_readable
 
 
 def _sizes(text: str) -> tuple[int | str, ...]:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from dbgext.commands import help
 from dbgext.commands.session import Session
-from dbgext.dependencies import install_finder
-from dbgext.errors import DbgextError, one_line
 from dbgext.host.base import Command, Function
 from dbgext.host.detect import make_host
 from dbgext.host.values import Value
+from dbgext.support.dependencies import install_finder
+from dbgext.support.errors import DbgextError, one_line
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
@@ -55,13 +55,13 @@ def _call(session: Session, name: str, arguments: list[Value | str]) -> float:
 
 
 def _words(name: str) -> tuple[str, ...]:
-    from dbgext.runtimes.libraries import traced_runtimes
+    from dbgext.values.libraries import traced_runtimes
 
     return (*_COMMANDS[name][1], *(traced_runtimes() if name == "tensor-trace" else ()))
 
 
 def _is_tensor_type(name: str) -> bool:
-    from dbgext.runtimes.resolve import is_always_tensor
+    from dbgext.values.resolve import is_always_tensor
 
     return is_always_tensor(name)
 

@@ -8,31 +8,31 @@ from typing import TYPE_CHECKING
 from dbgext.host.base import Host, Watchpoint
 
 if TYPE_CHECKING:
-    from dbgext.native.monitor import Monitor
-    from dbgext.probes.activity import Activity
+    from dbgext.native.lifecycle import Lifecycle
     from dbgext.probes.fpe import FpeTrap
+    from dbgext.probes.recorder import DebuggerRecorder
     from dbgext.probes.sequence import Sequence
-    from dbgext.probes.trace import Tracer
-    from dbgext.runs.recording import Recording
+    from dbgext.record.activity import Activity
+    from dbgext.record.recording import Recording
 
 
 class Session:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.dumps: Recording | None = None
-        self.trace: Tracer | None = None
+        self.trace: DebuggerRecorder | None = None
         self.sequence: Sequence | None = None
         self.trap: FpeTrap | None = None
         self.watches: list[Watchpoint] = []
 
     @cached_property
     def activity(self) -> Activity:
-        from dbgext.probes.activity import Activity
+        from dbgext.record.activity import Activity
 
         return Activity()
 
     @cached_property
-    def monitor(self) -> Monitor:
-        from dbgext.native.monitor import Monitor
+    def lifecycle(self) -> Lifecycle:
+        from dbgext.native.lifecycle import Lifecycle
 
-        return Monitor(self.host)
+        return Lifecycle(self.host)

@@ -6,23 +6,23 @@ import contextlib
 import os
 from dataclasses import replace
 
+from dbgext.api.opening import open_with, sole_tensor
 from dbgext.commands.operands import add_view_flags, finite_number, readable, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
-from dbgext.compare.derived import reshaped
-from dbgext.compare.pair import compare_tensors
-from dbgext.errors import DbgextError
 from dbgext.native.process import Process
+from dbgext.numerics.derived import reshaped
+from dbgext.numerics.pair import compare_tensors
 from dbgext.report.pair import pair_text
 from dbgext.runs.dump import Dump, Hints, tool_of
 from dbgext.runs.formats.plain import RAW_SUFFIXES, TEXT_SUFFIXES, NeedsDtype
-from dbgext.runs.opening import open_with, sole_tensor
-from dbgext.runtimes.expressions import TensorExpression
-from dbgext.runtimes.resolve import Pointer, ViewFlags, apply_flags
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import BufferMemory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
+from dbgext.values.expressions import TensorExpression
+from dbgext.values.resolve import Pointer, ViewFlags, apply_flags
 
 _FILE_SUFFIXES = (".npy", ".npz", ".safetensors", ".linear.hex", ".linear.float")
 # These could end an expression too, so they count only if the file exists.

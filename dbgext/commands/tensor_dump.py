@@ -9,32 +9,34 @@ from typing import TYPE_CHECKING
 
 from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError, printable
-from dbgext.files import DiskFull
 from dbgext.native.process import Process
-from dbgext.runtimes.search import FrameSearch
+from dbgext.runs.gaps import Gap, GapCode
+from dbgext.support.errors import DbgextError, printable
+from dbgext.support.files import DiskFull
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.npy import save_npy
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import shape_text
+from dbgext.values.search import FrameSearch
 
 if TYPE_CHECKING:
+    from dbgext.record.recording import Recording
     from dbgext.runs.record import Record
-    from dbgext.runs.recording import Recording
 
 
 @contextlib.contextmanager
 def _run(session: Session, process: Process, folder: str | None = None) -> Iterator[Recording]:
     """A new run in the folder; else the trace being recorded; else the debugger's run of dumps."""
     from dbgext.probes.environment import describe
-    from dbgext.runs.recording import Limits, Recording, unused_folder
+    from dbgext.record.options import Limits
+    from dbgext.record.recording import Recording, unused_folder
 
     if folder:
         fresh = Recording(os.path.expanduser(folder), Limits(), describe(process))
         with fresh:
             yield fresh
         return
-    run = session.trace.recording if session.trace else None
+    run = session.trace.recorder.recording if session.trace and session.trace.recorder else None
     if run is None:
         run = session.dumps = session.dumps or Recording(unused_folder(), Limits(), describe(process))
     try:
@@ -48,7 +50,8 @@ def _record(session: Session, process: Process, run: Recording, name: str) -> Re
 
     thread = session.host.current_thread()
     source = process.places(session.host.selected_pc())[0].source
-    step = session.trace.tracker.step if session.trace and run is session.trace.recording else 0
+    trace = session.trace
+    step = trace.feed.step if trace and trace.recorder and run is trace.recorder.recording else 0
     return Record(0, name, "dump", step=step, source=source, thread=thread.id)
 
 
@@ -82,7 +85,7 @@ def _dump_all(session: Session, process: Process, folder: str | None) -> None:
                 run.add_without_values(record)
             session.host.write(printable(f"{found.name}: {outcome}"))
         for gap in search.gaps():
-            run.add_gap(gap)
+            run.add_gap(Gap(gap, GapCode.MISSED))
     for remark in search.remarks():
         session.host.write(remark)
 

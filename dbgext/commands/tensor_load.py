@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from dbgext.api.opening import open_tensor
 from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError
 from dbgext.native.process import Process
-from dbgext.runs.opening import open_tensor
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.patterns import PATTERNS, Pattern
 from dbgext.tensor.scatter import write_tensor
 from dbgext.tensor.view import shape_text

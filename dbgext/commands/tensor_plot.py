@@ -6,9 +6,9 @@ import os
 
 from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError
 from dbgext.native.process import Process
 from dbgext.report.plot import plot_text, save_plot
+from dbgext.support.errors import DbgextError
 
 
 def execute(session: Session, words: list[str]) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError, printable
 from dbgext.host.values import Value
 from dbgext.native.process import Process
-from dbgext.runtimes.resolve import ViewFlags, apply_flags, locate
-from dbgext.runtimes.search import Found, FrameSearch
+from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.view import TensorView, shape_text
+from dbgext.values.resolve import ViewFlags, apply_flags, locate
+from dbgext.values.search import Found, FrameSearch
 
 
 def _heading(view: TensorView) -> str:

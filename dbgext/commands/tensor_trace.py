@@ -9,38 +9,24 @@ from dbgext.commands.operands import parse_tensor
 from dbgext.commands.session import Session
 from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.commands.words import Parser
-from dbgext.errors import DbgextError, printable
-from dbgext.probes.trace import TraceOptions, Tracer
-from dbgext.runs.recording import Limits
-from dbgext.runtimes.custom import CustomOperator
-from dbgext.runtimes.libraries import traced_runtimes
+from dbgext.hooks.custom import CustomOperator
+from dbgext.probes.recorder import DebuggerRecorder
+from dbgext.record.options import RecordOptions
+from dbgext.support.errors import DbgextError, printable
+from dbgext.values.libraries import traced_runtimes
 
 
 def make_tracer(
     session: Session, arguments: argparse.Namespace, runtime: str | None, say: Callable[[str], None]
-) -> Tracer:
+) -> DebuggerRecorder:
     custom = None
     if arguments.at is not None:
         taken, made = ([parse_tensor(text) for text in texts] for texts in (arguments.taken, arguments.made))
         custom = CustomOperator(arguments.at, arguments.name, taken, made)
-    first_step, end_step = arguments.step or (0, None)
-    options = TraceOptions(
-        runtime,
-        custom,
-        arguments.output,
-        arguments.overwrite,
-        arguments.inputs,
-        [pattern for patterns in arguments.op for pattern in patterns.split(",")],
-        first_step,
-        end_step,
-        arguments.depth,
-        arguments.step_at,
-        arguments.max_ops,
-        Limits(arguments.stats_only, arguments.hash, arguments.keep_last, arguments.budget),
-        {None: (), "nonfinite": ("nan", "inf")}.get(arguments.stop_on, (arguments.stop_on,)),
-        arguments.replace_from,
+    options = RecordOptions.from_flags(arguments)
+    return DebuggerRecorder(
+        session.lifecycle, session.activity, options, say, runtime, custom, arguments.step_at
     )
-    return Tracer(session.monitor, session.activity, options, say)
 
 
 def execute(session: Session, words: list[str]) -> None:
@@ -65,4 +51,4 @@ def execute(session: Session, words: list[str]) -> None:
     if tracer is None:
         say("off")
     else:
-        say(f"on; {tracer.status(tracer.recording) if tracer.recording else 'waiting for a process'}")
+        say(f"on; {tracer.recorder.status() if tracer.recorder else 'waiting for a process'}")

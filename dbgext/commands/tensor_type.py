@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from dbgext.commands.registry import types_changed
 from dbgext.commands.session import Session
 from dbgext.commands.words import Parser
-from dbgext.errors import DbgextError
-from dbgext.runtimes.own_types import Description, add_description, add_function
-from dbgext.runtimes.resolve import OWN_ADAPTERS
+from dbgext.support.errors import DbgextError
+from dbgext.values.own_types import Description, add_description, add_function
+from dbgext.values.resolve import OWN_ADAPTERS
 
 _Function = TypeVar("_Function", bound=Callable[[Any], Any])
 

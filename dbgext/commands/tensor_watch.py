@@ -6,11 +6,11 @@ import math
 
 from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.errors import DbgextError
 from dbgext.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.probes.trap_details import sites_of
 from dbgext.report.tensor import number_text
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import shape_text
 
 _HARDWARE_BYTES = 8

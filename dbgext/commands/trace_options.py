@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from dbgext.commands.help import VIEW_FLAGS
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 
 
 def _count(text: str) -> int:

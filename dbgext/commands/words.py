@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 
 _MAX_LINE = 8192
 _WORD_PIECE = re.compile(r"""\s+|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)

@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from dbgext.errors import DbgextError, one_line
 from dbgext.host.values import Type, Value, Variable
+from dbgext.support.errors import DbgextError, one_line
+from dbgext.support.places import Instruction, Place
 
 
 class Thread(Protocol):
@@ -44,16 +45,6 @@ class Watchpoint(Protocol):
     def delete(self) -> None: ...
 
 
-class Place(NamedTuple):
-    function: str | None
-    source: str | None  # file:line
-
-
-class Instruction(NamedTuple):
-    text: str  # AT&T syntax on x86
-    length: int
-
-
 class Ending(NamedTuple):
     """Why a process is no longer the one that was being watched."""
 
@@ -79,7 +70,7 @@ class Function(NamedTuple):
     run: Callable[[list[Value | str]], float]  # string literals come as text
 
 
-class Listener(Protocol):
+class HostEvents(Protocol):
     def program_changed(self) -> None:
         """The program may be new, or may have loaded a library. The current thread is stopped."""
 
@@ -213,7 +204,7 @@ class Host(ABC):
     def catch_signal(self, number: int, on_signal: OnSignal | None) -> None: ...
 
     @abstractmethod
-    def listen(self, listener: Listener | None) -> None: ...
+    def listen(self, listener: HostEvents | None) -> None: ...
 
     @abstractmethod
     def resume(self) -> None:

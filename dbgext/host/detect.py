@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Host
+from dbgext.support.errors import DbgextError
 
 
 def make_host(lldb_debugger: object | None) -> Host:

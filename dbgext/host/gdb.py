@@ -10,18 +10,15 @@ from typing import Any
 
 import gdb
 
-from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import (
     Breakpoint,
     Command,
     Ending,
     Function,
     Host,
-    Instruction,
-    Listener,
+    HostEvents,
     OnHit,
     OnSignal,
-    Place,
     Thread,
     Watchpoint,
     cannot_write,
@@ -30,6 +27,8 @@ from dbgext.host.base import (
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
 from dbgext.host.gdb_values import GdbType, GdbValue, evaluate, frame_variables, function_argument
 from dbgext.host.values import Type, Value, Variable
+from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.support.places import Instruction, Place
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
 _PAGE = 4096
@@ -118,7 +117,7 @@ class GdbHost(Host):
     def __init__(self) -> None:
         self._printers = _Printers()
         self._breakpoints = Breakpoints(self)
-        self._listener: Listener | None = None
+        self._listener: HostEvents | None = None
         self._loader_hooks: list[Breakpoint] = []
         self._signal: tuple[str, OnSignal] | None = None
         self._catchpoint: gdb.Breakpoint | None = None
@@ -294,7 +293,7 @@ class GdbHost(Host):
         finally:
             self._breakpoints.defer_deletion = False
 
-    def listen(self, listener: Listener | None) -> None:
+    def listen(self, listener: HostEvents | None) -> None:
         self._listener = listener
         while self._loader_hooks:
             self._loader_hooks.pop().delete()

@@ -10,11 +10,11 @@ from typing import Any
 
 import gdb
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Host, OnHit, Thread
 from dbgext.host.gdb_values import evaluate
 from dbgext.host.ptrace import GENERAL_PLACES, PLACES, TracedThread, general_registers
 from dbgext.host.values import Value
+from dbgext.support.errors import DbgextError
 
 _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re.MULTILINE)
 _RELATIVE_VECTOR = re.compile(r"(\{\w+\} )?[vk].*\(%rip\)")

@@ -9,9 +9,9 @@ from typing import Any
 
 import gdb
 
-from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import cannot_evaluate, optimised_out
 from dbgext.host.values import Field, Type, Value, Variable
+from dbgext.support.errors import DbgextError, UnreadableMemory
 
 _KINDS = {
     gdb.TYPE_CODE_PTR: "pointer",

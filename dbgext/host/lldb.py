@@ -12,12 +12,11 @@ from typing import Any
 
 import lldb
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import (
     Breakpoint,
     Command,
     Ending,
-    Listener,
+    HostEvents,
     OnHit,
     OnSignal,
     Thread,
@@ -25,6 +24,7 @@ from dbgext.host.base import (
 )
 from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
 from dbgext.host.lldb_console import ALIVE, GROUP, LldbConsole
+from dbgext.support.errors import DbgextError
 
 _RERUN_SECONDS = 0.5
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
@@ -40,7 +40,7 @@ class LldbHost(LldbConsole):
         super().__init__(debugger)
         self._breakpoints: dict[int, LldbBreakpoint] = {}
         self._prepared: list[Any] = []
-        self._listener: Listener | None = None
+        self._listener: HostEvents | None = None
         self._loader_hooks: list[Breakpoint] = []
         self._signal: tuple[int, OnSignal] | None = None
         self._watched: Any = None
@@ -174,7 +174,7 @@ class LldbHost(LldbConsole):
         hit = [self._target.FindBreakpointByID(number) for number in numbers if number < 1 << 31]
         return any(each.IsValid() and not each.MatchesName(GROUP) for each in hit)
 
-    def listen(self, listener: Listener | None) -> None:
+    def listen(self, listener: HostEvents | None) -> None:
         self._listener = listener
         while self._loader_hooks:
             self._loader_hooks.pop().delete()

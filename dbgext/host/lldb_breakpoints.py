@@ -7,10 +7,10 @@ from typing import Any
 
 import lldb
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import OnHit, is_source_line
 from dbgext.host.lldb_values import evaluate
 from dbgext.host.values import Value
+from dbgext.support.errors import DbgextError
 
 
 class LldbThread:

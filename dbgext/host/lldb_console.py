@@ -9,20 +9,13 @@ from typing import Any
 
 import lldb
 
-from dbgext.dependencies import PACKAGE_PARENT
-from dbgext.errors import DbgextError, UnreadableMemory
-from dbgext.host.base import (
-    Command,
-    Host,
-    Instruction,
-    Place,
-    Thread,
-    cannot_write,
-    error_text,
-)
+from dbgext.host.base import Command, Host, Thread, cannot_write, error_text
 from dbgext.host.lldb_breakpoints import LldbThread
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
 from dbgext.host.values import Type, Value, Variable
+from dbgext.support.dependencies import PACKAGE_PARENT
+from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.support.places import Instruction, Place
 
 GROUP = "dbgext"  # names our formatters, and the breakpoints that share the one callback
 ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)

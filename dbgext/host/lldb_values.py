@@ -8,9 +8,9 @@ from typing import Any
 
 import lldb
 
-from dbgext.errors import UnreadableMemory
 from dbgext.host.base import cannot_evaluate, optimised_out
 from dbgext.host.values import Field, Type, Value, Variable, find_member
+from dbgext.support.errors import UnreadableMemory
 
 _CLASS_KINDS = {
     lldb.eTypeClassPointer: "pointer",

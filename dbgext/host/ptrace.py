@@ -7,7 +7,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 
 _GETFPREGS, _SETFPREGS, _DETACH, _SEIZE, _INTERRUPT = 14, 15, 17, 0x4206, 0x4207
 _GETREGSET, _GENERAL, _XSTATE = 0x4204, 1, 0x202

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, Union
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Host
 from dbgext.native.x86 import memory_operand, split_operands
+from dbgext.support.errors import DbgextError
 
 REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 _FLOAT_REGISTERS = 8

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
-from dbgext.files import cached, cached_json
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import cached, cached_json
 
 MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550

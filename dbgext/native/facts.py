@@ -18,11 +18,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dbgext.errors import DbgextError
-from dbgext.files import cached_json
 from dbgext.host.base import Host
 from dbgext.host.values import Type, find_field
 from dbgext.native.process import Module, Process
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import cached_json
 
 _MISSING = -(1 << 31)
 _COMPILERS = ("g++", "clang++", *(f"clang++-{version}" for version in range(30, 13, -1)))

@@ -8,9 +8,11 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
-from dbgext.host.base import Instruction, Thread
+from dbgext.host.base import Thread
 from dbgext.native.x86 import memory_operand, split_operands
+from dbgext.record.traps import Lane
+from dbgext.support.errors import DbgextError
+from dbgext.support.places import Instruction
 from dbgext.tensor.memory import Memory
 
 _ARITHMETIC = re.compile(r"v?(?P<op>add|sub|mul|div|min|max|sqrt|cmp\w*?|u?comi)(?P<form>[ps][sd])$")
@@ -20,13 +22,6 @@ _REGISTER_BYTES = {"x": 16, "y": 32, "z": 64}
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _FLOAT32 = (2.0**-126, 2.0**128)  # the smallest normal value, and the first that overflows
 _FLOAT64 = (2.0**-1022, math.inf)
-
-
-class Lane(NamedTuple):
-    number: int | None  # None for a scalar instruction
-    formula: str
-    operands: tuple[float, ...]
-    address: int | None  # of the operand that came from memory
 
 
 class _Operation(NamedTuple):

@@ -7,8 +7,8 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import Host
+from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 
 if TYPE_CHECKING:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dbgext.errors import DbgextError, UnreadableMemory
-from dbgext.host.base import NO_PROCESS, Host, Place
-from dbgext.native.demangle import demangle, demangle_type
+from dbgext.host.base import NO_PROCESS, Host
 from dbgext.native.elf import MAGIC, PT_LOAD, ElfFile, Segment, Symbol, segments_of
 from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee, write_directly
+from dbgext.support.demangle import demangle, demangle_type
+from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.support.places import Place
 from dbgext.tensor.memory import Memory
 
 _FILE_START = re.compile(rb"^(\w+)-\w+ r.(.)p 0{8} \S+ \d+ +(/.*)\n(?=.{0,36} (...)p)", re.MULTILINE)

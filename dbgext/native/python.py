@@ -9,12 +9,12 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Thread
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_lines import line_at
 from dbgext.native.python_objects import PythonObjects
+from dbgext.support.errors import DbgextError
 
 _LIBRARY = r"(?:lib)?python3\.(\d+)(?:$|\.so)"
 _MAX_FRAMES = 300

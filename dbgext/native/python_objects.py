@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 
-from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 
 PYTHON_HEADER = 16  # the reference count and the type

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Breakpoint, Thread
-from dbgext.native.monitor import Monitor
+from dbgext.native.lifecycle import Lifecycle
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import Frame, convention_of
+from dbgext.support.errors import DbgextError
 
 OnLeave = Callable[[Thread, bool], bool]  # told whether the call returned or was unwound; True stops
 
@@ -27,8 +27,8 @@ class _Call(NamedTuple):
 class ReturnHooks:
     """One reused breakpoint for each return address. A call is matched by thread and stack pointer."""
 
-    def __init__(self, monitor: Monitor, process: Process) -> None:
-        self._monitor = monitor
+    def __init__(self, lifecycle: Lifecycle, process: Process) -> None:
+        self._lifecycle = lifecycle
         self._process = process
         self._open: dict[int, list[_Call]] = {}
         self._sites: dict[int, Breakpoint] = {}
@@ -44,7 +44,7 @@ class ReturnHooks:
             calls.pop().on_leave(thread, False)
         calls.append(_Call(caller.pc, caller.sp, on_leave))
         site = self._sites.pop(caller.pc, None)
-        if site is None or not self._monitor.holds(site):
+        if site is None or not self._lifecycle.holds(site):
             site = self._new_site(caller.pc)
         else:
             site.enable(True)
@@ -54,19 +54,19 @@ class ReturnHooks:
         if len(self._sites) >= _IDLE_SITES:
             busy = {call.return_address for calls in self._open.values() for call in calls}
             if oldest := next((site for site in self._sites if site not in busy), None):
-                self._monitor.remove(self._sites.pop(oldest))
+                self._lifecycle.remove(self._sites.pop(oldest))
         home = self._process.module_at(address)
         for module in self._process.modules:
             if module not in self._catchers and (module is home or _CXX_RUNTIMES.match(module.name)):
                 self._watch_catches(module)
-        return self._monitor.break_at(address, lambda thread: self._returned(thread, address))
+        return self._lifecycle.break_at(address, lambda thread: self._returned(thread, address))
 
     def _watch_catches(self, module: Module) -> None:
         try:
             address = module.find("__cxa_begin_catch")
         except DbgextError:
             address = None
-        self._catchers[module] = self._monitor.break_at(address, self._caught) if address else None
+        self._catchers[module] = self._lifecycle.break_at(address, self._caught) if address else None
 
     def _leave_up_to(self, thread: Thread, sp: int, address: int | None) -> bool:
         calls, stop = self._open.get(thread.id, []), False
@@ -87,5 +87,5 @@ class ReturnHooks:
         return self._leave_up_to(thread, catcher_sp, None)
 
     def close(self) -> None:
-        self._monitor.remove(*self._sites.values(), *filter(None, self._catchers.values()))
+        self._lifecycle.remove(*self._sites.values(), *filter(None, self._catchers.values()))
         self._open, self._sites, self._catchers = {}, {}, {}

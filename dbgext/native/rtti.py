@@ -9,9 +9,9 @@ import re
 import struct
 from collections.abc import Iterator
 
-from dbgext.files import cached_json
 from dbgext.native.elf import PT_LOAD, ElfFile, segments_of
 from dbgext.native.process import Module
+from dbgext.support.files import cached_json
 
 _PT_DYNAMIC = 2
 _EXECUTABLE, _WRITABLE = 1, 2

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError, UnreadableMemory
 from dbgext.host.base import Thread
 from dbgext.native.cfi import Location, Rule, rule_at
 from dbgext.native.process import Process
+from dbgext.support.errors import DbgextError, UnreadableMemory
 
 _MAX_FRAMES = 400
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
 
 STRING_SIZE = 32

@@ -1,1 +1,1 @@
-"""Tracing, floating-point traps and breakpoint sequences."""
+"""The debugger's recorder, floating-point traps and breakpoint sequences."""

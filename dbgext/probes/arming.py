@@ -8,14 +8,14 @@ import os
 import re
 from collections.abc import Callable
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Breakpoint, Thread
 from dbgext.host.ptrace import seized
-from dbgext.native.monitor import Monitor
+from dbgext.native.lifecycle import Lifecycle
 from dbgext.native.process import Module, Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import Frame, argument, innermost_frame
 from dbgext.probes import fpu
+from dbgext.support.errors import DbgextError
 
 _C_LIBRARY = re.compile(r"lib[cm][.-]|ld-musl")
 _CHANGES_TRAPS = ("fesetenv", "fesetmode", "feenableexcept", "fedisableexcept")
@@ -24,11 +24,11 @@ _CHANGES_TRAPS = ("fesetenv", "fesetmode", "feenableexcept", "fedisableexcept")
 class Arming:
     """The traps of one process."""
 
-    def __init__(self, monitor: Monitor, process: Process, is_busy: Callable[[Thread], bool]) -> None:
-        self._monitor = monitor
+    def __init__(self, lifecycle: Lifecycle, process: Process, is_busy: Callable[[Thread], bool]) -> None:
+        self._lifecycle = lifecycle
         self._process = process
         self._is_busy = is_busy
-        self._returns = ReturnHooks(monitor, process)
+        self._returns = ReturnHooks(lifecycle, process)
         self._hooks: list[Breakpoint] = []
         self._own: dict[int, fpu.Unmasked] = {}  # what the program itself has asked for, by thread
         self.kinds = 0  # those that are armed now
@@ -39,7 +39,7 @@ class Arming:
         return bool(self._own)
 
     def close(self) -> None:
-        self._monitor.remove(*self._hooks)
+        self._lifecycle.remove(*self._hooks)
         self._returns.close()
 
     def own(self, thread: fpu.Registers) -> fpu.Unmasked:
@@ -90,11 +90,11 @@ class Arming:
     def module_loaded(self, module: Module) -> None:
         if _C_LIBRARY.match(module.name):
             if address := module.find("_Fork") or module.find("fork"):
-                self._hooks.append(self._monitor.break_at(address, self._forking))
+                self._hooks.append(self._lifecycle.break_at(address, self._forking))
             for name in _CHANGES_TRAPS:
                 if address := module.find(name):
                     self._hooks.append(
-                        self._monitor.break_at(address, functools.partial(self._changing, name))
+                        self._lifecycle.break_at(address, functools.partial(self._changing, name))
                     )
 
     def _forking(self, thread: Thread) -> bool:

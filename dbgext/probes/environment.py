@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dbgext.errors import DbgextError
 from dbgext.native.memory import status_field
 from dbgext.native.process import Module, Process
-from dbgext.runtimes.adapter import Adapter
-from dbgext.runtimes.libraries import owner_of
+from dbgext.support.errors import DbgextError
+from dbgext.values.adapter import Adapter
+from dbgext.values.libraries import owner_of
 
 # An allow-list, since the whole environment would put secrets into bug reports.
 _SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|GGML)_")

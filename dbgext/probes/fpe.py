@@ -8,18 +8,19 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Ending, SignalAction, Thread
-from dbgext.native.monitor import Monitor, Watcher
+from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import innermost_frame
 from dbgext.probes import fpu
-from dbgext.probes.activity import Activity, Running, Trap, TrapCount
 from dbgext.probes.arming import Arming
 from dbgext.probes.spans import Span, watch_span
 from dbgext.probes.stepover import StepOvers, can_repeat_x87
 from dbgext.probes.sticky import StickyFlags
 from dbgext.probes.trap_details import describe, is_ignored
+from dbgext.record.activity import Activity, Running
+from dbgext.record.traps import Trap, TrapCount
+from dbgext.support.errors import DbgextError
 
 _LAST_INTEGER_CODE = 2  # si_code: 1 and 2 are integer faults, and 0 or less was sent by kill
 _THE_PROGRAMS_OWN = SignalAction(stop=True, deliver=True)
@@ -43,10 +44,10 @@ class Reporter(Protocol):
     def say(self, text: str) -> None: ...
 
 
-class FpeTrap(Watcher):
-    def __init__(self, monitor: Monitor, activity: Activity, reporter: Reporter) -> None:
-        self._monitor = monitor
-        self._host = monitor.host
+class FpeTrap(LifecycleSubscriber):
+    def __init__(self, lifecycle: Lifecycle, activity: Activity, reporter: Reporter) -> None:
+        self._lifecycle = lifecycle
+        self._host = lifecycle.host
         self._activity = activity
         self._reporter = reporter
         self._is_subscribed = False
@@ -63,7 +64,7 @@ class FpeTrap(Watcher):
         self._hits: Counter[int] = Counter()
         self._stale_flags: dict[int, int] = {}
         self._stopped_at: dict[int, Trap] = {}
-        self._steps = StepOvers(self._monitor)
+        self._steps = StepOvers(self._lifecycle)
 
     @property
     def is_armed(self) -> bool:
@@ -81,7 +82,7 @@ class FpeTrap(Watcher):
         if self._host.pid is not None and not self._host.is_live:
             raise DbgextError("a core file cannot run", "start the program with `run`")
         span = (
-            watch_span(self._monitor, options.during, self._entered, self._left) if options.during else None
+            watch_span(self._lifecycle, options.during, self._entered, self._left) if options.during else None
         )
         self._end_span()
         self.options, self._span, self._activity.is_trapping = options, span, True
@@ -89,7 +90,7 @@ class FpeTrap(Watcher):
             self._set_armed(options.during is None)
             return
         try:
-            self._monitor.subscribe(self)
+            self._lifecycle.subscribe(self)
         except DbgextError:
             self.stop()
             raise
@@ -100,7 +101,7 @@ class FpeTrap(Watcher):
     def stop(self) -> None:
         self._end_span()
         self._set_armed(False)
-        if self._monitor.process is not None:
+        if self._lifecycle.process is not None:
             self._show_table()
         self.options, self._activity.is_trapping = TrapOptions(), False
         # A trap that is already on its way must not reach the program, so the catch outlives `off`.
@@ -119,7 +120,7 @@ class FpeTrap(Watcher):
         if self._is_subscribed:
             self._is_subscribed = False
             self._host.catch_signal(signal.SIGFPE, None)
-            self._monitor.unsubscribe(self)
+            self._lifecycle.unsubscribe(self)
 
     def _show_table(self) -> None:
         counts, self._activity.counts = list(self._activity.counts.values()), {}
@@ -131,7 +132,7 @@ class FpeTrap(Watcher):
         if self._host.architecture != "x86_64":
             self.sticky = StickyFlags(self._host, self._reporter.say)
             return
-        self._arming = Arming(self._monitor, process, self._is_stepping)
+        self._arming = Arming(self._lifecycle, process, self._is_stepping)
         self._set_armed(self.options.during is None)
 
     def module_loaded(self, process: Process, module: Module) -> None:
@@ -192,7 +193,7 @@ class FpeTrap(Watcher):
         return self._step_over(thread) or thread.id in self._steps
 
     def _signalled(self, thread: Thread, code: int) -> SignalAction:
-        process, arming = self._monitor.process, self._arming
+        process, arming = self._lifecycle.process, self._arming
         if code <= _LAST_INTEGER_CODE or process is None or arming is None or not arming.was_ever_armed:
             return _THE_PROGRAMS_OWN
         if self._step_over(thread):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 
 # The same bits serve as flags in MXCSR and the x87 status word, and as masks in the x87 control word.
 KINDS = {"invalid": 1, "denormal": 2, "divzero": 4, "overflow": 8, "underflow": 16, "inexact": 32}

@@ -6,14 +6,15 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Breakpoint, Ending, Thread
-from dbgext.native.monitor import Monitor, Watcher
+from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
-from dbgext.runtimes.operators import Call, Observer, matches
-from dbgext.runtimes.tracker import Tracker
+from dbgext.record.calls import Call, matches
+from dbgext.support.errors import DbgextError
 
 _STEP = re.compile(
     r"(?P<target>.*?)(?<!\s)(?:\s+x(?P<count>\d{1,18}))?"
@@ -44,21 +45,21 @@ def parse_step(text: str) -> Step:
     return Step(found["target"], repeats, found["condition"], text.strip())
 
 
-class Sequence(Observer, Watcher):
-    def __init__(self, monitor: Monitor, steps: list[Step], say: Callable[[str], None]) -> None:
-        self._monitor = monitor
+class Sequence(OperatorSink, LifecycleSubscriber):
+    def __init__(self, lifecycle: Lifecycle, steps: list[Step], say: Callable[[str], None]) -> None:
+        self._lifecycle = lifecycle
         self._say = say
         self.steps = steps
         self.position = 0
         self.hits = 0
         self._breakpoints: dict[int, list[Breakpoint]] = {}
-        self._tracker: Tracker | None = None
+        self._feed: OperatorFeed | None = None
         self._returns: ReturnHooks | None = None
         self._awaited: Call | None = None
         self._has_ended = False
 
     def start(self) -> None:
-        host = self._monitor.host
+        host = self._lifecycle.host
         if self.steps[0].target == "return" and not host.is_live:
             raise DbgextError("a first step of `return` needs a running function", "put a location before it")
         try:
@@ -66,7 +67,7 @@ class Sequence(Observer, Watcher):
                 if not step.needs_runtime and step.target != "return":
                     for location in _THROWS if step.target == "throw" else [step.target]:
                         self._add_breakpoint(number, location)
-            self._monitor.subscribe(self)
+            self._lifecycle.subscribe(self)
             self._arm(host.current_thread() if host.is_live else None)
         except DbgextError:
             self.stop()
@@ -76,7 +77,7 @@ class Sequence(Observer, Watcher):
         def hit(thread: Thread) -> bool:
             return number == self.position and self._happened(thread)
 
-        self._breakpoints.setdefault(number, []).append(self._monitor.host.add_breakpoint(location, hit))
+        self._breakpoints.setdefault(number, []).append(self._lifecycle.host.add_breakpoint(location, hit))
 
     def stop(self) -> None:
         self.position = len(self.steps)
@@ -86,7 +87,7 @@ class Sequence(Observer, Watcher):
                 breakpoint.delete()
         if self._returns:
             self._returns.close()
-        self._monitor.unsubscribe(self)
+        self._lifecycle.unsubscribe(self)
 
     @property
     def _step(self) -> Step | None:
@@ -97,7 +98,7 @@ class Sequence(Observer, Watcher):
             return None
         breakpoints = self._breakpoints.get(self.position, [])
         is_unknown = breakpoints and not any(each.is_resolved for each in breakpoints)
-        is_unknown = is_unknown or (step.needs_runtime and not (self._tracker and self._tracker.found))
+        is_unknown = is_unknown or (step.needs_runtime and not (self._feed and self._feed.found))
         detail = "not found yet" if is_unknown else f"seen {self.hits} of {step.repeats} times"
         return f"step {self.position + 1} of {len(self.steps)}, `{step.text}` ({detail})"
 
@@ -111,15 +112,15 @@ class Sequence(Observer, Watcher):
             if thread and not call:
                 self._await_return(thread)
         if self._awaited or any(each.needs_runtime for each in self.steps[self.position :]):
-            if self._tracker is None:
-                self._tracker = Tracker(self._monitor, self)
-                self._tracker.start()
-        elif self._tracker is not None:
-            self._tracker.close()
-            self._tracker = None
+            if self._feed is None:
+                self._feed = OperatorFeed(self._lifecycle, self)
+                self._feed.start()
+        elif self._feed is not None:
+            self._feed.close()
+            self._feed = None
 
     def _await_return(self, thread: Thread) -> None:
-        position, process = self.position, self._monitor.process
+        position, process = self.position, self._lifecycle.process
 
         def left(thread: Thread, returned: bool) -> bool:
             if position == self.position and not returned:
@@ -157,7 +158,7 @@ class Sequence(Observer, Watcher):
         return self._step is None
 
     def program_started(self, process: Process) -> None:
-        self._returns = ReturnHooks(self._monitor, process)
+        self._returns = ReturnHooks(self._lifecycle, process)
         if self._has_ended:
             self._has_ended = False
             self._arm(None)

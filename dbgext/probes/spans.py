@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from dbgext.errors import DbgextError
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Ending, Thread
-from dbgext.native.monitor import Monitor, Watcher
+from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
-from dbgext.runtimes.operators import Call, Observer
-from dbgext.runtimes.tracker import Tracker
+from dbgext.record.calls import Call
+from dbgext.support.errors import DbgextError
 
 
 class Span(Protocol):
@@ -24,32 +25,32 @@ class Span(Protocol):
     def close(self) -> None: ...
 
 
-class _FunctionSpan(Watcher):
+class _FunctionSpan(LifecycleSubscriber):
     def __init__(
-        self, monitor: Monitor, location: str, entered: Callable[[], None], left: Callable[[], None]
+        self, lifecycle: Lifecycle, location: str, entered: Callable[[], None], left: Callable[[], None]
     ) -> None:
-        self._monitor = monitor
+        self._lifecycle = lifecycle
         self._entered = entered
         self._left = left
         self._returns: ReturnHooks | None = None
         self.was_entered = False
-        self._breakpoint = monitor.host.add_breakpoint(location, self._hit)
-        monitor.subscribe(self)
+        self._breakpoint = lifecycle.host.add_breakpoint(location, self._hit)
+        lifecycle.subscribe(self)
 
     @property
     def is_resolved(self) -> bool:
         return self._breakpoint.is_resolved
 
     def program_started(self, process: Process) -> None:
-        self._returns = ReturnHooks(self._monitor, process)
+        self._returns = ReturnHooks(self._lifecycle, process)
         self.was_entered = False
 
     def program_ended(self, ending: Ending) -> None:
         self._returns = None
 
     def _hit(self, thread: Thread) -> bool:
-        if self._returns and self._monitor.process:
-            self._returns.add(thread, innermost_frame(self._monitor.process, thread).caller(), self._leave)
+        if self._returns and self._lifecycle.process:
+            self._returns.add(thread, innermost_frame(self._lifecycle.process, thread).caller(), self._leave)
             self.was_entered = True
             self._entered()
         return False
@@ -62,23 +63,23 @@ class _FunctionSpan(Watcher):
         self._breakpoint.delete()
         if self._returns:
             self._returns.close()
-        self._monitor.unsubscribe(self)
+        self._lifecycle.unsubscribe(self)
 
 
-class _ExecutorSpan(Observer):
+class _ExecutorSpan(OperatorSink):
     """A graph executor's run; in an eager runtime, each operator."""
 
-    def __init__(self, monitor: Monitor, entered: Callable[[], None], left: Callable[[], None]) -> None:
-        self._host = monitor.host
+    def __init__(self, lifecycle: Lifecycle, entered: Callable[[], None], left: Callable[[], None]) -> None:
+        self._host = lifecycle.host
         self._entered = entered
         self._left = left
         self.was_entered = False
-        self._tracker = Tracker(monitor, self)
-        self._tracker.start()
+        self._feed = OperatorFeed(lifecycle, self)
+        self._feed.start()
 
     @property
     def is_resolved(self) -> bool:
-        return bool(self._tracker.found)
+        return bool(self._feed.found)
 
     def run_entered(self) -> None:
         self.was_entered = True
@@ -99,12 +100,12 @@ class _ExecutorSpan(Observer):
         self._host.write(f"fpe-trap: {error}")
 
     def close(self) -> None:
-        self._tracker.close()
+        self._feed.close()
 
 
 def watch_span(
-    monitor: Monitor, location: str, entered: Callable[[], None], left: Callable[[], None]
+    lifecycle: Lifecycle, location: str, entered: Callable[[], None], left: Callable[[], None]
 ) -> Span:
     if location == "executor":
-        return _ExecutorSpan(monitor, entered, left)
-    return _FunctionSpan(monitor, location, entered, left)
+        return _ExecutorSpan(lifecycle, entered, left)
+    return _FunctionSpan(lifecycle, location, entered, left)

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.host.base import Breakpoint, Instruction, Thread
-from dbgext.native.monitor import Monitor
+from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.lifecycle import Lifecycle
 from dbgext.native.x86 import memory_operand
 from dbgext.probes import fpu
+from dbgext.support.places import Instruction
 
 # These write only to the x87 stack, which nothing can have read before the trap arrived.
 _X87_ARITHMETIC = re.compile(r"fi?(add|sub|mul|div)|fsqrt|fyl2x|fld|fscale|frndint|fxtract|f2xm1")
@@ -41,8 +42,8 @@ def _rewind(thread: Thread, pc: int, instruction: Instruction) -> dict[str, int]
 class StepOvers:
     """Only the trapping thread's own masks change, so the other threads need not be held."""
 
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
         self._steps: dict[int, _Step] = {}
         self._ends: dict[int, Breakpoint] = {}
 
@@ -57,14 +58,14 @@ class StepOvers:
         registers = {} if pc == thread.register("pc") else _rewind(thread, pc, instruction)
         self._steps[thread.id] = _Step(end, registers, done)
         if end not in self._ends:
-            self._ends[end] = self._monitor.break_at(end, lambda thread: self._reached(thread, end))
+            self._ends[end] = self._lifecycle.break_at(end, lambda thread: self._reached(thread, end))
 
     def _reached(self, thread: Thread, end: int) -> bool:
         step = self._steps.get(thread.id)
         if step is not None and step.end == end:
             del self._steps[thread.id]
             if all(other.end != end for other in self._steps.values()):
-                self._monitor.remove(self._ends.pop(end))
+                self._lifecycle.remove(self._ends.pop(end))
             for name, value in step.registers.items():
                 thread.set_register(name, value)
             step.done(thread)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from dbgext.errors import DbgextError
 from dbgext.host.base import Host, Thread
 from dbgext.probes import fpu
+from dbgext.support.errors import DbgextError
 
 _FPSR_BITS = {"invalid": 1, "divzero": 2, "overflow": 4, "underflow": 8, "inexact": 16, "denormal": 128}
 _ALL = sum(_FPSR_BITS.values())

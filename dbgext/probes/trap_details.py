@@ -6,15 +6,16 @@ import fnmatch
 import itertools
 import re
 
+from dbgext.hooks.origins import Origins
+from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Thread
-from dbgext.native.demangle import short_name
 from dbgext.native.lanes import guilty_lanes, x87_lane
 from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.probes import fpu
-from dbgext.probes.activity import Running, Site, Trap
-from dbgext.runtimes.operators import Observer
-from dbgext.runtimes.origins import Origins
+from dbgext.record.activity import Running
+from dbgext.record.traps import Site, Trap
+from dbgext.support.demangle import short_name
 from dbgext.tensor.view import TensorView, shape_text
 
 _CALLERS = 8
@@ -59,7 +60,7 @@ def describe(process: Process, thread: Thread, trap: Trap, running: Running | No
     else:
         trap.lanes = guilty_lanes(process.memory, thread, trap.pc, trap.instruction, trap.kinds)
     if running is None:
-        origins = Origins(process, Observer())
+        origins = Origins(process, OperatorSink())
         trap.user_line = origins.in_python(origins.python_stack(thread)).source
         return
     call, address = running.call, trap.lanes[0].address if trap.lanes else None

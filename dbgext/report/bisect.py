@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dbgext.compare.culprits import FOUND, NONE, Finding
-from dbgext.compare.result import Pair
-from dbgext.errors import printable
+from dbgext.bisect.culprits import FOUND, NONE, Finding
 from dbgext.report.diff import error_text, place_text
 from dbgext.report.pair import rows_text
+from dbgext.support.errors import printable
+from dbgext.verdict.result import Pair
 
 
 @dataclass

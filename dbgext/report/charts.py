@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dbgext.compare.derived import Mapped
-from dbgext.compare.result import ORIGIN, Pair
+from dbgext.numerics.derived import Mapped
 from dbgext.report.diff import error_text
 from dbgext.report.page import escaped
 from dbgext.report.plot import Picture, heat_map, number_text, picture_of, png_bytes
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.tensor.source import Box, Tensor
+from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import Box
+from dbgext.verdict.result import ORIGIN, Pair
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1040, 250, 74, 12, 222
 _MOST_POINTS = 1000

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 from difflib import SequenceMatcher
 
-from dbgext.compare.causes.regions import counted
-from dbgext.compare.environment import Difference
-from dbgext.compare.result import HARMLESS, INHERITED, Comparison, Pair
-from dbgext.errors import printable
 from dbgext.report.kernels import kernel_headline, kernel_rows
 from dbgext.report.layers import layer_lines
 from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
 from dbgext.report.source import stack_lines, stack_of
-from dbgext.report.wording import MOST_LISTED, finite, first_few
-from dbgext.runs.formats.infinitrain.log import MD5
+from dbgext.support.errors import printable
+from dbgext.support.wording import MOST_LISTED, counted, finite, first_few
+from dbgext.vendors.infinitrain.log import MD5
+from dbgext.verdict.environment import Difference
+from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Pair
 
 _MOST_DIFFERENCES = 8
 

@@ -7,12 +7,12 @@ import io
 import json
 from typing import Any
 
-from dbgext.compare.metrics import Extreme
-from dbgext.compare.result import Comparison, Pair
-from dbgext.errors import printable
+from dbgext.numerics.metrics import Extreme
 from dbgext.report.diff import passing_tolerance
-from dbgext.report.wording import finite
+from dbgext.support.errors import printable
+from dbgext.support.wording import finite
 from dbgext.tensor.view import shape_text
+from dbgext.verdict.result import Comparison, Pair
 
 
 def _index(extreme: Extreme | None) -> list[int] | None:

@@ -10,13 +10,13 @@ import pygments.lexers
 from pygments.formatters import HtmlFormatter
 from pygments.util import ClassNotFound
 
-from dbgext.compare.result import ORIGIN, Comparison, Pair
 from dbgext.report.charts import depth_chart, suspect_figures
 from dbgext.report.diff import headline, overview_rows, place_text, suspect_rows
 from dbgext.report.diff_data import pair_fields
 from dbgext.report.page import MOST_ROWS, asset, escaped, facts, page, table, text_cells
 from dbgext.report.source import place_of, quotable_lines
 from dbgext.tensor.view import shape_text
+from dbgext.verdict.result import ORIGIN, Comparison, Pair
 
 _MOST_SUSPECTS = 3
 _CONTEXT_LINES = 3

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from dbgext.compare.file_by_file import verdict_of
-from dbgext.compare.result import Comparison
-from dbgext.errors import printable
+from dbgext.support.errors import printable
+from dbgext.vendors.infinitrain.file_by_file import verdict_of
+from dbgext.verdict.result import Comparison
 
 
 def verdict_lines(result: Comparison, lists_passes: bool) -> Iterator[str]:

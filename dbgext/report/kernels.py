@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dbgext.compare.causes.regions import counted
-from dbgext.compare.result import Comparison, Pair
-from dbgext.errors import printable
-from dbgext.report.wording import aligned
 from dbgext.runs.run import Run
+from dbgext.support.errors import printable
+from dbgext.support.wording import aligned, counted
+from dbgext.verdict.result import Comparison, Pair
 
 
 def primitive_lines(run: Run) -> Iterator[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dbgext.compare.layers import first_sharp_drop, layer_cosines
-from dbgext.compare.result import Comparison
-from dbgext.errors import printable
+from dbgext.support.errors import printable
+from dbgext.vendors.nnie.layers import first_sharp_drop, layer_cosines
+from dbgext.verdict.result import Comparison
 
 
 def layer_lines(result: Comparison) -> Iterator[str]:

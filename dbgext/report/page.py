@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dbgext import __version__
-from dbgext.errors import printable
+from dbgext.support.errors import printable
 
 MOST_ROWS = 5000
 

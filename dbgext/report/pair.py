@@ -6,10 +6,10 @@ import decimal
 import math
 from typing import Any
 
-from dbgext.compare.metrics import Extreme, Metrics
-from dbgext.compare.pair import PairResult
-from dbgext.compare.tolerance import Tolerance
-from dbgext.errors import printable
+from dbgext.numerics.metrics import Extreme, Metrics
+from dbgext.numerics.pair import PairResult
+from dbgext.numerics.tolerance import Tolerance
+from dbgext.support.errors import printable
 from dbgext.tensor.view import shape_text
 
 _ROUND_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dbgext.errors import DbgextError, printable
-from dbgext.files import PathLike, replacing, write_at
+from dbgext.support.errors import DbgextError, printable
+from dbgext.support.files import replacing, write_at
+from dbgext.support.reading import PathLike
 from dbgext.tensor.decode import Array
-from dbgext.tensor.source import Box, Tensor
+from dbgext.tensor.source import Tensor
 from dbgext.tensor.stats import Statistics
-from dbgext.tensor.view import dense_strides, shape_text
+from dbgext.tensor.view import Box, dense_strides, shape_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dbgext.errors import DbgextError, printable
-from dbgext.runs.formats.infinitrain.checksum import keys_of, md5_of
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.stats import statistics_of
+from dbgext.vendors.infinitrain.checksum import keys_of, md5_of
 
 _NAMED_TYPES = ("bool", "float32", "float16", "bfloat16", "int32", "int64")
 _SHOWN = 6
@@ -64,4 +65,9 @@ def log_lines(run: Run, md5_tolerance: float | None) -> Iterator[str]:
     if errors and len(errors) == len(run):
         raise errors[0]
     if errors:
-        run.gaps.append(f"{len(errors):,} of {len(run):,} tensors were left out: {errors[0].cause}")
+        run.gaps.append(
+            Gap(
+                f"{len(errors):,} of {len(run):,} tensors were left out: {errors[0].cause}",
+                GapCode.UNREADABLE,
+            )
+        )

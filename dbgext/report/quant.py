@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dbgext.compare.causes.regions import counted
-from dbgext.compare.quant.calibration import Outcome
-from dbgext.compare.quant.distribution import BULK_PERCENT
-from dbgext.compare.quant.result import Analysis, Entry
-from dbgext.compare.quant.survey import percent, scale_text
-from dbgext.errors import printable
-from dbgext.report.wording import first_few
+from dbgext.quant.calibration import Outcome
+from dbgext.quant.distribution import BULK_PERCENT
+from dbgext.quant.result import Analysis, Entry
+from dbgext.quant.survey import percent, scale_text
+from dbgext.support.errors import printable
+from dbgext.support.wording import counted, first_few
 from dbgext.tensor.view import shape_text
 
 SCALE_COLUMNS = ("scale from", "type", "scale", "zero point", "clipped", "codes used", "SQNR dB")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dbgext.compare.quant.calibration import Outcome
-from dbgext.compare.quant.result import Analysis, Entry
-from dbgext.report.wording import finite
+from dbgext.quant.calibration import Outcome
+from dbgext.quant.result import Analysis, Entry
+from dbgext.support.wording import finite
 
 
 def _outcome_fields(outcome: Outcome) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dbgext.compare.quant.result import Analysis, Entry
+from dbgext.quant.result import Analysis, Entry
 from dbgext.report import quant
 from dbgext.report.page import MOST_ROWS, asset, escaped, facts, page, table, text_cells
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 
-from dbgext.compare.result import Comparison, Pair
-from dbgext.errors import printable
 from dbgext.report.diff import place_text, suspect_rows
 from dbgext.report.diff_data import pair_fields
 from dbgext.report.pair import metric_rows, rows_text
 from dbgext.report.source import stack_lines, stack_of
+from dbgext.support.errors import printable
+from dbgext.verdict.result import Comparison, Pair
 
 STABLE, NOISE, FAULT = "stable", "noise", "fault"
 

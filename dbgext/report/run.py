@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from dbgext.errors import printable
 from dbgext.report.tensor import number_text
-from dbgext.report.wording import aligned
 from dbgext.runs.nonfinite import Finding, finding_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.support.errors import printable
+from dbgext.support.wording import aligned
 from dbgext.tensor.view import shape_text
 
 _HEADINGS = ("seq", "step", "name", "dtype", "shape", "min", "max", "mean", "nan", "inf", "source")

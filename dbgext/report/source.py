@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from dbgext.errors import DbgextError, printable
-from dbgext.reading import read_text
 from dbgext.runs.dump import SourceLine
 from dbgext.runs.record import Record
+from dbgext.support.errors import DbgextError, printable
+from dbgext.support.reading import read_text
 
 _LONGEST_CODE = 200
 _MAX_SOURCE_BYTES = 16 << 20

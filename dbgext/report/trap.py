@@ -6,9 +6,9 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from dbgext.errors import printable
-from dbgext.probes.activity import Site, Trap, TrapCount
+from dbgext.record.traps import Site, Trap, TrapCount
 from dbgext.report.source import highlighted, place_of
+from dbgext.support.errors import printable
 
 _MAX_CALLERS, _MAX_ALIKE = 6, 3
 _UNIMPORTANT = ("outside", "harmless", "ignored")

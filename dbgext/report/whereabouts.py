@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
+from dbgext.api.opening import open_run
 from dbgext.report.source import stack_of
 from dbgext.runs.dump import SourceLine
 from dbgext.runs.folder import is_run_folder, read_run_folder
-from dbgext.runs.formats.mindspore import nodes_for
-from dbgext.runs.formats.mindspore.graph import Node, graphs_in, read_nodes
-from dbgext.runs.formats.mindspore.names import DumpName, flattened, is_shortened, original_names, parse_name
-from dbgext.runs.opening import open_run
 from dbgext.runs.record import Record
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import shape_text
+from dbgext.vendors.mindspore import nodes_for
+from dbgext.vendors.mindspore.graph import Node, graphs_in, read_nodes
+from dbgext.vendors.mindspore.names import DumpName, flattened, is_shortened, original_names, parse_name
 
 
 class Answer(NamedTuple):

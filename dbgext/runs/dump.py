@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.errors import DbgextError
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.view import check_shape
 

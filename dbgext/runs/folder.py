@@ -7,11 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dbgext.errors import DbgextError
-from dbgext.reading import open_input, read_settings
 from dbgext.runs.checked_json import parse_object
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.run import Run, damaged_lines
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import open_input, read_settings
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
@@ -35,8 +36,8 @@ def within(folder: Path, name: str) -> Path:
     return path
 
 
-def _read_info(folder: Path) -> tuple[dict[str, Any], list[str]]:
-    path, damaged = within(folder, RUN_INFO), [f"{RUN_INFO} is missing or damaged"]
+def _read_info(folder: Path) -> tuple[dict[str, Any], list[Gap]]:
+    path, damaged = within(folder, RUN_INFO), [Gap(f"{RUN_INFO} is missing or damaged", GapCode.DAMAGED)]
     try:
         info = parse_object(read_settings(path))
     except (DbgextError, ValueError):
@@ -48,20 +49,24 @@ def _read_info(folder: Path) -> tuple[dict[str, Any], list[str]]:
         )
     if version is None or not isinstance(gaps, list):
         return {}, damaged
-    gaps = list(map(str, gaps))
+    codes = info.get("gap_codes")
+    if not isinstance(codes, list) or len(codes) != len(gaps):
+        codes = [None] * len(gaps)
+    gaps = [Gap(str(text), GapCode(str(code))) for text, code in zip(gaps, codes)]
     if info.get("finished") is not True:
-        gaps.append("the recording has not finished: it is still going, was killed, or ran out of disk")
+        text = "the recording has not finished: it is still going, was killed, or ran out of disk"
+        gaps.append(Gap(text, GapCode.UNFINISHED))
     return info, gaps
 
 
-def _read_manifest(folder: Path) -> tuple[list[Record], list[str]]:
+def _read_manifest(folder: Path) -> tuple[list[Record], list[Gap]]:
     path = within(folder, MANIFEST)
     records: list[Record] = []
     reasons: dict[int, str] = {}  # by line number
     try:
         manifest = open_input(path)
     except DbgextError as error:
-        return [], [error.cause]
+        return [], [Gap(error.cause, GapCode.DAMAGED)]
     with manifest:
         for number, line in enumerate(iter(lambda: manifest.readline(_MAX_LINE_BYTES + 1), b""), 1):
             if len(line) > _MAX_LINE_BYTES:
@@ -98,5 +103,5 @@ def read_run_folder(folder: Path) -> Run:
     records, damage = _read_manifest(folder)
     expected = info.get("records")
     if info.get("finished") and not damage and isinstance(expected, int) and expected != len(records):
-        damage = [f"{MANIFEST} has {len(records)} of {expected} records"]
+        damage = [Gap(f"{MANIFEST} has {len(records)} of {expected} records", GapCode.DAMAGED)]
     return Run(folder, records, functools.partial(_open_tensor, folder), info, gaps + damage)

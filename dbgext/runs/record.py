@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dbgext.errors import DbgextError
 from dbgext.runs.checked_json import split_fields
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import check_shape
 
 if TYPE_CHECKING:

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dbgext.errors import DbgextError
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import Record
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
 
-def damaged_lines(file: object, numbers: Sequence[int], reason: str = "") -> list[str]:
+def damaged_lines(file: object, numbers: Sequence[int], reason: str = "") -> list[Gap]:
     """The gap that such lines leave, if there are any. `reason` is the first one's."""
     more = f", and so are {len(numbers) - 1} more" if len(numbers) > 1 else ""
     state = f"damaged ({reason})" if reason else "cut short or damaged"
-    return [f"line {numbers[0]} of {file} is {state}{more}"] if numbers else []
+    return [Gap(f"line {numbers[0]} of {file} is {state}{more}", GapCode.DAMAGED)] if numbers else []
 
 
 def _of_one_rank(record: Record) -> Tensor:
@@ -32,12 +33,14 @@ class Run:
     records: list[Record]
     opener: Callable[[Record], Tensor] = field(repr=False)  # given only records that have a file
     info: dict[str, Any] = field(default_factory=dict)  # run.json
-    gaps: list[str] = field(default_factory=list)  # each reason why the run is incomplete
+    gaps: list[Gap] = field(default_factory=list)  # each reason why the run is incomplete
     ranks: dict[int, Run] = field(default_factory=dict)  # a launcher's folder has these and no records
 
     @staticmethod
     def of_ranks(path: Path, ranks: dict[int, Run]) -> Run:
-        gaps = [f"rank {rank}: {gap}" for rank, run in ranks.items() for gap in run.gaps]
+        gaps = [
+            Gap(f"rank {rank}: {gap}", GapCode.OF_A_RANK) for rank, run in ranks.items() for gap in run.gaps
+        ]
         return Run(path, [], _of_one_rank, gaps=gaps, ranks=ranks)
 
     @property

@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dbgext import __version__
-from dbgext.errors import DbgextError
-from dbgext.files import DiskFull, PathLike, write_at, write_error, write_text
 from dbgext.runs.folder import within
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import DiskFull, write_at, write_error, write_text
+from dbgext.support.reading import PathLike
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.npy import save_tiles
-from dbgext.tensor.source import ArrayTensor, Box, Tensor
+from dbgext.tensor.source import ArrayTensor, Tensor
+from dbgext.tensor.view import Box
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -91,7 +94,7 @@ class RunWriter:
         self.info = dict(info or {})
         self.stats_only = stats_only
         self.hashes = hashes
-        self._gaps: list[str] = []
+        self._gaps: list[Gap] = []
         self._next_seq = 0
         self._count = 0
         self._unreadable = 0
@@ -105,7 +108,7 @@ class RunWriter:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
-            self._add_gap(f"the writer was stopped by {kind.__name__}")
+            self._add_gap(Gap(f"the writer was stopped by {kind.__name__}", GapCode.UNFINISHED))
         self.close()
 
     def add(
@@ -187,15 +190,17 @@ class RunWriter:
         self._first_error = self._first_error or (record.error and f"{record.name}: {record.error}")
         return record
 
-    def _add_gap(self, reason: str) -> None:
+    def _add_gap(self, reason: Gap) -> None:
         """Note something that the run lacks."""
         if reason not in self._gaps:
             self._gaps.append(reason)
             with contextlib.suppress(DiskFull):  # an unfinished run.json already says "incomplete"
                 self._save_info(finished=False)
 
-    def _all_gaps(self) -> list[str]:
-        unreadable = [f"{self._unreadable} of {self._count} tensors could not be read"]
+    def _all_gaps(self) -> list[Gap]:
+        unreadable = [
+            Gap(f"{self._unreadable} of {self._count} tensors could not be read", GapCode.UNREADABLE)
+        ]
         return self._gaps + (unreadable if self._unreadable else [])
 
     def _save_info(self, finished: bool) -> None:
@@ -207,6 +212,7 @@ class RunWriter:
             "finished": finished,
             "complete": finished and not gaps,
             "gaps": gaps,
+            "gap_codes": [gap.code for gap in gaps],
             "records": self._count,
         }
         write_text(self.path / RUN_INFO, json.dumps(info, indent=1, allow_nan=False) + "\n")

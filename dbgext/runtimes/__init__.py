@@ -1,1 +1,7 @@
-"""Each framework's tensor adapter and operator hooks."""
+"""One module or package for each library whose tensors can be read.
+
+Each is found by itself. Its name is the one that `--as` and `--trace` take, and it has:
+
+    ADAPTER: Adapter
+    class Hooks(RuntimeHooks)    in its module `hooks`, if it is traced
+"""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from dbgext.tensor.decode import Array, apply_lazy_operations, decode
 from dbgext.tensor.memory import Memory
-from dbgext.tensor.source import Box, box_shape
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.view import Box, TensorView, box_shape
 
 _SCRATCH_BYTES = 4 << 20
 _BYTES_PER_RUN = 40  # its address, and its entry in the request

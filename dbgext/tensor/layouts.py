@@ -8,7 +8,7 @@ import string
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import Blocking, TensorView, shape_text
 
 InnerBlocks = Sequence[tuple[int, int]]  # (axis, length), outermost first, as oneDNN lists them

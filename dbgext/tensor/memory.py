@@ -7,7 +7,7 @@ import struct
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from dbgext.errors import DbgextError, UnreadableMemory
+from dbgext.support.errors import DbgextError, UnreadableMemory
 
 if TYPE_CHECKING:
     import numpy as np

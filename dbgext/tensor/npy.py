@@ -14,14 +14,22 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from dbgext.background import IN_FLIGHT, Submit, background_jobs
-from dbgext.errors import DbgextError
-from dbgext.files import DiskFull, PathLike, replacing, write_at
-from dbgext.reading import open_input
+from dbgext.support.background import IN_FLIGHT, Submit, background_jobs
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import DiskFull, replacing, write_at
+from dbgext.support.reading import PathLike, open_input
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import FileMemory
-from dbgext.tensor.source import ArrayTensor, Box, Tensor, ViewTensor, box_shape
-from dbgext.tensor.view import TensorView, check_shape, column_major_strides, dense_strides, shape_text
+from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
+from dbgext.tensor.view import (
+    Box,
+    TensorView,
+    box_shape,
+    check_shape,
+    column_major_strides,
+    dense_strides,
+    shape_text,
+)
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array

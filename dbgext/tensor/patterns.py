@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.tensor.source import Box, Tensor, box_shape
-from dbgext.tensor.view import dense_strides
+from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import Box, box_shape, dense_strides
 
 PATTERNS = ("ascending", "index")
 

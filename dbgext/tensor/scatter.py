@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array, decode
 from dbgext.tensor.dtypes import GGML_BLOCKS, DType
-from dbgext.tensor.source import Box, Tensor, ViewTensor
-from dbgext.tensor.view import TensorView, shape_text
+from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.view import Box, TensorView, shape_text
 
 Write = Callable[[int, bytes], None]
 

@@ -10,21 +10,15 @@ from typing import TYPE_CHECKING
 
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import Memory
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.view import Box, TensorView
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from dbgext.tensor.decode import Array
 
-Box = tuple[slice, ...]  # one slice for each axis, each with a start and a stop and no step
-
 TILE_BYTES = 1 << 20
 _MIN_RUN = 128  # elements of neighbouring memory that a tile takes at once
-
-
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in box)
 
 
 def _grow(extents: list[int], shape: Sequence[int], axes: Sequence[int], elements: int) -> None:

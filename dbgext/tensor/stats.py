@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dbgext.tensor.decode import Array
-from dbgext.tensor.source import Box, Tensor
+from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import Box
 
 
 def first_index(mask: Array, box: Box) -> tuple[int, ...]:

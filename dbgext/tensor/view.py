@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from dbgext.errors import DbgextError
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType, dtype_named
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
+
+Box = tuple[slice, ...]  # one slice for each axis, each with a start and a stop and no step
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Blocking:
     def blocks_holding(self, start: int, stop: int) -> range:
         ends = [(self.start + index * self.step) // self.length for index in (start, stop - 1)]
         return range(min(ends), max(ends) + 1)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from benchmarks.ratio import Ratio
 
-from dbgext.compare.align.pairing import align
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.verdict.align.pairing import align
 
 _SIDE_BYTES = 1 << 30
 _REPEATS = 5

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from benchmarks.ratio import Ratio
 
-from dbgext.runs.opening import open_tensor
+from dbgext.api.opening import open_tensor
 
 _COUNT = 2_000_000
 

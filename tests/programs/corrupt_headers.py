@@ -7,8 +7,8 @@ import time
 
 from dbgext.commands import registry, tensor_print
 from dbgext.commands.operands import parse_tensor
-from dbgext.errors import DbgextError
 from dbgext.native.process import Process
+from dbgext.support.errors import DbgextError
 
 WORDS = [0, 1, 2, 7, 33, 1 << 16, 1 << 31, (1 << 32) - 1, 1 << 38, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, has_magic, run_of
+from dbgext.runs.parsing.files import Entry, has_magic, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.npy import open_npy
 

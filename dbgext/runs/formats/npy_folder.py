@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, files_at, natural_key, run_of
+from dbgext.runs.parsing.files import Entry, files_at, natural_key, run_of
 from dbgext.runs.run import Run
 from dbgext.tensor.npy import open_npy
 

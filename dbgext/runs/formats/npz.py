@@ -8,10 +8,10 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from dbgext.errors import DbgextError
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, run_of
+from dbgext.runs.parsing.files import Entry, run_of
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.npy import NpyHeader, open_npy, read_npy_header
 from dbgext.tensor.source import Tensor, ViewTensor

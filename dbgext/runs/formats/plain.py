@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from dbgext.errors import DbgextError
-from dbgext.reading import read_text
 from dbgext.runs.dump import Dump, Hints
-from dbgext.runs.formats._numbers import decimals
-from dbgext.runs.formats._shared import raw_tensor
-from dbgext.runs.formats._text import head_text
+from dbgext.runs.parsing.files import raw_tensor
+from dbgext.runs.parsing.numbers import decimals
+from dbgext.runs.parsing.text import head_text
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import read_text
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.source import ArrayTensor, Tensor

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from dbgext.errors import DbgextError
 from dbgext.runs.checked_json import parse_object
 from dbgext.runs.dump import Hints
-from dbgext.runs.formats._shared import Entry, natural_key, run_of
+from dbgext.runs.parsing.files import Entry, natural_key, run_of
 from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, dtype_named
 from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.npy import checked_shape

@@ -1,0 +1,1 @@
+"""The functions that take any path: `open_run` and `compare`."""

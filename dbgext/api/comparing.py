@@ -1,0 +1,176 @@
+"""`dbgext.compare`: runs, files or arrays in; one Comparison out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dbgext.api.opening import open_run
+from dbgext.numerics.pair import compare_under
+from dbgext.numerics.tolerance import Override
+from dbgext.runs.dump import tool_of
+from dbgext.runs.gaps import GapCode
+from dbgext.runs.record import Record
+from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import PathLike
+from dbgext.support.wording import counted
+from dbgext.tensor.source import ArrayTensor
+from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
+from dbgext.vendors.onednn.kernels import compare_kernels
+from dbgext.verdict.align.mapping import NameMap, read_rules
+from dbgext.verdict.options import Options, pattern_matches
+from dbgext.verdict.result import INHERITED, ORIGIN, SAME, Comparison, Pair
+
+_COLLECTIVES = ("allreduce", "all_reduce", "allgather", "all_gather", "reduce_scatter", "broadcast", "recv")
+
+
+def _as_run(operand: Any, label: str) -> Run:
+    if isinstance(operand, Run):
+        return operand
+    if isinstance(operand, (str, os.PathLike)):
+        return open_run(operand)
+    arrays = operand if isinstance(operand, Mapping) else {label: operand}
+    tensors = [ArrayTensor(values) for values in arrays.values()]
+    records = [
+        Record(seq, str(name), str(name), shape=tensor.shape, dtype=tensor.dtype.name, file=str(name))
+        for seq, (name, tensor) in enumerate(zip(arrays, tensors))
+    ]
+    return Run(Path(label), records, lambda record: tensors[record.seq], {"order": "file"})
+
+
+def _is_lone_tensor(run: Run) -> bool:
+    return len(run) == 1 and run.complete and "order" in run.info and not run.path.is_dir()
+
+
+def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comparison:
+    """Exactly what tensor-diff says: names do not matter, and shapes must be equal."""
+    actual, reference, options = fit_lone_tensors(actual, reference, options)
+    ours, theirs = actual.records[0], reference.records[0]
+    tensors = actual.tensor(ours), reference.tensor(theirs)
+    result = compare_under(*tensors, options.override_for(ours, theirs))
+    pair = Pair(ours, theirs, result, lambda: tensors, status=SAME if result.same else ORIGIN)
+    return Comparison(
+        str(actual.path), str(reference.path), [pair], first=None if pair.same else pair, is_lone_pair=True
+    )
+
+
+def _compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
+    merged = Comparison(str(actual.path), str(reference.path), [])
+    for label, run, other in (("actual", actual, reference), ("reference", reference, actual)):
+        merged.incomplete += [
+            f"the {label} run has no rank {rank}" for rank in other.ranks if rank not in run.ranks
+        ]
+        merged.incomplete += [
+            f"the {label} run is incomplete: {gap}" for gap in run.gaps if gap.code != GapCode.OF_A_RANK
+        ]
+    firsts = []
+    for rank in sorted(actual.ranks.keys() & reference.ranks.keys()):
+        part = compare_dumps(actual.ranks[rank], reference.ranks[rank], options)
+        for pair in part.pairs:
+            pair.rank = rank
+        for unmatched in part.unmatched:
+            unmatched.rank = rank
+        merged.pairs += part.pairs
+        merged.unmatched += part.unmatched
+        merged.incomplete += [f"rank {rank}: {reason}" for reason in part.incomplete]
+        merged.incomplete += [] if part.pairs else [f"rank {rank}: no tensors could be paired"]
+        merged.notes += [f"rank {rank}: {note}" for note in part.notes]
+        merged.environment += [item for item in part.environment if item not in merged.environment]
+        firsts += [part.first] if part.first else []
+    # Collectives spread one rank's error to the others, so the earliest is the one that counts.
+    merged.first = min(
+        firsts, key=lambda pair: (pair.actual_record.step, pair.actual_record.seq), default=None
+    )
+    for pair in firsts:
+        if (
+            merged.first
+            and pair is not merged.first
+            and any(word in pair.op.lower() for word in _COLLECTIVES)
+        ):
+            pair.status = INHERITED
+    return merged
+
+
+def _sole_rank(run: Run) -> Run:
+    if len(run.ranks) > 1:
+        raise DbgextError(
+            f"{run.path} has {len(run.ranks)} ranks, and the other run has none",
+            f"give one of them, such as {run.ranks[min(run.ranks)].path}",
+        )
+    return run.ranks[min(run.ranks)] if run.ranks else run
+
+
+def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
+    parts = [part for run in runs for part in (run, *run.ranks.values())]
+    for pattern in options.by_pattern:
+        if not any(pattern_matches(pattern, record) for part in parts for record in part):
+            raise DbgextError(
+                f"the tolerance for '{pattern}' matches no tensor or operator", "check it with `dbgext show`"
+            )
+
+
+def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
+    _check_patterns(options, (actual, reference))
+    if "onednn" in (tool_of(actual), tool_of(reference)):
+        result = compare_kernels(actual, reference)
+    elif actual.ranks and reference.ranks:
+        result = _compare_ranks(actual, reference, options)
+    elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
+        result = _compare_lone_tensors(actual, reference, options)
+    else:
+        actual, reference = _sole_rank(actual), _sole_rank(reference)
+        result = compare_dumps(actual, reference, options)
+    if result.pairs:
+        return result
+    if result.incomplete:
+        raise DbgextError(f"nothing was compared: {result.incomplete[0]}", "record it again")
+    for run in (actual, reference):
+        if not (run.records or run.ranks):
+            raise DbgextError(
+                f"nothing was compared: {run.path} holds no tensors", "check how it was recorded"
+            )
+    sizes = f"{counted(len(actual), 'tensor')} of {actual.path} and {len(reference)} of {reference.path}"
+    raise DbgextError(f"nothing was compared: no pair among {sizes}", "pair them by hand with --map")
+
+
+def _override(pattern: str, bars: Mapping[str, float]) -> Override:
+    if unknown := bars.keys() - {"atol", "rtol", "cosine"}:
+        raise DbgextError(
+            f"'{min(unknown)}' in the tolerance for '{pattern}' is unknown", "use atol, rtol or cosine"
+        )
+    return Override(bars.get("atol"), bars.get("rtol"), bars.get("cosine"))
+
+
+def options_from(
+    atol: float | None,
+    rtol: float | None,
+    cosine: float | None,
+    tolerances: Mapping[str, Mapping[str, float]] | None,
+    mapping: PathLike | NameMap | None,
+    rule: str | None = None,
+) -> Options:
+    by_pattern = {pattern: _override(pattern, bars) for pattern, bars in (tolerances or {}).items()}
+    rules = () if mapping is None else read_rules(mapping)
+    return Options(Override(atol, rtol, cosine, rule), by_pattern, rules)
+
+
+def compare(
+    actual: Any,
+    reference: Any,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    cosine: float | None = None,
+    tolerances: Mapping[str, Mapping[str, float]] | None = None,
+    mapping: PathLike | NameMap | None = None,
+) -> Comparison:
+    """What `dbgext diff` does. Each side is a path, a Run, an array, or a dict of arrays in execution order.
+
+    `tolerances` gives bars for the tensors or operators that match a pattern, as in
+    `{"softmax*": {"atol": 1e-3}}`. `mapping` is a mapping file, or a dict from actual to reference names.
+    """
+    options = options_from(atol, rtol, cosine, tolerances, mapping)
+    return compare_runs(_as_run(actual, "actual"), _as_run(reference, "reference"), options)

@@ -1,0 +1,101 @@
+"""Opening any supported path as a run."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+from types import ModuleType
+
+from dbgext import vendors
+from dbgext.runs import formats
+from dbgext.runs.dump import Hints
+from dbgext.runs.folder import is_run_folder, read_run_folder, within
+from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import PathLike
+from dbgext.tensor.source import Tensor
+
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".ckpt")
+
+
+@functools.cache
+def readers() -> list[ModuleType]:
+    plain = [(each.name, formats) for each in pkgutil.iter_modules(formats.__path__)]
+    tools = [(each.name, vendors) for each in pkgutil.iter_modules(vendors.__path__) if each.ispkg]
+    return [importlib.import_module(f"{package.__name__}.{name}") for name, package in sorted(plain + tools)]
+
+
+def _open_ranks(folder: Path, hints: Hints) -> Run | None:
+    matches = [re.fullmatch(r"rank_([0-9]+)", child.name) for child in folder.iterdir() if child.is_dir()]
+    names = sorted((int(match[1]), match[0]) for match in matches if match)
+    if not names:
+        return None
+    run = Run.of_ranks(
+        folder, {rank: _open(within(folder, name), hints, is_rank=True) for rank, name in names}
+    )
+    sizes = [size for part in run.ranks.values() if isinstance(size := part.info.get("world_size"), int)]
+    if sizes and len(run.ranks) < max(sizes):
+        run.gaps.append(Gap(f"only {len(run.ranks)} of {max(sizes)} ranks were recorded", GapCode.NO_RANK))
+    return run
+
+
+def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
+    for reader in readers():
+        if getattr(reader, "IS_FALLBACK", False) == fallback and reader.recognises(path):
+            run: Run = reader.read(path, hints)
+            return run
+    return None
+
+
+def _open(path: Path, hints: Hints, is_rank: bool = False) -> Run:
+    if not (path.is_dir() or path.is_file()):
+        raise DbgextError(f"{path} is a pipe or a device", "save its contents to a file first")
+    if path.is_dir() and is_run_folder(path):
+        return read_run_folder(path)
+    if path.is_file() and path.suffix.lower() in _PICKLES:
+        raise DbgextError(
+            f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
+        )
+    run = _read_foreign(path, hints, fallback=False)
+    if run is None and path.is_dir() and not is_rank:
+        run = _open_ranks(path, hints)
+    if run is None:
+        run = _read_foreign(path, hints, fallback=True)
+    if run is not None:
+        return run
+    *known, last = (reader.DESCRIPTION for reader in readers())
+    raise DbgextError(f"{path} is not a run", f"give a recorded folder, {', '.join(known)} or {last}")
+
+
+def open_run(path: PathLike) -> Run:
+    """Open a run folder, a launcher's folder of them, or tensors in any other supported format."""
+    return open_with(path, Hints())
+
+
+def open_with(path: PathLike, hints: Hints) -> Run:
+    path = Path(path)
+    try:
+        if not path.exists():
+            raise DbgextError(f"{path} does not exist", "check the path")
+        return _open(path, hints)
+    except OSError as error:
+        raise DbgextError(
+            f"cannot read {error.filename or path}: {error.strerror}", "check the path"
+        ) from None
+
+
+def open_tensor(path: PathLike) -> Tensor:
+    """Open a file that holds one tensor, without reading its values."""
+    return sole_tensor(open_run(path))
+
+
+def sole_tensor(run: Run) -> Tensor:
+    if len(run) != 1:
+        raise DbgextError(
+            f"{run.path} holds {run.tensor_count} tensors", "give a file with one, such as a .npy file"
+        )
+    return run.tensor(run.records[0])

@@ -1,0 +1,1 @@
+"""Searching many runs of a program for the setting that is to blame."""

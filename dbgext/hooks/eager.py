@@ -1,0 +1,144 @@
+"""Module paths, steps and model inputs of eager frameworks, read from the Python stack."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.host.base import Thread
+from dbgext.native.python import Python, PythonFrame
+from dbgext.record.calls import Operand
+
+_MAX_CONTAINER_DEPTH = 4
+_MAX_INPUTS = 64
+# As "file:function". What runs under these makes weights, and nothing else.
+_MAKES_WEIGHTS = re.compile(
+    r"/torch/(nn/modules/module\.py:(load_state_dict|_apply)$|nn/init\.py:|serialization\.py:load$)"
+    r"|/paddle/nn/(layer/layers\.py:(set_state_dict|create_parameter|_apply)$|initializer/)"
+    r"|-packages/(safetensors/|transformers/core_model_loading|.*:from_pretrained$)"
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def _makes_weights(file: str, function: str) -> bool:
+    return _MAKES_WEIGHTS.search(f"{file}:{function}") is not None
+
+
+class ModuleStyle(NamedTuple):
+    """How a framework calls a module: through `function(self, *args, **kwargs)` in `file`."""
+
+    file: str
+    function: str
+    base_class: str
+    children: str  # the attribute with a module's submodules
+    as_operand: Callable[[int, str, int], Operand | None]  # from a slot, a name and a Python object
+
+
+class Position(NamedTuple):
+    scope: str | None = None
+    model_inputs: Callable[[], list[Operand]] = list
+    stop: bool = False
+    phase: str = "forward"
+
+
+class Modules:
+    """A step is one call of an outermost module that has submodules, or of the first module ever called."""
+
+    def __init__(self, feed: OperatorFeed, python: Python, style: ModuleStyle) -> None:
+        self._feed = feed
+        self._python = python
+        self._objects = python.objects
+        self._style = style
+        self._first_root: int | None = None
+        self._root_calls: dict[int, tuple[int, object]] = {}
+        self._children: dict[int, list[tuple[str, int]]] = {}
+        self._paths: dict[tuple[int, ...], str] = {}
+        self._scopes: dict[int, str] = {}
+        self._children_key: int | None = None
+
+    def _children_of(self, module: int) -> list[tuple[str, int]]:
+        if module not in self._children:
+            objects = self._objects
+            attributes = objects.instance_dict(module)
+            items = dict(objects.dict_items(attributes) if attributes else [])
+            if self._children_key not in items:  # the name is interned, so its address can be kept
+                self._children_key = next((k for k in items if objects.text(k) == self._style.children), None)
+            found = objects.dict_items(items.get(self._children_key or 0, 0))
+            self._children[module] = [
+                (objects.text(name), child) for name, child in found if objects.type_name(child) != "NoneType"
+            ]
+        return self._children[module]
+
+    def _name_under(self, parent: int, wanted: int) -> str | None:
+        """Containers such as ModuleList are never called, so the child may lie deeper."""
+        level = [("", parent)]
+        for _ in range(_MAX_CONTAINER_DEPTH):
+            level = [(f"{path}.{name}", child) for path, at in level for name, child in self._children_of(at)]
+            if path := next((path for path, child in level if child == wanted), None):
+                return path[1:]
+        return None
+
+    def _path(self, chain: tuple[int, ...]) -> str:
+        """As in named_modules(). An outermost module goes by its class."""
+        if chain not in self._paths:
+            name = self._name_under(chain[-2], chain[-1]) if len(chain) > 1 else None
+            name = name or self._objects.type_name(chain[-1])
+            self._paths[chain] = f"{self._path(chain[:-1])}.{name}" if len(chain) > 2 else name
+            self._scopes[chain[-1]] = self._paths[chain]
+        return self._paths[chain]
+
+    def _arguments(self, call: PythonFrame) -> list[Operand]:
+        objects, local = self._objects, self._python.local
+        named = [(f"input{n or ''}", each) for n, each in enumerate(objects.sequence(local(call, 1)))]
+        named += [(objects.text(name), value) for name, value in objects.dict_items(local(call, 2))]
+        for name, value in list(named):
+            named += [(f"{name}[{n}]", each) for n, each in enumerate(objects.sequence(value)[:_MAX_INPUTS])]
+        found: list[Operand] = []
+        for name, value in named:
+            found += filter(None, [self._style.as_operand(len(found), name, value)])
+        return found
+
+    def _is_a_constructor(self, frame: PythonFrame) -> bool:
+        if frame.code.name != "__init__" or not (instance := self._python.local(frame, 0)):
+            return False
+        if self._objects.type_name(instance) == "cell":  # a comprehension uses `self`
+            instance = self._objects.cell_contents(instance)
+        return bool(instance) and self._objects.derives_from(instance, self._style.base_class)
+
+    def _is_setting_up(self, stack: list[PythonFrame]) -> bool:
+        return any(_makes_weights(*each.code[:2]) or self._is_a_constructor(each) for each in stack)
+
+    def locate(self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool) -> Position:
+        function, file = self._style.function, self._style.file
+        calls = [
+            each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
+        ]
+        # A module that another builds as it runs is part of the computation; a constructor's dry run is not.
+        if not in_backward and self._is_setting_up(stack[stack.index(calls[0]) :] if calls else stack):
+            self._root_calls.pop(thread.id, None)
+            return Position(phase="setup")
+        if not calls:
+            self._root_calls.pop(thread.id, None)
+            return Position()
+        chain = tuple([self._python.local(call, 0) for call in calls])
+        if in_backward:  # a checkpointed block runs again, as part of the same step
+            known = self._scopes.get(chain[-1])
+            return Position(known or self._path(chain))
+        # Each call has a new kwargs. Where that cannot be seen, a call starts when its first operator recurs.
+        version = self._objects.dict_version(self._python.local(calls[0], 2))
+        mark = version or (op, chain, [each[:2] for each in stack])
+        root, known_mark = self._root_calls.get(thread.id, (None, None))
+        if root == chain[0] and (known_mark == mark) == (version is not None):
+            return Position(self._path(chain))
+        self._root_calls[thread.id] = (chain[0], mark)
+        self._children, self._paths = {}, {}  # modules may have been freed or replaced
+        is_under_way = self._feed.joined_late and self._feed.calls == 0
+        self._first_root = self._first_root or chain[0]
+        is_scripted = self._objects.type_name(chain[0]).endswith(("ScriptModule", "TracedModule"))
+        if is_under_way or not (is_scripted or self._children_of(chain[0]) or chain[0] == self._first_root):
+            return Position(self._path(chain))
+        stop = self._feed.begin_step(thread)
+        return Position(self._path(chain), lambda: self._arguments(calls[0]), stop)

@@ -1,0 +1,1 @@
+"""Two tensors: metrics, tolerances, and the cause of a difference."""

@@ -1,0 +1,1 @@
+"""What a recording keeps: filters, limits, data flow and the NaN scan. It needs no debugger."""

@@ -1,0 +1,73 @@
+"""What every runtime's hooks report: steps, operator calls and their tensors."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.view import TensorView
+
+
+class Operand(NamedTuple):
+    slot: int
+    view: TensorView | None
+    name: str | None = None
+    error: str | None = None
+    uninitialized: bool = False  # allocated but never written
+    alias: str | None = None  # the graph's name for the tensor, where the record is named after its node
+    error_code: str | None = None  # see DbgextError.code
+
+
+def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:
+    try:
+        view = find()
+        view.check_extent()
+    except DbgextError as error:
+        return Operand(slot, None, name, error.cause, error_code=error.code)
+    return Operand(slot, view, name)
+
+
+class Forward(NamedTuple):
+    """The operator that one in the backward pass differentiates."""
+
+    name: str
+    source: str | None
+
+
+class Origin(NamedTuple):
+    source: str | None = None
+    scope: str | None = None
+    phase: str = "forward"  # or "backward", or "setup" while a model is built or loaded
+    caller: str | None = None  # a native function, when it has no source line
+    called_from: str | None = None  # the user's own line, when `source` is in an installed package
+    forward: Forward | None = None
+
+
+@dataclass
+class Call:
+    """One call of an operator. `inputs` and `model_inputs` work on entry, and `outputs` on return."""
+
+    op: str
+    thread: int
+    origin: Origin
+    inputs: Callable[[], list[Operand]] = list
+    outputs: Callable[[], list[Operand]] = list
+    model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
+    name: str | None = None
+    implementation: str | None = None
+    rounds_to: str | None = None  # a narrower type than its result's, for its operands
+    is_view: bool = False  # it computes nothing
+    depth: int = 0
+    step: int = 0
+    number: int = 0
+
+
+def matches(pattern: str, op: str, scope: str | None) -> bool:
+    """A glob on an operator, with or without its dialect and overload, or on its scope."""
+    plain = re.sub(r"^\w+_op\.|^\w+::", "", op).partition(".")[0]
+    names = (op, plain, scope, f"{scope}/{plain}") if scope else (op, plain)
+    return any(fnmatch.fnmatchcase(name.lower(), pattern.lower()) for name in names)

@@ -1,0 +1,50 @@
+"""From an operator's tensor to its record in a run."""
+
+from __future__ import annotations
+
+from dbgext.record.calls import Call, Operand
+from dbgext.record.recording import Recording
+from dbgext.runs.record import Record
+from dbgext.support.errors import DbgextError
+from dbgext.support.files import DiskFull
+from dbgext.tensor.layouts import describe_layout
+from dbgext.tensor.memory import Memory
+from dbgext.tensor.source import ViewTensor
+
+
+def record_for(call: Call, role: str, found: Operand, is_model_input: bool = False) -> Record:
+    origin = call.origin
+    if is_model_input:
+        record = Record(0, found.name or "input", "input", role, found.slot, call.step)
+    else:
+        name = call.name or (f"{origin.scope}/{call.op}" if origin.scope else call.op)
+        name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
+        record = Record(0, found.name or name, call.op, role, found.slot, call.step)
+        record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
+        record.rounds_to = call.rounds_to if role == "output" else None
+    record.source, record.phase = origin.source, origin.phase
+    record.thread, record.depth = call.thread, call.depth
+    record.error, record.uninitialized = found.error, found.uninitialized or None
+    record.extra = {"caller": origin.caller} if origin.caller else {}
+    record.extra.update({"tensor": found.alias} if found.alias else {})
+    record.called_from = origin.called_from
+    record.forward, record.forward_source = origin.forward or (None, None)
+    if view := found.view:
+        record.shape, record.dtype = view.shape, view.value_dtype.name
+        record.layout = describe_layout(view)
+    return record
+
+
+def write_record(recording: Recording, memory: Memory, record: Record, found: Operand) -> ViewTensor | None:
+    """The tensor, if it had values and they could be read."""
+    if found.view is not None and not found.uninitialized:
+        tensor = ViewTensor(found.view, memory)
+        try:
+            recording.add_tensor(record, tensor)
+            return tensor
+        except DiskFull:
+            raise
+        except DbgextError as error:
+            record.error = error.cause
+    recording.add_without_values(record)
+    return None

@@ -1,0 +1,100 @@
+"""What the readers have in common."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Union
+
+from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.record import Record
+from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import open_input
+from dbgext.tensor.dtypes import DType
+from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.npy import checked_shape
+from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.view import TensorView, shape_text
+
+Described = Union[Tensor, TensorView]  # either has a shape and a type
+
+
+class Entry(NamedTuple):
+    name: str
+    file: str  # where its values are, within the folder or archive
+
+
+def natural_key(name: str) -> list[int | str]:
+    """Sorts layer2 before layer10."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def has_magic(path: Path, magic: bytes) -> bool:
+    with open_input(path) as file:
+        return file.read(len(magic)) == magic
+
+
+def visible(folder: Path, pattern: str = "") -> list[Path]:
+    """The children whose names hold the pattern. Every reader lists every folder, so names go first."""
+    is_wanted = re.compile(pattern, re.IGNORECASE).search
+    # macOS leaves a hidden "._x.npy" beside each file that it copies.
+    names = (name for name in os.listdir(folder) if is_wanted(name) and not name.startswith("."))
+    return [folder / name for name in sorted(names, key=natural_key)]
+
+
+def files_at(path: Path, pattern: str = "") -> list[Path]:
+    """Such files of a folder, or the one file that the path is."""
+    if path.is_dir():
+        return [child for child in visible(path, pattern) if child.is_file()]
+    return [path] if re.search(pattern, path.name, re.IGNORECASE) else []
+
+
+def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    """A headerless file, which must be exactly as long as its shape says."""
+    if not os.path.isfile(path):
+        raise DbgextError(f"{path} is missing", "copy the whole folder")
+    size, needed = path.stat().st_size, -(-math.prod(checked_shape(path, shape)) // dtype.group) * dtype.size
+    if size != needed:
+        raise DbgextError(
+            f"{path} has {size:,} bytes, but {dtype} {shape_text(shape)} needs {needed:,}",
+            "it was cut short, or has another shape or type",
+        )
+    return ViewTensor(TensorView(0, shape, dtype, type_name="file"), FileMemory(path))
+
+
+def describe_files(records: Sequence[Record], opener: Callable[[Record], Described]) -> list[Gap]:
+    """Fill in each file's shape and type, or else its error. Returns the run's gaps."""
+    errors = []
+    for record in records:
+        try:
+            if record.file is not None:
+                tensor = opener(record)
+                record.shape, record.dtype = tensor.shape, tensor.dtype.name
+        except DbgextError as error:
+            record.file, record.error = None, str(error)
+            errors.append(error)
+    if errors and len(errors) == len(records):
+        raise errors[0]
+    more = f" (and {len(errors) - 1} more cannot be read)" if len(errors) > 1 else ""
+    return [Gap(errors[0].cause + more, GapCode.UNREADABLE)] if errors else []
+
+
+def run_of(
+    path: Path,
+    entries: Sequence[Entry],
+    order: str,
+    tensor_of: Callable[[str], Tensor],
+    header_of: Callable[[str], Described] | None = None,
+) -> Run:
+    """A run in which one bad entry becomes a record with an error, and does not hide the rest.
+
+    `order` says what put the entries in order: "number", "time", "file", or "name" if nothing did.
+    `header_of` is for entries that are costly to open.
+    """
+    records = [Record(seq, name, name, file=file) for seq, (name, file) in enumerate(entries)]
+    gaps = describe_files(records, lambda record: (header_of or tensor_of)(record.file or ""))
+    return Run(path, records, lambda record: tensor_of(record.file or ""), {"order": order}, gaps)

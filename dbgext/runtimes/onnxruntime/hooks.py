@@ -1,0 +1,235 @@
+"""ONNX Runtime's nodes, from one choke point.
+
+The executor starts every kernel from LaunchKernelStep::Execute, which constant folding does not use. By the
+time that returns, buffers may have been freed, so outputs are read where the kernel's Compute returns to.
+That place, and the private offsets, are learned from the first kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.hooks.origins import Origins
+from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.process import Module, Process
+from dbgext.native.rtti import vtables
+from dbgext.native.stack import Frame, argument
+from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.runtimes import onnxruntime
+from dbgext.runtimes.onnxruntime import LAUNCH_STEP, nchwc
+from dbgext.runtimes.onnxruntime.graph import (
+    Argument,
+    Graph,
+    Layout,
+    Node,
+    full_layout,
+    node_index,
+    partial_layout,
+)
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.view import TensorView
+
+_FRAME = "N11onnxruntime14ExecutionFrameE"
+_DESTRUCTOR, _FIRST_METHOD = 0, 2  # vtable slots; the method is Execute for a step and Compute for a kernel
+
+
+@dataclass
+class _Execution:
+    """One run of a graph or a subgraph."""
+
+    graph: Graph
+    depth: int
+    step: int
+    origin: Origin
+    launched: set[int] = field(default_factory=set)
+    known: set[int] | None = None  # the values that are no model inputs, or are recorded already
+    blocks: nchwc.Blocks | None = None
+
+
+class Hooks(RuntimeHooks):
+    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+        super().__init__(feed, process)
+        self.origins = Origins(process, self.sink)
+
+    def install(self, module: Module) -> None:
+        steps = vtables(module, LAUNCH_STEP).get(LAUNCH_STEP)
+        frames = steps and vtables(module, _FRAME).get(_FRAME)
+        if not (steps and frames):
+            raise self.unsupported("ONNX Runtime", onnxruntime.version(module), "RTTI for LaunchKernelStep")
+        _Library(self, module).start(steps[_FIRST_METHOD], frames[_DESTRUCTOR])
+
+
+class _Library:
+    """A process may hold two builds, each with offsets of its own."""
+
+    def __init__(self, hooks: Hooks, module: Module) -> None:
+        self._hooks = hooks
+        self._feed, self._process, self._sink = hooks.feed, hooks.process, hooks.sink
+        self._module = module
+        self._breakpoints: list[Breakpoint] = []
+        self._layout: Layout | None = None
+        self._return: tuple[int, int] | None = None  # Compute's return address, and its depth in the stack
+        self._executions: dict[int, _Execution] = {}  # by frame
+        self._open: dict[int, int] = defaultdict(int)  # how many kernels each thread is in
+        self._steps: dict[int, int] = {}  # by thread
+        self._has_hinted = False
+
+    def start(self, launch: int, frame_destructor: int) -> None:
+        self._breakpoints += [
+            self._feed.break_at(launch, self._launching),
+            self._feed.break_at(frame_destructor, self._frame_ending),
+        ]
+
+    def _refuse(self, error: DbgextError) -> bool:
+        self._feed.lifecycle.remove(*self._breakpoints)
+        version = onnxruntime.version(self._module)
+        self._sink.refused(self._hooks.unsupported("ONNX Runtime", version, f"known {error.cause}"))
+        return False
+
+    def _launching(self, thread: Thread) -> bool:
+        process = self._process
+        step, context = (argument(process, thread, number) for number in (1, 2))  # after the result's address
+        index, sp = node_index(process.memory, step), thread.register("sp")
+        if self._return is None:
+            return self._learn(thread, context, index, sp)
+        address, distance = self._return
+        return self._enter(thread, context, index, Frame(process, thread, address, sp - distance))
+
+    def _learn(self, thread: Thread, context: int, index: int, sp: int) -> bool:
+        """Follow this one kernel into its Compute."""
+        process, launcher = self._process, thread.id
+        try:
+            layout = self._layout or partial_layout(process, context, index)
+        except DbgextError as error:
+            return self._refuse(error)
+        kernel = Graph(process, layout, context).kernel(index)
+
+        def computing(thread: Thread) -> bool:
+            if thread.id != launcher:
+                return False
+            self._feed.lifecycle.remove(hook)
+            caller = self._feed.caller(thread)
+            try:
+                if caller is None or argument(process, thread, 1) != kernel:
+                    raise DbgextError("call of a kernel")
+                self._layout = self._layout or full_layout(
+                    process, layout, context, argument(process, thread, 2)
+                )
+            except DbgextError as error:
+                return self._refuse(error)
+            self._return = caller.pc, sp - caller.sp
+            return self._enter(thread, context, index, caller)
+
+        compute = process.memory.pointer(process.memory.pointer(kernel) + 8 * _FIRST_METHOD)
+        hook: Breakpoint = self._feed.break_at(compute, computing)
+        return False
+
+    def _frame_ending(self, thread: Thread) -> bool:
+        self._end(argument(self._process, thread, 0))
+        return False
+
+    def _end(self, frame: int) -> None:
+        execution = self._executions.pop(frame, None)
+        if execution and execution.depth == 0:
+            self._sink.run_left()
+
+    def _joins_midway(self, graph: Graph) -> bool:
+        """The rest of a run that was under way on attaching is no step of its own."""
+        made = (each for node in graph.nodes() for each in node.outputs)
+        return self._feed.joined_late and not self._steps and any(map(graph.is_set, made))
+
+    def _execution(self, thread: Thread, context: int, index: int) -> tuple[_Execution, bool]:
+        assert self._layout
+        frame, stop = context + self._layout.frame, False
+        if frame in self._executions and index in self._executions[frame].launched:
+            self._end(frame)  # this build has inlined the destructor
+        if frame not in self._executions:
+            origin = self._hooks.origins.of(thread, self._feed.caller(thread))
+            graph = Graph(self._process, self._layout, context)
+            depth = self._open[thread.id]
+            if depth == 0:
+                self._sink.run_entered()
+                stop = not self._joins_midway(graph) and self._feed.begin_step(thread)
+                self._steps[thread.id] = self._feed.step
+            self._executions[frame] = _Execution(graph, depth, self._steps[thread.id], origin)
+        self._executions[frame].launched.add(index)
+        return self._executions[frame], stop
+
+    def _enter(self, thread: Thread, context: int, index: int, caller: Frame) -> bool:
+        if self._open[thread.id] > self._sink.max_depth:
+            if not self._has_hinted:
+                self._has_hinted = True
+                self._sink.remark(
+                    f"the nodes inside subgraphs are left out; --depth {self._open[thread.id]} records them"
+                )
+            return False
+        execution, stop = self._execution(thread, context, index)
+        node = execution.graph.node(index)
+        call = self._call(thread, execution, node)
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._open[thread.id] -= 1
+            if not returned and self._process.function_at(thread.register("pc")) != "__cxa_begin_catch":
+                self._sink.missed(f"the end of a {node.op} node was not seen")
+                self._return = None
+            # Compute returns a Status, which is null for success.
+            succeeded = returned and self._process.memory.pointer(thread.register("rax")) == 0
+            return self._feed.leave(thread, call, succeeded)
+
+        self._feed.on_leave(thread, caller, left)
+        self._open[thread.id] += 1
+        return self._feed.enter(thread, call, execution.step) or stop
+
+    def _call(self, thread: Thread, execution: _Execution, node: Node) -> Call:
+        graph = execution.graph
+        name = node.name or next(map(graph.name_of, node.outputs), node.op)
+
+        def operands(arguments: list[Argument]) -> list[Operand]:
+            return [
+                operand(each.slot, functools.partial(self._view, execution, node, each))._replace(
+                    alias=graph.name_of(each)
+                )
+                for each in arguments
+                if graph.is_set(each)
+            ]
+
+        def model_inputs() -> list[Operand]:
+            if execution.known is None:
+                made = (each.value for node in graph.nodes() for each in node.outputs)
+                execution.known = {*graph.constants(node), *made}
+            fresh = {each.value: each for each in node.inputs if each.value not in execution.known}
+            execution.known.update(fresh)
+            return [each._replace(name=each.alias, alias=None) for each in operands([*fresh.values()])]
+
+        def outputs() -> list[Operand]:
+            found = operands(node.outputs)
+            if execution.blocks and not execution.blocks.agrees_with(node):
+                self._refuse(DbgextError("NCHWc layout, so do not trust the blocked tensors of this run"))
+            return found
+
+        kernel_class = (self._process.class_at(node.kernel) or "").partition("<")[0].rpartition("::")[2]
+        return Call(
+            node.op,
+            thread.id,
+            execution.origin._replace(scope=name),
+            inputs=lambda: operands(node.inputs),
+            outputs=outputs,
+            model_inputs=list if execution.depth else model_inputs,
+            name=name,
+            implementation=kernel_class or None,
+            depth=execution.depth,
+        )
+
+    @functools.cached_property
+    def _block_size(self) -> int:
+        return nchwc.block_size(self._process, self._module)
+
+    def _view(self, execution: _Execution, node: Node, argument: Argument) -> TensorView:
+        view = onnxruntime.value_view(self._process, execution.graph.value(argument.value))
+        if execution.blocks is None:
+            has_blocks = any(each.domain == nchwc.DOMAIN for each in execution.graph.nodes())
+            execution.blocks = nchwc.Blocks(execution.graph, self._block_size if has_blocks else 1)
+        return execution.blocks.logical(node, argument, view)

@@ -1,0 +1,193 @@
+"""PyTorch's at::Tensor and c10::TensorImpl."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from dbgext.native.facts import Facts, Schema, facts_for
+from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER, class_names
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.view import MAX_RANK, TensorView
+from dbgext.values.adapter import (
+    Adapter,
+    NotAllocated,
+    NotDense,
+    behind_handle,
+    garbage,
+    on_device,
+    version_in,
+)
+
+_PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
+_INLINE_RANK = 5
+_REFERENCE_COUNT = 8
+_RANK = "c10::TensorImpl.sizes_and_strides_.size_"
+_SIZES = "c10::TensorImpl.sizes_and_strides_.inlineStorage_"
+_STORAGE = "c10::TensorImpl.storage_"
+_OFFSET = "c10::TensorImpl.storage_offset_"
+_COUNT = "c10::TensorImpl.numel_"
+_DTYPE = "c10::TensorImpl.data_type_"
+_KEYS = "c10::TensorImpl.key_set_"
+_DATA = "c10::StorageImpl.data_ptr_.ptr_.data_"
+_DEVICE = "c10::StorageImpl.data_ptr_.device_.type_"
+_BYTES = "c10::StorageImpl.size_bytes_"
+_BACKEND_BITS = "c10::BackendComponent.EndOfBackendKeys"
+
+_DTYPES = {
+    "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64",
+    "UInt16": "uint16", "UInt32": "uint32", "UInt64": "uint64", "Half": "float16", "BFloat16": "bfloat16",
+    "Float": "float32", "Double": "float64", "ComplexHalf": "complex32", "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128", "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
+    **{name.capitalize(): name for name in DTYPES if name.startswith("float8")},
+}  # fmt: skip
+_ENUMS = {
+    "c10::ScalarType": tuple(_DTYPES),
+    "c10::DeviceType": ("CPU", "CUDA", "HIP", "XLA", "XPU", "MPS", "Meta"),
+    "c10::DispatchKey": ("Conjugate", "Negative", "ZeroTensor", "Python"),
+    "c10::BackendComponent": ("EndOfBackendKeys",),
+}
+# Subclasses of TensorImpl, and how to get a plain tensor from each.
+_NOT_DENSE = {
+    "Sparse": ("sparse", "read its .values() or .to_dense()"),
+    "Opaque": ("in the opaque mkldnn layout", "read its .to_dense()"),
+    "Nested": ("nested", "read one of its .unbind()"),
+}
+
+
+class Undefined(NotDense):
+    code = "undefined"
+
+
+class NoData(NotDense):
+    code = "no_data"
+
+
+def version(module: Module) -> str | None:
+    header = "include/torch/csrc/api/include/torch/version.h"
+    return version_in(
+        module, r'(?:__version__ = |TORCH_VERSION\s+\\?\s*)["\'](\d+\.\d+\.\d+)', "version.py", header
+    )
+
+
+SCHEMA = Schema(
+    "torch",
+    r"libc10\.so",
+    ("c10/core/TensorImpl.h", "c10/core/StorageImpl.h"),
+    (
+        *(_RANK, _SIZES, _STORAGE, _OFFSET, _COUNT, _DTYPE, _KEYS, _DATA, _DEVICE, _BYTES),
+        *(f"{enum}.{name}" for enum, names in _ENUMS.items() for name in names),
+    ),
+    version,
+    flags=lambda include: ["-std=c++20"],
+    enums=frozenset(_ENUMS),
+)
+
+
+def find_impl(process: Process, address: int) -> tuple[int, str] | None:
+    return behind_handle(
+        process, address, lambda name: "TensorImpl" in name or name.endswith("TensorWrapper")
+    )
+
+
+def _has_key(facts: Facts, keys: int, name: str) -> bool:
+    return bool(keys >> (facts[_BACKEND_BITS] + facts[f"c10::DispatchKey.{name}"] - 1) & 1)
+
+
+def _check_class(name: str) -> None:
+    if name == "c10::UndefinedTensorImpl":
+        raise Undefined("the tensor is undefined", "stop after it has been assigned")
+    if name not in ("c10::TensorImpl", "at::QTensorImpl"):
+        unknown = (f"a wrapper ({name})", "read the tensor that it wraps")
+        what, hint = next((text for part, text in _NOT_DENSE.items() if part in name), unknown)
+        raise NotDense(f"the tensor is {what}", hint)
+
+
+def tensor_view(process: Process, address: int) -> TensorView:
+    found = find_impl(process, address)
+    if found is None:
+        process.memory.pointer(address)
+        raise garbage("torch", address, "no TensorImpl vtable")
+    impl, class_name = found
+    _check_class(class_name)
+    facts, memory = facts_for(process, SCHEMA), process.memory
+    header = memory.read(impl, max(facts[_KEYS], facts[_DTYPE], facts[_COUNT]) + 8)
+
+    def word(query: str) -> int:
+        return int.from_bytes(header[facts[query] : facts[query] + 8], "little")
+
+    rank, keys, storage = word(_RANK), word(_KEYS), word(_STORAGE)
+    if rank > MAX_RANK:
+        raise garbage("torch", impl, f"rank {rank}")
+    if rank <= _INLINE_RANK:
+        numbers = struct.unpack_from(f"<{2 * _INLINE_RANK}q", header, facts[_SIZES])
+        shape, strides = numbers[:rank], numbers[_INLINE_RANK : _INLINE_RANK + rank]
+    else:
+        numbers = memory.unpack(f"{2 * rank}q", word(_SIZES))
+        shape, strides = numbers[:rank], numbers[rank:]
+    if not storage:
+        raise NotAllocated
+    if not (process.class_at(storage) or "").endswith("StorageImpl"):
+        raise garbage("torch", impl, "no StorageImpl vtable")
+    device = facts.names("c10::DeviceType").get(memory.integer(storage + facts[_DEVICE], 1), "accelerator")
+    if device == "Meta" or _has_key(facts, keys, "ZeroTensor"):
+        raise NoData("the tensor is a meta or zero tensor, which has no data", "read a real one")
+    if device != "CPU":
+        raise on_device(device)
+    if math.prod(shape) != word(_COUNT):
+        raise garbage("torch", impl, "its sizes and element count disagree")
+    scalar_type = facts.names("c10::ScalarType").get(word(_DTYPE) & 0xFFFF)
+    if scalar_type is None:
+        raise DbgextError(
+            f"torch dtype {word(_DTYPE) & 0xFFFF} is not supported", "read a .view(torch.uint8)"
+        )
+    data = memory.pointer(storage + facts[_DATA])
+    if not data and word(_COUNT):
+        if _has_key(facts, keys, "Python"):
+            raise NotDense("the tensor is a Python subclass with no data", "read the tensor that it wraps")
+        raise NotAllocated
+    dtype = DTYPES[_DTYPES[scalar_type]]
+    return TensorView(
+        data,
+        shape,
+        dtype,
+        strides,
+        word(_OFFSET),
+        allocation_size=memory.pointer(storage + facts[_BYTES]),
+        conjugate=_has_key(facts, keys, "Conjugate"),
+        negate=_has_key(facts, keys, "Negative"),
+        type_name="at::Tensor",
+        note="quantised codes; --scale and --zero-point dequantise them" if scalar_type[0] == "Q" else "",
+    )
+
+
+def shares_storage(process: Process, address: int) -> bool:
+    """False for the fresh copy that `contiguous` or `reshape` makes when a view will not do."""
+    impl, _ = find_impl(process, address) or (address, "")
+    storage = process.memory.pointer(impl + facts_for(process, SCHEMA)[_STORAGE])
+    return any(process.memory.integer(each + _REFERENCE_COUNT, 4) > 1 for each in (impl, storage))
+
+
+def python_handle(process: Process, address: int) -> int | None:
+    """Older releases, such as 2.8, keep it in a MaybeOwned, which starts with a flag."""
+    if not set(_PYTHON_CLASSES) & set(class_names(process.memory, address)):
+        return None
+    inside = address + PYTHON_HEADER
+    return inside if find_impl(process, inside) else inside + 8
+
+
+def _python_view(process: Process, address: int) -> TensorView:
+    return tensor_view(process, python_handle(process, address) or address)
+
+
+ADAPTER = Adapter(
+    ("at::Tensor", "at::TensorBase", "c10::TensorImpl"),
+    tensor_view,
+    recognises=lambda process, address: find_impl(process, address) is not None,
+    python_types=dict.fromkeys(_PYTHON_CLASSES, _python_view),
+    libraries=r"libtorch_cpu\.so|libc10\.so",
+    version=version,
+    traced_in=r"libtorch_cpu\.so",
+)

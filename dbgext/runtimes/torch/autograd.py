@@ -1,0 +1,84 @@
+"""Which forward operator each node of the backward pass differentiates.
+
+Nodes are numbered as they are made. An operator made those from just after the last operator's up to
+its own output's.
+"""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterable
+
+from dbgext.native.facts import Facts, Schema, facts_for
+from dbgext.native.process import Process
+from dbgext.record.calls import Call, Forward
+from dbgext.runtimes import torch
+from dbgext.support.errors import DbgextError
+
+EVALUATES_A_NODE = r"_ZN5torch8autograd6Engine17evaluate_functionE.*"
+_META = "c10::TensorImpl.autograd_meta_"
+_NODE = "torch::autograd::AutogradMeta.grad_fn_"
+_NUMBER = "torch::autograd::Node.sequence_nr_"
+SCHEMA = Schema(
+    "torch-autograd",
+    torch.SCHEMA.library,
+    ("torch/csrc/autograd/function.h",),
+    (_META, _NODE, _NUMBER),
+    torch.version,
+    torch.SCHEMA.flags,
+)
+# Others, such as a custom function's or the one that a changed view gets, are made between operators.
+_MADE_BY_AN_OPERATOR = re.compile(r"torch::autograd::generated::(?!AsStrided)")
+_MOST_NODES_OF_AN_OPERATOR = 64
+_MOST_REMEMBERED = 100_000
+
+
+class ForwardOperators:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._numbers: list[int] = []
+        self._operators: list[Forward] = []
+        self._thread: int | None = None
+        self._is_reliable = True
+
+    def _facts(self) -> Facts:
+        return facts_for(self._process, SCHEMA)
+
+    def _number_of_node(self, tensor: int) -> int:
+        memory, found = self._process.memory, torch.find_impl(self._process, tensor)
+        meta = memory.pointer(found[0] + self._facts()[_META]) if found else 0
+        node = memory.pointer(meta + self._facts()[_NODE]) if meta else 0
+        return memory.integer(node + self._facts()[_NUMBER]) if node else -1
+
+    def returned(self, call: Call, outputs: Iterable[int | None]) -> None:
+        if not self._is_reliable:
+            return
+        try:
+            number = max(map(self._number_of_node, filter(None, outputs)), default=-1)
+        except DbgextError:  # the trace is whole without this
+            self._is_reliable = False
+            return
+        if number < 0:
+            return
+        self._thread = self._thread or call.thread
+        self._is_reliable = call.thread == self._thread  # each thread counts from 0
+        if not self._numbers or number > self._numbers[-1]:
+            if len(self._numbers) > _MOST_REMEMBERED:
+                del self._numbers[: _MOST_REMEMBERED // 2], self._operators[: _MOST_REMEMBERED // 2]
+            scope = call.origin.scope
+            self._numbers.append(number)
+            self._operators.append(Forward(f"{scope}/{call.op}" if scope else call.op, call.origin.source))
+
+    def of(self, node: int, joined_late: bool) -> Forward | None:
+        if not (self._is_reliable and self._numbers):
+            return None
+        if not _MADE_BY_AN_OPERATOR.match(self._process.class_at(node) or ""):
+            return None
+        number = self._process.memory.integer(node + self._facts()[_NUMBER])
+        place = bisect.bisect_left(self._numbers, number)
+        if place == len(self._numbers):
+            return None
+        # Nodes before the first operator that was seen may be those of one that was not.
+        reach = _MOST_NODES_OF_AN_OPERATOR if place or not joined_late else 0
+        return self._operators[place] if self._numbers[place] - number <= reach else None

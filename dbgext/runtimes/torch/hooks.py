@@ -1,0 +1,217 @@
+"""PyTorch's operators, from one breakpoint.
+
+Every dispatch first asks at::getStepCallbacksUnlessEmpty for profiler callbacks. Its return address
+names the operator, and one more frame gives the operator's own return address.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter
+
+from dbgext.hooks.eager import Modules, ModuleStyle, Position
+from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.hooks.origins import Origins, symbol_names
+from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.elf import Symbol
+from dbgext.native.process import Module, Process
+from dbgext.native.python import PythonFrame
+from dbgext.native.stack import Frame, argument
+from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.record.unwritten import Unwritten
+from dbgext.runtimes import torch
+from dbgext.runtimes.torch import calls as torch_calls
+from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators
+from dbgext.runtimes.torch.calls import Dispatch, Tensors
+from dbgext.runtimes.torch.schemas import Signature, load_schemas, signature_of
+from dbgext.runtimes.torch.threads import DispatchingThreads
+from dbgext.support.demangle import demangle, short_name
+
+_CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
+_OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
+_UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
+_BOXED = "_ZNK3c1010Dispatcher9callBoxed"
+_SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
+_BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
+_ALLOCATES = re.compile(r"_?(new_)?empty|resize(_as)?_($|\.)")
+_FILLED_OUTSIDE_AN_OPERATOR = re.compile(r"lift_fresh|set_")
+
+
+class Hooks(RuntimeHooks):
+    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+        super().__init__(feed, process)
+        self._origins = Origins(process, self.sink)
+        self._functions: dict[int, Symbol | None] = {}
+        self._signatures: dict[str, Signature] = {}
+        self._depths: Counter[int] = Counter()
+        self._unwritten = Unwritten()
+        self._forward = ForwardOperators(process)
+        self._nodes: dict[
+            tuple[int, int], int
+        ] = {}  # being evaluated; by thread and stack depth, as passes nest
+        self._scripted_runs = 0
+        self._is_muted = False
+
+    def install(self, module: Module) -> None:
+        address = module.find(_CHOKE_POINT)
+        if address is None:
+            raise self.unsupported("torch", torch.version(module), "at::getStepCallbacksUnlessEmpty")
+        self._library = module
+        self._choke: Breakpoint = self.feed.break_at(address, self._dispatching)
+        self._threads = DispatchingThreads(self.feed, self.process, lambda: self._mute(False))
+        self.hook(module, _SCRIPTED_RUN, self._scripted_run)
+        self.hook(module, EVALUATES_A_NODE, self._evaluating)
+
+    def other_module_loaded(self, module: Module) -> None:
+        if "torchinductor" in module.path:
+            self.sink.missed("torch.compile's generated kernels bypass the dispatcher")
+
+    @functools.cached_property
+    def _schemas(self) -> dict[str, str]:
+        return load_schemas(self._library.file)
+
+    @functools.cached_property
+    def _modules(self) -> Modules | None:
+        def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
+            handle = torch.python_handle(self.process, python_object)
+            return self._operand(slot, handle)._replace(name=name) if handle else None
+
+        style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules", as_operand)
+        return Modules(self.feed, self._origins.python, style) if self._origins.python else None
+
+    def _mute(self, muted: bool) -> None:
+        if muted != self._is_muted:
+            self._is_muted = muted
+            self._choke.enable(not muted)
+
+    def _scripted_run(self, thread: Thread) -> bool:
+        """A TorchScript model that C++ calls. Under Python its module's call is the step."""
+        if self._scripted_runs or self._origins.python_stack(thread):
+            return False
+
+        def ended() -> None:
+            self._scripted_runs -= 1
+
+        self._scripted_runs += 1
+        self.feed.follow_run(thread, ended)
+        return self.feed.begin_step(thread)
+
+    def _evaluating(self, thread: Thread) -> bool:
+        if caller := self.feed.caller(thread):
+            self._nodes[thread.id, caller.sp] = argument(self.process, thread, 2)
+        return False
+
+    def _function_at(self, pc: int) -> Symbol | None:
+        if pc not in self._functions:
+            module = self.process.module_at(pc)
+            self._functions[pc] = module.symbol_at(pc) if module else None
+        return self._functions[pc]
+
+    def _dispatching(self, thread: Thread) -> bool:
+        depth = self._depths[thread.id]
+        if depth > self.sink.max_depth:
+            return False
+        frame = self.feed.caller(thread)
+        function = self._function_at(frame.place) if frame else None
+        name = function.name if function else ""
+        is_known = name.startswith(_BOXED) or _UNBOXED.match(name)
+        if not is_known and thread.register("rsi") & 0xFF != _OPERATOR_SCOPE:
+            return False
+        if depth == 0 and self._threads.is_inside_a_kernel(thread):
+            return False
+        if not (frame and function and is_known):
+            if not name.startswith("_ZN2at14RecordFunction"):
+                where = short_name(demangle(name)) or "a function with no symbol"
+                self.sink.missed(f"an operator was called in a way that cannot be read, from {where}")
+            return False
+        if name.startswith(_BOXED):
+            dispatch = torch_calls.boxed(self.process, thread, function, frame, self._schemas)
+        else:
+            if name not in self._signatures:
+                self._signatures[name] = signature_of(name, self._schemas)
+            dispatch = torch_calls.unboxed(self.process, thread, function, frame, self._signatures[name])
+        if dispatch.op.startswith(("profiler::", "_backward")):
+            return False
+        return self._follow(thread, dispatch, frame.caller(), depth)
+
+    def _custom_node(self, stack: list[PythonFrame]) -> str | None:
+        """To the engine, every function that is written in Python is a PyNode."""
+        python = self._origins.python
+        for frame in stack:
+            if frame.code.name == "_engine_run_backward":
+                break
+            if (
+                python
+                and frame.code.name.startswith("apply")
+                and frame.code.file.endswith("autograd/function.py")
+            ):
+                name = python.objects.type_name(python.local(frame, 0))
+                if name.endswith("Backward"):
+                    return name
+        return None
+
+    def _position(self, thread: Thread, op: str, caller: Frame | None) -> tuple[Origin, Position]:
+        stack = self._origins.python_stack(thread)
+        in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
+        position = (
+            self._modules.locate(thread, stack, op, in_backward) if self._modules and stack else Position()
+        )
+        frames = list(caller.outward()) if caller and (in_backward or not stack) else []
+        origin = self._origins.in_python(stack) if stack else self._origins.native(frames)
+        names = list(symbol_names(self.process, frames))
+        if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
+            return origin._replace(scope=position.scope, phase=position.phase), position
+        node = next(filter(None, map(_BACKWARD_NODE.match, names)), None)
+        evaluator = next((at for at, name in zip(frames, names) if re.match(EVALUATES_A_NODE, name)), None)
+        caller = evaluator and evaluator.caller()
+        current = self._nodes.get((thread.id, caller.sp)) if caller and not position.scope else None
+        forward = self._forward.of(current, self.feed.joined_late) if current else None
+        scope = position.scope or self._custom_node(stack) or (node[1] if node else None)
+        return origin._replace(scope=scope, phase="backward", forward=forward), position
+
+    def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
+        origin, position = self._position(thread, dispatch.op, caller)
+        call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
+        call.is_view = dispatch.is_view or (origin.phase == "setup" and bool(_ALLOCATES.match(call.op)))
+        call.inputs = lambda: [self._unwritten.marked(each) for each in self._operands(dispatch.inputs())]
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._depths[call.thread] = depth
+            self._mute(False)
+            tensors = dispatch.outputs(thread) if returned else []
+            outputs = self._outputs(dispatch, tensors)
+            if depth == 0:
+                self._forward.returned(call, tensors)
+            call.outputs = lambda: outputs
+            return self.feed.leave(thread, call, returned)
+
+        self.feed.on_leave(thread, caller, left)
+        self._depths[thread.id] = depth + 1
+        # Calls nest five deep. The breakpoint is shared, so it may rest only if no other thread needs it.
+        self._mute(depth == self.sink.max_depth and self._threads.is_alone(thread))
+        return self.feed.enter(thread, call) or position.stop
+
+    def _operand(self, slot: int, tensor: int) -> Operand:
+        found = operand(slot, lambda: torch.tensor_view(self.process, tensor))
+        return Operand(slot, None, uninitialized=True) if found.error_code == torch.NoData.code else found
+
+    def _operands(self, tensors: Tensors) -> list[Operand]:
+        found = [self._operand(slot, tensor) for slot, tensor in enumerate(tensors) if tensor is not None]
+        return [each for each in found if each.error_code != torch.Undefined.code]
+
+    def _outputs(self, dispatch: Dispatch, tensors: Tensors) -> list[Operand]:
+        """What `empty` makes is uninitialised, and so is each view of it, until an operator writes there."""
+        outputs, unwritten = self._operands(tensors), self._unwritten
+        for view, tensor in ((each.view, tensors[each.slot]) for each in outputs):
+            if view is None or view.size == 0 or tensor is None:
+                continue
+            if _ALLOCATES.match(dispatch.op):
+                unwritten.allocated(view)
+            elif view in unwritten:
+                is_new_memory = not torch.shares_storage(self.process, tensor)
+                if is_new_memory or _FILLED_OUTSIDE_AN_OPERATOR.match(dispatch.op):
+                    unwritten.forget(view)
+                elif not dispatch.is_view:
+                    unwritten.written(view)
+        return [unwritten.marked(each) for each in outputs]

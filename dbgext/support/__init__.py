@@ -1,0 +1,1 @@
+"""Errors, files, text and logging: what every other package needs."""

@@ -1,0 +1,15 @@
+"""Places in a program's code."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    function: str | None
+    source: str | None  # file:line
+
+
+class Instruction(NamedTuple):
+    text: str  # AT&T syntax on x86
+    length: int

@@ -1,0 +1,1 @@
+"""From a debugger's expression to a TensorView."""

@@ -1,0 +1,29 @@
+"""What the user may override."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dbgext.numerics.tolerance import Override
+from dbgext.runs.record import Record
+from dbgext.verdict.align.mapping import Rule
+
+
+def pattern_matches(pattern: str, record: Record) -> bool:
+    return any(text == pattern or fnmatch.fnmatchcase(text, pattern) for text in (record.name, record.op))
+
+
+@dataclass(frozen=True)
+class Options:
+    override: Override = field(default_factory=Override)
+    by_pattern: Mapping[str, Override] = field(default_factory=dict)  # the first that matches wins
+    rules: Sequence[Rule] = ()
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None
+
+    def override_for(self, ours: Record, theirs: Record) -> Override:
+        for pattern, override in self.by_pattern.items():
+            if pattern_matches(pattern, ours) or pattern_matches(pattern, theirs):
+                return override
+        return self.override

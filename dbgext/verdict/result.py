@@ -1,0 +1,148 @@
+"""What comparing two runs gives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dbgext.numerics.pair import PairResult
+from dbgext.runs.dump import SourceLine
+from dbgext.runs.record import Record
+from dbgext.tensor.source import Tensor
+from dbgext.verdict.environment import Difference
+
+SAME, ORIGIN, INHERITED = "same", "origin", "inherited"
+HARMLESS = "harmless"  # an operator's input that differs although its output does not
+
+
+@dataclass(eq=False)
+class Pair:
+    """Two tensors that correspond. `actual` and `reference` are their names."""
+
+    actual_record: Record
+    reference_record: Record
+    result: PairResult = field(repr=False)
+    open: Callable[[], tuple[Tensor, Tensor]] = field(repr=False)  # the values, brought to one shape
+    basis: str = "values"  # or "statistics", "hash" or "kernel", when that is all there was
+    status: str = SAME
+    rank: int | None = None
+    error_before: float = 0.0  # the relative L2 error that had reached this operator
+    inputs: list[Pair] = field(default_factory=list, repr=False)
+    has_all_inputs: bool = False
+    excuse: str | None = None  # why it passed although it is out of tolerance
+    remarks: list[str] = field(default_factory=list)
+    stack: list[SourceLine] = field(default_factory=list, repr=False)  # where the run has more than a line
+
+    def __repr__(self) -> str:
+        return f"Pair({self.actual!r}, {self.reference!r}, {self.status}, cause={self.cause})"
+
+    @property
+    def actual(self) -> str:
+        return self.actual_record.name
+
+    @property
+    def reference(self) -> str:
+        return self.reference_record.name
+
+    @property
+    def op(self) -> str:
+        return self.actual_record.op
+
+    @property
+    def source(self) -> str | None:
+        return self.actual_record.source
+
+    @property
+    def same(self) -> bool:
+        return self.result.same
+
+    @property
+    def inputs_agreed(self) -> bool:
+        """Whether every input of the operator was recorded, and was the same on both sides."""
+        return self.has_all_inputs and all(given.same for given in self.inputs)
+
+    @property
+    def cause(self) -> str | None:
+        return self.result.diagnosis.cause if self.result.diagnosis else None
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        return self.result.diagnosis.evidence if self.result.diagnosis else ()
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error; infinite where shapes, NaNs or hashes differ."""
+        metrics = self.result.metrics
+        if metrics is None or metrics.nonfinite_mismatches or (metrics.identical and not self.same):
+            return math.inf
+        return metrics.relative_l2
+
+
+@dataclass
+class Unmatched:
+    side: str  # "actual" or "reference"
+    record: Record
+    reason: str = "no counterpart"
+    rank: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+
+@dataclass(eq=False)
+class Comparison:
+    """True when the two are the same, so a test can assert it."""
+
+    actual_path: str
+    reference_path: str
+    pairs: list[Pair]
+    unmatched: list[Unmatched] = field(default_factory=list)
+    first: Pair | None = None  # the first that is wrong
+    incomplete: list[str] = field(default_factory=list)  # each reason why agreeing pairs are not enough
+    notes: list[str] = field(default_factory=list)
+    environment: list[Difference] = field(default_factory=list)
+    is_lone_pair: bool = False  # two files of one tensor each
+    is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
+
+    @property
+    def same(self) -> bool:
+        return self.first is None and not self.incomplete
+
+    @property
+    def verdict(self) -> str:
+        return "same" if self.same else "different"
+
+    @property
+    def origins(self) -> list[Pair]:
+        """The pairs whose error was made there and not inherited, the first of them first."""
+        others = [pair for pair in self.pairs if pair.status == ORIGIN and pair is not self.first]
+        return [self.first, *others] if self.first else []
+
+    @property
+    def distinct_origins(self) -> list[Pair]:
+        """Without the same operator's errors in later steps."""
+        steps: dict[tuple[str, str], int] = {}
+        return [
+            pair
+            for pair in self.origins
+            if steps.setdefault((pair.actual, pair.op), pair.actual_record.step) == pair.actual_record.step
+        ]
+
+    @property
+    def largest_jump(self) -> Pair | None:
+        return max(
+            self.distinct_origins,
+            key=lambda pair: min(pair.error, 1e300) - min(pair.error_before, 1e300),
+            default=None,
+        )
+
+    def __bool__(self) -> bool:
+        return self.same
+
+    def __repr__(self) -> str:
+        if self.first:
+            evidence = "; ".join(self.first.evidence)
+            return f"<different: first at {self.first.actual!r}, {self.first.cause}: {evidence}>"
+        return f"<{self.verdict}: {'; '.join(self.incomplete) or f'{len(self.pairs)} pairs agree'}>"
