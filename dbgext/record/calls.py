@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
@@ -20,6 +21,13 @@ class Operand(NamedTuple):
     uninitialized: bool = False  # allocated but never written
     alias: str | None = None  # the graph's name for the tensor, where the record is named after its node
     error_code: str | None = None  # see DbgextError.code
+    parameter: str | None = None  # the runtime's name for this argument, such as "bias"
+    # A graph runtime's own identity for the value. An input comes from the latest output that had the same.
+    # Without one, the edge is found from where the tensor lies in memory.
+    identity: Hashable | None = None
+    is_weight: bool = False
+    weight_name: str | None = None
+    is_step_output: bool = False
 
 
 def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:
@@ -61,6 +69,9 @@ class Call:
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type than its result's, for its operands
     is_view: bool = False  # it computes nothing
+    kind: Kind = Kind.OTHER
+    arguments: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, by the runtime's names
+    displays: bool = False  # it runs only to show a value
     depth: int = 0
     step: int = 0
     number: int = 0

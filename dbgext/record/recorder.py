@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand, matches
+from dbgext.record.dataflow import DataFlow
 from dbgext.record.hunt import Hunt
 from dbgext.record.options import RecordOptions
 from dbgext.record.program import Program
 from dbgext.record.recording import Recording
 from dbgext.record.records import record_for, write_record
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull
@@ -43,6 +45,9 @@ class Recorder:
         self._say = say
         self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
+        self._flow = DataFlow()
+        self._inputs: dict[int, list[Input]] = {}  # of each call under way
+        self._written: list[Record] = []  # by the latest `_record`
         self._thrown = 0
         self._is_out_of_space = False
         self._replacer: Replacer | None = None
@@ -98,12 +103,15 @@ class Recorder:
             return False
         model_inputs = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
         found_now = any(self.hunt.model_input(record, tensor) for record, tensor in model_inputs)
-        if (self._options.inputs or self.hunt.is_on) and self._is_recorded(call):
+        if self._is_recorded(call):
             try:
                 inputs = call.inputs()
             except DbgextError as error:
                 inputs = [Operand(0, None, error=error.cause)]
             recorded = self._record(program, call, "input", inputs if self._options.inputs else [])
+            self._inputs[call.number] = [self._flow.input_for(each, program.memory) for each in inputs]
+            for given, record in zip(self._inputs[call.number], self._written):
+                given.record = record.seq
             if self.hunt.is_on and not self._is_out_of_space:
                 saved = {record.slot for record, _ in recorded if record.file}
                 self.hunt.operator_entered(call, inputs, saved, program.memory)
@@ -115,16 +123,31 @@ class Recorder:
         self.calls += 1
         self._thrown += not returned
         outputs = self._record(program, call, "output", call.outputs() if returned else [])
+        self._add_operator(call, tuple(record.seq for record in self._written))
         found_now = not self._is_out_of_space and self.hunt.operator_left(call, outputs)
         if self._replacer:
             self._replacer.apply(program)
         return found_now
 
+    def _add_operator(self, call: Call, outputs: tuple[int, ...]) -> None:
+        inputs = self._inputs.pop(call.number, [])
+        operator = Operator(
+            call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
+        )
+        try:
+            self.recording.add_operator(operator)
+        except DiskFull:
+            self._ran_out_of_space()
+
+    def _ran_out_of_space(self) -> None:
+        self.recording.add_gap(Gap("the disk filled up, so the recording ended early", GapCode.NO_SPACE))
+        self._is_out_of_space = True
+
     def _record(
         self, program: Program, call: Call, role: str, operands: list[Operand], is_model_input: bool = False
     ) -> list[tuple[Record, ViewTensor]]:
         """Gives those that had values."""
-        read = []
+        read, self._written = [], []
         try:
             for found in [] if self._is_out_of_space else operands:
                 record = record_for(call, role, found, is_model_input)
@@ -132,7 +155,11 @@ class Recorder:
                     self._replacer.plan(record, found.view, call.is_view)
                 if tensor := write_record(self.recording, program.memory, record, found):
                     read.append((record, tensor))
+                self._written.append(record)
+                if (is_model_input or role == "output") and (tensor or found.identity is not None):
+                    self._flow.wrote(found, record.seq, program.memory)
+                if found.is_step_output and role == "output":
+                    self.recording.add_step_outputs(call.step, [record.seq])
         except DiskFull:
-            self.recording.add_gap(Gap("the disk filled up, so the recording ended early", GapCode.NO_SPACE))
-            self._is_out_of_space = True
+            self._ran_out_of_space()
         return read

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dbgext.record.options import Limits
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.operators import OPERATORS, Operator
 from dbgext.runs.record import MANIFEST, Record
 from dbgext.runs.writer import RunWriter, already_a_run, lock_manifest
 from dbgext.support.files import DiskFull, replacing, write_at, write_error
@@ -84,6 +86,12 @@ class Recording(RunWriter):
             text = "the disk is full, so run.json could not be finished"
             self._gaps.append(Gap(text, GapCode.NO_SPACE))
 
+    def add_operator(self, operator: Operator) -> None:
+        self._add_operator(operator)
+
+    def add_step_outputs(self, step: int, seqs: list[int]) -> None:
+        self._add_step_outputs(step, seqs)
+
     def add_without_values(self, record: Record) -> Record:
         self._note_step(record.step)
         return self._append(record)
@@ -126,6 +134,16 @@ class Recording(RunWriter):
     def _drop_oldest_step(self) -> None:
         """Records go before their files, so that a record never names a missing file."""
         oldest, cut = self._steps[0], self._steps[1].manifest_start
+        if self._operator_lines:
+            lines = (self.path / OPERATORS).read_bytes().splitlines(keepends=True)
+            lines = [
+                each
+                for each in lines
+                if min(json.loads(each)["outputs"], default=-1) >= self._steps[1].first_seq
+            ]
+            with replacing(self.path / OPERATORS) as fresh:
+                write_at(fresh, b"".join(lines), 0)
+            self._operator_lines = len(lines)
         with open(self.path / MANIFEST, "rb") as manifest, replacing(self.path / MANIFEST) as fresh:
             manifest.seek(cut)
             write_at(fresh, manifest.read(), 0)

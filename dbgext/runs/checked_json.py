@@ -57,6 +57,9 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "str": lambda value: type(value) is str,
     "bool": lambda value: type(value) is bool,
     "tuple[int, ...]": lambda value: type(value) is list and all(map(_is_int, value)),
+    "tuple[float, ...]": lambda value: type(value) is list and all(map(_CHECKS["float"], value)),
+    "Kind": lambda value: type(value) is str,
+    "list[Input]": lambda value: type(value) is list,
     "list[str]": lambda value: type(value) is list and all(type(each) is str for each in value),
     "dict[str, Any]": lambda value: type(value) is dict,
 }

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dbgext.runs.checked_json import parse_object
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import Graph
+from dbgext.runs.operators import OPERATORS, STEPS, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.run import Run, damaged_lines
 from dbgext.support.errors import DbgextError
@@ -18,8 +21,9 @@ from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
-_MAX_LINE_BYTES = 1 << 20
+MAX_LINE_BYTES = 1 << 20
 _MOST_DAMAGED = 1000  # after so many lines it is no manifest
+_Item = TypeVar("_Item")
 
 
 def is_run_folder(path: Path) -> bool:
@@ -59,27 +63,80 @@ def _read_info(folder: Path) -> tuple[dict[str, Any], list[Gap]]:
     return info, gaps
 
 
-def _read_manifest(folder: Path) -> tuple[list[Record], list[Gap]]:
-    path = within(folder, MANIFEST)
-    records: list[Record] = []
+def _read_lines(
+    folder: Path, name: str, parse: Callable[[dict[str, Any]], _Item]
+) -> tuple[list[_Item], list[Gap]]:
+    """What `parse` makes of each line of a JSON Lines file, and a gap for those that it refuses."""
+    path = within(folder, name)
+    items: list[_Item] = []
     reasons: dict[int, str] = {}  # by line number
     try:
-        manifest = open_input(path)
+        lines = open_input(path)
     except DbgextError as error:
         return [], [Gap(error.cause, GapCode.DAMAGED)]
-    with manifest:
-        for number, line in enumerate(iter(lambda: manifest.readline(_MAX_LINE_BYTES + 1), b""), 1):
-            if len(line) > _MAX_LINE_BYTES:
-                reasons[number] = f"it is above {_MAX_LINE_BYTES >> 20} MiB, so the rest was not read"
+    with lines:
+        for number, line in enumerate(iter(lambda: lines.readline(MAX_LINE_BYTES + 1), b""), 1):
+            if len(line) > MAX_LINE_BYTES:
+                reasons[number] = f"it is above {MAX_LINE_BYTES >> 20} MiB, so the rest was not read"
                 break
             try:
                 if text := line.decode("utf-8-sig").strip():
-                    records.append(Record.from_json(parse_object(text)))
+                    items.append(parse(parse_object(text)))
             except ValueError as error:
                 reasons[number] = str(error)
             if len(reasons) == _MOST_DAMAGED:
                 break
-    return records, damaged_lines(MANIFEST, list(reasons), next(iter(reasons.values()), ""))
+    return items, damaged_lines(name, list(reasons), next(iter(reasons.values()), ""))
+
+
+class _GraphChecker:
+    """Refuses lines that do not fit the manifest. Inputs are older than outputs, so no cycle passes."""
+
+    def __init__(self, records: list[Record], has_dropped_steps: bool) -> None:
+        self._seqs = {record.seq for record in records}
+        self._oldest = min(self._seqs, default=0) if has_dropped_steps else 0
+        self._made: set[int] = set()
+
+    def _check(self, seqs: Iterable[int]) -> None:
+        for seq in seqs:
+            if seq not in self._seqs:
+                raise ValueError(f"the manifest has no record {seq}")
+
+    def operator(self, data: dict[str, Any]) -> Operator:
+        operator = Operator.from_json(data)
+        self._check(operator.outputs)
+        for given in operator.inputs:
+            if self._oldest:  # --keep-last has dropped what came before
+                given.also_from = tuple(seq for seq in given.also_from if seq >= self._oldest)
+                given.producer = None if (given.producer or 0) < self._oldest else given.producer
+            self._check(given.producers if given.record is None else (*given.producers, given.record))
+            if given.producers and operator.outputs and max(given.producers) >= min(operator.outputs):
+                raise ValueError(f"'{operator.op}' reads record {max(given.producers)}, which was made later")
+        if not self._made.isdisjoint(operator.outputs):
+            raise ValueError("two operators wrote the same record")
+        self._made.update(operator.outputs)
+        return operator
+
+    def step_outputs(self, data: dict[str, Any]) -> list[int]:
+        seqs = data.get("outputs")
+        if type(seqs) is not list or any(type(seq) is not int for seq in seqs):
+            raise ValueError("'outputs' is no list of records")
+        self._check(kept := [seq for seq in seqs if seq >= self._oldest])
+        return kept
+
+
+def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tuple[Graph, list[Gap]]:
+    expected = info.get("operator_lines") if info.get("finished") else None
+    if not (expected or os.path.lexists(folder / OPERATORS)):
+        return Graph(), []
+    checker = _GraphChecker(records, bool(info.get("dropped_steps")))
+    operators, gaps = _read_lines(folder, OPERATORS, checker.operator)
+    if not gaps and isinstance(expected, int) and expected != len(operators):
+        gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
+    steps, more = (
+        _read_lines(folder, STEPS, checker.step_outputs) if os.path.lexists(folder / STEPS) else ([], [])
+    )
+    return Graph(operators, (seq for seqs in steps for seq in seqs)), gaps + more
 
 
 def _open_tensor(folder: Path, record: Record) -> Tensor:
@@ -100,8 +157,10 @@ def _open_tensor(folder: Path, record: Record) -> Tensor:
 
 def read_run_folder(folder: Path) -> Run:
     info, gaps = _read_info(folder)
-    records, damage = _read_manifest(folder)
+    records, damage = _read_lines(folder, MANIFEST, Record.from_json)
     expected = info.get("records")
     if info.get("finished") and not damage and isinstance(expected, int) and expected != len(records):
         damage = [Gap(f"{MANIFEST} has {len(records)} of {expected} records", GapCode.DAMAGED)]
-    return Run(folder, records, functools.partial(_open_tensor, folder), info, gaps + damage)
+    graph, graph_damage = _read_graph(folder, records, info)
+    opener = functools.partial(_open_tensor, folder)
+    return Run(folder, records, opener, info, gaps + (damage or graph_damage), graph=graph)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import Graph
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
@@ -35,6 +36,7 @@ class Run:
     info: dict[str, Any] = field(default_factory=dict)  # run.json
     gaps: list[Gap] = field(default_factory=list)  # each reason why the run is incomplete
     ranks: dict[int, Run] = field(default_factory=dict)  # a launcher's folder has these and no records
+    graph: Graph = field(default_factory=Graph, repr=False)
 
     @staticmethod
     def of_ranks(path: Path, ranks: dict[int, Run]) -> Run:

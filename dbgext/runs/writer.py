@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import fcntl
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dbgext import __version__
 from dbgext.runs.folder import within
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
+from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull, write_at, write_error, write_text
 from dbgext.support.reading import PathLike
@@ -67,11 +71,18 @@ def _claim(folder: Path, overwrite: bool) -> int:
     except OSError as error:
         raise write_error(folder, error) from None
     lock_manifest(manifest, folder)
-    (folder / RUN_INFO).unlink(missing_ok=True)
+    for name in (RUN_INFO, OPERATORS, STEPS):
+        (folder / name).unlink(missing_ok=True)
     os.ftruncate(manifest, 0)
     for name in filter(_OWN_FILE.fullmatch, found):
         (folder / name).unlink()
     return manifest
+
+
+def _kind(name: str | None) -> Kind:
+    if name is not None and name != Kind(name).value:
+        raise DbgextError(f"unknown kind '{name}'", f"use one of {', '.join(each.value for each in Kind)}")
+    return Kind(name)
 
 
 class RunWriter:
@@ -100,6 +111,9 @@ class RunWriter:
         self._unreadable = 0
         self._first_error: str | None = None
         self._manifest_bytes = 0
+        self._operator_lines = 0
+        self._pending: Operator | None = None  # `add` may give it further outputs
+        self._latest: dict[str, int] = {}  # the seq that each name given to `add` stands for
         self._manifest: int | None = _claim(self.path, overwrite)
         self._save_info(finished=False)
 
@@ -123,17 +137,75 @@ class RunWriter:
         dtype: str | None = None,
         source: str | None = None,
         scope: str | None = None,
+        inputs: Iterable[Record | str | ArrayLike | None] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        kind: str | None = None,
+        is_step_output: bool = False,
     ) -> Record:
-        """Append a tensor. `dtype` names the original type of widened values, such as "bf16"."""
+        """Append a tensor. `dtype` names the original type of widened values, such as "bf16".
+
+        `inputs`, `arguments` and `kind` describe the operator that made it. An input is a record, the name
+        of one, a weight's values, or None if it is unknown. Further outputs follow with `slot` 1 and up.
+        """
         if role not in ("input", "output"):
             raise DbgextError(f"unknown role '{role}'", "use 'input' or 'output'")
         tensor = ArrayTensor(values, dtype_named(dtype) if dtype else None)
         record = Record(0, name, op or name, role, int(slot), int(step), source=source, scope=scope)
-        return self._add_tensor(record, tensor)
+        operator = self._pending
+        if inputs is not None or arguments is not None or kind is not None:
+            given = [
+                self._input(number, each) for number, each in enumerate(() if inputs is None else inputs)
+            ]
+            operator = Operator(
+                self._next_seq, record.op, record.step, _kind(kind), dict(arguments or {}), given
+            )
+        elif not (operator and slot and role == "output" and operator.op == record.op):
+            operator = None
+        if operator is not self._pending:
+            self._flush_pending()
+        record.call = operator.call if operator else None
+        self._latest[name] = self._add_tensor(record, tensor).seq
+        if operator:
+            operator.outputs += (record.seq,)
+            self._pending = operator
+        if is_step_output:
+            self._add_step_outputs(record.step, [record.seq])
+        return record
+
+    def _input(self, slot: int, given: Record | str | ArrayLike | None) -> Input:
+        if isinstance(given, str):
+            if given not in self._latest:
+                raise DbgextError(
+                    f"the run has no tensor named '{given}' yet", "add an input before its user"
+                )
+            return Input(slot, self._latest[given])
+        if given is None or isinstance(given, Record):
+            return Input(slot, given.seq if given else None)
+        return dataclasses.replace(measure_weight(ArrayTensor(given)), slot=slot, is_weight=True)
+
+    def _flush_pending(self) -> None:
+        operator, self._pending = self._pending, None
+        if operator:
+            self._add_operator(operator)
+
+    def _add_line(self, name: str, fields: dict[str, Any]) -> None:
+        try:
+            with open(self.path / name, "a", encoding="ascii") as file:
+                file.write(_ENCODER.encode(fields) + "\n")
+        except OSError as error:
+            raise write_error(self.path / name, error) from None
+
+    def _add_operator(self, operator: Operator) -> None:
+        self._add_line(OPERATORS, operator.to_json())
+        self._operator_lines += 1
+
+    def _add_step_outputs(self, step: int, seqs: list[int]) -> None:
+        self._add_line(STEPS, {"step": step, "outputs": seqs})
 
     def close(self) -> None:
         if self._manifest is not None:
             try:
+                self._flush_pending()
                 self._save_info(finished=True)
             finally:
                 os.close(self._manifest)
@@ -214,5 +286,6 @@ class RunWriter:
             "gaps": gaps,
             "gap_codes": [gap.code for gap in gaps],
             "records": self._count,
+            "operator_lines": self._operator_lines,
         }
         write_text(self.path / RUN_INFO, json.dumps(info, indent=1, allow_nan=False) + "\n")

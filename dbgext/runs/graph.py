@@ -1,0 +1,45 @@
+"""Graph: a run's operators, and the tensors that flow between them."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator
+
+from dbgext.runs.operators import Operator
+from dbgext.runs.record import Record
+
+
+def _seq(tensor: Record | int) -> int:
+    return tensor if isinstance(tensor, int) else tensor.seq
+
+
+class Graph:
+    """The operators in the order in which they ended. It is empty for a run that has no graph."""
+
+    def __init__(self, operators: Iterable[Operator] = (), step_outputs: Iterable[int] = ()) -> None:
+        self.operators = list(operators)
+        self.step_outputs = frozenset(step_outputs)  # the seq of each tensor that a step gave as its result
+        self._makers = {seq: each for each in self.operators for seq in each.outputs}
+
+    def __iter__(self) -> Iterator[Operator]:
+        return iter(self.operators)
+
+    def __len__(self) -> int:
+        return len(self.operators)
+
+    def maker(self, tensor: Record | int) -> Operator | None:
+        """The operator that wrote a record, given as itself or by its seq."""
+        return self._makers.get(_seq(tensor))
+
+    def users(self, tensor: Record | int) -> list[Operator]:
+        """The operators that read it."""
+        return self._users.get(_seq(tensor), [])
+
+    @functools.cached_property
+    def _users(self) -> dict[int, list[Operator]]:
+        users = collections.defaultdict(list)
+        for operator in self.operators:
+            for seq in {seq for each in operator.inputs for seq in each.producers}:
+                users[seq].append(operator)
+        return dict(users)

@@ -1,0 +1,96 @@
+"""Operator: one line of operators.jsonl."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from dbgext.runs.checked_json import split_fields
+from dbgext.runs.kinds import Kind
+
+OPERATORS = "operators.jsonl"
+STEPS = "steps.jsonl"
+
+
+def _known(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None and value != ()}
+
+
+def argument_value(value: Any) -> Any:
+    """An argument as strict JSON holds it: "inf", "-inf" and "nan" are strings."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, (list, tuple)):
+        return [argument_value(each) for each in value]
+    if isinstance(value, dict):
+        return {str(key): argument_value(each) for key, each in value.items()}
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    return argument_value(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+@dataclass
+class Input:
+    """One tensor that an operator read."""
+
+    slot: int
+    producer: int | None = None  # "from" in the file: the seq of the record that made it, if that is known
+    is_part: bool | None = None  # it is not exactly that record's tensor, but overlaps it in memory
+    also_from: tuple[int, ...] = ()  # earlier records that wrote other parts of it
+    parameter: str | None = None  # the runtime's name for this argument, such as "bias"
+    record: int | None = None  # the seq of its own record, under --inputs
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    strides: tuple[int, ...] | None = None  # in elements, if it was not dense
+    # The rest describe a tensor that no recorded operator made, such as a weight.
+    is_weight: bool | None = None
+    name: str | None = None
+    hash: str | None = None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    projections: tuple[float, ...] = ()  # see tensor/projections.py
+
+    @property
+    def producers(self) -> tuple[int, ...]:
+        return self.also_from if self.producer is None else (self.producer, *self.also_from)
+
+    def to_json(self) -> dict[str, Any]:
+        written = _known(vars(self))
+        return {"slot": written.pop("slot"), "from": written.pop("producer", None), **written}
+
+    @classmethod
+    def from_json(cls, data: object) -> Input:
+        if not isinstance(data, dict):
+            raise ValueError("an input is not an object")
+        known, _ = split_fields(cls, {**data, "producer": data.get("from")})
+        known.update({key: tuple(value) for key, value in known.items() if type(value) is list})
+        return cls(**known)
+
+
+@dataclass
+class Operator:
+    call: int
+    op: str
+    step: int = 0
+    kind: Kind = Kind.OTHER
+    arguments: dict[str, Any] = field(default_factory=dict)  # everything that is no tensor
+    inputs: list[Input] = field(default_factory=list)
+    outputs: tuple[int, ...] = ()  # the seq of each record that it wrote
+    displays: bool | None = None  # it ran only to show a value, as under `print`
+
+    def to_json(self) -> dict[str, Any]:
+        inputs = [each.to_json() for each in self.inputs]
+        arguments = argument_value(self.arguments)
+        return {**_known(vars(self)), "arguments": arguments, "inputs": inputs, "outputs": self.outputs}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Operator:
+        """Raises ValueError for anything that is not a well-formed operator."""
+        known, _ = split_fields(cls, data)
+        known["kind"] = Kind(known.get("kind"))
+        known["inputs"] = [Input.from_json(each) for each in known.get("inputs", ())]
+        known["outputs"] = tuple(known.get("outputs", ()))
+        return cls(**known)
