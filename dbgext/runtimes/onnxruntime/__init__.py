@@ -19,12 +19,12 @@ from dbgext.values.adapter import Adapter, NotAllocated, NotDense, on_device, ve
 LIBRARY = r"libonnxruntime\.so|onnxruntime_pybind11_state"
 LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"
 VALUE_SIZE = 24  # a shared_ptr and a type
-_VALUE_TYPE = 16
+VALUE_TYPE = 16
 # Data, the shape's span (rank and pointer), its heap buffer, the element type, the allocator's name.
 _TENSOR = struct.Struct("<Q16xQQ40xQQQ")
 _SMALL_SHAPE, _ELEMENT_TYPE = 40, 88
 _STRING = 8
-_DTYPES = {
+ELEMENT_TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
     10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 17: "float8_e4m3fn",
     18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4",
@@ -65,16 +65,16 @@ def _is_tensor(process: Process, address: int) -> bool:
 
 
 def _is_value(process: Process, address: int) -> bool:
-    return _class_behind(process, address + _VALUE_TYPE).startswith((_TENSOR_VALUE, *_OTHER_VALUES))
+    return _class_behind(process, address + VALUE_TYPE).startswith((_TENSOR_VALUE, *_OTHER_VALUES))
 
 
 def _dtype(process: Process, element_type: int) -> DType:
     size, number = process.memory.unpack("Qi", element_type + 16)
     if number == _STRING:
         raise NotDense("a tensor of strings has no numbers", "read the node that converts them")
-    if number not in _DTYPES or DTYPES[_DTYPES[number]].size != size:
+    if number not in ELEMENT_TYPES or DTYPES[ELEMENT_TYPES[number]].size != size:
         raise DbgextError(f"ONNX element type {number} is not supported", "read the result of a Cast")
-    return DTYPES[_DTYPES[number]]
+    return DTYPES[ELEMENT_TYPES[number]]
 
 
 def _tensor_view(process: Process, address: int, type_name: str) -> TensorView:
@@ -102,7 +102,7 @@ def _unverified(process: Process, address: int) -> DbgextError:
 
 def value_view(process: Process, value: int) -> TensorView:
     """Of an OrtValue."""
-    tensor, kind = process.memory.pointer(value), _class_behind(process, value + _VALUE_TYPE)
+    tensor, kind = process.memory.pointer(value), _class_behind(process, value + VALUE_TYPE)
     for prefix, noun in _OTHER_VALUES.items():
         if kind.startswith(prefix):
             raise NotDense(f"the value is {noun}, not a dense tensor", "read a tensor taken from it")

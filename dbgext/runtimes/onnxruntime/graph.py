@@ -6,11 +6,12 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dbgext.native.process import Process
-from dbgext.native.stl import read_string, unordered_map_items, vector_items
-from dbgext.runtimes.onnxruntime import VALUE_SIZE
+from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
+from dbgext.runtimes.onnxruntime import VALUE_SIZE, VALUE_TYPE
+from dbgext.runtimes.onnxruntime.attributes import read_attributes
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
 
@@ -19,9 +20,11 @@ _KERNEL_INFO = 8
 _INFO_NODE, _INFO_CONSTANTS = 8, 32
 _NODE_NAME, _NODE_OP, _NODE_DOMAIN = 8, 40, 72
 _OUTPUT_DEFS, _IMPLICIT_DEFS = 48, 72  # from the input definitions
+_VERSION = -52  # likewise
 _FRAME_INDEX_INFO, _FRAME_VALUES = 8, 16
 _CONTEXT = "8xQQ16xiii"  # frame, kernel, and where its inputs, implicit inputs and outputs start
 _MAX_ITEMS = 1 << 24
+_MAX_VERSION = 1000
 
 
 class Argument(NamedTuple):
@@ -47,6 +50,7 @@ class Layout(NamedTuple):
     definitions: int = 0  # in a Node
     starts: int = 0  # in the NodeIndexInfo
     name: int = 0  # in a NodeArg
+    fetches: int = 0  # in the frame
 
 
 def _search(what: str, offsets: Iterable[int], fits: Callable[[int], bool]) -> int:
@@ -137,8 +141,15 @@ def full_layout(process: Process, layout: Layout, context: int, kernel_context: 
         if memory.pointer(graph.value(value)) != tensor:
             raise DbgextError("table of constants")
     output = found.outputs[0].definition
+    count = len(_inlined_items(memory, frame + _FRAME_VALUES, VALUE_SIZE))
+
+    def holds_fetches(offset: int) -> bool:
+        fetches = _numbers(memory, _inlined_items(memory, frame + offset, 4), "i")
+        return memory.pointer(frame + offset - 8) == count and all(0 <= each < count for each in fetches)
+
     return layout._replace(
-        name=_search("tensor name", range(24, 96, 8), lambda offset: bool(_name_at(memory, output + offset)))
+        name=_search("tensor name", range(24, 96, 8), lambda offset: bool(_name_at(memory, output + offset))),
+        fetches=_search("list of a graph's outputs", range(56, 136, 8), holds_fetches),
     )
 
 
@@ -201,6 +212,36 @@ class Graph:
     def is_set(self, argument: Argument) -> bool:
         """Not for an optional value that is none, nor for weights that a kernel has packed for itself."""
         return self._memory.pointer(self.value(argument.value)) != 0
+
+    def is_released(self, argument: Argument) -> bool:
+        """A weight that a kernel has packed for itself has no type, unlike an optional value that is none."""
+        return self._memory.pointer(self.value(argument.value) + VALUE_TYPE) == 0
+
+    def tensor_of(self, argument: Argument) -> tuple[int, int]:
+        """The addresses of its Tensor and of that one's data, which a subgraph's value shares."""
+        tensor = self._memory.pointer(self.value(argument.value))
+        return tensor, self._memory.pointer(tensor) if tensor else 0
+
+    @functools.cached_property
+    def fetches(self) -> frozenset[int]:
+        """The values that the caller asked for."""
+        items = _inlined_items(self._memory, self._frame + self._layout.fetches, 4)
+        return frozenset(_numbers(self._memory, items, "i"))
+
+    def arguments_of(self, node: Node) -> dict[str, Any]:
+        """Its attributes, its domain, and the opset that brought in this version of its operator."""
+        memory = self._memory
+        lists = _node_of(memory, node.kernel) + self._layout.definitions
+        key = "onnxruntime provider", self._layout
+        if key not in self.process.cache:
+            self.process.cache[key] = _search(
+                "table of attributes",
+                range(96, 400, 8),
+                lambda offset: read_string(memory, lists + offset).endswith("ExecutionProvider"),
+            )
+        version = memory.integer(lists + _VERSION, 4)
+        attributes = read_attributes(self.process, lists + self.process.cache[key] + STRING_SIZE)
+        return {**attributes, "domain": node.domain, "opset": version if 0 < version < _MAX_VERSION else None}
 
     def name_of(self, argument: Argument) -> str:
         return _name_at(self._memory, argument.definition + self._layout.name)

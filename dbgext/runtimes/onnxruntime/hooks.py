@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.hooks.origins import Origins
@@ -29,6 +30,8 @@ from dbgext.runtimes.onnxruntime.graph import (
     node_index,
     partial_layout,
 )
+from dbgext.runtimes.onnxruntime.operators import kind_of, rounding_of
+from dbgext.runtimes.onnxruntime.values import Passed, Values
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
@@ -41,11 +44,11 @@ class _Execution:
     """One run of a graph or a subgraph."""
 
     graph: Graph
+    values: Values
     depth: int
     step: int
     origin: Origin
     launched: set[int] = field(default_factory=set)
-    known: set[int] | None = None  # the values that are no model inputs, or are recorded already
     blocks: nchwc.Blocks | None = None
 
 
@@ -73,9 +76,10 @@ class _Library:
         self._layout: Layout | None = None
         self._return: tuple[int, int] | None = None  # Compute's return address, and its depth in the stack
         self._executions: dict[int, _Execution] = {}  # by frame
-        self._open: dict[int, int] = defaultdict(int)  # how many kernels each thread is in
+        # For each kernel that a thread is in, the tensors that it may pass to a subgraph.
+        self._open: dict[int, list[Passed]] = defaultdict(list)
         self._steps: dict[int, int] = {}  # by thread
-        self._has_hinted = False
+        self._remarks: set[str] = set()
 
     def start(self, launch: int, frame_destructor: int) -> None:
         self._breakpoints += [
@@ -149,29 +153,35 @@ class _Library:
         if frame not in self._executions:
             origin = self._hooks.origins.of(thread, self._feed.caller(thread))
             graph = Graph(self._process, self._layout, context)
-            depth = self._open[thread.id]
+            depth = len(self._open[thread.id])
             if depth == 0:
                 self._sink.run_entered()
                 stop = not self._joins_midway(graph) and self._feed.begin_step(thread)
                 self._steps[thread.id] = self._feed.step
-            self._executions[frame] = _Execution(graph, depth, self._steps[thread.id], origin)
+            values = Values(graph, dict(self._open[thread.id][-1]) if depth else None)
+            self._executions[frame] = _Execution(graph, values, depth, self._steps[thread.id], origin)
         self._executions[frame].launched.add(index)
         return self._executions[frame], stop
 
+    def _remark_once(self, text: str) -> None:
+        if text not in self._remarks:
+            self._remarks.add(text)
+            self._sink.remark(text)
+
     def _enter(self, thread: Thread, context: int, index: int, caller: Frame) -> bool:
-        if self._open[thread.id] > self._sink.max_depth:
-            if not self._has_hinted:
-                self._has_hinted = True
-                self._sink.remark(
-                    f"the nodes inside subgraphs are left out; --depth {self._open[thread.id]} records them"
-                )
+        kernels = self._open[thread.id]
+        if len(kernels) > self._sink.max_depth:
+            self._remark_once(f"the nodes inside subgraphs are left out; --depth {len(kernels)} records them")
             return False
         execution, stop = self._execution(thread, context, index)
         node = execution.graph.node(index)
         call = self._call(thread, execution, node)
 
         def left(thread: Thread, returned: bool) -> bool:
-            self._open[thread.id] -= 1
+            kernels.pop()
+            if kernels and returned:  # a loop passes these on to its next turn
+                results = (each for each in node.outputs if each.value in execution.graph.fetches)
+                kernels[-1].update(execution.values.sources(results))
             if not returned and self._process.function_at(thread.register("pc")) != "__cxa_begin_catch":
                 self._sink.missed(f"the end of a {node.op} node was not seen")
                 self._return = None
@@ -180,48 +190,61 @@ class _Library:
             return self._feed.leave(thread, call, succeeded)
 
         self._feed.on_leave(thread, caller, left)
-        self._open[thread.id] += 1
+        kernels.append(execution.values.sources(node.inputs) if len(kernels) < self._sink.max_depth else {})
         return self._feed.enter(thread, call, execution.step) or stop
 
     def _call(self, thread: Thread, execution: _Execution, node: Node) -> Call:
         graph = execution.graph
         name = node.name or next(map(graph.name_of, node.outputs), node.op)
 
-        def operands(arguments: list[Argument]) -> list[Operand]:
-            return [
-                operand(each.slot, functools.partial(self._view, execution, node, each))._replace(
-                    alias=graph.name_of(each)
-                )
-                for each in arguments
-                if graph.is_set(each)
-            ]
+        def operand_of(each: Argument) -> Operand:
+            view = functools.partial(self._view, execution, node, each)
+            found = operand(each.slot, view) if graph.is_set(each) else Operand(each.slot, None)
+            identity, weight_name = execution.values.source(each)
+            return found._replace(
+                alias=graph.name_of(each),
+                identity=identity,
+                is_weight=weight_name is not None,
+                weight_name=weight_name,
+                is_step_output=not execution.depth and each.value in graph.fetches,
+            )
+
+        def inputs() -> list[Operand]:
+            return [operand_of(each) for each in node.inputs if graph.is_set(each) or graph.is_released(each)]
 
         def model_inputs() -> list[Operand]:
-            if execution.known is None:
-                made = (each.value for node in graph.nodes() for each in node.outputs)
-                execution.known = {*graph.constants(node), *made}
-            fresh = {each.value: each for each in node.inputs if each.value not in execution.known}
-            execution.known.update(fresh)
-            return [each._replace(name=each.alias, alias=None) for each in operands([*fresh.values()])]
+            fed = (operand_of(each) for each in execution.values.newly_fed(node) if graph.is_set(each))
+            return [each._replace(name=each.alias, alias=None) for each in fed]
 
         def outputs() -> list[Operand]:
-            found = operands(node.outputs)
+            found = [operand_of(each) for each in node.outputs if graph.is_set(each)]
             if execution.blocks and not execution.blocks.agrees_with(node):
                 self._refuse(DbgextError("NCHWc layout, so do not trust the blocked tensors of this run"))
             return found
 
+        arguments = self._arguments(graph, node)
         kernel_class = (self._process.class_at(node.kernel) or "").partition("<")[0].rpartition("::")[2]
         return Call(
             node.op,
             thread.id,
             execution.origin._replace(scope=name),
-            inputs=lambda: operands(node.inputs),
+            inputs=inputs,
             outputs=outputs,
             model_inputs=list if execution.depth else model_inputs,
             name=name,
             implementation=kernel_class or None,
             depth=execution.depth,
+            kind=kind_of(node.op, node.domain, [each.slot for each in node.inputs], arguments),
+            arguments=arguments,
+            rounds_to=rounding_of(node.op, arguments),
         )
+
+    def _arguments(self, graph: Graph, node: Node) -> dict[str, Any]:
+        try:
+            return graph.arguments_of(node)
+        except DbgextError:
+            self._remark_once("the attributes of some nodes cannot be read in this build of ONNX Runtime")
+            return {}
 
     @functools.cached_property
     def _block_size(self) -> int:

@@ -1,0 +1,161 @@
+"""From the nodes of one ggml graph to calls.
+
+Views are no operators of a run. An operator that reads one has the views' parameters among its arguments,
+and its edge is found from where the view lies in memory, which also holds for a KV cache across steps.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from dbgext.native.process import Process
+from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.runs.kinds import Kind
+from dbgext.runtimes import ggml
+from dbgext.runtimes.ggml import Node
+from dbgext.runtimes.ggml.operators import FAMILIES, FLOAT16_TABLES, KINDS, ROUNDS_LIKE, VIEWS, arguments_of
+from dbgext.runtimes.ggml.rows import written_rows
+from dbgext.support.errors import DbgextError
+
+_FLAG_INPUT, _FLAG_OUTPUT, _FLAG_PARAMETER, _FLAG_COMPUTE = 1, 2, 4, 16
+_GRAPH_NODES = "iiixxxxQ"  # size, n_nodes, n_leafs, nodes
+_FLOAT_TYPES = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
+_DESTINATIONS = {"CPY": 1, "SET_ROWS": 2}  # sources that are only written
+
+
+@dataclass
+class Step:
+    """What the parts of a scheduled graph share."""
+
+    outputs: set[int]
+    number: int = 0
+    inputs_seen: set[int] = field(default_factory=set)
+
+
+class Graph:
+    """Valid for one computation, since ggml reuses the memory of its headers."""
+
+    def __init__(self, process: Process, address: int) -> None:
+        self._process = process
+        self._node = functools.cache(functools.partial(ggml.read_node, process))
+        size, count, _, table = process.memory.unpack(_GRAPH_NODES, address)
+        if not 0 <= count <= 1 << 20 or 0 < size < count:
+            raise DbgextError("this ggml's graph layout is not supported")
+        self._nodes = [self._node(each) for each in process.memory.unpack(f"{count}Q", table)]
+
+    def _family(self, node: Node) -> str:
+        return ggml.name_in(self._process, "GGML_OP_NAME", node.op)
+
+    def op(self, node: Node) -> str:
+        family = self._family(node)
+        if family not in FAMILIES:
+            return family
+        return ggml.name_in(self._process, f"GGML_{family}_OP_NAME", node.parameters[0])
+
+    def computing_nodes(self) -> list[Node]:
+        nodes = [node for node in self._nodes if node.flags & _FLAG_COMPUTE] or self._nodes
+        return [node for node in nodes if self.op(node) not in ("NONE", *VIEWS) and 0 not in node.sizes]
+
+    def outputs(self) -> set[int]:
+        """The nodes that compute what is flagged as an output. With no such flag, the last one."""
+        flagged = [node for node in self._nodes if node.flags & _FLAG_OUTPUT]
+        return {self._chain(node)[-1].address for node in flagged or self._nodes[-1:]}
+
+    def _chain(self, node: Node) -> list[Node]:
+        """The node, each that it is a view of, and last the one that is no view."""
+        chain = [node]
+        while True:
+            op = self.op(chain[-1])
+            viewed = chain[-1].sources[0] if op in VIEWS else chain[-1].viewed if op == "NONE" else 0
+            if not viewed:
+                return chain
+            chain.append(self._node(viewed))
+
+    def _operand(self, slot: int, node: Node) -> Operand:
+        return operand(slot, lambda: ggml.node_view(self._process, node), node.name or None)
+
+    def _input(self, slot: int, parameter: str, node: Node) -> Operand:
+        found, base = self._operand(slot, node), self._chain(node)[-1]
+        if self.op(base) != "NONE":
+            return found._replace(parameter=parameter)
+        is_weight = bool(base.flags & _FLAG_PARAMETER) or ggml.is_among_weights(self._process, base)
+        return found._replace(parameter=parameter, is_weight=is_weight, weight_name=base.name or None)
+
+    def _output(self, node: Node) -> tuple[Operand, bool]:
+        """And whether it also has values that the node did not write."""
+        whole = self._operand(0, node)
+        if self.op(node) != "SET_ROWS" or whole.view is None:
+            return whole, False
+        indices = self._operand(0, self._node(node.sources[1])).view
+        rows = written_rows(self._process, whole.view, indices) if indices else whole.view
+        return whole._replace(view=rows), rows is whole.view
+
+    def _sources(self, nodes: list[Node], reads_destination: bool) -> dict[str, Node]:
+        """By their names as parameters: `src0`, or `MUL.src1` for a later node of a fused group."""
+        own, found = {node.address for node in nodes}, {}
+        for node in nodes:
+            op = self.op(node)
+            prefix = "" if node is nodes[0] else f"{op}."
+            for number, at in enumerate(node.sources):
+                if at and at not in own and (reads_destination or number != _DESTINATIONS.get(op)):
+                    found[f"{prefix}src{number}"] = self._node(at)
+        return found
+
+    def _own_arguments(self, node: Node) -> dict[str, Any]:
+        return arguments_of(self.op(node), self._family(node), node.parameters)
+
+    def _arguments(self, nodes: list[Node]) -> dict[str, Any]:
+        found = {name: value for node in nodes for name, value in self._own_arguments(node).items()}
+        for parameter, source in self._sources(nodes, reads_destination=True).items():
+            if views := self._chain(source)[-2::-1]:
+                found[f"{parameter}_views"] = [
+                    {"op": self.op(each), **self._own_arguments(each)} for each in views
+                ]
+        return found
+
+    def _type(self, node: Node) -> str:
+        return ggml.type_name(self._process, node.type) or ""
+
+    def _kind(self, node: Node) -> Kind:
+        kind = KINDS.get(self.op(node), Kind.OTHER)
+        if kind is not Kind.COPY or (source := self._node(node.sources[0])).type == node.type:
+            return kind
+        if ggml.is_quantised(self._process, node):
+            return Kind.QUANTIZE
+        return Kind.DEQUANTIZE if ggml.is_quantised(self._process, source) else Kind.CAST
+
+    def _rounds_to(self, node: Node) -> str | None:
+        """The CPU's products bring the activations to the type of the weights or the cache."""
+        op = self.op(node)
+        if op in FLOAT16_TABLES:
+            return "float16"
+        sources = (self._node(node.sources[number]) for number in ROUNDS_LIKE.get(op, ()))
+        types = {_FLOAT_TYPES.get(self._type(each), "int8") for each in sources}
+        return next((each for each in ("int8", "bfloat16", "float16") if each in types), None)
+
+    def call(
+        self, nodes: list[Node], thread: int, origin: Origin, step: Step, implementation: str | None = None
+    ) -> Call:
+        """Of one node or a fused group, which has not begun yet."""
+        output, is_merged = self._output(nodes[-1])  # now, while the indices of its rows are still there
+        output = output._replace(is_step_output=nodes[-1].address in step.outputs)
+        sources = self._sources(nodes, reads_destination=is_merged)
+        bases = dict.fromkeys(self._chain(each)[-1] for each in sources.values())
+        fresh = [each for each in bases if each.flags & _FLAG_INPUT and each.address not in step.inputs_seen]
+        step.inputs_seen.update(each.address for each in fresh)
+        layer = re.search(r"-(\d+)( |$)", nodes[-1].name)
+        return Call(
+            "+".join(map(self.op, nodes)),
+            thread,
+            origin._replace(scope=f"blk.{layer[1]}" if layer else None),
+            inputs=lambda: [self._input(slot, *each) for slot, each in enumerate(sources.items())],
+            outputs=lambda: [output],
+            model_inputs=lambda: [self._operand(slot, each) for slot, each in enumerate(fresh)],
+            implementation=implementation,
+            rounds_to=None if implementation else self._rounds_to(nodes[-1]),
+            kind=self._kind(nodes[0]),
+            arguments=self._arguments(nodes),
+        )
