@@ -1,4 +1,7 @@
-"""Loads dbgext: `source dbgext.py` in GDB, `command script import dbgext.py` in LLDB."""
+"""Loads dbgext: `source dbgext.py` in GDB, `command script import dbgext.py` in LLDB.
+
+`python3 dbgext.py ARGS...` is the `dbgext` shell command, for a checkout that was never installed.
+"""
 
 
 def _load_dbgext(file: str) -> "object":
@@ -25,4 +28,8 @@ def __lldb_init_module(debugger: object, session: object) -> None:
 
 if __name__ == "__main__":
     dbgext = _load_dbgext(__file__)
-    __import__("dbgext.commands.registry", fromlist=["install"]).install()
+    if "_gdb" in __import__("sys").modules:
+        __import__("dbgext.commands.registry", fromlist=["install"]).install()
+    else:
+        __import__("dbgext.support.dependencies", fromlist=["install_finder"]).install_finder()
+        __import__("dbgext.__main__")

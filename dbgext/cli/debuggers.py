@@ -11,8 +11,8 @@ import subprocess
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dbgext.support.dependencies import PACKAGE_PARENT
 from dbgext.support.errors import DbgextError
+from dbgext.support.this_python import PACKAGE_PARENT
 
 NAMES = ("gdb", "lldb")
 LOADER = os.path.join(PACKAGE_PARENT, "dbgext.py")

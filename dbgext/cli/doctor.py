@@ -6,10 +6,13 @@ import argparse
 import os
 import platform
 import re
+import shlex
+import shutil
 import subprocess
+import sys
 
 from dbgext import __version__
-from dbgext.cli.debuggers import ask, installed_debuggers
+from dbgext.cli.debuggers import LOADER, ask, installed_debuggers
 from dbgext.native.facts import find_compiler
 from dbgext.native.memory import ptrace_advice
 from dbgext.support.errors import DbgextError
@@ -29,6 +32,10 @@ def _output(*command: str) -> str:
     return done.stdout + done.stderr
 
 
+def _setup_command() -> str:
+    return "dbgext setup" if shutil.which("dbgext") else shlex.join([sys.executable, LOADER, "setup"])
+
+
 def _check_debugger(name: str, program: str) -> bool:
     try:
         python = ask(name, "describe_python")
@@ -38,7 +45,7 @@ def _check_debugger(name: str, program: str) -> bool:
     _say(True, f"{program}: {version}, with Python {python['version']}")
     missing = [package for package, location in python["packages"].items() if location is None]
     if missing:
-        _say(False, f"{name}'s Python lacks {', '.join(missing)}; run `dbgext setup`")
+        _say(False, f"{name}'s Python lacks {', '.join(missing)}; run `{_setup_command()}`")
     else:
         _say(True, f"{name} takes NumPy from {os.path.dirname(python['packages']['numpy'])}")
     flags = ("-nx", "-batch", "-ex") if name == "gdb" else ("-x", "-b", "-o")

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
 import platform
 from typing import Any
 
-from dbgext.support.dependencies import REQUIREMENTS, abi_tag
-
-
-def _location(name: str) -> str | None:
-    try:
-        return importlib.import_module(name).__file__
-    except Exception:  # a package built for another Python can fail in any way
-        return None
+from dbgext.support.dependencies import REQUIREMENTS, location_of
+from dbgext.support.this_python import abi_tag
 
 
 def describe_python() -> dict[str, Any]:
     return {
         "version": platform.python_version(),
         "abi": abi_tag(),
-        "packages": {name: _location(name) for name in REQUIREMENTS},
+        "packages": {name: location_of(name) for name in REQUIREMENTS},
     }

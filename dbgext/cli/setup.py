@@ -6,60 +6,49 @@ They go into dbgext's cache folder. No Python installation is changed.
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
+from pathlib import Path
+from typing import Any
 
 from dbgext.cli.debuggers import NAMES, ask, find_debugger, installed_debuggers
-from dbgext.support.dependencies import REQUIREMENTS, private_folder
+from dbgext.support.dependencies import REQUIREMENTS, environment_folders, lent_folder, private_folder
 from dbgext.support.errors import DbgextError
+from dbgext.support.installing import install_packages
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--debugger", choices=NAMES, help="set up only this one")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--debugger", choices=NAMES, help="set up only this one")
+    which.add_argument("--abi", metavar="TAG", help="set up the Python that an error message names")
 
 
-def _installer() -> list[str]:
-    if importlib.util.find_spec("pip"):
-        return [sys.executable, "-m", "pip", "install", "--no-compile"]
-    if uv := shutil.which("uv"):
-        return [uv, "pip", "install"]
-    if pip := shutil.which("pip3") or shutil.which("pip"):
-        return [pip, "install", "--no-compile"]
-    raise DbgextError("neither pip nor uv is installed", "install one of them")
-
-
-def _install(version: str, folder: str) -> None:
-    os.makedirs(os.path.dirname(folder), exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(folder)) as scratch:
-        fresh = os.path.join(scratch, "new")
-        command = [*_installer(), "--target", fresh, "--python-version", version, "--only-binary", ":all:"]
-        done = subprocess.run(
-            [*command, *REQUIREMENTS.values()], capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            reason = (done.stderr.strip().splitlines() or ["no output"])[-1]
-            raise DbgextError(f"cannot install packages for Python {version} ({reason})", "check the network")
-        if os.path.exists(folder):
-            os.rename(folder, os.path.join(scratch, "old"))
-        os.rename(fresh, folder)
-
-
-def _missing(python: dict[str, dict[str, str | None]]) -> list[str]:
+def _missing(python: dict[str, Any]) -> list[str]:
     return [name for name, location in python["packages"].items() if location is None]
+
+
+def _lender(python: dict[str, Any]) -> str | None:
+    """The environment that the packages come from, if another copy of dbgext would not look there."""
+    homes = {str(Path(location).parents[1]) for location in python["packages"].values() if location}
+    return next((folder for folder in environment_folders() if folder in homes), None)
 
 
 def _set_up(name: str) -> None:
     python = ask(name, "describe_python")
-    if _missing(python):
-        print(
-            f"{name}: installing {', '.join(REQUIREMENTS.values())} for its Python {python['version']}",
-            flush=True,
-        )
-        _install(python["version"], private_folder(python["abi"]))
+    lender = _lender(python)
+    if _missing(python) or lender:
+        packages = ", ".join(REQUIREMENTS.values())
+        print(f"{name}: installing {packages} for its Python {python['version']}", flush=True)
+        try:
+            install_packages(python["abi"], sys.executable)
+        except DbgextError as error:
+            if _missing(python) or not lender:
+                raise
+            print(f"{name}: {error.cause}, so every checkout will use those in {lender}")
+            link = Path(lent_folder(python["abi"]))
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.abspath(lender))
         python = ask(name, "describe_python")
     if missing := _missing(python):
         raise DbgextError(f"{name}'s Python still cannot import {', '.join(missing)}", "run `dbgext doctor`")
@@ -67,6 +56,10 @@ def _set_up(name: str) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.abi:
+        install_packages(arguments.abi, sys.executable)
+        print(f"ready, with the packages in {private_folder(arguments.abi)}; a running debugger can go on")
+        return 0
     names = [name for name, found in installed_debuggers().items() if isinstance(found, str)]
     for name in [arguments.debugger] if arguments.debugger else names or NAMES:
         find_debugger(name)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Optional
 
 from dbgext.api.comparing import options_from
-from dbgext.support.dependencies import PACKAGE_PARENT
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.reading import open_input
+from dbgext.support.this_python import PACKAGE_PARENT
 from dbgext.verdict.options import Options
 
 SKIPPED = 125  # also what `dbgext run` exits with when it fails itself

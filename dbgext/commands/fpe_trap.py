@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from dbgext.commands.session import Session
-from dbgext.commands.words import Parser
+from dbgext.commands.syntax import parser_for
 from dbgext.probes import fpu
 from dbgext.probes.fpe import FpeTrap, TrapOptions
 from dbgext.report.trap import TrapReporter
@@ -36,13 +36,7 @@ def _skip(session: Session, trap: FpeTrap) -> None:
 
 
 def execute(session: Session, words: list[str]) -> None:
-    parser = Parser("fpe-trap")
-    parser.add_argument("action", nargs="?", default="status", choices=("on", "off", "status", "skip"))
-    parser.add_argument("kinds", nargs="?", type=fpu.parse_kinds)
-    parser.add_argument("--during")
-    parser.add_argument("--ignore", action="append", default=[])
-    parser.add_argument("--log", action="store_true")
-    arguments = parser.parse(words)
+    arguments = parser_for("fpe-trap").parse(words)
     if arguments.action != "on" and (
         arguments.kinds or arguments.during or arguments.ignore or arguments.log
     ):

@@ -1,37 +1,34 @@
-"""Each command's help, kept apart so that loading the extension imports none of the commands."""
+"""The prose of each command's help. `syntax.py` adds the flags to it."""
 
 from __future__ import annotations
 
-VIEW_FLAGS = ("--shape", "--dtype", "--strides", "--layout", "--as", "--slice", "--scale", "--zero-point")
+DBGEXT = """Read, trace and compare the tensors of an unmodified program.
+Usage: dbgext [setup]
 
-_TENSOR = """
-TENSOR is an expression, quoted if it has spaces, and any of:
-  --shape 64,3,7,7 --dtype f32   for a bare pointer or address
-  --strides 147,49,7,1           in elements
-  --layout nhwc|nChw8c|aBcd16b   the memory order; --shape stays in logical order
-  --as paddle|torch|ggml|...     the expression is the address of such a tensor
-  --slice 0,:,2:5                NumPy indexing
-  --scale S --zero-point Z       dequantise as (q - Z) * S
-"""
+`dbgext setup` installs NumPy and the other packages for this debugger's own Python.
+`help COMMAND` describes each of these:
+{commands}
 
-TENSOR_PRINT = f"""Show a tensor's type, shape, layout, statistics and edge values.
+Examples:
+  dbgext setup"""
+
+TENSOR_PRINT = """Show a tensor's type, shape, layout, statistics and edge values.
 Usage: tensor-print [TENSOR]
 
 Alone, it lists every tensor among the frame's arguments and locals, one line each.
-{_TENSOR}
+
 Examples:
   tensor-print weights
   tensor-print data[0]@64*3*7*7
   tensor-print $rsi --as torch --slice 0,0"""
 
-TENSOR_DUMP = f"""Write a tensor to a .npy file, or add it to the current run.
+TENSOR_DUMP = """Write a tensor to a .npy file, or add it to the current run.
 Usage: tensor-dump TENSOR [FILE.npy] [--name NAME]
        tensor-dump --all [DIR]
 
 Without FILE it goes into the run that tensor-trace is recording, or else a new
-folder dbgext-run-N, under NAME (by default the expression). --all saves every
-tensor that `tensor-print` lists, into that run or into a new one in DIR.
-{_TENSOR}
+folder dbgext-run-N.
+
 Examples:
   tensor-dump *filter filter.npy
   tensor-dump ptr out.npy --shape 1,20,6,6 --layout nChw8c
@@ -43,9 +40,6 @@ Usage: tensor-type NAME --data EXPR --shape EXPR [--strides EXPR] [--dtype TYPE]
 
 An EXPR is made of the class's members, indices and arithmetic. A list of sizes may hold
 numbers, containers and p[0]@N. Alone, it lists the types that have been described.
-  --data EXPR          a pointer, a container or another tensor
-  --strides EXPR       in elements; or --byte-strides, or --layout nhwc
-  --dtype f32          by default the pointer's; MEMBER:VALUE=TYPE,... follows a member
 
 Examples:
   tensor-type Image --data pixels --shape rows,cols --strides pitch,1
@@ -68,21 +62,20 @@ FUNCTIONS = {
     }.items()
 }
 
-TENSOR_DIFF = f"""Compare two tensors or files.
+TENSOR_DIFF = """Compare two tensors or files.
 Usage: tensor-diff ACTUAL REFERENCE [--atol A] [--rtol R] [--check]
 
-The default tolerance follows the dtype and the reference's scale. With --check a
-mismatch is a command error, so a batch script exits non-zero. View flags belong to
+The default tolerance follows the dtype and the reference's scale. View flags belong to
 the side that they follow; if only the second has any, they serve both sides. A bare
 pointer takes its shape from the other side.
-{_TENSOR}
+
 Examples:
   tensor-diff output expected.npy --check
   tensor-diff a --shape 8,8 b --shape 8,8 --strides 1,8 --atol 1e-6"""
 
-TENSOR_PLOT = f"""Draw a heat map and a histogram, in the terminal or as a picture.
+TENSOR_PLOT = """Draw a heat map and a histogram, in the terminal or as a picture.
 Usage: tensor-plot TENSOR [FILE.png]
-{_TENSOR}
+
 Examples:
   tensor-plot scores --slice 0,0
   tensor-plot scores scores.png"""
@@ -95,31 +88,26 @@ KINDS is a comma list of invalid, divzero, overflow, underflow, denormal and ine
 the default is invalid,divzero. With --during, traps are armed only while that function
 runs; `executor` stands for the runtime's model run. At a trap, `skip` resumes with the
 IEEE result. `off` restores what the program had.
-  --ignore PATTERN  go on at traps in this function, library or address
-  --log             never stop, and end with a table by site
 
 Examples:
   fpe-trap on
   fpe-trap on invalid,overflow --during executor
   fpe-trap on --log --ignore libm"""
 
-TENSOR_LOAD = f"""Write values into a live tensor, through its own layout.
+TENSOR_LOAD = """Write values into a live tensor, through its own layout.
 Usage: tensor-load TENSOR FILE.npy [--cast]
        tensor-load TENSOR --pattern ascending|index
 
-The shape and dtype must agree; --cast allows rounding. `ascending` is 1, 2, 3 and
-`index` is 11, 12, 21, 22.
-{_TENSOR}
+The shape and dtype must agree.
+
 Examples:
   tensor-load input image.npy
   tensor-load weights --slice 0,0 --pattern index"""
 
-TENSOR_WATCH = f"""Stop where one element of a tensor is changed, with a hardware watchpoint.
+TENSOR_WATCH = """Stop where one element of a tensor is changed, with a hardware watchpoint.
 Usage: tensor-watch TENSOR --slice INDEX [--nonfinite]
        tensor-watch off
 
-With --nonfinite it stops only when the element becomes NaN or Inf.
-{_TENSOR}
 Examples:
   tensor-watch output --slice 0,3,5,5
   tensor-watch data --shape 1,20,6,6 --layout nChw8c --slice 0,19,0,0 --nonfinite"""
@@ -131,30 +119,11 @@ Usage: tensor-trace [torch|paddle|onednn|ggml|onnxruntime|ncnn|...] [-o DIR] [FL
 
 With no runtime named, it follows whichever the program loads. With --at it records any
 function: expressions are resolved on entry, and --out data is read on return.
-  --inputs            each operator's inputs too
-  --op PATTERN        only operators or scopes that match; may be repeated
-  --step N|A:B        only these steps, counted from 0
-  --depth N           also operators nested this deep
-  --max-ops N         end after N operators
-  --stats-only        statistics but no values
-  --hash              a hash of each tensor's values
-  --keep-last N       only the last N steps
-  --budget SIZE       only statistics once the files reach SIZE, such as 2G
-  --step-at LOCATION  a step begins each time the program gets here
-  --stop-on KIND      stop at the first operator that makes a nan, an inf, or either (nonfinite)
-  --replace-from RUN  after recording each output, overwrite it with that run's
-  --overwrite         replace the run in DIR
 
 Examples:
   tensor-trace -o good
   tensor-trace torch --op conv* --inputs --step 0
   tensor-trace --at Layer::forward --name name --in x --shape n --out y --shape rows,columns"""
-
-TRACE_WORDS = (
-    "off", "status", "--output", "--overwrite", "--inputs", "--op",
-    "--step", "--depth", "--max-ops", "--stats-only", "--hash", "--keep-last", "--budget", "--step-at",
-    "--replace-from", "--stop-on", "--at", "--name", "--in", "--out", *VIEW_FLAGS,
-)  # fmt: skip
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.
 Usage: break-seq STEP [then STEP]...

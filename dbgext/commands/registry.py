@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from dbgext.commands import help
 from dbgext.commands.session import Session
-from dbgext.host.base import Command, Function
+from dbgext.commands.syntax import COMMANDS, help_text
+from dbgext.commands.words import split_words
+from dbgext.host.base import Command, Completion, Function, Source
 from dbgext.host.detect import make_host
 from dbgext.host.values import Value
 from dbgext.support.dependencies import install_finder
@@ -17,31 +19,19 @@ from dbgext.support.errors import DbgextError, one_line
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
-# Each is a module of this package with `execute(session, words)`, imported on first use.
-_COMMANDS = {
-    "tensor-print": (help.TENSOR_PRINT, help.VIEW_FLAGS),
-    "tensor-dump": (help.TENSOR_DUMP, (*help.VIEW_FLAGS, "--name", "--all")),
-    "tensor-type": (
-        help.TENSOR_TYPE,
-        ("--data", "--shape", "--strides", "--byte-strides", "--dtype", "--layout"),
-    ),
-    "tensor-diff": (help.TENSOR_DIFF, (*help.VIEW_FLAGS, "--atol", "--rtol", "--check")),
-    "tensor-plot": (help.TENSOR_PLOT, help.VIEW_FLAGS),
-    "tensor-load": (help.TENSOR_LOAD, (*help.VIEW_FLAGS, "--pattern", "--cast")),
-    "tensor-watch": (help.TENSOR_WATCH, (*help.VIEW_FLAGS, "--nonfinite", "off")),
-    "tensor-trace": (help.TENSOR_TRACE, help.TRACE_WORDS),
-    "break-seq": (help.BREAK_SEQ, ("off", "status", "executor", "throw", "return", "then")),
-    "fpe-trap": (help.FPE_TRAP, ("on", "off", "status", "skip", "--during", "--ignore", "--log")),
+# For a debugger that completes one kind of thing in all of a command's words.
+_MAIN_SOURCES = {
+    **dict.fromkeys(("tensor-diff", "tensor-load", "tensor-trace"), Source.FILES),
+    **dict.fromkeys(("break-seq", "fpe-trap"), Source.LOCATIONS),
+    **dict.fromkeys(("tensor-type", "dbgext"), Source.NONE),
 }
 
 _session: Session | None = None
 
 
 def _execute(session: Session, name: str, line: str) -> None:
-    from dbgext.commands.words import split_words
-
     if line.strip() in ("-h", "--help"):
-        session.host.write(_COMMANDS[name][0])
+        session.host.write(help_text(name))
     else:
         importlib.import_module(f"dbgext.commands.{name.replace('-', '_')}").execute(
             session, split_words(line)
@@ -54,10 +44,10 @@ def _call(session: Session, name: str, arguments: list[Value | str]) -> float:
     return call(session, name, arguments)
 
 
-def _words(name: str) -> tuple[str, ...]:
-    from dbgext.values.libraries import traced_runtimes
+def _complete(session: Session, name: str, line: str) -> Completion:
+    from dbgext.commands.completion import complete
 
-    return (*_COMMANDS[name][1], *(traced_runtimes() if name == "tensor-trace" else ()))
+    return complete(session, name, line)
 
 
 def _is_tensor_type(name: str) -> bool:
@@ -87,9 +77,11 @@ def install(lldb_debugger: object | None = None) -> Session:
         host = make_host(lldb_debugger)
         install_finder()
         session = Session(host)
-        for name, (text, _) in _COMMANDS.items():
+        for name in COMMANDS:
             run = functools.partial(_execute, session, name)
-            host.add_command(Command(name, text, run, functools.partial(_words, name)))
+            complete = functools.partial(_complete, session, name)
+            source = _MAIN_SOURCES.get(name, Source.EXPRESSIONS)
+            host.add_command(Command(name, help_text(name), run, complete, source))
         for name, text in help.FUNCTIONS.items():
             host.add_function(Function(name, text, functools.partial(_call, session, name)))
         _session = session

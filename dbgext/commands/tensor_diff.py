@@ -7,9 +7,9 @@ import os
 from dataclasses import replace
 
 from dbgext.api.opening import open_with, sole_tensor
-from dbgext.commands.operands import add_view_flags, finite_number, readable, tensor_expression
+from dbgext.commands.operands import readable, tensor_expression
 from dbgext.commands.session import Session
-from dbgext.commands.words import Parser
+from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.numerics.derived import reshaped
 from dbgext.numerics.pair import compare_tensors
@@ -105,19 +105,8 @@ class _Side:
         return result
 
 
-def _tolerance(text: str) -> float:
-    if (number := finite_number(text)) < 0:
-        raise DbgextError(f"a tolerance of {text} is negative", "give 0 or more")
-    return number
-
-
 def execute(session: Session, words: list[str]) -> None:
-    parser = Parser("tensor-diff")
-    parser.add_argument("sides", nargs="*")
-    parser.add_argument("--atol", type=_tolerance)
-    parser.add_argument("--rtol", type=_tolerance)
-    parser.add_argument("--check", action="store_true")
-    add_view_flags(parser)
+    parser = parser_for("tensor-diff")
     words = parser.joined(words)
     arguments = parser.parse(words)
     if len(arguments.sides) != 2:

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
+from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError, printable
@@ -91,11 +92,9 @@ def _dump_all(session: Session, process: Process, folder: str | None) -> None:
 
 
 def execute(session: Session, words: list[str]) -> None:
-    parser = operand_parser("tensor-dump", is_optional="--all" in words)
-    parser.add_argument("file", nargs="?")
-    parser.add_argument("--name")
-    parser.add_argument("--all", action="store_true")
-    arguments = parser.parse(words)
+    arguments = parser_for("tensor-dump").parse(words)
+    if arguments.tensor is None and not arguments.all:
+        raise DbgextError("the following arguments are required: TENSOR", "see `help tensor-dump`")
     if arguments.all:
         if arguments.file or arguments.name or has_view_flags(arguments):
             raise DbgextError("--all takes only a folder", "see `help tensor-dump`")

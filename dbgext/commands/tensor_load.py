@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 
 from dbgext.api.opening import open_tensor
-from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
+from dbgext.commands.operands import live_tensor, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.patterns import PATTERNS, Pattern
+from dbgext.tensor.patterns import Pattern
 from dbgext.tensor.scatter import write_tensor
 from dbgext.tensor.view import shape_text
 
 
 def execute(session: Session, words: list[str]) -> None:
-    parser = operand_parser("tensor-load")
-    parser.add_argument("file", nargs="?")
-    parser.add_argument("--pattern", choices=PATTERNS)
-    parser.add_argument("--cast", action="store_true")
-    arguments = parser.parse(words)
+    arguments = parser_for("tensor-load").parse(words)
     if (arguments.file is None) == (arguments.pattern is None):
         raise DbgextError("it takes either a file or --pattern", "see `help tensor-load`")
     host = session.host

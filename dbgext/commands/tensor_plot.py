@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 
-from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
+from dbgext.commands.operands import live_tensor, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.report.plot import plot_text, save_plot
 from dbgext.support.errors import DbgextError
 
 
 def execute(session: Session, words: list[str]) -> None:
-    parser = operand_parser("tensor-plot")
-    parser.add_argument("file", nargs="?")
-    arguments = parser.parse(words)
+    arguments = parser_for("tensor-plot").parse(words)
     if arguments.file and not arguments.file.lower().endswith(".png"):
         raise DbgextError(f"'{arguments.file}' does not end in .png", "name a .png file")
     tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))

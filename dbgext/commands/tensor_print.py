@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dbgext.commands.operands import has_view_flags, live_tensor, operand_parser, readable, tensor_expression
+from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.commands.syntax import parser_for
 from dbgext.host.values import Value
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError, printable
@@ -51,7 +52,7 @@ def _list_frame(process: Process) -> None:
 
 
 def execute(session: Session, words: list[str]) -> None:
-    arguments = operand_parser("tensor-print", is_optional=True).parse(words)
+    arguments = parser_for("tensor-print").parse(words)
     if arguments.tensor is None:
         if has_view_flags(arguments):
             raise DbgextError(

@@ -7,13 +7,12 @@ from collections.abc import Callable
 
 from dbgext.commands.operands import parse_tensor
 from dbgext.commands.session import Session
-from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
-from dbgext.commands.words import Parser
+from dbgext.commands.syntax import parser_for
+from dbgext.commands.trace_options import attach_view_flags, check_trace_flags
 from dbgext.hooks.custom import CustomOperator
 from dbgext.probes.recorder import DebuggerRecorder
 from dbgext.record.options import RecordOptions
 from dbgext.support.errors import DbgextError, printable
-from dbgext.values.libraries import traced_runtimes
 
 
 def make_tracer(
@@ -33,10 +32,7 @@ def execute(session: Session, words: list[str]) -> None:
     def say(text: str) -> None:
         session.host.write("\n".join(f"tensor-trace: {printable(line)}" for line in text.splitlines()))
 
-    parser = Parser("tensor-trace")
-    parser.add_argument("what", nargs="?", type=str.lower, choices=(*traced_runtimes(), "off", "status"))
-    add_trace_flags(parser)
-    arguments = parser.parse(attach_view_flags(words))
+    arguments = parser_for("tensor-trace", with_view_flags=False).parse(attach_view_flags(words))
     tracer = session.trace if session.trace and session.trace.is_on else None
     if arguments.what == "off" and tracer:
         tracer.stop()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from dbgext.commands.registry import types_changed
 from dbgext.commands.session import Session
-from dbgext.commands.words import Parser
+from dbgext.commands.syntax import parser_for
 from dbgext.support.errors import DbgextError
 from dbgext.values.own_types import Description, add_description, add_function
 from dbgext.values.resolve import OWN_ADAPTERS
@@ -33,11 +33,7 @@ def execute(session: Session, words: list[str]) -> None:
     if not words:
         session.host.write("\n".join(sorted(OWN_ADAPTERS)) or "no type has been described")
         return
-    parser = Parser("tensor-type")
-    parser.add_argument("name", metavar="NAME")
-    for flag in Description._fields:
-        parser.add_argument(f"--{flag.replace('_', '-')}", required=flag == "data")
-    arguments = vars(parser.parse(words))
+    arguments = vars(parser_for("tensor-type").parse(words))
     name, description = arguments.pop("name"), Description(**arguments)
     if sum(map(bool, (description.strides, description.byte_strides, description.layout))) > 1:
         raise DbgextError("--strides, --byte-strides and --layout each give the order", "use one of them")

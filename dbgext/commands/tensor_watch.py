@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from dbgext.commands.operands import live_tensor, operand_parser, tensor_expression
+from dbgext.commands.operands import live_tensor, tensor_expression
 from dbgext.commands.session import Session
+from dbgext.commands.syntax import parser_for
 from dbgext.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.probes.trap_details import sites_of
@@ -23,9 +24,7 @@ def execute(session: Session, words: list[str]) -> None:
             session.watches.pop().delete()
         host.write("tensor-watch: off")
         return
-    parser = operand_parser("tensor-watch")
-    parser.add_argument("--nonfinite", action="store_true")
-    arguments = parser.parse(words)
+    arguments = parser_for("tensor-watch").parse(words)
     process = Process(host)
     if not host.is_live:
         raise DbgextError("a core file cannot run", "start the program with `run`")

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from dbgext.commands.help import VIEW_FLAGS
+from dbgext.commands.view_flags import VIEW_FLAGS
 from dbgext.support.errors import DbgextError
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import importlib
 import re
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 from dbgext.support.errors import DbgextError
 
@@ -34,9 +36,36 @@ def _unquoted(piece: str) -> str:
     return piece[1:-1].replace("\\" + piece[0], piece[0]) if piece[0] in "'\"" else piece
 
 
+def deferred(module: str, function: str) -> Callable[..., Any]:
+    """A function of this package whose module is imported by the first call."""
+    return lambda *arguments: getattr(importlib.import_module(f"dbgext.{module}"), function)(*arguments)
+
+
+class Names:
+    """Choices that are looked up only when a command is typed or completed."""
+
+    def __init__(self, find: Callable[[], Iterable[str]], *fixed: str) -> None:
+        self._find, self._fixed = find, fixed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._find(), *self._fixed])
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, name: str) -> None:
-        super().__init__(prog=name, add_help=False, allow_abbrev=False)
+        # Without a width, argparse would import shutil to ask for the terminal's.
+        formatter = functools.partial(argparse.HelpFormatter, width=100)
+        super().__init__(prog=name, add_help=False, allow_abbrev=False, formatter_class=formatter)
+        self.actions: dict[argparse.Action, Iterable[str]] = {}  # each with the values that complete it
+
+    def add_argument(self, *names: str, offers: Iterable[str] = (), **settings: Any) -> argparse.Action:
+        """`offers` are the usual values of an argument that takes others too."""
+        action = super().add_argument(*names, **settings)
+        self.actions[action] = action.choices or offers
+        return action
+
+    def action_of(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag)
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments") and " -" not in message:
@@ -50,7 +79,7 @@ class Parser(argparse.ArgumentParser):
         """Join each flag to its value, which may then start with a dash: `--strides -1,4`."""
         joined, rest = [], iter(words)
         for word in rest:
-            action = self._option_string_actions.get(word)
+            action = self.action_of(word)
             value = next(rest, None) if action and action.nargs is None else None
             flag, equals, inline = word.partition("=")
             if equals and flag in self._option_string_actions and inline:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
-import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from dbgext.host.values import Type, Value, Variable
@@ -57,11 +57,26 @@ class SignalAction(NamedTuple):
     deliver: bool
 
 
+class Source(enum.Enum):
+    """What a debugger can complete by itself."""
+
+    NONE = enum.auto()
+    FILES = enum.auto()
+    EXPRESSIONS = enum.auto()
+    LOCATIONS = enum.auto()
+
+
+class Completion(NamedTuple):
+    words: list[str]  # each would replace all that follows the last space
+    otherwise: Source = Source.NONE
+
+
 class Command(NamedTuple):
     name: str
     help: str
     run: Callable[[str], None]
-    words: Callable[[], Iterable[str]] = tuple  # flags and keywords, for completion
+    complete: Callable[[str], Completion] = lambda line: Completion([])
+    main_source: Source = Source.NONE  # for a debugger that cannot call `complete`
 
 
 class Function(NamedTuple):
@@ -231,4 +246,8 @@ class Host(ABC):
 
 
 def error_text(error: BaseException) -> str:
-    return traceback.format_exc() if os.environ.get("DBGEXT_TRACEBACK") else one_line(error)
+    if not os.environ.get("DBGEXT_TRACEBACK"):
+        return one_line(error)
+    import traceback  # too slow for every start
+
+    return traceback.format_exc()

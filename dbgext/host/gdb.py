@@ -19,6 +19,7 @@ from dbgext.host.base import (
     HostEvents,
     OnHit,
     OnSignal,
+    Source,
     Thread,
     Watchpoint,
     cannot_write,
@@ -32,6 +33,12 @@ from dbgext.support.places import Instruction, Place
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
 _PAGE = 4096
+_COMPLETERS = {
+    Source.NONE: gdb.COMPLETE_NONE,
+    Source.FILES: gdb.COMPLETE_FILENAME,
+    Source.EXPRESSIONS: gdb.COMPLETE_EXPRESSION,
+    Source.LOCATIONS: gdb.COMPLETE_SYMBOL,  # its completer for locations wants the whole line
+}
 detach_actions: list[Callable[[], None]] = []
 
 
@@ -56,12 +63,12 @@ class _Command(gdb.Command):
             raise gdb.GdbError(f"{self._command.name}: {error_text(error)}") from None
 
     def complete(self, text: str, word: str | None) -> Any:
+        words, otherwise = self._command.complete(text)
+        if not words:
+            return _COMPLETERS[otherwise]
+        # GDB may split the word at a dash or a dot, and replaces only the part after it.
         last = text.rpartition(" ")[2]
-        matches = [known for known in self._command.words() if known.startswith(last)]
-        if last.startswith("-") or (matches and last == text):
-            # GDB may split the word at a dash, and replaces only the part after it.
-            return [match[len(last) - len(last if word is None else word) :] for match in matches]
-        return gdb.COMPLETE_FILENAME if "/" in last else gdb.COMPLETE_EXPRESSION
+        return [each[len(last) - len(last if word is None else word) :] for each in words]
 
 
 class _Function(gdb.Function):

@@ -9,16 +9,22 @@ from typing import Any
 
 import lldb
 
-from dbgext.host.base import Command, Host, Thread, cannot_write, error_text
+from dbgext.host.base import Command, Host, Source, Thread, cannot_write, error_text
 from dbgext.host.lldb_breakpoints import LldbThread
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
 from dbgext.host.values import Type, Value, Variable
-from dbgext.support.dependencies import PACKAGE_PARENT
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
+from dbgext.support.this_python import PACKAGE_PARENT
 
 GROUP = "dbgext"  # names our formatters, and the breakpoints that share the one callback
 ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)
+_COMPLETERS = {
+    Source.NONE: "none",
+    Source.FILES: "disk-file",
+    Source.EXPRESSIONS: "variable-path",
+    Source.LOCATIONS: "symbol",
+}
 
 
 def _source(file: Any, line: int) -> str | None:
@@ -93,7 +99,8 @@ class LldbConsole(Host):
                 return ""
 
         path = self._export(command.name.replace("-", "_"), Adapter)
-        options = "--overwrite --synchronicity current --completion-type variable-path"
+        # Only a command whose words LLDB splits itself can complete flags, and that drops quotes and order.
+        options = f"--overwrite --synchronicity current --completion-type {_COMPLETERS[command.main_source]}"
         self._execute(f"command script add {options} --class {path} {command.name}")
         if command.name.startswith("break"):  # LLDB would now find the usual `br set` ambiguous
             for short in ("br", "bre", "brea", "break"):

@@ -1,17 +1,18 @@
-"""Finding NumPy and friends for a debugger's Python, which ignores the user's virtual environment."""
+"""Finding NumPy and friends for a debugger's Python, which ignores the user's virtual environment.
+
+Loading the extension imports this module, so its functions import what only they need.
+"""
 
 from __future__ import annotations
 
-import glob
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
-from pathlib import Path
 from types import ModuleType
 
-from dbgext.support.background import signals_blocked
-from dbgext.support.files import cache_folder
+from dbgext.support.this_python import PACKAGE_PARENT, abi_tag, setup_advice
 
 # Each module that dbgext imports, and the package that `dbgext setup` installs for it.
 REQUIREMENTS = {
@@ -23,15 +24,10 @@ REQUIREMENTS = {
 }
 _MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm"))  # gguf imports the last two
 
-PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
-
-
-def abi_tag() -> str:
-    """Such as cpython-311-x86_64-linux-gnu."""
-    return EXTENSION_SUFFIXES[0].split(".")[1]
-
 
 def private_folder(abi: str) -> str:
+    from dbgext.support.files import cache_folder
+
     return str(cache_folder() / "python" / abi)
 
 
@@ -40,16 +36,41 @@ def _has_fitting_numpy(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, "numpy", name, core)) for name in ("_core", "core"))
 
 
+def lent_folder(abi: str) -> str:
+    """A link to an environment's packages, which `dbgext setup` makes when it cannot download any."""
+    return f"{private_folder(abi)}.lent"
+
+
+def environment_folders() -> list[str]:
+    """Where packages may be for this copy of dbgext and this shell, but not for another."""
+    from pathlib import Path
+
+    environments = filter(None, [os.path.join(PACKAGE_PARENT, ".venv"), os.environ.get("VIRTUAL_ENV")])
+    inside = (folder for each in environments for folder in Path(each).glob("lib/python*/site-packages"))
+    return [PACKAGE_PARENT, *map(str, inside)]
+
+
 def _fitting_folders() -> list[str]:
-    environments = [os.path.join(PACKAGE_PARENT, ".venv"), os.environ.get("VIRTUAL_ENV")]
-    folders = [private_folder(abi_tag()), PACKAGE_PARENT]
-    for environment in filter(None, environments):
-        folders += glob.glob(os.path.join(glob.escape(environment), "lib", "python*", "site-packages"))
-    return [folder for folder in (*folders, *sys.path) if _has_fitting_numpy(folder)]
+    folders = [private_folder(abi_tag()), *environment_folders(), lent_folder(abi_tag()), *sys.path]
+    return list(filter(_has_fitting_numpy, folders))
+
+
+def location_of(name: str) -> str | None:
+    try:
+        return importlib.import_module(name).__file__
+    except Exception:  # a package built for another Python can fail in any way
+        return None
+
+
+def missing_packages() -> list[str]:
+    importlib.invalidate_caches()
+    return [name for name in REQUIREMENTS if location_of(name) is None]
 
 
 class _QuietLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
+        from dbgext.support.background import signals_blocked
+
         before = dict(os.environ)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads would only spin
         try:
@@ -74,7 +95,7 @@ class _Finder:
         spec = PathFinder.find_spec(name, folders)
         if name == "numpy":
             if spec is None or spec.origin is None:
-                raise ModuleNotFoundError("No module named 'numpy'; run `dbgext setup`", name=name)
+                raise ModuleNotFoundError(f"No module named 'numpy'; {setup_advice()}", name=name)
             spec.loader = _QuietLoader(name, spec.origin)
         return spec
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dbgext.support.this_python import setup_advice
+
 _KEPT_AT_EACH_END = 500  # a message may quote a file's line of any length
 
 
@@ -42,7 +44,7 @@ def one_line(error: BaseException) -> str:
     elif isinstance(error, KeyboardInterrupt):
         text = "interrupted; no partial file was left, so the command can be repeated"
     elif isinstance(error, ModuleNotFoundError):
-        text = f"this Python has no {error.name} that fits it; run `dbgext setup` in a shell"
+        text = f"this Python has no {error.name} that fits it; {setup_advice()}"
     elif isinstance(error, MemoryError):
         text = "out of memory; take a part of the tensor with --slice"
     elif isinstance(error, OSError) and error.strerror:

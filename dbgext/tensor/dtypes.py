@@ -86,6 +86,10 @@ _ALIASES = {
 }
 
 
+def dtype_names() -> list[str]:
+    return [*DTYPES, *_ALIASES]
+
+
 def dtype_named(name: str) -> DType:
     key = name.lower().removesuffix("_t")
     try:

@@ -10,7 +10,9 @@ from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import Box, box_shape, dense_strides
 
-PATTERNS = ("ascending", "index")
+
+def pattern_names() -> tuple[str, ...]:
+    return ("ascending", "index")
 
 
 class Pattern(Tensor):

@@ -26,5 +26,9 @@ def owner_of(module: Module) -> Adapter | None:
     return next(owners, None)
 
 
+def readable_by_address() -> list[str]:
+    return [name for name, adapter in adapters().items() if adapter.view]
+
+
 def traced_runtimes() -> list[str]:
     return [name for name, adapter in adapters().items() if adapter.traced_in]

@@ -14,6 +14,7 @@ import pytest
 from harness import ROOT, TIMEOUT, Debugger, assert_same_bits, dbgext, need_dependency
 
 from dbgext.cli.debuggers import load_command
+from dbgext.commands.syntax import parser_for
 
 COMMANDS = [
     "tensor-print",
@@ -61,20 +62,68 @@ def test_loads_through_a_link(debugger, tmp_path, monkeypatch):
     assert debugger.run(None, ["fpe-trap status"])["fpe-trap status"] == "fpe-trap: off"
 
 
-def test_completion(debugger, build):
-    if debugger.name == "gdb":
-        wanted = {
-            "tensor-print vect": "vector",
-            "tensor-dump v --zero": "--zero-point",
-            "fpe-trap sk": "skip",
-        }
-        commands = [f"complete {line}" for line in wanted]
-    else:
-        wanted = {"tensor-print vect": "vector", "tensor-du": "tensor-dump"}
-        complete = "m = lldb.SBStringList(); lldb.debugger.GetCommandInterpreter().HandleCompletion"
-        commands = [f"python {complete}({line!r}, {len(line)}, 0, -1, m); print(*m)" for line in wanted]
-    out = debugger.run(build("containers.cc", "-O0"), [*IN_MAIN, *commands])
-    assert all(word in out[command].split() for command, word in zip(commands, wanted.values())), out
+def test_loading_imports_no_command(debugger):
+    check = "python import sys; print(*(name for name in sys.modules if name.startswith('dbgext.')))"
+    layers = {name.split(".")[1] for name in debugger.run(None, [check])[check].split()}
+    assert layers == {"support", "host", "commands"}
+
+
+def test_help_has_every_declared_flag_and_no_other(debugger):
+    out = debugger.run(None, ["dbgext", "help dbgext", *(f"help {name}" for name in COMMANDS)])
+    for name in COMMANDS:
+        assert name in out["dbgext"] and name in out["help dbgext"]
+        assert set(re.findall(r"--[a-z][\w-]*", out[f"help {name}"])) == set(parser_for(name).flags())
+
+
+@pytest.mark.parametrize("release", ["system", "gdb39"])
+def test_completion_in_gdb(release, build, tmp_path, monkeypatch):
+    if release != "system":
+        monkeypatch.setenv("DBGEXT_GDB", str(need_dependency(release) / "bin/gdb"))
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/golden.npy").touch()
+    (tmp_path / "goal.npz").touch()
+    wanted = {
+        "tensor-print vecto": "vector",
+        "tensor-dump v --zero": "--zero-point",
+        "tensor-dump v --dtype bf": "bf16 bfloat16",
+        "tensor-dump v --dtype=bfl": "--dtype=bfloat16",
+        "tensor-print v --as pa": "paddle",
+        "tensor-print v --layout nh": "nhwc",
+        "tensor-print v --shape ": "",
+        "tensor-load v --slice 0 goa": "goal.npz",
+        "tensor-load v kept/gol": "kept/golden.npy",
+        "tensor-load v --pattern ": "ascending index",
+        "tensor-diff v goal.n": "goal.npz",
+        "tensor-diff v kep": "kept/ kept/golden.npy",
+        "tensor-diff v kept/gol": "kept/golden.npy",
+        "tensor-trace --stop-on n": "nan nonfinite",
+        "tensor-trace --replace-from goa": "goal.npz",
+        "tensor-trace --at checkpoi": "checkpoint",
+        "fpe-trap sk": "skip",
+        "fpe-trap on invalid,ov": "invalid,overflow",
+        "break-seq main then exec": "executor",
+        "dbgext s": "setup",
+    }
+    commands = [f"complete {line}" for line in wanted]
+    out = Debugger("gdb", tmp_path).run(build("containers.cc", "-O0"), [*IN_MAIN, *commands])
+    for command, (line, words) in zip(commands, wanted.items()):
+        found = {each.split()[-1].removesuffix("()") for each in out[command].splitlines()}
+        assert found >= set(words.split()) if "vecto" in line else found == set(words.split()), line
+
+
+def test_completion_in_lldb(build, tmp_path):
+    (tmp_path / "goal.npz").touch()
+    wanted = {
+        "tensor-print vect": "vector",
+        "tensor-du": "tensor-dump",
+        "tensor-diff v goa": "goal.npz",
+        "tensor-load v goa": "goal.npz",
+        "break-seq mai": "main",
+    }
+    complete = "m = lldb.SBStringList(); lldb.debugger.GetCommandInterpreter().HandleCompletion"
+    commands = [f"python {complete}({line!r}, {len(line)}, 0, -1, m); print(*m)" for line in wanted]
+    out = Debugger("lldb", tmp_path).run(build("containers.cc", "-O0"), [*IN_MAIN, *commands])
+    assert all(word in out[command] for command, word in zip(commands, wanted.values())), out
 
 
 def test_nothing_leaks_into_the_program(debugger):
@@ -94,20 +143,28 @@ def test_nothing_leaks_into_the_program(debugger):
     assert not any("dbgext.py" in line or line.startswith("OPENBLAS_NUM_THREADS") for line in loaded)
 
 
-def test_setup_provides_numpy(debugger, bare_checkout, build, tmp_path):
-    program = build("containers.cc", "-O0")
-    commands = [*IN_MAIN, "tensor-dump vector a.npy", "tensor-print vector"]
-    out = debugger.run(program, commands)
+def test_the_advice_for_a_missing_numpy_works(debugger, bare_checkout, build, tmp_path):
+    program, compare = build("containers.cc", "-O0"), "tensor-diff vector expected_vector.npy"
+    out = debugger.run(program, [*IN_MAIN, "tensor-dump vector a.npy", compare])
     assert_same_bits(tmp_path / "a.npy", tmp_path / "expected_vector.npy")
-    if "min " in out["tensor-print vector"]:
+    if "numpy" not in out[compare]:
         pytest.skip("this debugger's Python has a NumPy of its own")
-    assert "run `dbgext setup`" in out["tensor-print vector"]
-    done = dbgext("setup", "--debugger", debugger.name, env={"PYTHONPATH": str(bare_checkout)}, cwd=tmp_path)
-    assert done.returncode == 0 and str(tmp_path / "cache") in done.stdout, done.stderr
-    assert "min -99.999" in debugger.run(program, commands)["tensor-print vector"]
+    in_a_shell, at_the_prompt = re.findall("`(.*?)`", out[compare])
+    # Each debugger tries one of the two, which saves two downloads.
+    advice = at_the_prompt if debugger.name == "lldb" else f"shell {in_a_shell}"
+    out = debugger.run(program, [*IN_MAIN, compare, advice, compare])
+    assert "ready" in out[advice] and out.all(compare)[1].startswith("same"), out
 
 
-def test_installed_from_a_wheel(tmp_path):
+def test_setup_without_a_network_serves_other_checkouts(debugger, bare_checkout, tmp_path):
+    done = dbgext("setup", "--debugger", debugger.name, env={"PIP_NO_INDEX": "1"}, cwd=tmp_path)
+    if done.returncode:
+        pytest.skip("this debugger's Python is not the virtual environment's")
+    check = "python import numpy, ml_dtypes; print(numpy.arange(3))"
+    assert debugger.run(None, [check])[check] == "[0 1 2]"
+
+
+def test_installed_from_a_wheel(tmp_path, bare_checkout):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -119,6 +176,8 @@ def test_installed_from_a_wheel(tmp_path):
     run("env/bin/python", "-m", "pip", "install", "--no-compile", *tmp_path.glob("dist/*.whl"))
     assert run("env/bin/dbgext", "setup").count("ready") == 2
     assert "problem" not in run("env/bin/dbgext", "doctor")
+    check = ["-ex", f"source {bare_checkout}/dbgext.py", "-ex", "python import numpy; print(numpy.__file__)"]
+    assert str(tmp_path / "env") not in run("gdb", "-batch", *check)
     assert "fpe-trap: off" in run("env/bin/dbgext", "gdb", "-batch", "-ex", "fpe-trap status")
     assert "fpe-trap: off" in run("env/bin/dbgext", "lldb", "-b", "-o", "fpe-trap status")
     line = run("env/bin/dbgext", "init", "gdb").strip()

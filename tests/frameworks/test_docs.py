@@ -16,7 +16,8 @@ from harness import ROOT, TIMEOUT, need_package
 
 import dbgext
 from dbgext.cli import main
-from dbgext.commands import help, registry
+from dbgext.commands import help
+from dbgext.commands.syntax import COMMANDS
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MANUAL = "\n".join(PAGES.values())
@@ -84,8 +85,8 @@ def test_shell_examples_parse_and_every_flag_is_described(name):
 
 
 def test_debugger_examples_parse(debugger):
-    helps = "\n".join(text.rpartition("Examples:")[2] for text, _ in registry._COMMANDS.values())
-    lines = list(dict.fromkeys(examples(MANUAL + helps, registry._COMMANDS)))
+    helps = "\n".join(each.prose.rpartition("Examples:")[2] for each in COMMANDS.values())
+    lines = list(dict.fromkeys(examples(MANUAL + helps, COMMANDS.keys() - {"dbgext"})))
     assert len(lines) > 30 and help.TENSOR_TYPE.splitlines()[-1].strip() in lines
     off = {"tensor-trace", "fpe-trap", "break-seq"}
     commands = [
@@ -111,7 +112,7 @@ def test_python_examples(tmp_path, monkeypatch, capsys):
 
 
 def test_the_reference_has_every_command_and_name():
-    names = [*(f"dbgext {name}" for name in main._COMMANDS), *registry._COMMANDS]
+    names = [*(f"dbgext {name}" for name in main._COMMANDS), *COMMANDS]
     for name in [*names, *(f"dbgext.{name}" for name in dbgext.__all__)]:
         assert f"`{name}`" in PAGES[ROOT / "docs/commands.md"]
 
