@@ -11,12 +11,17 @@ from dbgext.hooks.feed import OperatorFeed
 from dbgext.host.base import Thread
 from dbgext.native.python import Python, PythonFrame
 from dbgext.record.calls import Operand
+from dbgext.record.weight_names import WeightNames
 
 _MAX_CONTAINER_DEPTH = 4
 _MAX_INPUTS = 64
+_MOST_ROOTS = 4096
+_WEIGHT_TABLES = ("_parameters", "_buffers")
 # As "file:function". What runs under these makes weights, and nothing else.
 _MAKES_WEIGHTS = re.compile(
     r"/torch/(nn/modules/module\.py:(load_state_dict|_apply)$|nn/init\.py:|serialization\.py:load$)"
+    r"|/torch/(nn/parameter\.py:__deepcopy__$|ao/quantization/quantize(_fx|_jit)?\.py:"
+    r"(quantize_dynamic|prepare|convert)|ao/quantization/fuse_modules\.py:)"
     r"|/paddle/nn/(layer/layers\.py:(set_state_dict|create_parameter|_apply)$|initializer/)"
     r"|-packages/(safetensors/|transformers/core_model_loading|.*:from_pretrained$)"
 )
@@ -35,6 +40,7 @@ class ModuleStyle(NamedTuple):
     base_class: str
     children: str  # the attribute with a module's submodules
     as_operand: Callable[[int, str, int], Operand | None]  # from a slot, a name and a Python object
+    weights: WeightNames | None = None  # to be filled in as models are called
 
 
 class Position(NamedTuple):
@@ -57,20 +63,45 @@ class Modules:
         self._children: dict[int, list[tuple[str, int]]] = {}
         self._paths: dict[tuple[int, ...], str] = {}
         self._scopes: dict[int, str] = {}
-        self._children_key: int | None = None
+        self._keys: dict[str, int | None] = {}
+        self._named: dict[int, tuple[object, int]] = {}  # each root's state at its last walk, and its walks
+        self._setups = 0
+
+    def _tables(self, module: int, *names: str) -> list[tuple[str, int]]:
+        """The entries of some of a module's dictionaries, apart from those that are None."""
+        objects, found = self._objects, []
+        attributes = objects.instance_dict(module)
+        items = dict(objects.dict_items(attributes) if attributes else [])
+        for name in names:
+            if self._keys.get(name) not in items:  # the name is interned, so its address can be kept
+                self._keys[name] = next((key for key in items if objects.text(key) == name), None)
+            found += objects.dict_items(items.get(self._keys[name] or 0, 0))
+        return [(objects.text(key), value) for key, value in found if objects.type_name(value) != "NoneType"]
 
     def _children_of(self, module: int) -> list[tuple[str, int]]:
         if module not in self._children:
-            objects = self._objects
-            attributes = objects.instance_dict(module)
-            items = dict(objects.dict_items(attributes) if attributes else [])
-            if self._children_key not in items:  # the name is interned, so its address can be kept
-                self._children_key = next((k for k in items if objects.text(k) == self._style.children), None)
-            found = objects.dict_items(items.get(self._children_key or 0, 0))
-            self._children[module] = [
-                (objects.text(name), child) for name, child in found if objects.type_name(child) != "NoneType"
-            ]
+            self._children[module] = self._tables(module, self._style.children)
         return self._children[module]
+
+    def _name_weights(self, root: int, names: WeightNames) -> None:
+        """Again only after a sign of change, and on the second call: the first may make lazy weights."""
+        attributes = self._objects.instance_dict(root)
+        state = (self._setups, names.changes, attributes and self._objects.dict_version(attributes))
+        known, walks = self._named.get(root, (None, 0))
+        if known == state and walks > 1:
+            return
+        if len(self._named) > _MOST_ROOTS:
+            self._named.clear()
+        self._named[root] = state, walks + 1
+        waiting, seen = [("", root)], set()
+        while waiting:
+            prefix, module = waiting.pop()
+            if module not in seen:
+                seen.add(module)
+                for name, value in self._tables(module, *_WEIGHT_TABLES):
+                    if (found := self._style.as_operand(0, name, value)) and found.view:
+                        names.add(found.view, prefix + name)
+                waiting += [(f"{prefix}{name}.", child) for name, child in self._children_of(module)[::-1]]
 
     def _name_under(self, parent: int, wanted: int) -> str | None:
         """Containers such as ModuleList are never called, so the child may lie deeper."""
@@ -119,6 +150,7 @@ class Modules:
         # A module that another builds as it runs is part of the computation; a constructor's dry run is not.
         if not in_backward and self._is_setting_up(stack[stack.index(calls[0]) :] if calls else stack):
             self._root_calls.pop(thread.id, None)
+            self._setups += 1
             return Position(phase="setup")
         if not calls:
             self._root_calls.pop(thread.id, None)
@@ -135,6 +167,8 @@ class Modules:
             return Position(self._path(chain))
         self._root_calls[thread.id] = (chain[0], mark)
         self._children, self._paths = {}, {}  # modules may have been freed or replaced
+        if self._style.weights:
+            self._name_weights(chain[0], self._style.weights)
         is_under_way = self._feed.joined_late and self._feed.calls == 0
         self._first_root = self._first_root or chain[0]
         is_scripted = self._objects.type_name(chain[0]).endswith(("ScriptModule", "TracedModule"))

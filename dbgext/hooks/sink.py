@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dbgext.host.base import Thread
-from dbgext.record.calls import Call
+from dbgext.record.calls import Call, Operand
 from dbgext.support.errors import DbgextError
 
 
@@ -14,6 +14,9 @@ class OperatorSink:
 
     def step_began(self, thread: Thread) -> bool:
         return False
+
+    def step_returned(self, step: int, results: list[Operand]) -> None:
+        """An eager model has returned these tensors."""
 
     def run_entered(self) -> None:
         """Only a graph executor has runs with an end; an eager runtime has just its operators."""

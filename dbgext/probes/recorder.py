@@ -15,7 +15,7 @@ from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.process import Module, Process
 from dbgext.probes.environment import describe, rank_of, variables_of
 from dbgext.record.activity import Activity
-from dbgext.record.calls import Call
+from dbgext.record.calls import Call, Operand
 from dbgext.record.options import RecordOptions
 from dbgext.record.recorder import Recorder
 from dbgext.record.recording import check_unused, unused_folder
@@ -176,6 +176,10 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         if (end is not None and self.feed.step >= end) or self._ends_at_finding:
             self.stop()
         return self._should_stop(False)
+
+    def step_returned(self, step: int, results: list[Operand]) -> None:
+        if self.recorder and self._lifecycle.process:
+            self.recorder.step_returned(self._lifecycle.process, step, results)
 
     @property
     def _ends_at_finding(self) -> bool:

@@ -28,6 +28,10 @@ class Operand(NamedTuple):
     is_weight: bool = False
     weight_name: str | None = None
     is_step_output: bool = False
+    # The rest refine an edge that is found from memory.
+    handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
+    is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
+    is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 
 def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:

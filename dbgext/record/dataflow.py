@@ -2,77 +2,121 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import replace
-from typing import NamedTuple
 
-from dbgext.record.calls import Operand
+from dbgext.record.calls import Call, Operand
+from dbgext.record.history import Buffer, MemoryHistory, Region
+from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.memory import Memory
+from dbgext.tensor.dtypes import DType
+from dbgext.tensor.memory import BufferMemory, Memory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-_MOST_REMEMBERED = 1 << 14
-_SAMPLE_BYTES = 256
+_MOST_IDENTITIES = 1 << 16
+_DESCRIPTION = ("hash", "min", "max", "mean", "norm", "projections")
 
 
-class _Made(NamedTuple):
-    seq: int
-    sample: bytes
+@functools.lru_cache(maxsize=1024)
+def _measure_number(raw: bytes, dtype: DType) -> Input:
+    return measure_weight(ViewTensor(TensorView(8, (), dtype), BufferMemory(raw, 8)))
 
 
-def _place(view: TensorView) -> Hashable:
-    return view.byte_range(), view.shape, view.strides, view.dtype.name
-
-
-def _sample(view: TensorView, memory: Memory) -> bytes:
-    """Enough of the memory to notice that something unseen has written it."""
-    low, high = view.byte_range()
-    length = min(high - low, _SAMPLE_BYTES)
-    return b"".join(memory.read(at, length) for at in sorted({low, high - length})) if length else b""
+def _region(found: Operand) -> Region | None:
+    return Region(found.view) if found.view is not None and found.view.size else None
 
 
 class DataFlow:
+    """Edges come from the runtime's own identities where it has them, and otherwise from memory."""
+
     def __init__(self) -> None:
-        self._made: dict[Hashable, _Made] = {}
-        self._weights: dict[Hashable, tuple[bytes, Input]] = {}
+        self._history = MemoryHistory()
+        self._identities: OrderedDict[Hashable, int] = OrderedDict()
+        self.kept_from = 0  # records before this seq may be dropped from the run
 
-    def wrote(self, found: Operand, seq: int, memory: Memory) -> None:
+    def _identified(self, identity: Hashable, seq: int | None) -> None:
+        self._identities.pop(identity, None)
+        if seq is not None:
+            self._identities[identity] = seq
+            if len(self._identities) > _MOST_IDENTITIES:
+                self._identities.popitem(last=False)
+
+    def model_input(self, found: Operand, seq: int, memory: Memory) -> None:
         if found.identity is not None:
-            key, sample = found.identity, b""
-        elif found.view is not None:
-            key, sample = _place(found.view), _sample(found.view, memory)
-        else:
-            return
-        self._made.pop(key, None)
-        self._made[key] = _Made(seq, sample)
-        if len(self._made) > _MOST_REMEMBERED:
-            del self._made[next(iter(self._made))]
+            self._identified(found.identity, seq)
+        elif region := _region(found):
+            if self._history.buffer_of(region, memory).writes:
+                self._history.aliased(region, found.handle, seq, is_setup=False)
+            else:
+                self._history.wrote(region, seq, False, memory)
 
-    def input_for(self, found: Operand, memory: Memory) -> Input:
-        view = found.view
-        try:
-            given = self._source_of(found, memory)
-        except DbgextError:
-            given = Input(0)
-        given = replace(given, slot=found.slot, parameter=found.parameter)
-        if view is not None:
-            given.shape, given.dtype = view.shape, view.value_dtype.name
-            given.strides = None if view.is_dense or view.blocking else view.strides
+    def output(self, call: Call, found: Operand, seq: int | None, memory: Memory) -> None:
+        """`seq` is None if the output was not recorded; whoever reads it then has no known producer."""
+        history, region, is_setup = self._history, _region(found), call.origin.phase == "setup"
+        is_alias = call.is_view or call.kind is Kind.VIEW if found.is_alias is None else found.is_alias
+        if found.identity is not None:
+            self._identified(found.identity, seq)
+            if region and not is_alias:
+                history.forget(region)
+        elif region is None:
+            return
+        elif not is_alias:
+            history.wrote(region, seq, is_setup, memory)
+        elif seq is not None and not call.displays:
+            if found.is_alias is None:  # it may be a copy after all, in memory that is not known yet
+                history.buffer_of(region, memory)
+            history.aliased(region, found.handle, seq, is_setup)
+
+    def producer(self, found: Operand, memory: Memory) -> int | None:
+        given = Input(found.slot)
+        self._find_edges(given, found, _region(found), memory)
+        return given.producer
+
+    def _find_edges(
+        self, given: Input, found: Operand, region: Region | None, memory: Memory
+    ) -> Buffer | None:
+        if found.identity is not None and found.identity in self._identities:
+            given.producer = self._identities[found.identity]
+            return None
+        if region is None or found.is_foreign:
+            return None
+        buffer = self._history.buffer_of(region, memory)
+        if makers := self._history.makers(region, found.handle, buffer):
+            latest = makers[0]
+            given.producer = latest.seq
+            given.is_part = (latest.seq is not None and latest.region.place != region.place) or None
+            given.also_from = tuple([each.seq for each in makers[1:] if each.seq is not None])
+            given.is_weight = given.is_weight or latest.is_setup or None
+        return buffer
+
+    def input_for(self, call: Call, found: Operand, memory: Memory) -> Input:
+        view, region = found.view, _region(found)
+        given = Input(found.slot, parameter=found.parameter, name=found.weight_name)
+        given.is_weight = found.is_weight or None
+        buffer = self._find_edges(given, found, region, memory)
+        if view is None:
+            return given
+        given.shape, given.dtype = view.shape, view.value_dtype.name
+        given.strides = None if view.is_dense or view.blocking else view.strides
+        is_in_use = given.is_weight and call.origin.phase != "setup"
+        if (
+            is_in_use or given.producer is None or given.producer < self.kept_from
+        ) and not found.uninitialized:
+            with contextlib.suppress(DbgextError):
+                description = self._description(found, region or Region(view), buffer, memory)
+                for name in _DESCRIPTION:
+                    setattr(given, name, getattr(description, name))
         return given
 
-    def _source_of(self, found: Operand, memory: Memory) -> Input:
-        view = found.view
-        if found.identity is not None and found.identity in self._made:
-            return Input(0, self._made[found.identity].seq)
-        if view is None or found.uninitialized:
-            return Input(0, is_weight=found.is_weight or None, name=found.weight_name)
-        place, sample = _place(view), _sample(view, memory)
-        made = self._made.get(place)
-        if made and made.sample == sample and not found.is_weight:
-            return Input(0, made.seq)
-        if place not in self._weights or self._weights[place][0] != sample:
-            self._weights[place] = sample, measure_weight(ViewTensor(view, memory))
-        return replace(self._weights[place][1], is_weight=found.is_weight or None, name=found.weight_name)
+    def _description(self, found: Operand, region: Region, buffer: Buffer | None, memory: Memory) -> Input:
+        view = region.view
+        if not view.shape and view.is_verbatim:
+            return _measure_number(memory.read(region.low, region.high - region.low), view.dtype)
+        if found.is_foreign or not view.size:
+            return measure_weight(ViewTensor(view, memory))
+        return (buffer or self._history.buffer_of(region, memory)).description(region, memory)

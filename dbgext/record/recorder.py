@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand, matches
@@ -29,6 +30,16 @@ if TYPE_CHECKING:
 _MAX_REASONS = 50
 
 
+class _Written(NamedTuple):
+    found: Operand
+    record: Record
+    tensor: ViewTensor | None  # if it had values and they could be read
+
+
+def _with_values(written: list[_Written]) -> list[tuple[Record, ViewTensor]]:
+    return [(record, tensor) for _, record, tensor in written if tensor is not None]
+
+
 class Recorder:
     """`entered` and `left` return True when they have made the NaN scan's finding."""
 
@@ -46,8 +57,7 @@ class Recorder:
         self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
         self._flow = DataFlow()
-        self._inputs: dict[int, list[Input]] = {}  # of each call under way
-        self._written: list[Record] = []  # by the latest `_record`
+        self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False
         self._replacer: Replacer | None = None
@@ -56,7 +66,7 @@ class Recorder:
 
             self._replacer = Replacer(options.replace_from, info.get("rank"))
         self.calls = 0  # those that were recorded
-        self.recording = Recording(folder, options.limits, info, options.overwrite)
+        self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
         self.hunt = Hunt(self.recording, activity, options.stop_on, say)
 
     @property
@@ -101,41 +111,71 @@ class Recorder:
     def entered(self, program: Program, call: Call) -> bool:
         if not self._options.has_step(call.step):
             return False
-        model_inputs = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
-        found_now = any(self.hunt.model_input(record, tensor) for record, tensor in model_inputs)
-        if self._is_recorded(call):
-            try:
-                inputs = call.inputs()
-            except DbgextError as error:
-                inputs = [Operand(0, None, error=error.cause)]
-            recorded = self._record(program, call, "input", inputs if self._options.inputs else [])
-            self._inputs[call.number] = [self._flow.input_for(each, program.memory) for each in inputs]
-            for given, record in zip(self._inputs[call.number], self._written):
-                given.record = record.seq
-            if self.hunt.is_on and not self._is_out_of_space:
-                saved = {record.slot for record, _ in recorded if record.file}
-                self.hunt.operator_entered(call, inputs, saved, program.memory)
+        memory, found_now = program.memory, False
+        if model_inputs := call.model_inputs():
+            written = self._record(program, call, "input", model_inputs, is_model_input=True)
+            for found, record, _ in written:
+                self._flow.model_input(found, record.seq, memory)
+            found_now = any(self.hunt.model_input(*each) for each in _with_values(written))
+        if not self._is_recorded(call):
+            return found_now
+        try:
+            inputs = call.inputs()
+        except DbgextError as error:
+            inputs = [Operand(0, None, error=error.cause)]
+        if self._options.limits.keep_steps is not None:
+            with self._minding_the_disk():
+                self._flow.kept_from = self.recording.kept_from(call.step)
+        self._inputs[call.number] = edges = [self._flow.input_for(call, each, memory) for each in inputs]
+        written = self._record(program, call, "input", inputs) if self._options.inputs else []
+        for edge, (_, record, _) in zip(edges, written):
+            edge.record = record.seq
+        if self.hunt.is_on and not self._is_out_of_space:
+            saved = {record.slot for _, record, _ in written if record.file}
+            self.hunt.operator_entered(call, inputs, saved, memory)
         return found_now
 
     def left(self, program: Program, call: Call, returned: bool) -> bool:
-        if not (self._options.has_step(call.step) and self._is_recorded(call)):
+        inputs = self._inputs.pop(call.number, None)
+        if inputs is None:
+            self._passed_over(program, call, returned)
             return False
         self.calls += 1
         self._thrown += not returned
-        outputs = self._record(program, call, "output", call.outputs() if returned else [])
-        self._add_operator(call, tuple(record.seq for record in self._written))
-        found_now = not self._is_out_of_space and self.hunt.operator_left(call, outputs)
-        if self._replacer:
-            self._replacer.apply(program)
-        return found_now
-
-    def _add_operator(self, call: Call, outputs: tuple[int, ...]) -> None:
-        inputs = self._inputs.pop(call.number, [])
+        written = self._record(program, call, "output", call.outputs() if returned else [])
+        outputs = tuple([record.seq for _, record, _ in written])
         operator = Operator(
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )
+        self._add_operator(operator, [record.seq for found, record, _ in written if found.is_step_output])
+        found_now = not self._is_out_of_space and self.hunt.operator_left(call, _with_values(written))
+        if self._replacer:
+            self._replacer.apply(program)
+        for found, record, _ in written:
+            self._flow.output(call, found, record.seq, program.memory)
+        return found_now
+
+    def step_returned(self, program: Program, step: int, results: list[Operand]) -> None:
+        """For runtimes that learn a step's outputs only after the operators that made them."""
+        if self._options.has_step(step):
+            seqs = (self._flow.producer(each, program.memory) for each in results)
+            with self._minding_the_disk():
+                self.recording.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
+
+    def _passed_over(self, program: Program, call: Call, returned: bool) -> None:
+        """What an operator writes has no producer if the filters leave it out."""
+        if returned and self.recording.count:
+            with contextlib.suppress(DbgextError):
+                for found in call.outputs():
+                    self._flow.output(call, found, None, program.memory)
+
+    def _add_operator(self, operator: Operator, step_outputs: list[int]) -> None:
+        if self._is_out_of_space:
+            return
         try:
             self.recording.add_operator(operator)
+            if step_outputs:
+                self.recording.add_step_outputs(operator.step, step_outputs)
         except DiskFull:
             self._ran_out_of_space()
 
@@ -143,23 +183,25 @@ class Recorder:
         self.recording.add_gap(Gap("the disk filled up, so the recording ended early", GapCode.NO_SPACE))
         self._is_out_of_space = True
 
+    @contextlib.contextmanager
+    def _minding_the_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except DiskFull:
+            self._ran_out_of_space()
+
     def _record(
         self, program: Program, call: Call, role: str, operands: list[Operand], is_model_input: bool = False
-    ) -> list[tuple[Record, ViewTensor]]:
-        """Gives those that had values."""
-        read, self._written = [], []
+    ) -> list[_Written]:
+        written = []
         try:
             for found in [] if self._is_out_of_space else operands:
                 record = record_for(call, role, found, is_model_input)
                 if self._replacer:
                     self._replacer.plan(record, found.view, call.is_view)
-                if tensor := write_record(self.recording, program.memory, record, found):
-                    read.append((record, tensor))
-                self._written.append(record)
-                if (is_model_input or role == "output") and (tensor or found.identity is not None):
-                    self._flow.wrote(found, record.seq, program.memory)
-                if found.is_step_output and role == "output":
-                    self.recording.add_step_outputs(call.step, [record.seq])
+                may_share = role == "input" or (call.is_view if found.is_alias is None else found.is_alias)
+                tensor = write_record(self.recording, program.memory, record, found, may_share)
+                written.append(_Written(found, record, tensor))
         except DiskFull:
             self._ran_out_of_space()
-        return read
+        return written

@@ -5,28 +5,65 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import json
-import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dbgext.record.options import Limits
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.operators import OPERATORS, Operator
+from dbgext.runs.lines import Position
+from dbgext.runs.operators import Operator
 from dbgext.runs.record import MANIFEST, Record
+from dbgext.runs.weights import hash_of
 from dbgext.runs.writer import RunWriter, already_a_run, lock_manifest
-from dbgext.support.files import DiskFull, replacing, write_at, write_error
+from dbgext.support.files import DiskFull, write_error
 from dbgext.support.reading import PathLike
 from dbgext.tensor.npy import stored_bytes
 from dbgext.tensor.source import Tensor
 
 _BYTES_PER_FILE = 128  # the header
+_MOST_SHARED = 1 << 14  # in each of the two tables
+_VALUES = ("shape", "dtype", "min", "max", "mean", "nan", "inf", "first_nan", "negative_inf", "file")
+
+_Contents = tuple[str, tuple[int, ...], str]  # a hash, a shape and a type
 
 
-class _Step(NamedTuple):
-    manifest_start: int
+@dataclass
+class _Step:
+    starts: tuple[Position, Position, Position]  # in operators.jsonl, steps.jsonl and the manifest
     first_seq: int
-    files: dict[str, int]
+    unreadable: int = 0
+    first_error: str | None = None
+    files: dict[str, int] = field(default_factory=dict)  # with their sizes; no later step needs these
+
+
+class _SavedValues:
+    """The records that have files, by their contents."""
+
+    def __init__(self) -> None:
+        # Outputs have a table of their own, so that they cannot push the weights out.
+        self._tables: dict[str, collections.OrderedDict[_Contents, Record]] = {
+            role: collections.OrderedDict() for role in ("input", "output")
+        }
+
+    def note(self, contents: _Contents, record: Record) -> None:
+        table = self._tables[record.role]
+        table[contents] = record
+        table.move_to_end(contents)
+        if len(table) > _MOST_SHARED:
+            table.popitem(last=False)
+
+    def find(self, contents: _Contents) -> Record | None:
+        for table in self._tables.values():
+            if contents in table:
+                table.move_to_end(contents)
+                return table[contents]
+        return None
+
+    def forget(self, files: dict[str, int]) -> None:
+        for table in self._tables.values():
+            for contents in [key for key, record in table.items() if record.file in files]:
+                del table[contents]
 
 
 def check_unused(folder: Path) -> None:
@@ -49,7 +86,16 @@ def unused_folder(stem: str = "dbgext-run", first: int = 1) -> Path:
 
 
 class Recording(RunWriter):
-    def __init__(self, path: PathLike, limits: Limits, info: dict[str, Any], overwrite: bool = False) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        limits: Limits,
+        info: dict[str, Any],
+        overwrite: bool = False,
+        shares: bool = False,
+    ) -> None:
+        """With `shares`, a record may name the file of an earlier one that has the same values."""
+        self._saved = _SavedValues() if shares and not limits.stats_only else None
         self._limits = limits
         self._steps: collections.deque[_Step] = collections.deque()
         self._last_step = -1
@@ -61,7 +107,12 @@ class Recording(RunWriter):
 
     @property
     def count(self) -> int:
-        return self._count
+        return self._manifest.count
+
+    def kept_from(self, step: int) -> int:
+        """The first seq that stays in the run for as long as this step does."""
+        self._note_step(step)
+        return self._steps[-1].first_seq if self._steps else 0
 
     @property
     def gaps(self) -> list[Gap]:
@@ -87,6 +138,7 @@ class Recording(RunWriter):
             self._gaps.append(Gap(text, GapCode.NO_SPACE))
 
     def add_operator(self, operator: Operator) -> None:
+        self._note_step(operator.step)
         self._add_operator(operator)
 
     def add_step_outputs(self, step: int, seqs: list[int]) -> None:
@@ -94,15 +146,37 @@ class Recording(RunWriter):
 
     def add_without_values(self, record: Record) -> Record:
         self._note_step(record.step)
-        return self._append(record)
+        self._append(record)
+        if record.error and self._steps:
+            step = self._steps[-1]
+            step.unreadable += 1
+            step.first_error = step.first_error or f"{record.name}: {record.error}"
+        return record
 
     def add_dump(self, record: Record, tensor: Tensor) -> Record:
         """A tensor that the user asked for by name keeps its values, whatever the limits."""
         self.stats_only = False
         return self._add_tensor(record, tensor)
 
-    def add_tensor(self, record: Record, tensor: Tensor) -> Record:
+    def add_tensor(self, record: Record, tensor: Tensor, may_share: bool = False) -> Record:
         self._note_step(record.step)
+        if self._saved is None or record.phase == "setup":
+            return self._add_own(record, tensor)
+        contents = (hash_of(tensor), tensor.shape, tensor.dtype.name)
+        earlier = self._saved.find(contents) if may_share else None
+        if earlier is None:
+            if self._add_own(record, tensor).file:
+                self._saved.note(contents, record)
+            return record
+        for name in _VALUES:
+            setattr(record, name, getattr(earlier, name))
+        record.hash = earlier.hash
+        for step in self._steps:  # the file must now last as long as the latest step
+            if record.file in step.files:
+                self._steps[-1].files[record.file] = step.files.pop(record.file)
+        return self._append(record)
+
+    def _add_own(self, record: Record, tensor: Tensor) -> Record:
         size, budget = stored_bytes(tensor) + _BYTES_PER_FILE, self._limits.budget
         self.stats_only = self._limits.stats_only or self._is_disk_full or record.phase == "setup"
         if not self.stats_only and budget is not None and self._data_bytes + size > budget:
@@ -117,7 +191,7 @@ class Recording(RunWriter):
             self._is_disk_full = True
             text = "the disk filled up, so later tensors have only statistics"
             self._add_gap(Gap(text, GapCode.NO_SPACE))
-            return self.add_tensor(record, tensor)
+            return self._add_own(record, tensor)
         if record.file:
             self._data_bytes += size
             if self._steps:
@@ -127,37 +201,23 @@ class Recording(RunWriter):
     def _note_step(self, step: int) -> None:
         if self._limits.keep_steps is not None and step > self._last_step:
             self._last_step = step
-            self._steps.append(_Step(self._manifest_bytes, self._next_seq, {}))
+            starts = (self._operators.end, self._step_outputs.end, self._manifest.end)
+            self._steps.append(_Step(starts, self._next_seq))
             if len(self._steps) > self._limits.keep_steps:
                 self._drop_oldest_step()
 
     def _drop_oldest_step(self) -> None:
-        """Records go before their files, so that a record never names a missing file."""
-        oldest, cut = self._steps[0], self._steps[1].manifest_start
-        if self._operator_lines:
-            lines = (self.path / OPERATORS).read_bytes().splitlines(keepends=True)
-            lines = [
-                each
-                for each in lines
-                if min(json.loads(each)["outputs"], default=-1) >= self._steps[1].first_seq
-            ]
-            with replacing(self.path / OPERATORS) as fresh:
-                write_at(fresh, b"".join(lines), 0)
-            self._operator_lines = len(lines)
-        with open(self.path / MANIFEST, "rb") as manifest, replacing(self.path / MANIFEST) as fresh:
-            manifest.seek(cut)
-            write_at(fresh, manifest.read(), 0)
-            kept = os.dup(fresh)
-            lock_manifest(kept, self.path)
-        os.close(self._open_manifest())
-        self._manifest = kept
-        self._manifest_bytes -= cut
-        self._count -= self._steps[1].first_seq - oldest.first_seq
-        self._steps.popleft()
-        self._steps = collections.deque(
-            s._replace(manifest_start=s.manifest_start - cut) for s in self._steps
-        )
+        """Operators go before their records, and those before their files, so nothing names what is gone."""
+        operators, step_outputs, manifest = self._steps[1].starts
+        self._operators.drop_before(operators)
+        self._step_outputs.drop_before(step_outputs)
+        self._manifest.drop_before(manifest, lambda descriptor: lock_manifest(descriptor, self.path))
+        oldest = self._steps.popleft()
+        self._unreadable -= oldest.unreadable
+        self._first_error = next((step.first_error for step in self._steps if step.first_error), None)
         self.info["dropped_steps"] = self.info.get("dropped_steps", 0) + 1
+        if self._saved:
+            self._saved.forget(oldest.files)
         for file, size in oldest.files.items():
             (self.path / file).unlink(missing_ok=True)
             self._data_bytes -= size

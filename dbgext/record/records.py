@@ -35,12 +35,14 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     return record
 
 
-def write_record(recording: Recording, memory: Memory, record: Record, found: Operand) -> ViewTensor | None:
+def write_record(
+    recording: Recording, memory: Memory, record: Record, found: Operand, may_share: bool
+) -> ViewTensor | None:
     """The tensor, if it had values and they could be read."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, memory)
         try:
-            recording.add_tensor(record, tensor)
+            recording.add_tensor(record, tensor, may_share)
             return tensor
         except DiskFull:
             raise

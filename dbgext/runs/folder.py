@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dbgext.runs.checked_json import parse_object
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import Graph
-from dbgext.runs.operators import OPERATORS, STEPS, Operator
+from dbgext.runs.lines import MAX_LINE_BYTES
+from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.run import Run, damaged_lines
 from dbgext.support.errors import DbgextError
@@ -21,7 +23,6 @@ from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
-MAX_LINE_BYTES = 1 << 20
 _MOST_DAMAGED = 1000  # after so many lines it is no manifest
 _Item = TypeVar("_Item")
 
@@ -92,30 +93,44 @@ def _read_lines(
 class _GraphChecker:
     """Refuses lines that do not fit the manifest. Inputs are older than outputs, so no cycle passes."""
 
-    def __init__(self, records: list[Record], has_dropped_steps: bool) -> None:
+    def __init__(self, records: list[Record], may_have_dropped_steps: bool) -> None:
         self._seqs = {record.seq for record in records}
-        self._oldest = min(self._seqs, default=0) if has_dropped_steps else 0
+        self._oldest = min(self._seqs, default=0) if may_have_dropped_steps else 0
         self._made: set[int] = set()
+        self.operators: list[Operator] = []
 
     def _check(self, seqs: Iterable[int]) -> None:
         for seq in seqs:
             if seq not in self._seqs:
                 raise ValueError(f"the manifest has no record {seq}")
 
-    def operator(self, data: dict[str, Any]) -> Operator:
-        operator = Operator.from_json(data)
-        self._check(operator.outputs)
-        for given in operator.inputs:
-            if self._oldest:  # --keep-last has dropped what came before
-                given.also_from = tuple(seq for seq in given.also_from if seq >= self._oldest)
-                given.producer = None if (given.producer or 0) < self._oldest else given.producer
+    def _forget_dropped(self, given: Input) -> None:
+        """--keep-last has dropped what came before the oldest record."""
+        given.also_from = tuple(seq for seq in given.also_from if seq >= self._oldest)
+        if (given.producer or 0) < self._oldest:
+            given.producer = given.is_part = None
+        if (given.record or 0) < self._oldest:
+            given.record = None
+
+    def operator(self, data: dict[str, Any]) -> None:
+        line = Operator.from_json(data)
+        self._check(line.outputs)
+        for given in line.inputs:
+            if self._oldest:
+                self._forget_dropped(given)
             self._check(given.producers if given.record is None else (*given.producers, given.record))
-            if given.producers and operator.outputs and max(given.producers) >= min(operator.outputs):
-                raise ValueError(f"'{operator.op}' reads record {max(given.producers)}, which was made later")
-        if not self._made.isdisjoint(operator.outputs):
+        whole = line
+        if is_continued := data.get("continued") is True:
+            if not self.operators or (first := self.operators[-1]).call != line.call:
+                raise ValueError("it continues no operator")
+            whole = replace(first, inputs=first.inputs + line.inputs, outputs=first.outputs + line.outputs)
+        latest = max((seq for given in whole.inputs for seq in given.producers), default=-1)
+        if whole.outputs and latest >= min(whole.outputs):
+            raise ValueError(f"'{line.op}' reads record {latest}, which was made later")
+        if not self._made.isdisjoint(line.outputs):
             raise ValueError("two operators wrote the same record")
-        self._made.update(operator.outputs)
-        return operator
+        self._made.update(line.outputs)
+        self.operators[len(self.operators) - is_continued :] = [whole]
 
     def step_outputs(self, data: dict[str, Any]) -> list[int]:
         seqs = data.get("outputs")
@@ -127,10 +142,12 @@ class _GraphChecker:
 
 def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tuple[Graph, list[Gap]]:
     expected = info.get("operator_lines") if info.get("finished") else None
-    if not (expected or os.path.lexists(folder / OPERATORS)):
+    if not (expected or any(os.path.lexists(folder / name) for name in (OPERATORS, STEPS))):
         return Graph(), []
-    checker = _GraphChecker(records, bool(info.get("dropped_steps")))
-    operators, gaps = _read_lines(folder, OPERATORS, checker.operator)
+    checker = _GraphChecker(records, bool(info.get("dropped_steps")) or not info.get("finished"))
+    operators, gaps = checker.operators, list[Gap]()
+    if expected or os.path.lexists(folder / OPERATORS):
+        gaps = _read_lines(folder, OPERATORS, checker.operator)[1]
     if not gaps and isinstance(expected, int) and expected != len(operators):
         gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
     steps, more = (

@@ -8,9 +8,11 @@ from typing import Any
 
 from dbgext.runs.checked_json import split_fields
 from dbgext.runs.kinds import Kind
+from dbgext.runs.lines import MAX_LINE_BYTES, encode_line
 
 OPERATORS = "operators.jsonl"
 STEPS = "steps.jsonl"
+TENSORS_IN_A_LINE = 256  # when one line cannot hold them all
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:
@@ -58,8 +60,9 @@ class Input:
         return self.also_from if self.producer is None else (self.producer, *self.also_from)
 
     def to_json(self) -> dict[str, Any]:
-        written = _known(vars(self))
-        return {"slot": written.pop("slot"), "from": written.pop("producer", None), **written}
+        written = {"slot": self.slot, "from": self.producer, **_known(vars(self))}
+        written.pop("producer", None)
+        return written
 
     @classmethod
     def from_json(cls, data: object) -> Input:
@@ -85,6 +88,23 @@ class Operator:
         inputs = [each.to_json() for each in self.inputs]
         arguments = argument_value(self.arguments)
         return {**_known(vars(self)), "arguments": arguments, "inputs": inputs, "outputs": self.outputs}
+
+    def encoded(self) -> bytes:
+        """One line, or for thousands of tensors several, all but the first marked as `continued`."""
+        fields = self.to_json()
+        if len(line := encode_line(fields)) <= MAX_LINE_BYTES:
+            return line
+        arguments = fields["arguments"]
+        sizes = {name: len(encode_line({name: value})) for name, value in arguments.items()}
+        while sum(sizes.values()) > MAX_LINE_BYTES // 2:
+            del sizes[largest := max(sizes, key=sizes.__getitem__)], arguments[largest]
+            fields.setdefault("left_out", []).append(largest[:100])
+        lines = [encode_line({**fields, "inputs": [], "outputs": []})]
+        for key in ("inputs", "outputs"):
+            for start in range(0, len(fields[key]), TENSORS_IN_A_LINE):
+                part = fields[key][start : start + TENSORS_IN_A_LINE]
+                lines.append(encode_line({"call": self.call, "op": self.op, "continued": True, key: part}))
+        return b"".join(lines)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Operator:

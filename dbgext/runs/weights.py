@@ -8,6 +8,14 @@ from dbgext.runs.operators import Input
 from dbgext.tensor.source import Tensor
 
 
+def hash_of(tensor: Tensor) -> str:
+    """As in a record."""
+    digest = hashlib.sha256()
+    for box in tensor.tiles(in_order=True):
+        digest.update(tensor.read(box).reshape(-1).view("u1").data)
+    return digest.hexdigest()[:32]
+
+
 def measure_weight(tensor: Tensor) -> Input:
     """An Input with the tensor's shape, type, statistics and hash, and nothing else."""
     from dbgext.tensor.projections import Projections  # a program should start without waiting for NumPy

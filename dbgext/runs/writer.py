@@ -18,11 +18,12 @@ from dbgext import __version__
 from dbgext.runs.folder import within
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.kinds import Kind
-from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
+from dbgext.runs.lines import LineFile, encode_line
+from dbgext.runs.operators import OPERATORS, STEPS, TENSORS_IN_A_LINE, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
-from dbgext.support.files import DiskFull, write_at, write_error, write_text
+from dbgext.support.files import DiskFull, write_error, write_text
 from dbgext.support.reading import PathLike
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.npy import save_tiles
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 
 _OWN_FILE = re.compile(r"\d{6,}_.*\.npy|\.dbgext-\w+\.partial")
 _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
-_ENCODER = json.JSONEncoder(allow_nan=False)
 
 
 def already_a_run(folder: Path) -> DbgextError:
@@ -107,14 +107,14 @@ class RunWriter:
         self.hashes = hashes
         self._gaps: list[Gap] = []
         self._next_seq = 0
-        self._count = 0
         self._unreadable = 0
         self._first_error: str | None = None
-        self._manifest_bytes = 0
-        self._operator_lines = 0
         self._pending: Operator | None = None  # `add` may give it further outputs
         self._latest: dict[str, int] = {}  # the seq that each name given to `add` stands for
-        self._manifest: int | None = _claim(self.path, overwrite)
+        self._manifest = LineFile(self.path / MANIFEST, _claim(self.path, overwrite))
+        self._operators = LineFile(self.path / OPERATORS)
+        self._step_outputs = LineFile(self.path / STEPS)
+        self._is_closed = False
         self._save_info(finished=False)
 
     def __enter__(self) -> RunWriter:
@@ -179,6 +179,8 @@ class RunWriter:
                     f"the run has no tensor named '{given}' yet", "add an input before its user"
                 )
             return Input(slot, self._latest[given])
+        if isinstance(given, Record) and not 0 <= given.seq < self._next_seq:
+            raise DbgextError(f"'{given.name}' is no record of this run", "pass what `add` returned")
         if given is None or isinstance(given, Record):
             return Input(slot, given.seq if given else None)
         return dataclasses.replace(measure_weight(ArrayTensor(given)), slot=slot, is_weight=True)
@@ -188,34 +190,31 @@ class RunWriter:
         if operator:
             self._add_operator(operator)
 
-    def _add_line(self, name: str, fields: dict[str, Any]) -> None:
-        try:
-            with open(self.path / name, "a", encoding="ascii") as file:
-                file.write(_ENCODER.encode(fields) + "\n")
-        except OSError as error:
-            raise write_error(self.path / name, error) from None
-
     def _add_operator(self, operator: Operator) -> None:
-        self._add_line(OPERATORS, operator.to_json())
-        self._operator_lines += 1
+        self._check_open()
+        self._operators.append(operator.encoded())
 
     def _add_step_outputs(self, step: int, seqs: list[int]) -> None:
-        self._add_line(STEPS, {"step": step, "outputs": seqs})
+        self._check_open()
+        for start in range(0, len(seqs), TENSORS_IN_A_LINE):
+            fields = {"step": step, "outputs": seqs[start : start + TENSORS_IN_A_LINE]}
+            self._step_outputs.append(encode_line(fields))
 
     def close(self) -> None:
-        if self._manifest is not None:
+        if not self._is_closed:
             try:
                 self._flush_pending()
                 self._save_info(finished=True)
             finally:
-                os.close(self._manifest)
-                self._manifest = None
+                self._is_closed = True
+                for file in (self._operators, self._step_outputs, self._manifest):
+                    file.close()
 
     def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
         """Fill in the record's shape, statistics and file, and append it."""
         from dbgext.tensor.stats import Statistics  # a program should start without waiting for NumPy
 
-        self._open_manifest()
+        self._check_open()
         statistics = Statistics()
         digest = hashlib.sha256() if self.hashes else None
 
@@ -236,28 +235,23 @@ class RunWriter:
             record.file = file
         record.describe(tensor, statistics)
         record.hash = digest.hexdigest()[:32] if digest else None
-        return self._append(record)
-
-    def _open_manifest(self) -> int:
-        if self._manifest is None:
-            raise DbgextError(f"the run in {self.path} is closed", "open a new one")
-        return self._manifest
-
-    def _append(self, record: Record) -> Record:
-        manifest = self._open_manifest()
-        record.seq = self._next_seq
-        line = (_ENCODER.encode(record.to_json()) + "\n").encode()
         try:
-            write_at(manifest, line, self._manifest_bytes)
-        except OSError as error:
-            os.ftruncate(manifest, self._manifest_bytes)
+            return self._append(record)
+        except DbgextError:
             if record.file:
                 (self.path / record.file).unlink()
                 record.file = None
-            raise write_error(self.path / MANIFEST, error) from None
-        self._manifest_bytes += len(line)
+            raise
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise DbgextError(f"the run in {self.path} is closed", "open a new one")
+
+    def _append(self, record: Record) -> Record:
+        self._check_open()
+        record.seq = self._next_seq
+        self._manifest.append(encode_line(record.to_json()))
         self._next_seq += 1
-        self._count += 1
         self._unreadable += record.error is not None
         self._first_error = self._first_error or (record.error and f"{record.name}: {record.error}")
         return record
@@ -271,7 +265,7 @@ class RunWriter:
 
     def _all_gaps(self) -> list[Gap]:
         unreadable = [
-            Gap(f"{self._unreadable} of {self._count} tensors could not be read", GapCode.UNREADABLE)
+            Gap(f"{self._unreadable} of {self._manifest.count} tensors could not be read", GapCode.UNREADABLE)
         ]
         return self._gaps + (unreadable if self._unreadable else [])
 
@@ -285,7 +279,7 @@ class RunWriter:
             "complete": finished and not gaps,
             "gaps": gaps,
             "gap_codes": [gap.code for gap in gaps],
-            "records": self._count,
-            "operator_lines": self._operator_lines,
+            "records": self._manifest.count,
+            "operator_lines": self._operators.count,
         }
         write_text(self.path / RUN_INFO, json.dumps(info, indent=1, allow_nan=False) + "\n")

@@ -39,7 +39,7 @@ def test_training(tmp_path):
             "input": lambda step: outputs(run, step=step, role="input", op="input")[0],
             "gradient": lambda step: outputs(run, step=step, op="convolution_backward", slot=1)[-1],
             "weight": lambda step: outputs(run, step=step, op="_foreach_add_.List")[0],
-        }.get(name, lambda step, name=name: outputs(run, step=step, scope=name)[-1])(step)
+        }.get(name, lambda step, name=name: outputs(run, step=step, scope=name, slot=0)[-1])(step)
         assert_same_bits(run.load(found), expected)
     assert [each.name for each in outputs(run, role="input", op="input")] == ["input", "scale"] * 2
     assert outputs(run, name="blocks.1/add.Tensor")[0].source.endswith(

@@ -11,7 +11,7 @@ from dbgext.native import facts
 from dbgext.runtimes import ggml, paddle, torch
 from dbgext.runtimes.paddle import graphs as paddle_graphs
 from dbgext.runtimes.torch import autograd as torch_autograd
-from dbgext.runtimes.torch import calls as torch_calls
+from dbgext.runtimes.torch import boxed as torch_boxed
 
 TORCH_CASES = [
     "sliced", "channels_last", "expanded", "rank0", "rank7", "empty", "conjugate", "negative", "quantised",
@@ -70,7 +70,7 @@ def test_paddle(debugger, tmp_path):
 RELEASES = {
     "torch 2.13.0": (torch.SCHEMA, lambda: need_package("torch")),
     "paddle 3.3.1": (paddle.SCHEMA, lambda: need_package("paddle")),
-    "torch-boxed 2.13.0": (torch_calls.BOXED_SCHEMA, lambda: need_package("torch")),
+    "torch-boxed 2.13.0": (torch_boxed.SCHEMA, lambda: need_package("torch")),
     "torch-autograd 2.13.0": (torch_autograd.SCHEMA, lambda: need_package("torch")),
     "paddle-kernels 3.3.1": (paddle_graphs.KERNEL_SCHEMA, lambda: need_package("paddle")),
     "ggml 0.12.0": (ggml.SCHEMA, lambda: need_dependency("llama")),

@@ -23,7 +23,7 @@ from dbgext.values.adapter import (
 
 _PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
 _INLINE_RANK = 5
-_REFERENCE_COUNT = 8
+_DTYPE_TO_FLAGS, _IS_A_WRAPPED_NUMBER = 5, 0x80  # a bit field has no offset to ask the compiler for
 _RANK = "c10::TensorImpl.sizes_and_strides_.size_"
 _SIZES = "c10::TensorImpl.sizes_and_strides_.inlineStorage_"
 _STORAGE = "c10::TensorImpl.storage_"
@@ -105,8 +105,9 @@ def _check_class(name: str) -> None:
         raise NotDense(f"the tensor is {what}", hint)
 
 
-def tensor_view(process: Process, address: int) -> TensorView:
-    found = find_impl(process, address)
+def tensor_view(process: Process, address: int, found: tuple[int, str] | None = None) -> TensorView:
+    """`found` is what `find_impl` gives, if the caller has it."""
+    found = found or find_impl(process, address)
     if found is None:
         process.memory.pointer(address)
         raise garbage("torch", address, "no TensorImpl vtable")
@@ -163,11 +164,10 @@ def tensor_view(process: Process, address: int) -> TensorView:
     )
 
 
-def shares_storage(process: Process, address: int) -> bool:
-    """False for the fresh copy that `contiguous` or `reshape` makes when a view will not do."""
-    impl, _ = find_impl(process, address) or (address, "")
-    storage = process.memory.pointer(impl + facts_for(process, SCHEMA)[_STORAGE])
-    return any(process.memory.integer(each + _REFERENCE_COUNT, 4) > 1 for each in (impl, storage))
+def is_wrapped_number(process: Process, impl: int) -> bool:
+    """Whether the tensor only carries a Python number to an operator."""
+    flags = impl + facts_for(process, SCHEMA)[_DTYPE] + _DTYPE_TO_FLAGS
+    return bool(process.memory.integer(flags, 1) & _IS_A_WRAPPED_NUMBER)
 
 
 def python_handle(process: Process, address: int) -> int | None:

@@ -9,24 +9,30 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.hooks.origins import Origins, symbol_names
 from dbgext.host.base import Breakpoint, Thread
+from dbgext.native.arguments import REGISTERS
 from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
 from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
-from dbgext.record.calls import Call, Operand, Origin, operand
-from dbgext.record.unwritten import Unwritten
+from dbgext.record.calls import Call, Operand, Origin
 from dbgext.runtimes import torch
-from dbgext.runtimes.torch import calls as torch_calls
 from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators
-from dbgext.runtimes.torch.calls import Dispatch, Tensors
-from dbgext.runtimes.torch.schemas import Signature, load_schemas, signature_of
+from dbgext.runtimes.torch.boxed import boxed
+from dbgext.runtimes.torch.calls import Dispatch
+from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.frame import SavedArguments
+from dbgext.runtimes.torch.python_side import STYLE, displays
+from dbgext.runtimes.torch.schemas import load_schemas
 from dbgext.runtimes.torch.threads import DispatchingThreads
+from dbgext.runtimes.torch.unboxed import Signature, signature_of, unboxed
 from dbgext.support.demangle import demangle, short_name
+from dbgext.support.errors import DbgextError
 
 _CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 _OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
@@ -34,8 +40,6 @@ _UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
 _BOXED = "_ZNK3c1010Dispatcher9callBoxed"
 _SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
 _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
-_ALLOCATES = re.compile(r"_?(new_)?empty|resize(_as)?_($|\.)")
-_FILLED_OUTSIDE_AN_OPERATOR = re.compile(r"lift_fresh|set_")
 
 
 class Hooks(RuntimeHooks):
@@ -45,11 +49,10 @@ class Hooks(RuntimeHooks):
         self._functions: dict[int, Symbol | None] = {}
         self._signatures: dict[str, Signature] = {}
         self._depths: Counter[int] = Counter()
-        self._unwritten = Unwritten()
+        self._effects = Effects(process.memory)
         self._forward = ForwardOperators(process)
-        self._nodes: dict[
-            tuple[int, int], int
-        ] = {}  # being evaluated; by thread and stack depth, as passes nest
+        # The nodes being evaluated, by thread and stack depth, since passes nest.
+        self._nodes: dict[tuple[int, int], int] = {}
         self._scripted_runs = 0
         self._is_muted = False
 
@@ -75,9 +78,11 @@ class Hooks(RuntimeHooks):
     def _modules(self) -> Modules | None:
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
             handle = torch.python_handle(self.process, python_object)
-            return self._operand(slot, handle)._replace(name=name) if handle else None
+            return (
+                self._effects.described(self._operand(slot, handle))._replace(name=name) if handle else None
+            )
 
-        style = ModuleStyle("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules", as_operand)
+        style = ModuleStyle(*STYLE, as_operand, weights=self._effects.weights)
         return Modules(self.feed, self._origins.python, style) if self._origins.python else None
 
     def _mute(self, muted: bool) -> None:
@@ -125,15 +130,26 @@ class Hooks(RuntimeHooks):
                 where = short_name(demangle(name)) or "a function with no symbol"
                 self.sink.missed(f"an operator was called in a way that cannot be read, from {where}")
             return False
-        if name.startswith(_BOXED):
-            dispatch = torch_calls.boxed(self.process, thread, function, frame, self._schemas)
-        else:
-            if name not in self._signatures:
-                self._signatures[name] = signature_of(name, self._schemas)
-            dispatch = torch_calls.unboxed(self.process, thread, function, frame, self._signatures[name])
-        if dispatch.op.startswith(("profiler::", "_backward")):
+        caller = frame.caller()
+        dispatch = self._read_call(thread, function, (frame, caller))
+        if dispatch.schema.op.startswith(("profiler::", "_backward")):
             return False
-        return self._follow(thread, dispatch, frame.caller(), depth)
+        return self._follow(thread, dispatch, caller, depth)
+
+    def _read_call(self, thread: Thread, function: Symbol, frames: tuple[Frame, Frame | None]) -> Dispatch:
+        name, process = function.name, self.process
+        if name.startswith(_BOXED):
+            saved = SavedArguments(process, thread, function, frames)
+            first = 0 if ".isra" in name or ".constprop" in name else 1  # a clone drops `this`
+            handle, stack = map(saved.pointer, REGISTERS[first : first + 2])
+            return boxed(process, handle, stack, self._schemas)
+        if name not in self._signatures:
+            self._signatures[name] = signature_of(name, self._schemas)
+        signature = self._signatures[name]
+        saved = SavedArguments(
+            process, thread, function, frames, signature.numbers, signature.optional_numbers
+        )
+        return unboxed(process, saved, signature)
 
     def _custom_node(self, stack: list[PythonFrame]) -> str | None:
         """To the engine, every function that is written in Python is a PyNode."""
@@ -151,8 +167,9 @@ class Hooks(RuntimeHooks):
                     return name
         return None
 
-    def _position(self, thread: Thread, op: str, caller: Frame | None) -> tuple[Origin, Position]:
-        stack = self._origins.python_stack(thread)
+    def _position(
+        self, thread: Thread, op: str, caller: Frame | None, stack: list[PythonFrame]
+    ) -> tuple[Origin, Position]:
         in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
         position = (
             self._modules.locate(thread, stack, op, in_backward) if self._modules and stack else Position()
@@ -171,18 +188,21 @@ class Hooks(RuntimeHooks):
         return origin._replace(scope=scope, phase="backward", forward=forward), position
 
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
-        origin, position = self._position(thread, dispatch.op, caller)
-        call = Call(dispatch.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
-        call.is_view = dispatch.is_view or (origin.phase == "setup" and bool(_ALLOCATES.match(call.op)))
-        call.inputs = lambda: [self._unwritten.marked(each) for each in self._operands(dispatch.inputs())]
+        schema, stack = dispatch.schema, self._origins.python_stack(thread)
+        origin, position = self._position(thread, schema.op, caller, stack)
+        call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
+        call.arguments = dispatch.arguments
+        call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
+        inputs = self._effects.began(call, schema, self._operands(dispatch.inputs))
+        lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
+        call.inputs = lambda: inputs + lost
 
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
             self._mute(False)
-            tensors = dispatch.outputs(thread) if returned else []
-            outputs = self._outputs(dispatch, tensors)
+            outputs = self._outputs(thread, call, dispatch, inputs) if returned else []
             if depth == 0:
-                self._forward.returned(call, tensors)
+                self._forward.returned(call, [each.handle for each in outputs])
             call.outputs = lambda: outputs
             return self.feed.leave(thread, call, returned)
 
@@ -192,26 +212,37 @@ class Hooks(RuntimeHooks):
         self._mute(depth == self.sink.max_depth and self._threads.is_alone(thread))
         return self.feed.enter(thread, call) or position.stop
 
-    def _operand(self, slot: int, tensor: int) -> Operand:
-        found = operand(slot, lambda: torch.tensor_view(self.process, tensor))
-        return Operand(slot, None, uninitialized=True) if found.error_code == torch.NoData.code else found
+    def _operand(self, slot: int, tensor: int, parameter: str | None = None) -> Operand:
+        process, found = self.process, torch.find_impl(self.process, tensor)
+        impl = found[0] if found else None
+        try:
+            view = torch.tensor_view(process, tensor, found)
+            view.check_extent()
+        except torch.NoData:
+            return Operand(slot, None, uninitialized=True, parameter=parameter, handle=impl)
+        except DbgextError as error:
+            return Operand(
+                slot, None, None, error.cause, error_code=error.code, parameter=parameter, handle=impl
+            )
+        is_number = impl is not None and not view.shape and torch.is_wrapped_number(process, impl)
+        return Operand(slot, view, parameter=parameter, handle=impl, is_foreign=is_number)
 
-    def _operands(self, tensors: Tensors) -> list[Operand]:
-        found = [self._operand(slot, tensor) for slot, tensor in enumerate(tensors) if tensor is not None]
+    def _operands(self, tensors: Sequence[tuple[str | None, int | None]]) -> list[Operand]:
+        found = [self._operand(slot, at, name) for slot, (name, at) in enumerate(tensors) if at is not None]
         return [each for each in found if each.error_code != torch.Undefined.code]
 
-    def _outputs(self, dispatch: Dispatch, tensors: Tensors) -> list[Operand]:
-        """What `empty` makes is uninitialised, and so is each view of it, until an operator writes there."""
-        outputs, unwritten = self._operands(tensors), self._unwritten
-        for view, tensor in ((each.view, tensors[each.slot]) for each in outputs):
-            if view is None or view.size == 0 or tensor is None:
-                continue
-            if _ALLOCATES.match(dispatch.op):
-                unwritten.allocated(view)
-            elif view in unwritten:
-                is_new_memory = not torch.shares_storage(self.process, tensor)
-                if is_new_memory or _FILLED_OUTSIDE_AN_OPERATOR.match(dispatch.op):
-                    unwritten.forget(view)
-                elif not dispatch.is_view:
-                    unwritten.written(view)
-        return [unwritten.marked(each) for each in outputs]
+    def _outputs(
+        self, thread: Thread, call: Call, dispatch: Dispatch, inputs: list[Operand]
+    ) -> list[Operand]:
+        """What it returned, and then the arguments that it wrote without returning them."""
+        schema, tensors = dispatch.schema, dispatch.results(thread)
+        outputs = self._operands([(None, at) for at in tensors])
+        returned = {each.handle for each in outputs}
+        changed = [
+            each.handle
+            for each in self._effects.changed_inputs(call, schema, inputs)
+            # A boxed call has dropped its own references, so a temporary among these is gone.
+            if each.handle and each.handle not in returned and torch.find_impl(self.process, each.handle)
+        ]
+        outputs += [self._operand(slot, at) for slot, at in enumerate(changed, len(tensors))]
+        return self._effects.ended(call, schema, inputs, outputs)

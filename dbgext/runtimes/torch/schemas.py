@@ -1,41 +1,51 @@
-"""ATen's operator schemas, and where they put tensors in a C++ call."""
+"""Operator schemas, such as `add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)`."""
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
-from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.elf import ElfFile
-from dbgext.support.demangle import demangle
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import cached_json
 
 _SCHEMA = re.compile(rb"(aten::)?([A-Za-z_]\w*)(?:\.(\w+))?\([ -~]*\) -> [ -~]+")
-_ONE_WORD = re.compile(
-    r"bool|long|c10::(SymInt|ScalarType|Layout|Device|MemoryFormat|QScheme|Storage)|signed char|at::Dimname|"
-    r"std::optional<(bool|c10::(ScalarType|Layout|Device|MemoryFormat|SymInt)|at::Generator)>"
-)
-_TWO_WORDS = re.compile(r"c10::ArrayRef<|std::basic_string_view<|std::optional<long>|c10::Stream")
-_THREE_WORDS = re.compile(r"c10::OptionalArrayRef<|std::optional<(c10::ArrayRef|std::basic_string_view)<")
 
 
-class Parameter(NamedTuple):
-    cxx_type: str
-    word: int | None  # see assign_words
-    is_written: bool
+class Argument(NamedTuple):
+    name: str
+    type: str  # without its alias annotation, as in "Tensor?[]"
+    is_written: bool = False
+    is_aliased: bool = False
 
 
-class Result(NamedTuple):
-    kind: str  # "tensor", "reference", "list" or "other"
-    offset: int
+class OperatorSchema(NamedTuple):
+    op: str  # without "aten::"
+    arguments: tuple[Argument, ...]
+    returns: tuple[Argument, ...]
+
+    @property
+    def may_return_a_view(self) -> bool:
+        return any(each.is_aliased for each in self.returns) and not any(
+            each.is_written for each in self.returns
+        )
 
 
-class Signature(NamedTuple):
-    op: str
-    tensors: list[Parameter]
-    results: list[Result]
-    is_view: bool
+def _arguments(text: str) -> tuple[Argument, ...]:
+    found = []
+    for item in re.findall(r"""(?:\([^)]*\)|\[[^\]]*\]|"[^"]*"|'[^']*'|[^,(\["'])+""", text):
+        if declared := item.partition("=")[0].strip(" *"):
+            kind, _, name = re.sub(r"\(.*\)", "", declared).partition(" ")
+            found.append(Argument(name, kind, "!" in declared, "(" in declared))
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_schema(text: str) -> OperatorSchema:
+    head, _, tail = text.removeprefix("aten::").rpartition(") -> ")
+    op, _, declared = head.partition("(")
+    return OperatorSchema(op, _arguments(declared), _arguments(tail[1:-1] if tail.startswith("(") else tail))
 
 
 def _scan(file: ElfFile) -> dict[str, str]:
@@ -56,54 +66,11 @@ def load_schemas(file: ElfFile) -> dict[str, str]:
     return dict(cached_json(f"facts/torch-schemas-{file.identity}", lambda: _scan(file)))
 
 
-def _split(text: str) -> list[str]:
-    return [
-        item.strip() for item in re.findall(r"(?:\([^)]*\)|\[[^\]]*\]|[^,(\[])+", text) if item.strip(" *")
-    ]
-
-
-def _passing(cxx_type: str) -> Passing | None:
-    if cxx_type in ("double", "std::optional<double>"):
-        return Passing(int(cxx_type != "double"), 1)
-    if _THREE_WORDS.match(cxx_type):
-        return Passing(3, in_memory=True)
-    return Passing(2) if _TWO_WORDS.match(cxx_type) else Passing(1) if _ONE_WORD.fullmatch(cxx_type) else None
-
-
-def _results(returned: list[str]) -> list[Result]:
-    """libstdc++ stores the members of a tuple in reverse."""
-    results, offset = [], 0
-    for item in reversed(returned):
-        written = "!" in item
-        kind = "other" if not item.startswith("Tensor") else "list" if "[]" in item else "tensor"
-        results.append(Result("reference" if written and len(returned) > 1 else kind, offset))
-        offset += 24 if kind == "list" else 8
-    return results[::-1]
-
-
-def signature_of(symbol: str, schemas: dict[str, str]) -> Signature:
-    cxx = demangle(symbol)
-    key = cxx.removeprefix("at::_ops::").partition("::call(")[0]
-    schema = schemas.get(key)
-    if schema is None:  # the linker stores a string that ends another one only once
-        longer = next((name for name in schemas if name.endswith(key)), None)
-        if longer is None:
-            raise DbgextError(f"torch has no schema for {key}")
-        schema = schemas[longer][len(longer) - len(key) :]
-    head, _, tail = schema.rpartition(") -> ")
-    op, _, declared = head.partition("(")
-    returned = _split(tail[1:-1] if tail.startswith("(") else tail)
-    in_memory = len(returned) > 1 or any(
-        "[]" in item
-        or (item.startswith(("Tensor", "Scalar ", "Sym")) and "!" not in item)
-        or item == "Scalar"
-        for item in returned
-    )
-    types = parameter_types(cxx)
-    words = assign_words(types, _passing, taken=int(in_memory))
-    tensors = [
-        Parameter(cxx_type, word, "!" in item)
-        for cxx_type, word, item in zip(types, words, _split(declared))
-        if "at::Tensor" in cxx_type
-    ]
-    return Signature(op, tensors, _results(returned), is_view="(a" in tail and "!" not in tail)
+def schema_named(key: str, schemas: dict[str, str]) -> OperatorSchema:
+    if key in schemas:
+        return parse_schema(schemas[key])
+    # The linker stores a string that ends another one only once.
+    longer = next((name for name in schemas if name.endswith(key)), None)
+    if longer is None:
+        raise DbgextError(f"torch has no schema for {key}")
+    return parse_schema(schemas[longer][len(longer) - len(key) :])

@@ -1,0 +1,16 @@
+"""What the Python frames around one of PyTorch's operators say about it."""
+
+from __future__ import annotations
+
+import functools
+
+# The first fields of a ModuleStyle.
+STYLE = ("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules")
+
+
+@functools.lru_cache(maxsize=4096)
+def displays(file: str, function: str) -> bool:
+    """Whether an operator that this function calls only serves print, repr or format."""
+    return file.endswith("torch/_tensor_str.py") or (
+        file.endswith("torch/_tensor.py") and function in ("__repr__", "__format__")
+    )
