@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,42 @@ from dbgext.tensor.view import TensorView
 
 Array = NDArray[Any]
 
+_FLOAT4_MAGNITUDES = {
+    "float4_e2m1fn": (0, 0.5, 1, 1.5, 2, 3, 4, 6),
+    "float4_e3m0": (0, 0.25, 0.5, 1, 2, 4, 8, 16),
+}
+# The blocks that the gguf package lacks: the type of each one's leading scale, and its codes.
+_SCALED_CODES: dict[str, tuple[str, Callable[[Array], Array]]] = {
+    "q1_0": ("<f2", lambda blocks: _unpacked(blocks[:, 2:], 1).view("i1") * 2 - 1),
+    "q2_0": ("<f2", lambda blocks: _unpacked(blocks[:, 2:], 2).view("i1") - 1),
+    "q8_1": ("<f2", lambda blocks: blocks[:, 4:].view("i1")),
+    "q8_k": ("<f4", lambda blocks: blocks[:, 4:260].view("i1")),
+}
+
 
 @functools.cache
 def _float8_values(name: str) -> Array:
     import ml_dtypes  # slow to import, and only float8 needs it
 
     return np.asarray(np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)), np.float32)
+
+
+def _unpacked(raw: Array, bits: int, stored: str = "|u1") -> Array:
+    """Each byte's integers, lowest first. Shifting one to the top and back extends its sign."""
+    tops = np.stack([raw << shift for shift in range(8 - bits, -1, -bits)], axis=-1)
+    values: Array = tops.view(stored) >> 8 - bits
+    return values.reshape(len(raw), -1)
+
+
+def _dequantised(raw: Array, dtype: DType) -> Array:
+    if dtype.name not in _SCALED_CODES:
+        import gguf
+
+        return np.asarray(gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[dtype.name.upper()]))
+    scale_type, codes_of = _SCALED_CODES[dtype.name]
+    blocks = raw.reshape(-1, dtype.size)
+    scales = blocks[:, : np.dtype(scale_type).itemsize].copy().view(scale_type).astype(np.float32)
+    return np.asarray(scales * codes_of(blocks)).reshape(len(raw), -1)
 
 
 def decode(raw: Array, dtype: DType) -> Array:
@@ -31,15 +62,14 @@ def decode(raw: Array, dtype: DType) -> Array:
         return widened.view("<f4")
     if dtype.name == "complex32":
         return raw.view("<f2").astype("<f4").view("<c8")
-    if dtype.name in ("int4", "uint4"):
-        # Shifting each nibble to the top and back extends its sign.
-        pairs: Array = np.stack([raw << 4, raw], axis=-1).view(dtype.stored) >> 4
-        return pairs.reshape(len(raw), -1)
     if dtype in GGML_BLOCKS:
-        import gguf
-
         with np.errstate(all="ignore"):
-            return np.asarray(gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[dtype.name.upper()]))
+            return _dequantised(raw, dtype)
+    if dtype.name in _FLOAT4_MAGNITUDES:
+        magnitudes = np.array(_FLOAT4_MAGNITUDES[dtype.name], np.float32)
+        return np.asarray(np.concatenate([magnitudes, -magnitudes])[_unpacked(raw, 4)])
+    if dtype.group > 1:
+        return _unpacked(raw, 8 // dtype.group, dtype.stored)
     return np.asarray(_float8_values(dtype.name)[raw])
 
 

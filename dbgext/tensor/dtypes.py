@@ -42,6 +42,7 @@ GGML_BLOCKS = tuple(
         ("iq2_xxs", 256, 66), ("iq2_xs", 256, 74), ("iq2_s", 256, 82), ("iq3_xxs", 256, 98),
         ("iq3_s", 256, 110), ("iq1_s", 256, 50), ("iq1_m", 256, 56), ("iq4_nl", 32, 18),
         ("iq4_xs", 256, 136), ("tq1_0", 256, 54), ("tq2_0", 256, 66), ("mxfp4", 32, 17),
+        ("nvfp4", 64, 36), ("q1_0", 128, 18), ("q2_0", 64, 18), ("q8_1", 32, 36), ("q8_k", 256, 292),
     )
 )  # fmt: skip
 
@@ -49,6 +50,8 @@ DTYPES = {
     dtype.name: dtype
     for dtype in (
         DType("bool", "bool", 1, "|b1"),
+        DType("int2", "int", 1, "|i1", group=4, widened=True),
+        DType("uint2", "uint", 1, "|u1", group=4, widened=True),
         DType("int4", "int", 1, "|i1", group=2, widened=True),
         DType("uint4", "uint", 1, "|u1", group=2, widened=True),
         DType("int8", "int", 1, "|i1"),
@@ -67,17 +70,21 @@ DTYPES = {
         _float8("e5m2", 2),
         _float8("e5m2fnuz", 2),
         _float8("e8m0fnu", 0),
+        DType("float4_e2m1fn", "float", 1, "<f4", 0.5, group=2, widened=True),
+        DType("float4_e3m0", "float", 1, "<f4", 1.0, group=2, widened=True),
         *GGML_BLOCKS,
     )
 }
 
 _ALIASES = {
-    **{f"{short}{bits}": f"int{bits}" for short in "is" for bits in (4, 8, 16, 32, 64)},
-    **{f"u{bits}": f"uint{bits}" for bits in (4, 8, 16, 32, 64)},
+    **{f"{short}{bits}": f"int{bits}" for short in "is" for bits in (2, 4, 8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (2, 4, 8, 16, 32, 64)},
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     **{f"c{bits}": f"complex{bits}" for bits in (32, 64, 128)},
     **{f"{short}e4m3{tail}": "float8_e4m3fn" for short in ("f8", "f8_", "fp8_", "") for tail in ("", "fn")},
     **{f"{short}e5m2": "float8_e5m2" for short in ("f8", "f8_", "fp8_", "")},
+    **{f"{short}e2m1": "float4_e2m1fn" for short in ("f4", "f4_", "fp4_", "")},
+    **{f"{short}e3m0": "float4_e3m0" for short in ("f4", "f4_", "fp4_", "")},
     "bf16": "bfloat16",
     "half": "float16",
     "float": "float32",

@@ -16,7 +16,7 @@ Write = Callable[[int, bytes], None]
 
 
 def check_writable(view: TensorView) -> None:
-    if view.dtype in GGML_BLOCKS:
+    if view.dtype in GGML_BLOCKS or view.dtype.name == "float4_e3m0":
         raise DbgextError(f"{view.dtype} values cannot be written", "write to a float tensor")
     reach = 0
     levels = [level for block in filter(None, view.blocking) for level in block.levels]
@@ -72,14 +72,15 @@ def _encoded(view: TensorView, values: Array, exact: bool) -> Array:
 def _write_items(target: ViewTensor, offsets: Array, items: Array, write: Write) -> None:
     view, order = target.view, np.argsort(offsets, kind="stable")
     offsets, items = offsets[order], items[order]
-    if view.dtype.group > 1:  # half a byte each, so the other half is read back
-        offsets, place = np.unique(offsets >> 1, return_inverse=True)[0], offsets
+    if (group := view.dtype.group) > 1:  # a part of a byte each, so the rest is read back
+        bits = 8 // group
+        offsets, place, mask = np.unique(offsets // group), offsets, (1 << bits) - 1
         packed = np.empty(len(offsets), np.uint8)
         target.memory.gather(offsets.view(np.uint64) + np.uint64(view.address), 1, packed.data)
-        for half in (0, 1):
-            chosen = place & 1 == half
-            at = np.searchsorted(offsets, place[chosen] >> 1)
-            packed[at] = packed[at] & (0xF0 >> 4 * half) | (items[chosen].view(np.uint8) & 15) << 4 * half
+        for part in range(group):
+            chosen, shift = place % group == part, bits * part
+            at = np.searchsorted(offsets, place[chosen] // group)
+            packed[at] = packed[at] & (0xFF ^ mask << shift) | (items[chosen].view(np.uint8) & mask) << shift
         items = packed
     data, size = items.tobytes(), view.dtype.size
     starts = [0, *(np.flatnonzero(np.diff(offsets) != 1) + 1).tolist(), len(offsets)]

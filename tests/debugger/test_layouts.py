@@ -16,16 +16,18 @@ from dbgext.tensor.view import TensorView
 BASE = 0x10000
 TYPES = [
     "uint8", "int16", "int64", "float16", "float32", "float64", "complex64", "complex128", "bfloat16",
-    "float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "int4", "uint4",
+    "float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "int4", "uint4", "int2", "uint2", "float4_e2m1fn",
 ]  # fmt: skip
 
 
 def random_values(rng, name, count):
     """Values as NumPy would store them, and the bytes that hold them in memory."""
-    if name in ("int4", "uint4"):
-        values = rng.integers(-8 * (name == "int4"), 8 if name == "int4" else 16, count + count % 2)
-        raw = (values[0::2] & 15 | (values[1::2] & 15) << 4).astype(np.uint8).tobytes()
-        return values[:count].astype(name.replace("4", "8")), raw
+    if name in ("int4", "uint4", "int2", "uint2", "float4_e2m1fn"):
+        bits = 2 if name.endswith("2") else 4
+        codes = rng.integers(1 << bits, size=(-(-count * bits // 8), 8 // bits), dtype=np.uint8)
+        raw = (codes << np.arange(0, 8, bits)).sum(axis=1).astype(np.uint8).tobytes()
+        stored = {"i": np.int8, "u": np.uint8, "f": np.float32}[name[0]]
+        return codes.ravel()[:count].view(getattr(ml_dtypes, name)).astype(stored), raw
     element = np.dtype(getattr(ml_dtypes, name, name))
     raw = rng.bytes(count * element.itemsize)
     values = np.frombuffer(raw, element)

@@ -39,6 +39,8 @@ def test_only_the_elements_own_bytes_change():
         written(with_layout(TensorView(64, values.shape, "f32"), "nChw8c"), values, 128) == expected.tobytes()
     )
     assert written(TensorView(64, (2,), "i4", (-3,), 3), np.int8([-1, 2]), 3) == b"\xa2\xfa\xaa"
+    assert written(TensorView(64, (2,), "i2", (3,), 1), np.int8([-1, 1]), 2) == b"\xae\xa9"
+    assert written(TensorView(64, (2,), "f4_e2m1", offset=1), np.float32([-6, 0.5]), 2) == b"\xfa\xa1"
     assert (
         written(TensorView(64, (1,), "bf16"), np.float32([1.5]), 2)
         == np.array(1.5, ml_dtypes.bfloat16).tobytes()

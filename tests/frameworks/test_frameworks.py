@@ -103,6 +103,7 @@ def test_onednn_in_a_core_file_and_over_gdbserver(debugger, build, onednn2):
 
 def test_ggml(debugger, build, llama):
     cases = {name: name for name in ("q4_0", "q8_0", "q4_K", "q6_K", "iq4_nl", "bf16")}
+    cases.update(nvfp4="nvfp4", q1_0="q1_0", q8_K="q8_K", q8_1="q8_0")
     cases["transposed"] = lambda load: load("bf16").T
     cases["q4_K --slice ::-1,7:300:9"] = lambda load: load("q4_K")[::-1, 7:300:9]
     dump_all(debugger, build("ggml_tensors.cc", *llama), cases, corrupting("q4_K", "transposed"))

@@ -25,6 +25,7 @@ _BLOCKED = 2
 _DTYPES = {
     1: "float16", 2: "bfloat16", 3: "float32", 4: "int32", 5: "int8", 6: "uint8", 7: "float64", 8: "bool",
     9: "float8_e5m2", 10: "float8_e4m3fn", 11: "int4", 12: "uint4", 13: "float8_e8m0fnu",
+    14: "float4_e2m1fn", 15: "float4_e3m0", 16: "int64",
 }  # fmt: skip
 
 
