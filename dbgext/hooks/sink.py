@@ -11,6 +11,7 @@ class OperatorSink:
     """Methods that return a bool stop the program with True."""
 
     max_depth = 0
+    reads_weights = False
 
     def step_began(self, thread: Thread) -> bool:
         return False

@@ -18,6 +18,7 @@ _EXECUTABLE, _WRITABLE = 1, 2
 _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 6, 7, 8
 _R_X86_64_64, _R_X86_64_RELATIVE = 1, 8
 _BASE_IN_TYPE_INFO = (16, 24)  # with a single base, and the first of several
+_SECOND_BASE, _PUBLIC_AT_START = 40, 2  # it shares the vtable if the first has no virtual functions
 _CLASS_NAME = re.compile(rb"\*?([N\d][\w.$]+)\0")
 _SLOTS = 16
 _WORTH_CACHING = 1 << 22  # bytes
@@ -97,7 +98,8 @@ def _scan(file: ElfFile, base: str) -> dict[str, list[int]]:
     while waiting:
         type_info = waiting.pop()
         for place in image.pointers_to(type_info):
-            derived = [place - offset for offset in _BASE_IN_TYPE_INFO if image.name_of(place - offset)]
+            offsets = _BASE_IN_TYPE_INFO + (_SECOND_BASE,) * (image.word(place + 8) == _PUBLIC_AT_START)
+            derived = [place - offset for offset in offsets if image.name_of(place - offset)]
             slots = [image.word(place + 8 + 8 * slot) for slot in range(_SLOTS)]
             if image.word(place - 8) == 0 and image.is_code(slots[0]):
                 count = next((n for n, each in enumerate(slots) if not image.is_code(each)), _SLOTS)

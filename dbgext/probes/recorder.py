@@ -42,6 +42,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self._runtime, self._custom, self._step_at = runtime, custom, step_at
         # Recursion is the whole point of some hand-picked functions, so --at has no limit of its own.
         self.max_depth = options.depth if options.depth is not None else 1000 if custom else 0
+        self.reads_weights = True
         self.feed = OperatorFeed(lifecycle, self, "none" if custom else runtime)
         self.feed.steps_given = step_at is not None
         self.recorder: Recorder | None = None  # while a process is being recorded

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
+from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
 
 
@@ -28,6 +29,7 @@ class Operand(NamedTuple):
     is_weight: bool = False
     weight_name: str | None = None
     is_step_output: bool = False
+    memory: Memory | None = None  # where `view` lies if not in the program: a weight's kept original
     # The rest refine an edge that is found from memory.
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind

@@ -36,19 +36,20 @@ class DataFlow:
 
     def __init__(self) -> None:
         self._history = MemoryHistory()
-        self._identities: OrderedDict[Hashable, int] = OrderedDict()
+        self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and place
         self.kept_from = 0  # records before this seq may be dropped from the run
 
-    def _identified(self, identity: Hashable, seq: int | None) -> None:
-        self._identities.pop(identity, None)
+    def _identified(self, found: Operand, seq: int | None) -> None:
+        self._identities.pop(found.identity, None)
         if seq is not None:
-            self._identities[identity] = seq
+            region = _region(found)
+            self._identities[found.identity] = seq, region and region.place
             if len(self._identities) > _MOST_IDENTITIES:
                 self._identities.popitem(last=False)
 
     def model_input(self, found: Operand, seq: int, memory: Memory) -> None:
         if found.identity is not None:
-            self._identified(found.identity, seq)
+            self._identified(found, seq)
         elif region := _region(found):
             if self._history.buffer_of(region, memory).writes:
                 self._history.aliased(region, found.handle, seq, is_setup=False)
@@ -60,7 +61,7 @@ class DataFlow:
         history, region, is_setup = self._history, _region(found), call.origin.phase == "setup"
         is_alias = call.is_view or call.kind is Kind.VIEW if found.is_alias is None else found.is_alias
         if found.identity is not None:
-            self._identified(found.identity, seq)
+            self._identified(found, seq)
             if region and not is_alias:
                 history.forget(region)
         elif region is None:
@@ -81,7 +82,8 @@ class DataFlow:
         self, given: Input, found: Operand, region: Region | None, memory: Memory
     ) -> Buffer | None:
         if found.identity is not None and found.identity in self._identities:
-            given.producer = self._identities[found.identity]
+            given.producer, place = self._identities[found.identity]
+            given.is_part = bool(region and place and place != region.place) or None
             return None
         if region is None or found.is_foreign:
             return None
@@ -95,7 +97,7 @@ class DataFlow:
         return buffer
 
     def input_for(self, call: Call, found: Operand, memory: Memory) -> Input:
-        view, region = found.view, _region(found)
+        view, region, memory = found.view, _region(found), found.memory or memory
         given = Input(found.slot, parameter=found.parameter, name=found.weight_name)
         given.is_weight = found.is_weight or None
         buffer = self._find_edges(given, found, region, memory)

@@ -40,7 +40,7 @@ def write_record(
 ) -> ViewTensor | None:
     """The tensor, if it had values and they could be read."""
     if found.view is not None and not found.uninitialized:
-        tensor = ViewTensor(found.view, memory)
+        tensor = ViewTensor(found.view, found.memory or memory)
         try:
             recording.add_tensor(record, tensor, may_share)
             return tensor

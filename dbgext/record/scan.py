@@ -71,7 +71,7 @@ def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> lis
     held = []
     for operand in operands:
         if operand.view is not None:
-            tensor = ViewTensor(operand.view, memory)
+            tensor = ViewTensor(operand.view, operand.memory or memory)
             is_small = stored_bytes(tensor) <= _COPY_BYTES
             values = ArrayTensor(tensor.read(), tensor.dtype) if is_small else tensor
             held.append(Input(operand, values, is_small, operand.slot in saved))

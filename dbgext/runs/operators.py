@@ -16,7 +16,8 @@ TENSORS_IN_A_LINE = 256  # when one line cannot hold them all
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None and value != ()}
+    """Empty lists are left out too, but for a scalar's shape."""
+    return {key: each for key, each in fields.items() if each is not None and (each != () or key == "shape")}
 
 
 def argument_value(value: Any) -> Any:

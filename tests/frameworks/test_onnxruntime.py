@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 from adapters import corrupting
 from harness import PROGRAMS, assert_same_bits, dbgext, line_of, linking, need_dependency, need_package
+from onnx_files import assert_graph_is_the_file, tensor_name
 from tracing import bare, outputs, record, record_in_both
 
 from dbgext import open_run
 
 MODEL = [sys.executable, PROGRAMS / "onnx_model.py"]
 RUN_ONCE = """import sys, numpy, onnxruntime
-onnxruntime.InferenceSession(sys.argv[1]).run(None, {"x": numpy.load("x.npy")})"""
+options = onnxruntime.SessionOptions()
+options.optimized_model_filepath = "optimised.onnx"
+onnxruntime.InferenceSession(sys.argv[1], options).run(None, {"x": numpy.load("x.npy")})"""
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,7 @@ def test_trace(tmp_path, models):
     program = [*MODEL, models / "model.onnx"]
     run, printed = record_in_both(tmp_path, program, "--depth", 1)
     assert printed == bare(tmp_path, *program)
+    assert run.graph.operators == open_run(tmp_path / "lldb").graph.operators
     for step in (0, 1):
         expected = np.load(models / f"expected_{step}.npz")
         found = {tensor_of(each): each for each in run if each.step == step and not each.depth}
@@ -50,10 +54,29 @@ def test_trace(tmp_path, models):
         inner = [each for each in outputs(run, step=step, depth=1) if each.name != "go_on"]
         assert [each.name for each in inner] == [["then", "else"][step], "sine", "sine", "sine"]
         assert_same_bits(run.load(inner[0]), run.load(found["choose_out"]))
+        assert_graph_is_the_file(run, tmp_path / "optimised.onnx", step)
+        sources = [run.graph.maker(each).inputs[0].producer for each in inner]
+        assert sources == [each.seq for each in (found["first"], found["choose_out"], *inner[1:3])]
     blocked = {name for name, each in found.items() if each.layout.startswith("nChw")}
     assert blocked >= {"relu_out", "gate_out", "broadcast_out", "join_out", "pool_out"}
     assert (found["deviation"].name, found["deviation"].slot, found["narrow"].name) == ("norm:2", 2, "narrow")
     assert found["values"].source.endswith(line_of("onnx_model.py", "the run"))
+
+
+def test_packed_weights_and_attributes(tmp_path, models):
+    run, _ = record_in_both(tmp_path, [*MODEL, models / "packed.onnx"], "--inputs")
+    assert_graph_is_the_file(run, tmp_path / "optimised.onnx", step=1)
+    assert run.graph.operators == open_run(tmp_path / "lldb").graph.operators
+    saved = {tensor_name(each): each for each in run if each.role == "input"}
+    for name in ("wide_w", "narrow_w", "integer_w", "lstm_w", "lstm_r"):
+        assert_same_bits(run.load(saved[name]), np.load(models / "packed.npz")[name])
+    assert {each.op: each.rounds_to for each in run if each.rounds_to} == {"DynamicQuantizeMatMul": "int8"}
+
+
+def test_an_edge_from_a_node_that_is_left_out_is_null(tmp_path, models):
+    run, _ = record(tmp_path, [*MODEL, models / "packed.onnx"], "--op", "MatMul", "--op", "*Gemm")
+    sources = [each.inputs[0].producers for each in run.graph]
+    assert sources == [(), run.graph.operators[0].outputs, (), run.graph.operators[2].outputs]
 
 
 def test_every_output_is_exact(tmp_path, models):
@@ -134,6 +157,9 @@ def test_a_program_with_debug_info(debugger, build, models, tmp_path):
     assert "in operator TopK of top" in out["run"] and line in out["run"]
     run = open_run(tmp_path / "run")
     assert run.complete and run.find("relu_out_nchwc").shape == (2, 20, 9, 11)
+    arguments = {each.op: each.arguments for each in run.graph}
+    assert arguments["MaxPool"]["kernel_shape"] == [2, 2] and arguments["MaxPool"]["auto_pad"] == "NOTSET"
+    assert arguments["TopK"] == {"axis": -1, "largest": 1, "sorted": 1, "domain": "", "opset": 11}
     assert_same_bits(run.load("narrow"), tmp_path / "expected_half.npy")
 
 
@@ -144,7 +170,9 @@ def test_torch_against_its_export(tmp_path):
     record(tmp_path, script)[0].path.rename(tmp_path / "torch")
 
     def diff(model):
-        assert record(tmp_path, [sys.executable, "-c", RUN_ONCE, model])[0].complete
+        run, _ = record(tmp_path, [sys.executable, "-c", RUN_ONCE, model])
+        assert run.complete
+        assert_graph_is_the_file(run, tmp_path / "optimised.onnx")
         return json.loads(dbgext("diff", "gdb", "torch", "--json", cwd=tmp_path).stdout)
 
     same = diff("model.onnx")

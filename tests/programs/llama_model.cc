@@ -1,5 +1,6 @@
-// Decodes a prompt of N tokens and then one more. With a third argument, llama.cpp's own callback saves
-// every contiguous float node as expected_STEP_NAME_OP.npy.
+// Decodes a prompt of N tokens and then one more. With `save`, llama.cpp's own callback saves every
+// contiguous float node as expected_STEP_NAME_OP.npy. With `list`, it describes each node in nodes.jsonl,
+// and `list-unfused` also turns flash attention off.
 #include <ggml-backend.h>
 #include <llama.h>
 
@@ -15,6 +16,24 @@ bool save(ggml_tensor* node, bool asking, void*) {
   return true;
 }
 
+void describe(FILE* file, ggml_tensor* tensor, bool is_node) {
+  fprintf(file, R"({"step": %d, "at": %zu, "is_node": %d, "name": "%s", "op": "%s", "src": [)", step, (size_t)tensor,
+          is_node, tensor->name, ggml_op_desc(tensor));
+  int count = 0;
+  for (ggml_tensor* source : tensor->src)
+    if (source) fprintf(file, count++ ? ", %zu" : "%zu", (size_t)source);
+  fprintf(file, R"(], "params": [%d)", tensor->op_params[0]);
+  for (int i = 1; i < 16; i++) fprintf(file, ", %d", tensor->op_params[i]);
+  fprintf(file, "]}\n");
+}
+
+bool list(ggml_tensor* node, bool, void* file) {
+  for (ggml_tensor* source : node->src)
+    if (source) describe((FILE*)file, source, false);
+  describe((FILE*)file, node, true);
+  return false;  // so the graph is not split at each node
+}
+
 int main(int argc, char** argv) {
   llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
   llama_model_params model_options = llama_model_default_params();
@@ -23,7 +42,10 @@ int main(int argc, char** argv) {
   llama_context_params options = llama_context_default_params();
   options.n_ctx = 64;
   options.n_threads = options.n_threads_batch = 2;
-  if (argc > 3) options.cb_eval = save;
+  std::string mode = argc > 3 ? argv[3] : "";
+  if (mode == "save") options.cb_eval = save;
+  if (mode.find("list") == 0) options.cb_eval = list, options.cb_eval_user_data = fopen("nodes.jsonl", "w");
+  if (mode == "list-unfused") options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   llama_context* context = llama_init_from_model(model, options);
   std::vector<llama_token> tokens(atoi(argv[2]));
   for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i * 7 % 64;

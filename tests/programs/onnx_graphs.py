@@ -95,5 +95,36 @@ def write_unreadable():
     net.save("odd.onnx", [net.add("Cast", "number", text, to=TensorProto.FLOAT)])
 
 
+def write_packed():
+    """Weights that kernels pack, and attributes of every type."""
+    net, random = Builder(), np.random.default_rng(1)
+
+    def weights(name, *shape):
+        return net.constant(name, random.standard_normal(shape, "f4"))
+
+    rows = net.add("Flatten", "rows", net.add("Transpose", "turn", "x", perm=[0, 3, 1, 2]), axis=2)
+    wide = net.add("MatMul", "wide", rows, weights("wide_w", 27, 300))
+    narrow = net.add("Gemm", "narrow", wide, weights("narrow_w", 20, 300), transB=1, alpha=0.5)
+    leaky = net.add("LeakyRelu", "leaky", narrow, alpha=0.25)
+    net.add("DynamicQuantizeLinear", "codes", leaky, outputs=["codes", "step", "zero"])
+    matrix = net.constant("integer_w", random.integers(-60, 60, (20, 6), "i1"))
+    sums = net.add("MatMulInteger", "integer", "codes", matrix, "zero", net.constant("none", np.int8(0)))
+    scale = net.add("Mul", "scale", "step", net.constant("weight_step", np.float32(0.01)))
+    product = net.add("Mul", "product", net.add("Cast", "real", sums, to=TensorProto.FLOAT), scale)
+    sequence = net.add("Unsqueeze", "sequence", product, net.constant("axes", [1]))
+    gates = {"activations": ["HardSigmoid", "Tanh", "Tanh"], "activation_alpha": [0.25]}
+    matrices = weights("lstm_w", 1, 8, 6), weights("lstm_r", 1, 8, 2)
+    outputs = [net.add("LSTM", "lstm", sequence, *matrices, hidden_size=2, **gates)]
+    for name, value in (
+        ("raw", numpy_helper.from_array(np.float32([7]))),
+        ("typed", helper.make_tensor("", TensorProto.INT64, [1], [-3])),
+        ("bits", helper.make_tensor("", TensorProto.FLOAT16, [1], [1.5])),
+    ):
+        outputs.append(net.add("ConstantOfShape", name, "k", value=value))
+    net.save("packed.onnx", outputs)
+    np.savez("packed.npz", **{each.name: numpy_helper.to_array(each) for each in net.weights})
+
+
+write_packed()
 write_models()
 write_unreadable()

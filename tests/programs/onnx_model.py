@@ -13,6 +13,7 @@ options.log_severity_level = 4
 options.enable_cpu_mem_arena = False  # so that a tensor that is read too late is garbage
 if mode == "save":
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+options.optimized_model_filepath = "optimised.onnx"
 if "parallel" in sys.argv:
     options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
 session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,13 +1,16 @@
 """From the nodes of one ggml graph to calls.
 
 Views are no operators of a run. An operator that reads one has the views' parameters among its arguments,
-and its edge is found from where the view lies in memory, which also holds for a KV cache across steps.
+and an edge from the node that is viewed. Where memory is written more than once or outlives the step, as a
+KV cache does, the edges are left to be found from memory.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +20,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.operators import FAMILIES, FLOAT16_TABLES, KINDS, ROUNDS_LIKE, VIEWS, arguments_of
+from dbgext.runtimes.ggml.repacked import RepackedWeights
 from dbgext.runtimes.ggml.rows import written_rows
 from dbgext.support.errors import DbgextError
 
@@ -30,16 +34,19 @@ _DESTINATIONS = {"CPY": 1, "SET_ROWS": 2}  # sources that are only written
 class Step:
     """What the parts of a scheduled graph share."""
 
+    number: int
     outputs: set[int]
-    number: int = 0
+    written_in_place: set[int]
     inputs_seen: set[int] = field(default_factory=set)
+    serial: int = field(default_factory=itertools.count().__next__)  # the user's steps may span many graphs
 
 
 class Graph:
     """Valid for one computation, since ggml reuses the memory of its headers."""
 
-    def __init__(self, process: Process, address: int) -> None:
+    def __init__(self, process: Process, address: int, repacked: RepackedWeights) -> None:
         self._process = process
+        self._repacked = repacked
         self._node = functools.cache(functools.partial(ggml.read_node, process))
         size, count, _, table = process.memory.unpack(_GRAPH_NODES, address)
         if not 0 <= count <= 1 << 20 or 0 < size < count:
@@ -59,10 +66,19 @@ class Graph:
         nodes = [node for node in self._nodes if node.flags & _FLAG_COMPUTE] or self._nodes
         return [node for node in nodes if self.op(node) not in ("NONE", *VIEWS) and 0 not in node.sizes]
 
-    def outputs(self) -> set[int]:
-        """The nodes that compute what is flagged as an output. With no such flag, the last one."""
+    def as_step(self, number: int) -> Step:
+        """Its outputs are the nodes that compute what is flagged as one. With no such flag, the last node."""
         flagged = [node for node in self._nodes if node.flags & _FLAG_OUTPUT]
-        return {self._chain(node)[-1].address for node in flagged or self._nodes[-1:]}
+        outputs = {self._chain(node)[-1].address for node in flagged or self._nodes[-1:]}
+        return Step(number, outputs, {node.viewed for node in self.computing_nodes()})
+
+    def _identity(self, base: Node, step: Step) -> Hashable | None:
+        is_lasting = base.address in step.outputs or (
+            self.op(base) == "NONE" and not base.flags & _FLAG_INPUT
+        )
+        if is_lasting or base.viewed or base.address in step.written_in_place:
+            return None
+        return "ggml", step.serial, base.address
 
     def _chain(self, node: Node) -> list[Node]:
         """The node, each that it is a view of, and last the one that is no view."""
@@ -77,12 +93,13 @@ class Graph:
     def _operand(self, slot: int, node: Node) -> Operand:
         return operand(slot, lambda: ggml.node_view(self._process, node), node.name or None)
 
-    def _input(self, slot: int, parameter: str, node: Node) -> Operand:
-        found, base = self._operand(slot, node), self._chain(node)[-1]
+    def _input(self, slot: int, parameter: str, node: Node, step: Step) -> Operand:
+        found, base = self._repacked.operand(slot, node) or self._operand(slot, node), self._chain(node)[-1]
+        found = found._replace(parameter=parameter, identity=self._identity(base, step))
         if self.op(base) != "NONE":
-            return found._replace(parameter=parameter)
+            return found
         is_weight = bool(base.flags & _FLAG_PARAMETER) or ggml.is_among_weights(self._process, base)
-        return found._replace(parameter=parameter, is_weight=is_weight, weight_name=base.name or None)
+        return found._replace(is_weight=is_weight, weight_name=base.name or None)
 
     def _output(self, node: Node) -> tuple[Operand, bool]:
         """And whether it also has values that the node did not write."""
@@ -141,7 +158,9 @@ class Graph:
     ) -> Call:
         """Of one node or a fused group, which has not begun yet."""
         output, is_merged = self._output(nodes[-1])  # now, while the indices of its rows are still there
-        output = output._replace(is_step_output=nodes[-1].address in step.outputs)
+        output = output._replace(
+            is_step_output=nodes[-1].address in step.outputs, identity=self._identity(nodes[-1], step)
+        )
         sources = self._sources(nodes, reads_destination=is_merged)
         bases = dict.fromkeys(self._chain(each)[-1] for each in sources.values())
         fresh = [each for each in bases if each.flags & _FLAG_INPUT and each.address not in step.inputs_seen]
@@ -151,9 +170,9 @@ class Graph:
             "+".join(map(self.op, nodes)),
             thread,
             origin._replace(scope=f"blk.{layer[1]}" if layer else None),
-            inputs=lambda: [self._input(slot, *each) for slot, each in enumerate(sources.items())],
+            inputs=lambda: [self._input(slot, *each, step) for slot, each in enumerate(sources.items())],
             outputs=lambda: [output],
-            model_inputs=lambda: [self._operand(slot, each) for slot, each in enumerate(fresh)],
+            model_inputs=lambda: [self._input(slot, "", each, step) for slot, each in enumerate(fresh)],
             implementation=implementation,
             rounds_to=None if implementation else self._rounds_to(nodes[-1]),
             kind=self._kind(nodes[0]),

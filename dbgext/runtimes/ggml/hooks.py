@@ -20,6 +20,7 @@ from dbgext.record.calls import Call, Operand, Origin
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.calls import Graph, Step
+from dbgext.runtimes.ggml.repacked import SET_TENSOR, RepackedWeights
 from dbgext.support.errors import DbgextError
 
 _OTHER_BACK_ENDS = re.compile(r"libggml-(?!base|cpu|blas)(\w+)")
@@ -44,6 +45,7 @@ class Hooks(RuntimeHooks):
     def __init__(self, feed: OperatorFeed, process: Process) -> None:
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
+        self._repacked = RepackedWeights(process)
         self._computations: list[_Computation] = []
         self._scheduled_steps: dict[int, Step] = {}  # by thread
         self._blas_computations: dict[int, _Computation] = {}  # likewise
@@ -52,6 +54,8 @@ class Hooks(RuntimeHooks):
     def install(self, module: Module) -> None:
         self.hook(module, "ggml_backend_sched_graph_compute_async", self._scheduled)
         self.hook(module, r"_ZL\d+ggml_backend_blas_graph_compute.*", self._blas_graph)
+        if self.sink.reads_weights:
+            self.hook(module, SET_TENSOR, self._repacked.setting)
         if "blas" in module.name and not module.matching(r"_ZL\d+ggml_backend_blas_graph_compute.*"):
             self.sink.missed("the BLAS back end is stripped, so its nodes cannot be seen")
         if self.hook(module, "ggml_graph_compute", self._cpu_graph):
@@ -70,10 +74,10 @@ class Hooks(RuntimeHooks):
 
     def _begin_step(self, thread: Thread, graph: Graph) -> tuple[Step, bool]:
         stop = self.feed.begin_step(thread)
-        return Step(graph.outputs(), self.feed.step), stop
+        return graph.as_step(self.feed.step), stop
 
     def _scheduled(self, thread: Thread) -> bool:
-        graph, scheduler = Graph(self.process, argument(self.process, thread, 1)), thread.id
+        graph, scheduler = Graph(self.process, argument(self.process, thread, 1), self._repacked), thread.id
 
         def ended() -> None:
             self._scheduled_steps.pop(scheduler, None)
@@ -83,7 +87,8 @@ class Hooks(RuntimeHooks):
         return stop
 
     def _begin(self, thread: Thread, address: int) -> tuple[_Computation, bool]:
-        graph, origin = Graph(self.process, address), self._origins.of(thread, self.feed.caller(thread))
+        graph = Graph(self.process, address, self._repacked)
+        origin = self._origins.of(thread, self.feed.caller(thread))
         step, stop = self._scheduled_steps.get(thread.id), False
         if step is None:
             self.feed.follow_run(thread, lambda: None)

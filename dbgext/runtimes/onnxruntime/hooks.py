@@ -31,6 +31,7 @@ from dbgext.runtimes.onnxruntime.graph import (
     partial_layout,
 )
 from dbgext.runtimes.onnxruntime.operators import kind_of, rounding_of
+from dbgext.runtimes.onnxruntime.packed import PackedWeights
 from dbgext.runtimes.onnxruntime.values import Passed, Values
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
@@ -79,6 +80,7 @@ class _Library:
         # For each kernel that a thread is in, the tensors that it may pass to a subgraph.
         self._open: dict[int, list[Passed]] = defaultdict(list)
         self._steps: dict[int, int] = {}  # by thread
+        self._packed = PackedWeights(hooks.process)
         self._remarks: set[str] = set()
 
     def start(self, launch: int, frame_destructor: int) -> None:
@@ -86,6 +88,8 @@ class _Library:
             self._feed.break_at(launch, self._launching),
             self._feed.break_at(frame_destructor, self._frame_ending),
         ]
+        if self._sink.reads_weights:
+            self._breakpoints += self._packed.hook(self._feed, self._module)
 
     def _refuse(self, error: DbgextError) -> bool:
         self._feed.lifecycle.remove(*self._breakpoints)
@@ -199,7 +203,11 @@ class _Library:
 
         def operand_of(each: Argument) -> Operand:
             view = functools.partial(self._view, execution, node, each)
-            found = operand(each.slot, view) if graph.is_set(each) else Operand(each.slot, None)
+            found = (
+                operand(each.slot, view)
+                if graph.is_set(each)
+                else self._packed.operand(node.kernel, each.slot)
+            )
             identity, weight_name = execution.values.source(each)
             return found._replace(
                 alias=graph.name_of(each),
