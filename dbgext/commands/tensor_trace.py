@@ -9,7 +9,7 @@ from dbgext.commands.operands import parse_tensor
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.commands.trace_options import attach_view_flags, check_trace_flags
-from dbgext.hooks.custom import CustomOperator
+from dbgext.hooks.described import CustomOperator
 from dbgext.probes.recorder import DebuggerRecorder
 from dbgext.record.options import RecordOptions
 from dbgext.support.errors import DbgextError, printable
@@ -18,10 +18,12 @@ from dbgext.support.errors import DbgextError, printable
 def make_tracer(
     session: Session, arguments: argparse.Namespace, runtime: str | None, say: Callable[[str], None]
 ) -> DebuggerRecorder:
-    custom = None
-    if arguments.at is not None:
-        taken, made = ([parse_tensor(text) for text in texts] for texts in (arguments.taken, arguments.made))
-        custom = CustomOperator(arguments.at, arguments.name, taken, made)
+    custom = [
+        CustomOperator(
+            at["location"], at["name"], [*map(parse_tensor, at["in"])], [*map(parse_tensor, at["out"])]
+        )
+        for at in arguments.at or ()
+    ]
     options = RecordOptions.from_flags(arguments)
     return DebuggerRecorder(
         session.lifecycle, session.activity, options, say, runtime, custom, arguments.step_at

@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from dbgext.commands.view_flags import VIEW_FLAGS
 from dbgext.support.errors import DbgextError
@@ -39,6 +40,34 @@ def _steps(text: str) -> tuple[int, int | None]:
     return start, stop
 
 
+class _DescribesOperator(argparse.Action):
+    """Each --at takes the flags after it, and the first also those before it. The result is plain JSON."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        operators = namespace.at = namespace.at or []
+        if not operators or (flag == "--at" and operators[-1]["location"] is not None):
+            operators.append({"location": None, "name": None, "in": [], "out": []})
+        if flag in ("--in", "--out"):
+            operators[-1][flag[2:]].append(value)
+        else:
+            operators[-1]["location" if flag == "--at" else "name"] = value
+
+
+def _share_flags(operators: list[dict[str, Any]]) -> None:
+    """An --at with no flags has those of the next."""
+    if operators[0]["location"] is None:
+        raise DbgextError("--name, --in and --out describe a function", "name it with --at")
+    following: dict[str, Any] = {}
+    for operator in reversed(operators):
+        if not (operator["name"] or operator["in"] or operator["out"]):
+            operator.update(following, location=operator["location"])
+        if not (operator["in"] or operator["out"]):
+            raise DbgextError(
+                f"--at {operator['location']} has no tensor to record", "add --in or --out after it"
+            )
+        following = operator
+
+
 def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="the run's folder (default: dbgext-run-N)")
@@ -55,10 +84,13 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
     add("--replace-from", metavar="RUN", help="after recording each output, overwrite it with this run's")
-    add("--at", metavar="LOCATION", help="trace this function instead of a known runtime")
-    add("--name", metavar="EXPR", help="with --at: the operator's name")
-    add("--in", dest="taken", action="append", default=[], metavar="TENSOR", help="with --at: an input")
-    add("--out", dest="made", action="append", default=[], metavar="TENSOR", help="with --at: an output")
+    for flag, metavar, text in (
+        ("--at", "LOCATION", "trace this function or line instead of a known runtime; may be repeated"),
+        ("--name", "EXPR", "after --at: the operator's name"),
+        ("--in", "TENSOR", "after --at: an input"),
+        ("--out", "TENSOR", "after --at: an output"),
+    ):
+        add(flag, dest="at", action=_DescribesOperator, metavar=metavar, help=text)
 
 
 def attach_view_flags(words: Sequence[str]) -> list[str]:
@@ -78,10 +110,8 @@ def attach_view_flags(words: Sequence[str]) -> list[str]:
 
 
 def check_trace_flags(arguments: argparse.Namespace, runtime: str | None) -> None:
-    if arguments.at is None and (arguments.name or arguments.taken or arguments.made):
-        raise DbgextError("--name, --in and --out describe a function", "name it with --at")
-    if arguments.at is not None and not (arguments.taken or arguments.made):
-        raise DbgextError("--at has no tensor to record", "add --in or --out")
+    if arguments.at is not None:
+        _share_flags(arguments.at)
     if arguments.at is not None and runtime is not None:
         raise DbgextError(f"--at and {runtime} both say what to trace", "use one of them")
     if arguments.output:

@@ -140,6 +140,10 @@ class OperatorFeed(LifecycleSubscriber):
         if self._returns and not self._is_closed:
             self._returns.add(thread, caller, self.guarded(action))
 
+    def close_returned(self, thread: Thread) -> bool:
+        """Report the calls that have returned to where the thread is now."""
+        return self._returns is not None and self._returns.close_returned(thread)
+
     def begin_step(self, thread: Thread, by_user: bool = False) -> bool:
         """What comes before the first run belongs to step 0, unless it is the rest of a run under way."""
         if self.steps_given and not by_user:

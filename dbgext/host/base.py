@@ -6,10 +6,10 @@ import enum
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple, Protocol
 
-from dbgext.host.values import Type, Value, Variable
+from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.places import Instruction, Place
 
@@ -36,7 +36,14 @@ class Breakpoint(Protocol):
     @property
     def is_resolved(self) -> bool: ...
 
+    @property
+    def addresses(self) -> list[int]:
+        """Where it is in the running program."""
+
     def enable(self, enabled: bool) -> None: ...
+
+    def leave_out(self, addresses: Collection[int]) -> None:
+        """Stop at all its addresses but these."""
 
     def delete(self) -> None: ...
 
@@ -192,6 +199,14 @@ class Host(ABC):
     @abstractmethod
     def places(self, pc: int) -> list[Place]:
         """What the debug info says of an address: inlined functions first, the real one last."""
+
+    @abstractmethod
+    def inlined_at(self, pc: int) -> list[Hashable]:
+        """The inlined calls around an address, outermost first, each as a key that tells it apart."""
+
+    @abstractmethod
+    def scope(self, depth: int) -> Scope:
+        """Of the current thread's innermost real function, or of the call inlined that deep in it."""
 
     @abstractmethod
     def instruction(self, pc: int) -> Instruction: ...

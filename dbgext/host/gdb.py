@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import gdb
@@ -26,8 +26,9 @@ from dbgext.host.base import (
     error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
+from dbgext.host.gdb_scopes import inlined_at, scope
 from dbgext.host.gdb_values import GdbType, GdbValue, evaluate, frame_variables, function_argument
-from dbgext.host.values import Type, Value, Variable
+from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
 
@@ -238,6 +239,12 @@ class GdbHost(Host):
                     position = source(function.symtab, function.line)  # an inlined function's call site
                 block = block.superblock
         return places
+
+    def inlined_at(self, pc: int) -> list[Hashable]:
+        return inlined_at(pc)
+
+    def scope(self, depth: int) -> Scope:
+        return scope(depth)
 
     def instruction(self, pc: int) -> Instruction:
         flavor = gdb.parameter("disassembly-flavor") if self.architecture == "x86_64" else "att"

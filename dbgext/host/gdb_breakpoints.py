@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import gdb
@@ -126,6 +126,18 @@ class GdbBreakpoint:
     @property
     def is_resolved(self) -> bool:
         return not self.hook.pending
+
+    def _locations(self) -> list[Any]:
+        return [] if self.is_deleted or self.hook.pending else list(self.hook.locations)
+
+    @property
+    def addresses(self) -> list[int]:
+        return [location.address for location in self._locations()]
+
+    def leave_out(self, addresses: Collection[int]) -> None:
+        for location in self._locations():
+            if location.enabled == (location.address in addresses):
+                location.enabled = not location.enabled
 
     def enable(self, enabled: bool) -> None:
         if not self.is_deleted:

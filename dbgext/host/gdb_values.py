@@ -126,6 +126,12 @@ class GdbValue:
             raise cannot_evaluate(self._what, str(error)) from None
         return number
 
+    def real(self) -> float:
+        try:
+            return float(self._value)
+        except gdb.error as error:
+            raise cannot_evaluate(self._what, str(error)) from None
+
     def dereference(self) -> Value:
         try:
             if self._value.is_optimized_out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import lldb
@@ -95,6 +96,15 @@ class LldbBreakpoint:
     @property
     def is_resolved(self) -> bool:
         return bool(self.handle.GetNumLocations())
+
+    @property
+    def addresses(self) -> list[int]:
+        found = (location.GetLoadAddress() for location in self.handle)
+        return [address for address in found if address != lldb.LLDB_INVALID_ADDRESS]
+
+    def leave_out(self, addresses: Collection[int]) -> None:
+        for location in self.handle:
+            location.SetEnabled(location.GetLoadAddress() not in addresses)
 
     def enable(self, enabled: bool) -> None:
         self.handle.SetEnabled(enabled)

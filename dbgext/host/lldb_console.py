@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import lldb
@@ -12,7 +13,7 @@ import lldb
 from dbgext.host.base import Command, Host, Source, Thread, cannot_write, error_text
 from dbgext.host.lldb_breakpoints import LldbThread
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
-from dbgext.host.values import Type, Value, Variable
+from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
 from dbgext.support.this_python import PACKAGE_PARENT
@@ -223,6 +224,28 @@ class LldbConsole(Host):
             position = _source(block.GetInlinedCallSiteFile(), block.GetInlinedCallSiteLine())
             block = block.GetParent().GetContainingInlinedBlock()
         return [*places, Place(function.GetName(), position)]
+
+    def inlined_at(self, pc: int) -> list[Hashable]:
+        block = self._target.ResolveLoadAddress(pc).GetBlock().GetContainingInlinedBlock()
+        calls: list[Hashable] = []
+        while block.IsValid():
+            start = block.GetRangeStartAddress(0).GetLoadAddress(self._target)
+            calls.append((start, block.GetInlinedCallSiteLine(), block.GetInlinedCallSiteColumn()))
+            block = block.GetParent().GetContainingInlinedBlock()
+        return calls[::-1]
+
+    def scope(self, depth: int) -> Scope:
+        frames = [self._thread().GetFrameAtIndex(0)]
+        while frames[0].IsInlined():
+            frames.insert(0, self._thread().GetFrameAtIndex(len(frames)))
+        if depth >= len(frames):
+            raise DbgextError("LLDB shows no frame for the inlined function", "build with -fno-inline")
+
+        def parameters() -> list[tuple[str, Value]]:
+            found = frames[depth].GetVariables(True, False, False, False, lldb.eNoDynamicValues)
+            return [(each.GetName(), LldbValue(each, each.GetName())) for each in found if each.GetName()]
+
+        return Scope(functools.partial(evaluate, frames[depth], self._target), parameters)
 
     def instruction(self, pc: int) -> Instruction:
         target = self._target

@@ -120,6 +120,14 @@ class LldbValue:
             raise optimised_out(f"a member of '{self._what}'")
         return int(number)
 
+    def real(self) -> float:
+        error, data = lldb.SBError(), self._value.GetData()
+        read = {4: data.GetFloat, 8: data.GetDouble}.get(self.type.size)
+        number = read(error, 0) if read else None
+        if number is None or error.Fail() or self._value.GetError().Fail():
+            raise optimised_out(f"'{self._what}'")
+        return float(number)
+
     def dereference(self) -> Value:
         target = self._value.Dereference()
         if not target.IsValid() or (self._value.GetError().Fail() and self.address is None):

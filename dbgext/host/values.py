@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 
@@ -51,6 +51,9 @@ class Value(Protocol):
     def integer(self) -> int:
         """A number or a pointer. Raises if it was optimised out or cannot be read."""
 
+    def real(self) -> float:
+        """A floating-point number. Raises as `integer` does."""
+
     def dereference(self) -> Value:
         """Follow a pointer or a reference."""
 
@@ -68,6 +71,13 @@ class Variable(NamedTuple):
     name: str
     value: Value
     lines_ago: int | None  # from its declaration to the frame's line; None for an argument
+
+
+class Scope(NamedTuple):
+    """The names of one function, real or inlined, at a stop."""
+
+    evaluate: Callable[[str], Value]
+    parameters: Callable[[], list[tuple[str, Value]]]
 
 
 def find_field(owner: Type, name: str) -> Field | None:

@@ -149,6 +149,23 @@ class ElfFile:
         key = f"symbols/{self.identity}-{hashlib.sha256(pattern.encode()).hexdigest()[:16]}"
         return [Symbol(*row) for row in cached_json(key, lambda: self._search(pattern))]
 
+    def containing(self, text: str) -> list[Symbol]:
+        """Symbols whose mangled name holds a text anywhere."""
+        wanted = text.encode()
+
+        def search() -> list[Symbol]:
+            spans = [(strings.offset, strings.offset + strings.size) for _, strings in self._tables()]
+            if all(self.data.find(wanted, *span) < 0 for span in spans):
+                return []
+            data, names = self.data, memoryview(self._index).cast("Q")[len(self._index) // 24 * 2 :]
+            rows = (row for row, at in enumerate(names) if data.find(wanted, at, data.find(b"\0", at)) >= 0)
+            return sorted(set(map(self._symbol, rows)))
+
+        if not self._is_large:
+            return search()
+        key = f"symbols/{self.identity}-with-{hashlib.sha256(wanted).hexdigest()[:16]}"
+        return [Symbol(*row) for row in cached_json(key, search)]
+
     def _search(self, pattern: str) -> list[Symbol]:
         expression = re.compile(pattern.replace(".", r"[^\0]").encode() + rb"(?=\0)")
         positions = {

@@ -82,6 +82,13 @@ class ReturnHooks:
             site.enable(False)  # stepping over it would cost as much as another stop
         return stop
 
+    def close_returned(self, thread: Thread) -> bool:
+        """For another breakpoint at a return address, which the debugger may report before ours."""
+        calls, pc = self._open.get(thread.id), thread.register("pc")
+        return bool(calls and calls[-1].return_address == pc) and self._leave_up_to(
+            thread, thread.register("sp"), pc
+        )
+
     def _caught(self, thread: Thread) -> bool:
         catcher_sp = thread.register("sp") + convention_of(self._process).call_pushes
         return self._leave_up_to(thread, catcher_sp, None)

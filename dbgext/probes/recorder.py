@@ -7,11 +7,13 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
-from dbgext.hooks.custom import CustomHook, CustomOperator
+from dbgext.hooks.custom import CustomHooks
+from dbgext.hooks.described import CustomOperator
 from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
+from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Module, Process
 from dbgext.probes.environment import describe, rank_of, variables_of
 from dbgext.record.activity import Activity
@@ -32,18 +34,19 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         options: RecordOptions,
         say: Callable[[str], None],
         runtime: str | None = None,
-        custom: CustomOperator | None = None,
+        custom: list[CustomOperator] | None = None,
         step_at: str | None = None,
     ) -> None:
         self._lifecycle = lifecycle
         self._activity = activity
         self._options = options
         self._say = say
-        self._runtime, self._custom, self._step_at = runtime, custom, step_at
+        self._runtime, self._step_at = runtime, step_at
         # Recursion is the whole point of some hand-picked functions, so --at has no limit of its own.
         self.max_depth = options.depth if options.depth is not None else 1000 if custom else 0
         self.reads_weights = True
         self.feed = OperatorFeed(lifecycle, self, "none" if custom else runtime)
+        self._custom = CustomHooks(self.feed, custom) if custom else None
         self.feed.steps_given = step_at is not None
         self.recorder: Recorder | None = None  # while a process is being recorded
         self.has_finding = False
@@ -73,10 +76,12 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         try:
             if self._step_at:
                 begin = functools.partial(self.feed.begin_step, by_user=True)
-                self._own_breakpoints.append(host.add_breakpoint(self._step_at, self.feed.guarded(begin)))
-            if self._custom:
-                self._own_breakpoints.append(CustomHook(self.feed, self._custom).breakpoint)
+                self._own_breakpoints.append(
+                    LocationBreakpoint(self._lifecycle, self._step_at, self.feed.guarded(begin))
+                )
             self._lifecycle.subscribe(self)
+            if self._custom:
+                self._custom.start()
             self.feed.start()
             if self.refusal:
                 raise self.refusal
@@ -95,6 +100,8 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self._activity.on_stray_trap, self._activity.running = lambda tally: None, []
         while self._own_breakpoints:
             self._own_breakpoints.pop().delete()
+        if self._custom:
+            self._custom.close()
         self._lifecycle.remove(*filter(None, [self._fork_hook]))
         self.feed.close()
         self._lifecycle.unsubscribe(self)
@@ -133,7 +140,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         if self.feed.calls:
             return f"none of the {self.feed.calls} operators passed the filters"
         if self._custom:
-            return f"the hook at {self._custom.location} never fired"
+            return "no call could be followed"
         if self.feed.found:
             return f"the hooks for {' and '.join(sorted(self.feed.found))} never fired"
         return (
@@ -145,7 +152,16 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         recorder, self.recorder = self.recorder, None
         if recorder is None:
             return
-        gaps = [] if recorder.recording.count else [Gap(self._nothing_recorded(), GapCode.EMPTY)]
+        code = GapCode.MISSED if recorder.recording.count else GapCode.EMPTY
+        # A limit may end the recording before a function's turn has come.
+        silent = (
+            self._custom.never_reached(including_found=self.is_on or not self.feed.calls)
+            if self._custom
+            else []
+        )
+        gaps = [Gap(f"the hook at {location} never fired", code) for location in silent]
+        if not (gaps or recorder.recording.count):
+            gaps.append(Gap(self._nothing_recorded(), GapCode.EMPTY))
         if self.feed.open_calls:
             text = f"{self.feed.open_calls} operators were still running at the end"
             gaps.append(Gap(text, GapCode.UNFINISHED))

@@ -10,6 +10,7 @@ from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
+from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
@@ -77,7 +78,7 @@ class Sequence(OperatorSink, LifecycleSubscriber):
         def hit(thread: Thread) -> bool:
             return number == self.position and self._happened(thread)
 
-        self._breakpoints.setdefault(number, []).append(self._lifecycle.host.add_breakpoint(location, hit))
+        self._breakpoints.setdefault(number, []).append(LocationBreakpoint(self._lifecycle, location, hit))
 
     def stop(self) -> None:
         self.position = len(self.steps)

@@ -9,6 +9,7 @@ from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.sink import OperatorSink
 from dbgext.host.base import Ending, Thread
 from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
+from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
@@ -34,7 +35,7 @@ class _FunctionSpan(LifecycleSubscriber):
         self._left = left
         self._returns: ReturnHooks | None = None
         self.was_entered = False
-        self._breakpoint = lifecycle.host.add_breakpoint(location, self._hit)
+        self._breakpoint = LocationBreakpoint(lifecycle, location, self._hit)
         lifecycle.subscribe(self)
 
     @property

@@ -27,6 +27,7 @@ class RecordOptions:
     limits: Limits = field(default_factory=Limits)
     stop_on: tuple[str, ...] = ()
     replace_from: str | None = None
+    at: list[str] = field(default_factory=list)  # the only functions and lines that are traced
 
     @staticmethod
     def from_flags(flags: argparse.Namespace) -> RecordOptions:
@@ -43,6 +44,7 @@ class RecordOptions:
             limits=Limits(flags.stats_only, flags.hash, flags.keep_last, flags.budget),
             stop_on={None: (), "nonfinite": ("nan", "inf")}.get(flags.stop_on, (flags.stop_on,)),
             replace_from=flags.replace_from,
+            at=[each["location"] for each in flags.at or ()],
         )
 
     def has_step(self, step: int) -> bool:
@@ -50,5 +52,5 @@ class RecordOptions:
 
     def filters(self) -> dict[str, object]:
         """What was left out on request, for run.json."""
-        chosen = {name: getattr(self, name) for name in ("ops", "first_step", "end_step", "max_ops")}
+        chosen = {name: getattr(self, name) for name in ("ops", "first_step", "end_step", "max_ops", "at")}
         return {name: value for name, value in chosen.items() if value}
