@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from types import SimpleNamespace
 
 import pytest
 from harness import assert_same_bits, need_dependency
@@ -10,6 +11,7 @@ from llama_file import write_llama
 from tracing import record, record_in_both
 
 from dbgext import open_run
+from dbgext.runtimes import ggml
 
 VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 
@@ -34,10 +36,10 @@ def floats(node, first, count):
     return list(struct.unpack(f"{count}f", struct.pack(f"{count}i", *node["params"][first : first + count])))
 
 
-# The larger batch goes through BLAS, and without flash attention V is cached transposed.
-@pytest.mark.parametrize(("tokens", "mode"), [(5, "list"), (40, "list-unfused")])
-def test_llama_against_its_own_graph(tmp_path, build, llama, tokens, mode):
-    weights = write_llama(tmp_path / "model.gguf")
+# Q4_0 is repacked. The larger batch goes through BLAS, and without flash attention V is cached transposed.
+@pytest.mark.parametrize(("matrices", "tokens", "mode"), [("Q4_0", 5, "list"), ("Q8_0", 40, "list-unfused")])
+def test_llama_against_its_own_graph(tmp_path, build, llama, matrices, tokens, mode):
+    weights = write_llama(tmp_path / "model.gguf", matrices)
     run, _ = record_in_both(tmp_path, [build("llama_model.cc", *llama), "model.gguf", tokens, mode])
     assert run.graph.operators == open_run(tmp_path / "lldb").graph.operators
     records, operators, cache_writes = {each.seq: each for each in run}, iter(run.graph), {}
@@ -81,6 +83,14 @@ def test_llama_against_its_own_graph(tmp_path, build, llama, tokens, mode):
     assert next(operators, None) is None and len(cache_writes) == 4
     results = [records[seq] for seq in sorted(run.graph.step_outputs)]
     assert [each.step for each in results if each.name == "result_output"] == [0, 1]
+
+
+def test_the_header_of_a_checkout_is_found(tmp_path):
+    include = tmp_path / "ggml" / "include"
+    include.mkdir(parents=True)
+    (include / "ggml.h").touch()
+    library = SimpleNamespace(path=tmp_path / "build" / "bin" / "libggml-base.so")
+    assert ggml.SCHEMA.include_folder(library) == include
 
 
 def test_arguments_and_edges_in_a_build_without_headers(tmp_path, build, llama):

@@ -1,4 +1,4 @@
-"""A two-layer LLaMA with random Q8_0 weights."""
+"""A two-layer LLaMA with random quantised weights."""
 
 import gguf
 import numpy as np
@@ -6,7 +6,7 @@ import numpy as np
 WIDTH, HIDDEN, WORDS = 64, 128, 64
 
 
-def write_llama(path):
+def write_llama(path, matrices="Q8_0"):
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(256)
@@ -26,7 +26,7 @@ def write_llama(path):
     weights = {}
     for name, shape in shapes.items():
         values = rng.normal(len(shape) == 1, 0.1, shape).astype(np.float32)
-        kind = gguf.GGMLQuantizationType.Q8_0 if len(shape) == 2 else gguf.GGMLQuantizationType.F32
+        kind = gguf.GGMLQuantizationType[matrices if len(shape) == 2 else "F32"]
         packed = gguf.quants.quantize(values, kind)
         writer.add_tensor(f"{name}.weight", packed, raw_dtype=kind)
         weights[f"{name}.weight"] = gguf.quants.dequantize(packed, kind)
