@@ -53,10 +53,10 @@ class Hooks(RuntimeHooks):
 
     def install(self, module: Module) -> None:
         self.hook(module, "ggml_backend_sched_graph_compute_async", self._scheduled)
-        self.hook(module, r"_ZL\d+ggml_backend_blas_graph_compute.*", self._blas_graph)
+        blas = self.hook(module, r"_ZL\d+ggml_backend_blas_graph_compute.*", self._blas_graph)
         if self.sink.reads_weights:
             self.hook(module, SET_TENSOR, self._repacked.setting)
-        if "blas" in module.name and not module.matching(r"_ZL\d+ggml_backend_blas_graph_compute.*"):
+        if not blas and module.name.startswith("libggml-blas"):
             self.sink.missed("the BLAS back end is stripped, so its nodes cannot be seen")
         if self.hook(module, "ggml_graph_compute", self._cpu_graph):
             self.hook(module, "ggml_compute_forward_rms_norm_mul_fused", self._fused_node)
