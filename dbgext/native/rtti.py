@@ -5,13 +5,17 @@ They are read from the file, because a debugger hears of a library before it has
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
 from collections.abc import Iterator
 
 from dbgext.native.elf import PT_LOAD, ElfFile, segments_of
 from dbgext.native.process import Module
+from dbgext.support.demangle import demangle_type
+from dbgext.support.errors import UnreadableMemory
 from dbgext.support.files import cached_json
+from dbgext.tensor.memory import Memory
 
 _PT_DYNAMIC = 2
 _EXECUTABLE, _WRITABLE = 1, 2
@@ -21,6 +25,8 @@ _BASE_IN_TYPE_INFO = (16, 24)  # with a single base, and the first of several
 _SECOND_BASE, _PUBLIC_AT_START = 40, 2  # it shares the vtable if the first has no virtual functions
 _CLASS_NAME = re.compile(rb"\*?([N\d][\w.$]+)\0")
 _SLOTS = 16
+# `lea N(%rdi),%rax; ret`, or the same with `mov`
+_GETTER = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48([\x8d\x8b])\x87(....)\xc3", re.DOTALL)
 _WORTH_CACHING = 1 << 22  # bytes
 
 
@@ -118,3 +124,30 @@ def vtables(module: Module, base: str) -> dict[str, list[int]]:
     else:
         tables = cached_json(f"vtables/{file.identity}-{base}", lambda: _scan(file, base))
     return {name: [address + module.bias for address in slots] for name, slots in tables.items()}
+
+
+def member_getters(memory: Memory, address: int, loads: bool = False) -> Iterator[int]:
+    """The offsets of the members whose address, or value, a live object's first virtual functions return."""
+    for function in memory.unpack(f"{_SLOTS // 2}Q", memory.pointer(address)):
+        with contextlib.suppress(UnreadableMemory):
+            found = _GETTER.match(memory.read(function, 12))
+            if found and (found[1] == b"\x8b") == loads:
+                yield int.from_bytes(found[2], "little")
+
+
+def first_bases(memory: Memory, address: int) -> Iterator[str]:
+    """A live object's class, then that class's first base, and so on."""
+
+    def name_of(type_info: int) -> str:
+        return demangle_type(memory.c_string(memory.pointer(type_info + 8)).removeprefix("*")) or ""
+
+    def type_info_of(instance: int) -> int:
+        return memory.pointer(memory.pointer(instance) - 8)
+
+    current = type_info_of(address)
+    while True:
+        yield name_of(current)
+        kind = name_of(type_info_of(current))
+        if "__si_" not in kind and "__vmi_" not in kind:
+            return
+        current = memory.pointer(current + _BASE_IN_TYPE_INFO["__vmi_" in kind])

@@ -84,6 +84,9 @@ def test_infinitrain_modules_are_traced_by_path(debugger, build):
     ]
     for each, factor in zip(run.records[6:], (4, 12, 60, -1, -5, -15)):
         assert_same_bits(run.load(each), COUNTING * factor)
+    given, weight = run.graph.maker(run.records[6]).inputs
+    assert given.producer is None and (weight.name, weight.is_weight, weight.max) == ("h.0.weight", True, 42)
+    assert run.graph.step_outputs == {run.records[2].seq, run.records[8].seq}
 
 
 def test_infinitrain_functions_are_traced_without_debug_info(debugger, build):
@@ -94,3 +97,6 @@ def test_infinitrain_functions_are_traced_without_debug_info(debugger, build):
     assert run.complete and [each.role for each in functions] == ["input", "output"] * 6
     assert_same_bits(run.load(functions[5]), debugger.folder / "expected_result.npy")
     assert_same_bits(run.load(functions[-1]), debugger.folder / "expected_gradient.npy")
+    made = [each.seq for each in functions[1::2]]
+    sources = [run.graph.maker(seq).inputs[0].producer for seq in made]
+    assert sources == [None, *made[:2], None, *made[3:5]] and run.graph.step_outputs == {made[2]}

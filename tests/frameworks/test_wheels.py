@@ -9,7 +9,8 @@ from harness import PROGRAMS, ROOT, assert_same_bits, clang, cold_cache, need_de
 
 from dbgext.native import facts
 from dbgext.runtimes import ggml, paddle, torch
-from dbgext.runtimes.paddle import graphs as paddle_graphs
+from dbgext.runtimes.paddle import attributes as paddle_attributes
+from dbgext.runtimes.paddle import pir
 from dbgext.runtimes.torch import autograd as torch_autograd
 from dbgext.runtimes.torch import boxed as torch_boxed
 
@@ -72,7 +73,8 @@ RELEASES = {
     "paddle 3.3.1": (paddle.SCHEMA, lambda: need_package("paddle")),
     "torch-boxed 2.13.0": (torch_boxed.SCHEMA, lambda: need_package("torch")),
     "torch-autograd 2.13.0": (torch_autograd.SCHEMA, lambda: need_package("torch")),
-    "paddle-kernels 3.3.1": (paddle_graphs.KERNEL_SCHEMA, lambda: need_package("paddle")),
+    "paddle-kernels 3.3.1": (paddle_attributes.KERNEL_SCHEMA, lambda: need_package("paddle")),
+    "paddle-pir 3.3.1": (pir.SCHEMA, lambda: need_package("paddle")),
     "ggml 0.12.0": (ggml.SCHEMA, lambda: need_dependency("llama")),
 }
 

@@ -13,6 +13,13 @@ from dbgext.support.errors import DbgextError
 WORDS = [0, 1, 2, 7, 33, 1 << 16, 1 << 31, (1 << 32) - 1, 1 << 38, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]
 
 
+def is_mapped(host, address):
+    try:
+        return address < 1 << 47 and bool(host.read_memory(address, 8))
+    except DbgextError:
+        return False
+
+
 def header_words(host, text):
     """Those of the object itself, and of whatever else its adapter reads outside the libraries' files."""
     process, tensor, read = Process(host), parse_tensor(text), set()
@@ -25,7 +32,8 @@ def header_words(host, text):
     value = host.evaluate(tensor.text)
     if value.address:
         read.update(range(value.address, value.address + value.type.size - 7, 8))
-    return sorted(at for at in list(read) if 1 << 16 < at < 1 << 47 and not process.module_at(at))
+    # An adapter also tries words that turn out to be no pointers, such as garbage on the stack.
+    return sorted(at for at in list(read) if not process.module_at(at) and is_mapped(host, at))
 
 
 def corrupt(rounds, *texts):

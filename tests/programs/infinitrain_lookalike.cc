@@ -79,6 +79,7 @@ struct Module : std::enable_shared_from_this<Module> {
   Device device_;
   std::string type_ = "Block";
   std::unordered_map<std::string, std::shared_ptr<Module>> modules_;
+  std::unordered_map<std::string, std::shared_ptr<Tensor>> parameters_, buffers_;
   std::shared_ptr<autograd::Function> function_ = std::make_shared<autograd::Function>();
 
   HOOKED Tensors operator()(const Tensors& given) {
@@ -97,6 +98,7 @@ int main() {
   auto middle = root.modules_["h"] = std::make_shared<nn::Module>();
   auto inner = middle->modules_["0"] = std::make_shared<nn::Module>();
   inner->function_->factor_ = 2, middle->function_->factor_ = 3, root.function_->factor_ = 5;
+  inner->parameters_["weight"] = scaled(nullptr, 7);
   std::shared_ptr<Tensor> result;
   for (int step = 0; step < 2; ++step) {
     result = root({scaled(nullptr, step + 1)})[0];

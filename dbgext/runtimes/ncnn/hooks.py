@@ -7,7 +7,7 @@ on entry and its outputs on return, whether it works in place, on several blobs 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
@@ -21,6 +21,7 @@ from dbgext.record.calls import Call, Operand, Origin, operand
 from dbgext.runtimes import ncnn
 from dbgext.runtimes.ncnn.code import callers_of, find_executor
 from dbgext.runtimes.ncnn.elements import half_made, half_taken, typed
+from dbgext.runtimes.ncnn.layers import kind_of, members
 from dbgext.runtimes.ncnn.net import (
     Layer,
     Layout,
@@ -36,6 +37,7 @@ from dbgext.values.adapter import NotAllocated
 _LAYER, _WRAPPER = "N4ncnn5LayerE", "N4ncnn11Layer_finalE"
 # forward and forward_inplace, by vtable slot: whether each takes vectors, and which argument is its output.
 _FORWARDS = {6: (True, 2), 7: (False, 2), 8: (True, 1), 9: (False, 1)}
+_SAMPLE_BYTES = 256
 
 
 @dataclass
@@ -166,6 +168,26 @@ class _Library:
         offsets = ncnn.offsets_for(self._layout.mat_size)
         return operand(slot, lambda: typed(ncnn.mat_view(self._process, mat, offsets), half, reader))
 
+    def _identity(self, mat: int, found: Operand) -> Hashable:
+        """A blob is its place in the extractor. The program may feed any blob, so its contents count too."""
+        if found.view is None:
+            return None
+        low, high = found.view.byte_range()
+        return "ncnn", mat, low, hash(self._process.memory.read(low, min(high - low, _SAMPLE_BYTES)))
+
+    def _with_members(self, call: Call, address: int, first_slot: int) -> Call:
+        """Add the layer's own parameters, and its weights as inputs after its blobs."""
+        assert self._layout
+        blobs, (call.arguments, weights) = call.inputs, members(self._process, self._layout, address, call.op)
+        own = [
+            Operand(
+                slot, view, parameter=name, is_weight=True, weight_name=call.name and f"{call.name}.{name}"
+            )
+            for slot, (name, view) in enumerate(weights.items(), first_slot)
+        ]
+        call.kind, call.inputs = kind_of(call.op, call.arguments), lambda: blobs() + own
+        return call
+
     def _is_half(self, mat: int) -> bool:
         size, pack = self._process.memory.unpack("Qi", mat + ncnn.offsets_for(ncnn.PLAIN_SIZE)["elemsize"])
         return bool(0 < size == 2 * pack)
@@ -185,12 +207,18 @@ class _Library:
         self._halves.update({net.mats[blob]: half for blob in layer.tops})
 
         def operands(blobs: tuple[int, ...], reader: Layer | None) -> list[Operand]:
-            found = [
-                self._operand(slot, net.mats[blob], halves[blob] if reader else half, reader)._replace(
-                    alias=net.blob_name(blob)
+            found = []
+            for slot, blob in enumerate(blobs):
+                each = self._operand(slot, net.mats[blob], halves[blob] if reader else half, reader)
+                side = "bottom" if reader else "top"
+                found.append(
+                    each._replace(
+                        alias=net.blob_name(blob),
+                        parameter=f"{side}_blob" if len(blobs) == 1 else f"{side}_blobs[{slot}]",
+                        identity=self._identity(net.mats[blob], each),
+                        is_step_output=not reader and net.is_model_output(blob),
+                    )
                 )
-                for slot, blob in enumerate(blobs)
-            ]
             return [each for each in found if each.error_code != NotAllocated.code]
 
         def model_inputs() -> list[Operand]:
@@ -208,7 +236,7 @@ class _Library:
             name=layer.name,
             implementation=self._implementation(address),
         )
-        return _Running(address, call, extraction.step, half)
+        return _Running(address, self._with_members(call, address, len(layer.bottoms)), extraction.step, half)
 
     def _hook_inner_layers(self) -> None:
         """Layers call their helpers directly, so this takes hundreds of breakpoints."""
@@ -254,4 +282,5 @@ class _Library:
             implementation=implementation,
             depth=outer.call.depth + 1,
         )
+        call = self._with_members(call, address, len(call.inputs()))
         return self._follow(thread, _Running(address, call, outer.step, half), self._feed.caller(thread))

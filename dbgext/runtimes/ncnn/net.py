@@ -27,6 +27,11 @@ class Layout(NamedTuple):
     string_size: int
 
     @property
+    def layer_size(self) -> int:
+        """Where the members of a derived class begin."""
+        return self.type_name + 2 * self.string_size + 4 * _VECTOR_SIZE
+
+    @property
     def blob_size(self) -> int:
         return self.string_size + 8 + self.mat_size  # name, producer and consumer, shape
 
@@ -92,7 +97,7 @@ def read_layer(memory: Memory, layout: Layout, address: int, kind: str | None = 
     bottoms, tops = (_numbers(memory, lists + each, "i", 4) for each in (0, _VECTOR_SIZE))
     flags = memory.read(address + _TAKES_BF16, 2)
     halves = tuple(half for half, flag in zip(("bfloat16", "float16"), flags) if flag)
-    source, target = memory.unpack("ii", lists + 4 * _VECTOR_SIZE) if kind == "Cast" else (0, 0)
+    source, target = memory.unpack("ii", address + layout.layer_size) if kind == "Cast" else (0, 0)
     return Layer(kind, name, bottoms, tops, halves, (_CAST_TYPES.get(source), _CAST_TYPES.get(target)))
 
 
@@ -117,6 +122,10 @@ class Net:
         """The address of a layer, or 0."""
         index = self._memory.integer(self._blobs[blob] + self._layout.string_size, 4)
         return self._memory.pointer(self._layers[index]) if index >= 0 else 0
+
+    def is_model_output(self, blob: int) -> bool:
+        """As for Net::output_names(), no layer reads it."""
+        return self._memory.integer(self._blobs[blob] + self._layout.string_size + 4, 4) < 0
 
     def is_model_input(self, blob: int) -> bool:
         layer = self.producer(blob)

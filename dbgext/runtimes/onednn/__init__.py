@@ -13,10 +13,11 @@ from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.layouts import blocked_tag, blocking_for
+from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
 from dbgext.values.adapter import Adapter, NotAllocated, NotDense, behind_handle, garbage, on_device
 
-_MAX_RANK = 12
+MAX_RANK = 12
 _DESCRIPTOR = struct.Struct("<ii96si4x96s96sqi4x96si4x96s96s")
 _DESCRIPTOR_IN_MEMORY = 24
 _STORAGE_SEARCH = range(_DESCRIPTOR_IN_MEMORY + _DESCRIPTOR.size, 1024, 8)
@@ -29,15 +30,25 @@ _DTYPES = {
 }  # fmt: skip
 
 
+def _rank(first: int, second: int) -> int:
+    """Later 3.x releases put an "is initialised" byte in front of the rank."""
+    return second if first & 0xFF == 1 and 0 < second <= MAX_RANK else first
+
+
+def descriptor_rank(memory: Memory, descriptor: int) -> int:
+    """0 for a descriptor of nothing."""
+    first, second, size = memory.unpack("iiq", descriptor)
+    return _rank(first, second) if second or size else 0
+
+
 def descriptor_view(process: Process, descriptor: int, data: int) -> TensorView:
     """The view that a dnnl_memory_desc gives of the buffer at `data`."""
     fields = _DESCRIPTOR.unpack(process.memory.read(descriptor, _DESCRIPTOR.size))
     first, second, dims, dtype, padded, starts, offset, kind, strides, block_count, lengths, axes = fields
-    # Later 3.x releases put an "is initialised" byte in front of the rank.
-    rank = second if first & 0xFF == 1 and 0 < second <= _MAX_RANK else first
+    rank = _rank(first, second)
     if kind == 0 and not any(dims):
         raise NotAllocated
-    if not 0 < rank <= _MAX_RANK:
+    if not 0 < rank <= MAX_RANK:
         raise garbage("oneDNN", descriptor, f"rank {rank}")
     if kind != _BLOCKED:
         raise NotDense(
@@ -46,7 +57,7 @@ def descriptor_view(process: Process, descriptor: int, data: int) -> TensorView:
         )
     if dtype not in _DTYPES:
         raise DbgextError(f"oneDNN data type {dtype} is not supported", "reorder it to f32")
-    if not 0 <= block_count <= _MAX_RANK:
+    if not 0 <= block_count <= MAX_RANK:
         raise garbage("oneDNN", descriptor, f"{block_count} inner blocks")
     dims, padded, starts, strides = (
         struct.unpack_from(f"<{rank}q", a) for a in (dims, padded, starts, strides)
@@ -72,6 +83,12 @@ def _storage(process: Process, memory: int) -> tuple[int, str]:
             process.cache[key] = place
             return found
     raise garbage("oneDNN", memory, "no storage")
+
+
+def descriptor_size(process: Process, memory: int) -> int:
+    """From a dnnl_memory, whose storage follows its descriptor."""
+    _storage(process, memory)
+    return int(process.cache["onednn storage", process.memory.pointer(memory)] - _DESCRIPTOR_IN_MEMORY)
 
 
 def _find(process: Process, address: int) -> int | None:

@@ -5,24 +5,29 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable
 
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.hooks.origins import Origins, symbol_names
 from dbgext.host.base import Thread
-from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.stack import argument, innermost_frame
-from dbgext.native.stl import read_string, vector_items
+from dbgext.native.stl import read_string
 from dbgext.record.calls import Call, Operand, Origin, operand
 from dbgext.record.fresh_inputs import FreshInputs
 from dbgext.record.unwritten import Unwritten
+from dbgext.record.weight_names import WeightNames
+from dbgext.runs.kinds import Kind
 from dbgext.runtimes import paddle
-from dbgext.runtimes.paddle import graphs as paddle_graphs
-from dbgext.runtimes.paddle.graphs import Tensors
+from dbgext.runtimes.paddle import legacy
+from dbgext.runtimes.paddle.attributes import KERNEL_SCHEMA, VARIADIC_FUNCTION
+from dbgext.runtimes.paddle.instructions import instruction_name, instruction_operator
+from dbgext.runtimes.paddle.kernels import kernel_operator
+from dbgext.runtimes.paddle.kinds import kind_of
+from dbgext.runtimes.paddle.ports import Operator, Port, Role
+from dbgext.runtimes.paddle.signatures import plain_name
 from dbgext.values.adapter import NotAllocated
 
 _FRAMEWORK = "_ZN6paddle9framework"
@@ -36,22 +41,25 @@ _INSTRUCTION_RUNS = rf"{_FRAMEWORK}\d+(?!{_NO_KERNEL})[A-Z]\w*Instruction3RunEv"
 _OUTSIDE_KERNELS = {  # dygraph's own arithmetic: its name, and which arguments it reads and writes
     r"_ZN6paddle10imperative9TensorAddINS_6TensorEEE.*": ("accumulate_grad", (1, 0), 1),
     r"_ZN6paddle6Tensor5copy_E.*": ("copy_", (1,), 0),
+    # Made before a kernel that takes no strides. The first argument is the result's address.
+    r"_ZN6paddle12experimental16Trans2ContiguousERKN3phi11DenseTensorE": ("contiguous", (1,), 0),
 }
-_ONLY_LOOKS = re.compile(
-    r"(pd_op\.)?(reshape|flatten|(un)?squeeze|transpose|(strided_)?slice|view_|as_strided|split)"
-)
+_MAY_BE_VIEWS = (Kind.COPY, Kind.REARRANGE)
+_WRITE_IN_PLACE = ("copy", "set_value", "set_value_with_tensor", "set_value_grad", "tril", "triu")
 _OPTIMISER = re.compile(r"(pd_op\.)?(merged_)?(sgd|momentum|adam|adagrad|adadelta|rmsprop|lamb)")
 _INSTRUCTION_NUMBER = 8
 _MOVES_DATA_ONLY = re.compile(r"(pd_op\.)?(feed|fetch|fetch_v2|data|shadow_\w+)$")
 # Outputs that a kernel allocates but, in some modes, never writes.
 _UNWRITTEN = {"batch_norm": (3, 4, 5), "dropout": (1,), "empty": (0,), "empty_like": (0,)}
-_UNWRITTEN_IN_LEGACY = re.compile(r"batch_norm (Saved|Reserve)|dropout Mask|empty |\w+ XShape")
-_OPTIONAL_VALUE = 16  # paddle::optional aligns its storage for any type
 
 
-def _passing(cxx_type: str) -> Passing:
-    # A class that a kernel takes by value is a vector or a string, which goes by hidden pointer.
-    return Passing(0, 1) if cxx_type in ("float", "double") else Passing(1)
+def _only_looks(call: Call, inputs: list[Operand], outputs: list[Operand]) -> bool:
+    """Whether a reshape, a slice or the like gave its input's own memory. In an executor most copy."""
+    source = inputs[0].view if inputs else None
+    if call.kind not in _MAY_BE_VIEWS or source is None or plain_name(call.op) in _WRITE_IN_PLACE:
+        return False
+    views = [each.view for each in outputs if each.view and not each.uninitialized]
+    return bool(views) and all(each.address == source.address for each in views)
 
 
 class Hooks(RuntimeHooks):
@@ -59,10 +67,13 @@ class Hooks(RuntimeHooks):
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._fresh = FreshInputs()
-        self._scopes = paddle_graphs.Scopes(process)
+        self._scopes = legacy.Scopes(process)
+        self._predictors: dict[int, dict[str, Role]] = {}  # by the thread that runs each
+        self._inner_runs = 0  # those whose results are not a step's
         self._runs: list[Origin] = []
         self._run_threads: set[int] = set()
         self._unwritten = Unwritten()
+        self._weights = WeightNames()
         self._loading = 0
         self._depths: Counter[int] = Counter()
         self._selected: set[tuple[str, bytes, int]] = set()
@@ -76,6 +87,7 @@ class Hooks(RuntimeHooks):
         for symbol, work in _OUTSIDE_KERNELS.items():
             self.hook(module, symbol, functools.partial(self._outside_a_kernel, *work))
         self.hook(module, "_ZN6paddle17AnalysisPredictor4InitE.*", self._loading_a_model)
+        self.hook(module, "_ZN6paddle17AnalysisPredictor11ZeroCopyRunE.*", self._predicting)
         if self.hook(module, _RUNS, self._running):
             self.hook(module, _INSTRUCTION_RUNS, self._instruction)
             self.hook(module, rf"{_FRAMEWORK}12OperatorBase3RunE.*", self._legacy_operator)
@@ -88,6 +100,15 @@ class Hooks(RuntimeHooks):
 
         self.feed.on_leave(thread, self.feed.caller(thread), loaded)
         self.sink.loading(True)
+        return False
+
+    def _predicting(self, thread: Thread) -> bool:
+        def left(thread: Thread, returned: bool) -> bool:
+            self._predictors.pop(thread.id, None)
+            return False
+
+        self._predictors[thread.id] = legacy.predictor_roles(self.process, argument(self.process, thread, 0))
+        self.feed.on_leave(thread, self.feed.caller(thread), left)
         return False
 
     def _running(self, thread: Thread) -> bool:
@@ -106,38 +127,61 @@ class Hooks(RuntimeHooks):
         origin = self._runs[-1] if is_nested else self._origins.of(thread, frames[1])
         self._runs.append(origin)
         self._run_threads |= set() if is_nested else {thread.id}
-        self.feed.follow_run(thread, lambda: self._runs.remove(origin))
+        # Dygraph may call a static model as a layer.
+        position = Position() if is_nested else self._position(thread, "run")[1]
+        is_inner = is_nested or position.scope is not None
+        self._inner_runs += is_inner
+
+        def ended() -> None:
+            self._runs.remove(origin)
+            self._inner_runs -= is_inner
+
+        self.feed.follow_run(thread, ended)
         if is_nested:
             return False
         self._fresh.new_step()
         self._scopes.forget()
-        position = self._position(thread, "run")[1]  # a static model that dygraph calls as a layer
         return position.stop if position.scope else self.feed.begin_step(thread)
 
-    def _operands(self, tensors: Tensors, unwritten: tuple[int, ...] = ()) -> list[Operand]:
-        found = [
-            operand(slot, functools.partial(paddle.tensor_view, self.process, address), name)
-            for slot, (name, address) in enumerate(tensors)
-            if address
-        ]
-        return [
-            each._replace(uninitialized=each.slot in unwritten)
-            for each in found
-            if each.error_code != NotAllocated.code
-        ]
+    def _operand(self, slot: int, address: int) -> Operand:
+        found = operand(slot, functools.partial(paddle.tensor_view, self.process, address))
+        tensor = paddle.find_tensor(self.process, address) if found.view else None
+        return found._replace(handle=tensor[0] if tensor else None)
 
-    def _follow(
-        self, thread: Thread, call: Call, outputs: Callable[[], Tensors], unwritten: tuple[int, ...]
-    ) -> bool:
+    def _as_input(self, found: Operand) -> Operand:
+        name = self._weights.name_of(found.view) if found.view else None
+        return self._unwritten.marked(found._replace(is_weight=True, weight_name=name) if name else found)
+
+    def _operands(self, ports: list[Port], names_records: bool = False) -> list[Operand]:
+        found = [
+            self._operand(slot, port.address)._replace(
+                name=port.variable if names_records else None,
+                parameter=port.parameter,
+                uninitialized=port.is_unwritten,
+                is_weight=port.role is Role.WEIGHT,
+                weight_name=port.variable if port.role is Role.WEIGHT else None,
+                is_step_output=port.role is Role.FETCHED and not self._inner_runs,
+            )
+            for slot, port in enumerate(ports)
+            if port.address
+        ]
+        return [each for each in found if each.error_code != NotAllocated.code]
+
+    def _follow(self, thread: Thread, call: Call, operator: Operator, is_legacy: bool = False) -> bool:
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = call.depth
-            found = self._fresh.made(self._operands(outputs(), unwritten)) if returned else []
+            found = self._fresh.made(self._operands(operator.outputs(), is_legacy)) if returned else []
+            never = () if is_legacy else _UNWRITTEN.get(plain_name(call.op), ())
+            found = [each._replace(uninitialized=True) if each.slot in never else each for each in found]
+            call.is_view = _only_looks(call, inputs, found)
+            call.kind = Kind.VIEW if call.is_view else call.kind
+            moves_garbage = call.kind in (Kind.VIEW, Kind.COPY) and call.op != "copy_" and reads_garbage
             for view in (each.view for each in found if each.view and each.view.size):
-                if re.match(r"(pd_op\.)?empty", call.op) or (
-                    looks_at_garbage and view not in self._unwritten
-                ):
+                if all(view.address != each.view.address for each in inputs if each.view):
+                    self._weights.reused(view)
+                if call.kind is Kind.ALLOCATION or (moves_garbage and view not in self._unwritten):
                     self._unwritten.allocated(view)
-                elif not looks_at_garbage:
+                elif not moves_garbage:
                     self._unwritten.forget(view)
             found = [self._unwritten.marked(each) for each in found]
             if returned and not found:
@@ -145,11 +189,10 @@ class Hooks(RuntimeHooks):
             call.outputs = lambda: found
             return self.feed.leave(thread, call, returned)
 
-        call.is_view = _ONLY_LOOKS.match(call.op) is not None and "_grad" not in call.op
-        inputs = call.inputs
-        call.inputs = lambda: [self._unwritten.marked(each) for each in inputs()]
-        looks_at_garbage = call.is_view and any(each.uninitialized for each in call.inputs()[:1])
-        call.depth = self._depths[thread.id]
+        inputs = list(map(self._as_input, self._operands(operator.inputs, is_legacy)))
+        reads_garbage = any(each.uninitialized for each in inputs[:1])
+        call.inputs, call.arguments = lambda: inputs, operator.arguments
+        call.kind, call.depth = kind_of(call.op, call.arguments), self._depths[thread.id]
         self.feed.on_leave(thread, self.feed.caller(thread), left)
         self._depths[thread.id] += 1
         return self.feed.enter(thread, call)
@@ -157,29 +200,35 @@ class Hooks(RuntimeHooks):
     def _is_wanted(self, thread: Thread) -> bool:
         return not self._loading and self._depths[thread.id] <= self.sink.max_depth
 
-    def _graph_call(self, thread: Thread, op: str, inputs: Tensors) -> Call:
+    def _graph_call(self, thread: Thread, operator: Operator, is_legacy: bool = False) -> Call:
         # An executor may run operators on its own threads, which have no Python stack.
         origin = self._runs[-1] if self._runs else self._origins.of(thread, self.feed.caller(thread))
-        fresh = [] if _OPTIMISER.match(op) else self._fresh.among(self._operands(inputs[:1]))
+        op, ports = operator.name, operator.inputs
+        fed = [each for each in ports if each.role is Role.FED]
+        if ports and ports[0].role is Role.UNKNOWN and not _OPTIMISER.match(op):
+            fed.insert(0, ports[0])
+        fresh = [
+            each._replace(parameter=None, alias=None if is_legacy else port.variable)
+            for port in fed
+            for each in self._fresh.among(self._operands([port], is_legacy))
+        ]
         origin = origin._replace(phase="backward" if re.search("_grad_?$", op) else "forward")
-        return Call(op, thread.id, origin, lambda: self._operands(inputs), model_inputs=lambda: fresh)
+        return Call(op, thread.id, origin, model_inputs=lambda: fresh)
 
     def _instruction(self, thread: Thread) -> bool:
         instruction = argument(self.process, thread, 0)
         class_name = self.process.class_at(instruction) or ""
         if not self._is_wanted(thread):
             return False
-        if _MOVES_DATA_ONLY.match(paddle_graphs.instruction_name(self.process, instruction)):
+        if _MOVES_DATA_ONLY.match(instruction_name(self.process, instruction)):
             return False
-        op, inputs, outputs = paddle_graphs.instruction_operator(self.process, instruction)
-        call = self._graph_call(thread, op, inputs)
+        operator = instruction_operator(self.process, instruction)
+        call = self._graph_call(thread, operator)
         call.implementation = "onednn" if "OneDNN" in class_name else "cpu"
         if self._run_threads and thread.id not in self._run_threads:
             # On the executor's own threads the order varies, so only a number can pair two runs.
-            call.name = f"{op}#{self.process.memory.pointer(instruction + _INSTRUCTION_NUMBER)}"
-        return self._follow(
-            thread, call, lambda: outputs, _UNWRITTEN.get(op.rpartition(".")[2].rstrip("_"), ())
-        )
+            call.name = f"{call.op}#{self.process.memory.pointer(instruction + _INSTRUCTION_NUMBER)}"
+        return self._follow(thread, call, operator)
 
     def _legacy_operator(self, thread: Thread) -> bool:
         if not self._is_wanted(thread):
@@ -193,17 +242,14 @@ class Hooks(RuntimeHooks):
                 )
             ):
                 return False
-        operator, scope = (argument(self.process, thread, number) for number in (0, 1))
-        op, inputs, outputs = paddle_graphs.legacy_operator(self.process, operator)
+        address, scope = (argument(self.process, thread, number) for number in (0, 1))
+        op = legacy.operator_type(self.process, address)
         if _MOVES_DATA_ONLY.match(op) or op in ("while", "conditional_block", "conditional_block_infer"):
             return False
-
-        def tensors(variables: list[paddle_graphs.Variable]) -> Tensors:
-            return [(name, self._scopes.tensor(scope, name)) for _, name in variables]
-
-        unwritten = [n for n, each in enumerate(outputs) if _UNWRITTEN_IN_LEGACY.match(f"{op} {each.slot}")]
-        call = self._graph_call(thread, op, tensors(inputs))
-        return self._follow(thread, call, lambda: tensors(outputs), tuple(unwritten))
+        operator = self._scopes.operator(address, scope, self._predictors.get(thread.id, {}))
+        return self._follow(
+            thread, self._graph_call(thread, operator, is_legacy=True), operator, is_legacy=True
+        )
 
     def _unreadable_operator(self, thread: Thread) -> bool:
         self.sink.missed("a legacy program ran in Paddle's ProgramInterpreter, which cannot be read")
@@ -219,7 +265,7 @@ class Hooks(RuntimeHooks):
         def selected(thread: Thread, returned: bool) -> bool:
             if returned:
                 self._selected.add(choice)
-                offset = facts_for(self.process, paddle_graphs.KERNEL_SCHEMA)[paddle_graphs.VARIADIC_FUNCTION]
+                offset = facts_for(self.process, KERNEL_SCHEMA)[VARIADIC_FUNCTION]
                 self._watch_kernel(memory.pointer(thread.register("rax") + offset), choice[0])
             return False
 
@@ -241,11 +287,11 @@ class Hooks(RuntimeHooks):
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
             if self.process.class_at(self.process.memory.pointer(python_object + PYTHON_HEADER)) is None:
                 return None
-            return operand(
-                slot, lambda: paddle.tensor_view(self.process, python_object + PYTHON_HEADER), name
-            )
+            return self._operand(slot, python_object + PYTHON_HEADER)._replace(name=name)
 
-        style = ModuleStyle("nn/layer/layers.py", "__call__", "Layer", "_sub_layers", as_operand)
+        style = ModuleStyle(
+            "nn/layer/layers.py", "__call__", "Layer", "_sub_layers", as_operand, self._weights
+        )
         return Modules(self.feed, self._origins.python, style) if self._origins.python else None
 
     def _position(self, thread: Thread, op: str) -> tuple[Origin, Position]:
@@ -259,42 +305,23 @@ class Hooks(RuntimeHooks):
         phase = "backward" if is_backward else position.phase
         return self._origins.in_python(stack)._replace(scope=position.scope, phase=phase), position
 
-    def _kernel_tensors(self, thread: Thread, signature: str) -> tuple[Tensors, Tensors]:
-        memory, types = self.process.memory, parameter_types(signature)
-        inputs: Tensors = []
-        outputs: Tensors = []
-        for name, word in zip(types, assign_words(types, _passing)):
-            if (
-                word is None
-                or not re.search(r"Tensor|SelectedRows", name)
-                or "ScalarBase" in name
-                or "IntArray" in name
-            ):
-                continue
-            addresses = [argument(self.process, thread, word)]
-            if name.startswith("paddle::optional"):
-                addresses = [addresses[0] + _OPTIONAL_VALUE if memory.integer(addresses[0], 1) else 0]
-            if "std::vector" in name and addresses[0]:
-                addresses = [memory.pointer(item) for item in vector_items(memory, addresses[0], 8)]
-            (inputs if "const" in name else outputs).extend((None, address) for address in addresses)
-        return inputs, outputs
-
     def _outside_a_kernel(self, op: str, read: tuple[int, ...], written: int, thread: Thread) -> bool:
         if not self._is_wanted(thread) or self._runs:
             return False
-        inputs: Tensors = [(None, argument(self.process, thread, number)) for number in read]
-        outputs: Tensors = [(None, argument(self.process, thread, written))]
-        origin, position = self._position(thread, op)
-        call = Call(op, thread.id, origin, lambda: self._operands(inputs), model_inputs=position.model_inputs)
-        return self._follow(thread, call, lambda: outputs, ()) or position.stop
+        inputs = [Port(argument(self.process, thread, number), name) for number, name in zip(read, "xy")]
+        outputs = [Port(argument(self.process, thread, written), "out")]
+        return self._eager(thread, Operator(op, inputs, lambda: outputs, {}))
 
     def _kernel(self, name: str, signature: str, thread: Thread) -> bool:
         if not self._is_wanted(thread):
             return False
         op = self._kernel_names.pop(thread.id, name)  # several operators can share one function
-        inputs, outputs = self._kernel_tensors(thread, signature)
-        origin, position = self._position(thread, op)
-        call = Call(op, thread.id, origin, lambda: self._operands(inputs), model_inputs=position.model_inputs)
-        call.implementation = "onednn" if "OneDNNContext" in signature else "cpu"
+        operator = kernel_operator(self.process, thread, op, signature)
         self._fresh.new_step()
-        return self._follow(thread, call, lambda: outputs, _UNWRITTEN.get(op, ())) or position.stop
+        return self._eager(thread, operator, "onednn" if "OneDNNContext" in signature else "cpu")
+
+    def _eager(self, thread: Thread, operator: Operator, implementation: str | None = None) -> bool:
+        origin, position = self._position(thread, operator.name)
+        call = Call(operator.name, thread.id, origin, model_inputs=position.model_inputs)
+        call.implementation = implementation
+        return self._follow(thread, call, operator) or position.stop
