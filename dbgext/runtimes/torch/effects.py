@@ -8,6 +8,7 @@ from typing import Any
 from dbgext.record.calls import Call, Operand
 from dbgext.record.unwritten import Unwritten
 from dbgext.record.weight_names import WeightNames
+from dbgext.runs.aten_kinds import plain_name
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch import operators
 from dbgext.runtimes.torch.scatters import marker_for
@@ -79,7 +80,7 @@ class Effects:
         self, call: Call, view: TensorView, inputs: list[Operand], is_new: bool, is_alias: bool
     ) -> None:
         """What `empty` makes is uninitialised, and so is each view of it, until something writes there."""
-        name, unwritten = operators.plain_name(call.op), self._unwritten
+        name, unwritten = plain_name(call.op), self._unwritten
         if is_new:
             self.weights.reused(view)
         if call.kind is Kind.ALLOCATION:
@@ -96,11 +97,11 @@ class Effects:
 
     def _marker(self, call: Call, inputs: list[Operand]) -> Callable[[Any], None] | None:
         tensors = {each.parameter or "": ViewTensor(each.view, self._memory) for each in inputs if each.view}
-        return marker_for(operators.plain_name(call.op), call.arguments, tensors)
+        return marker_for(plain_name(call.op), call.arguments, tensors)
 
     def _settle_move(self, call: Call, inputs: list[Operand], output: Operand) -> None:
         source = next((each for each in inputs if each.parameter == "src"), inputs[0] if inputs else None)
-        if not (output.view and source and source.view) or operators.plain_name(call.op) in (
+        if not (output.view and source and source.view) or plain_name(call.op) in (
             "set_",
             *_RESIZES,
         ):
