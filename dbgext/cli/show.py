@@ -1,4 +1,4 @@
-"""List a run, one line a tensor, or print one file.
+"""List a run, with each operator's arguments and inputs, or print one file.
 
 examples:
   dbgext show good
@@ -32,6 +32,7 @@ from dbgext.tensor.view import shape_text
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a folder of tensors, or a file")
     parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--no-graph", action="store_true", help="list only the tensors, one to a line")
     parser.add_argument("--format", choices=("simple", "md5"), help="print InfiniTrain's precision check log")
     parser.add_argument("--md5-tolerance", type=float, metavar="T", help="hash values rounded to steps of T")
     add_hint_flags(parser)
@@ -79,5 +80,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(tensor_text(printable(f"{arguments.path}: {tensor.dtype} {shape_text(tensor.shape)}"), tensor))
         return 0
     _measure(run)
-    print(json.dumps(run_json(run), allow_nan=False) if arguments.json else "\n".join(run_lines(run)))
+    if arguments.json:
+        print(json.dumps(run_json(run), allow_nan=False))
+    else:
+        print("\n".join(run_lines(run, with_graph=not arguments.no_graph)))
     return 0

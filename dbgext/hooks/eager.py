@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.step_results import StepResults
 from dbgext.host.base import Thread
 from dbgext.native.python import Python, PythonFrame
 from dbgext.record.calls import Operand
@@ -66,6 +67,7 @@ class Modules:
         self._keys: dict[str, int | None] = {}
         self._named: dict[int, tuple[object, int]] = {}  # each root's state at its last walk, and its walks
         self._setups = 0
+        self._results = StepResults(feed, python, style.as_operand)
 
     def _tables(self, module: int, *names: str) -> list[tuple[str, int]]:
         """The entries of some of a module's dictionaries, apart from those that are None."""
@@ -132,6 +134,13 @@ class Modules:
             found += filter(None, [self._style.as_operand(len(found), name, value)])
         return found
 
+    def _call_shape(self, call: PythonFrame) -> tuple[int, ...]:
+        """The number of positional arguments and the interned name of each other one."""
+        objects, local = self._objects, self._python.local
+        return len(objects.sequence(local(call, 1))), *(
+            name for name, _ in objects.dict_items(local(call, 2))
+        )
+
     def _is_a_constructor(self, frame: PythonFrame) -> bool:
         if frame.code.name != "__init__" or not (instance := self._python.local(frame, 0)):
             return False
@@ -142,7 +151,10 @@ class Modules:
     def _is_setting_up(self, stack: list[PythonFrame]) -> bool:
         return any(_makes_weights(*each.code[:2]) or self._is_a_constructor(each) for each in stack)
 
-    def locate(self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool) -> Position:
+    def locate(
+        self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool, is_nested: bool = False
+    ) -> Position:
+        """`is_nested` is for an operator that another one calls."""
         function, file = self._style.function, self._style.file
         calls = [
             each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
@@ -164,6 +176,8 @@ class Modules:
         mark = version or (op, chain, [each[:2] for each in stack])
         root, known_mark = self._root_calls.get(thread.id, (None, None))
         if root == chain[0] and (known_mark == mark) == (version is not None):
+            if not is_nested:
+                self._results.operator(thread, op, stack, calls[0])
             return Position(self._path(chain))
         self._root_calls[thread.id] = (chain[0], mark)
         self._children, self._paths = {}, {}  # modules may have been freed or replaced
@@ -175,4 +189,7 @@ class Modules:
         if is_under_way or not (is_scripted or self._children_of(chain[0]) or chain[0] == self._first_root):
             return Position(self._path(chain))
         stop = self._feed.begin_step(thread)
+        if not is_nested:
+            self._results.began(thread, (chain[0], self._call_shape(calls[0])))
+            self._results.operator(thread, op, stack, calls[0])
         return Position(self._path(chain), lambda: self._arguments(calls[0]), stop)

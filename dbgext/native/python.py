@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -16,7 +17,8 @@ from dbgext.native.python_lines import line_at
 from dbgext.native.python_objects import PythonObjects
 from dbgext.support.errors import DbgextError
 
-_LIBRARY = r"(?:lib)?python3\.(\d+)(?:$|\.so)"
+_VERSIONED = re.compile(r"(?:lib)?python3\.(\d+)(t?)(?:$|\.so)")
+_IMPORT_SUFFIX = re.compile(rb"\.cpython-3(\d+)(t?)-")  # of the extension modules that it loads
 _MAX_FRAMES = 300
 _MAX_CODES = 20_000
 _UNTAGGED = ~3  # 3.14 keeps flags in the low bits of references on the stack
@@ -49,20 +51,30 @@ def _queries(minor: int) -> dict[str, str]:
     return queries
 
 
+def _prefixes(module: Module) -> list[Path]:
+    """Where Python may be installed. A virtual environment's copy of it names its home in pyvenv.cfg."""
+    prefixes = list(Path(os.path.realpath(module.path)).parents)[1:3]
+    with contextlib.suppress(OSError, IndexError):
+        settings = (prefixes[0] / "pyvenv.cfg").read_text(errors="replace")
+        prefixes += [Path(home).parent for home in re.findall(r"(?m)^home\s*=\s*(.*\S)", settings)]
+    return prefixes
+
+
 @functools.cache
-def schema_for(minor: int) -> Schema:
+def schema_for(minor: int, abi: str, library: str) -> Schema:
+    """`abi` is "t" for a free-threaded build, and `library` is the name of the file that has Python in it."""
+
     def include_folder(module: Module) -> Path | None:
-        parents = list(Path(os.path.realpath(module.path)).parents)[1:3]
-        folders = [parent / "include" / f"python3.{minor}" for parent in parents]
+        folders = [prefix / "include" / f"python3.{minor}{abi}" for prefix in _prefixes(module)]
         return next((folder for folder in folders if (folder / "Python.h").is_file()), None)
 
     frames = "internal/pycore_frame.h" if minor >= 11 else "frameobject.h"
     return Schema(
         "python",
-        _LIBRARY,
+        f"{re.escape(library)}$",
         ("python_prelude.h", "internal/pycore_runtime.h", "internal/pycore_interp.h", frames),
         tuple(_queries(minor).values()),
-        lambda module: f"3.{minor}",
+        lambda module: f"3.{minor}{abi}",
         flags=lambda include: ["-fpermissive", "-DPy_BUILD_CORE"],
         # C++ cannot take C's <stdatomic.h>. The compiler's builtins have the same layout.
         stand_ins={"python_prelude.h": "#include <Python.h>\n#undef HAVE_STD_ATOMIC\n"},
@@ -84,8 +96,8 @@ class PythonFrame(NamedTuple):
 
 
 class Python:
-    def __init__(self, process: Process, minor: int, runtime: int) -> None:
-        facts = facts_for(process, schema_for(minor))
+    def __init__(self, process: Process, minor: int, abi: str, library: str, runtime: int) -> None:
+        facts = facts_for(process, schema_for(minor, abi, library))
         self._memory = process.memory
         self._minor = minor
         self._runtime = runtime
@@ -95,7 +107,7 @@ class Python:
         self._code_layout = _Layout(self._at, file="Q", name="Q", lines="Q", first_line="i")
         position = "Q" if minor >= 11 else "i"
         self._frame_layout = _Layout(self._at, code="Q", caller="Q", position=position, owner="B")
-        self.objects = PythonObjects(self._memory, minor, self._at["dict_offset"])
+        self.objects = PythonObjects(self._memory, minor, self._at["dict_offset"], abi == "t")
 
     def _thread_state(self, thread: Thread) -> int:
         memory, at = self._memory, self._at
@@ -138,6 +150,17 @@ class Python:
             address = caller
         return frames
 
+    def native_place(self, thread: Thread, stack: list[PythonFrame], frame: PythonFrame) -> int | None:
+        """An address in the native frame that runs a frame which was called from C. None before 3.11."""
+        memory, at = self._memory, self._at
+        if self._minor != 11:  # the interpreter's own shim lies there
+            return memory.pointer(frame.address + at["caller"]) if self._minor > 11 else None
+        inner = {each.address for each in stack[: stack.index(frame) + 1]}
+        found, c_frame = None, memory.pointer(self._thread_state(thread) + at["frame"])
+        while c_frame and memory.pointer(c_frame + at["c_frame"]) in inner:
+            found, c_frame = c_frame, memory.pointer(c_frame + at["c_frame"] + 8)  # the previous one
+        return found
+
     def local(self, frame: PythonFrame, number: int) -> int:
         return self._memory.pointer(frame.address + self._at["locals"] + 8 * number) & _UNTAGGED
 
@@ -167,16 +190,31 @@ class _Layout:
         return tuple([values[number] for number in self._order])
 
 
+def _version_of(module: Module) -> tuple[int, str]:
+    if named := _VERSIONED.match(module.name):
+        return int(named[1]), named[2]
+    if found := _IMPORT_SUFFIX.search(module.file.data):
+        return int(found[1]), found[2].decode()
+    raise DbgextError(f"{module.name} does not say which version of Python it is")
+
+
 def python_of(process: Process) -> Python | None:
     """None if the program has no Python. Raises, once, if it has one that cannot be read."""
     if Python not in process.cache:
         process.cache[Python] = None
+        # A copy of the interpreter, or a program that it is linked into, may have any name.
         for module in process.modules:
-            found = re.match(_LIBRARY, module.name)
-            if found and (runtime := module.find("_PyRuntime")):
-                if int(found[1]) < 9:
-                    raise DbgextError(f"Python 3.{found[1]} is older than 3.9")
-                process.cache[Python] = Python(process, int(found[1]), runtime)
+            runtime = None
+            if _VERSIONED.match(module.name):
+                runtime = module.find("_PyRuntime")
+            elif ".so" not in module.name:
+                with contextlib.suppress(DbgextError):
+                    runtime = module.find("Py_Initialize") and module.find("_PyRuntime")
+            if runtime:
+                minor, abi = _version_of(module)
+                if minor < 9:
+                    raise DbgextError(f"Python 3.{minor} is older than 3.9")
+                process.cache[Python] = Python(process, minor, abi, module.name, runtime)
                 break
     python: Python | None = process.cache[Python]
     return python

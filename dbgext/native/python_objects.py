@@ -9,80 +9,91 @@ from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 
 PYTHON_HEADER = 16  # the reference count and the type
-_TYPE, _TYPE_NAME, _TYPE_BASE, _MAX_BASES = 8, 24, 256, 64
+FREE_THREADED_HEADER = 32
+# Offsets from the end of the header.
+_TYPE, _TYPE_NAME, _TYPE_CALL, _TYPE_FLAGS, _TYPE_BASE, _TYPE_MRO = -8, 8, 112, 152, 240, 328
+_MAX_BASES = 64
 _MAX_ITEMS = 1 << 16
-_MANAGED_DICT = -24
-_TYPE_MRO = 344
-_TYPE_FLAGS, _IS_A_LIST, _IS_A_TUPLE, _IS_A_DICT = 168, 1 << 25, 1 << 26, 1 << 29
+_IS_A_LIST, _IS_A_TUPLE, _IS_A_DICT = 1 << 25, 1 << 26, 1 << 29
 
 
-def class_names(memory: Memory, address: int) -> list[str]:
+def class_names(memory: Memory, address: int, header: int = PYTHON_HEADER) -> list[str]:
     """An object's class and those that it takes its layout from; none if it is no Python object."""
     names: list[str] = []
     with contextlib.suppress(UnreadableMemory):
-        current = memory.pointer(address + _TYPE)
+        current = memory.pointer(address + header + _TYPE)
         while current and len(names) < _MAX_BASES:
-            names.append(memory.c_string(memory.pointer(current + _TYPE_NAME)))
-            current = memory.pointer(current + _TYPE_BASE)
+            names.append(memory.c_string(memory.pointer(current + header + _TYPE_NAME)))
+            current = memory.pointer(current + header + _TYPE_BASE)
     return names if names[-1:] == ["object"] else []
 
 
 class PythonObjects:
-    def __init__(self, memory: Memory, minor: int, dict_offset_in_type: int) -> None:
+    def __init__(self, memory: Memory, minor: int, dict_offset_in_type: int, is_free_threaded: bool) -> None:
         self._memory = memory
         self._minor = minor
         self._dict_offset_in_type = dict_offset_in_type
+        self._is_free_threaded = is_free_threaded
+        self.header = FREE_THREADED_HEADER if is_free_threaded else PYTHON_HEADER
+
+    def _field(self, address: int, offset: int) -> int:
+        return self._memory.pointer(address + self.header + offset)
+
+    def _of_type(self, address: int, offset: int) -> int:
+        return self._field(self._field(address, _TYPE), offset)
 
     def _size(self, address: int) -> int:
-        size = self._memory.integer(address + 16)
+        size = self._field(address, 0)
         if not 0 <= size <= _MAX_ITEMS << 6:
             raise DbgextError(f"no Python object at {address:#x}")
         return size
 
-    def _flags(self, address: int) -> int:
-        return self._memory.pointer(self._memory.pointer(address + _TYPE) + _TYPE_FLAGS)
-
     def type_name(self, address: int) -> str:
-        return self._memory.c_string(self._memory.pointer(self._memory.pointer(address + _TYPE) + _TYPE_NAME))
+        return self._memory.c_string(self._of_type(address, _TYPE_NAME))
+
+    def call_slot(self, address: int) -> int:
+        """The native function that calls the object."""
+        return self._of_type(address, _TYPE_CALL)
 
     def derives_from(self, address: int, class_name: str) -> bool:
-        classes = self.sequence(self._memory.pointer(self._memory.pointer(address + 8) + _TYPE_MRO))
-        return any(self._memory.c_string(self._memory.pointer(each + 24)) == class_name for each in classes)
+        classes = self.sequence(self._of_type(address, _TYPE_MRO))
+        return any(self._memory.c_string(self._field(each, _TYPE_NAME)) == class_name for each in classes)
 
     def cell_contents(self, address: int) -> int:
-        return self._memory.pointer(address + 16)
+        return self._field(address, 0)
 
     def text(self, address: int) -> str:
-        length, _, state = self._memory.unpack("qqB", address + 16)
-        width, is_compact, is_ascii = state >> 2 & 7, state & 32, state & 64
+        length, _, state = self._memory.unpack("qqH", address + self.header)
+        state >>= 8 if self._is_free_threaded and self._minor >= 14 else 2  # past the `interned` field
+        width, is_compact, is_ascii = state & 7, state & 8, state & 16
         if not is_compact or width not in (1, 2, 4) or not 0 <= length <= _MAX_ITEMS:
             return "?"
-        header = (40 if is_ascii else 56) if self._minor >= 12 else (48 if is_ascii else 72)
+        start = (24 if is_ascii else 40) if self._minor >= 12 else (32 if is_ascii else 56)
         encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
-        return self._memory.read(address + header, length * width).decode(encoding, "replace")
+        return self._memory.read(address + self.header + start, length * width).decode(encoding, "replace")
 
     def raw_bytes(self, address: int) -> bytes:
-        return self._memory.read(address + 32, self._size(address))
+        return self._memory.read(address + self.header + 16, self._size(address))
 
     def sequence(self, address: int) -> tuple[int, ...]:
         """The items of a tuple or a list; none for any other type."""
-        flags = self._flags(address)
+        flags = self._of_type(address, _TYPE_FLAGS)
         if not flags & (_IS_A_LIST | _IS_A_TUPLE):
             return ()
-        items = address + (32 if self._minor >= 14 else 24)
-        items = items if flags & _IS_A_TUPLE else self._memory.pointer(address + 24)
+        items = address + self.header + (16 if self._minor >= 14 else 8)
+        items = items if flags & _IS_A_TUPLE else self._field(address, 8)
         return self._memory.unpack(f"{self._size(address)}Q", items)
 
     def dict_version(self, address: int) -> int | None:
         """A number that no other dictionary ever had."""
-        return self._memory.pointer(address + 24) if self._minor < 14 else None
+        return self._field(address, 8) if self._minor < 14 else None
 
     def dict_items(self, address: int) -> list[tuple[int, int]]:
         """None for anything but a dictionary."""
         memory = self._memory
-        if not address or not self._flags(address) & _IS_A_DICT:
+        if not address or not self._of_type(address, _TYPE_FLAGS) & _IS_A_DICT:
             return []
-        keys, values = memory.unpack("QQ", address + 32)
+        keys, values = memory.unpack("QQ", address + self.header + 16)
         if self._minor >= 11:
             index_bits, kind, count = memory.unpack("9xBB13xq", keys)
             entries, words = keys + 32 + (1 << index_bits), 2 if kind else 3
@@ -98,6 +109,8 @@ class PythonObjects:
         return [(key, value) for key, value in zip(table[words - 2 :: words], found) if value]
 
     def instance_dict(self, address: int) -> int | None:
-        offset = self._memory.integer(self._memory.pointer(address + 8) + self._dict_offset_in_type)
-        found = self._memory.pointer(address + (offset if offset > 0 else _MANAGED_DICT))
+        offset = self._memory.integer(self._field(address, _TYPE) + self._dict_offset_in_type)
+        found = self._memory.pointer(
+            address + (offset if offset > 0 else -8 if self._is_free_threaded else -24)
+        )
         return found if found and not found & 1 else None

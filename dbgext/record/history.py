@@ -203,7 +203,7 @@ class MemoryHistory:
         if found := self._through_alias(region, handle, buffer):
             return found
         found = _showing(region, buffer.writes)
-        if found and found[0].region.place == region.place:
+        if any(each.region.place == region.place for each in buffer.writes):
             return found
         # Autograd saves a view under a new handle.
         return self._through_alias(region, None, buffer) or found

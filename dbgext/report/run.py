@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from dbgext.report.tensor import number_text
 from dbgext.runs.nonfinite import Finding, finding_of
+from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import printable
@@ -16,6 +18,8 @@ from dbgext.tensor.view import shape_text
 
 _HEADINGS = ("seq", "step", "name", "dtype", "shape", "min", "max", "mean", "nan", "inf", "source")
 _MAX_WIDTH = 48
+_MOST_LISTED = 8  # items of a list among an operator's arguments
+_MOST_INPUTS = 12
 
 
 def _cells(record: Record) -> list[str]:
@@ -29,8 +33,52 @@ def _cells(record: Record) -> list[str]:
     return [str(record.seq), str(record.step), record.title, dtype, shape, *numbers, source + remark]
 
 
-def _listing(run: Run) -> Iterator[str]:
-    yield from aligned([_HEADINGS, *map(_cells, run.records)], _MAX_WIDTH)
+def _shortened(texts: list[str], most: int) -> str:
+    return ", ".join(texts[:most] + [f"and {len(texts) - most} more"] * (len(texts) > most))
+
+
+def _argument_text(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{_shortened(list(map(_argument_text, value)), _MOST_LISTED)}]"
+    return value[:_MAX_WIDTH] if isinstance(value, str) else json.dumps(value)
+
+
+def _input_text(given: Input) -> str:
+    seqs = [f"#{seq}" for seq in given.producers]
+    made = _shortened(seqs if given.producer is not None else ["?", *seqs], _MOST_LISTED)
+    made = f"parts of {made}" if given.also_from else f"part of {made}" if given.is_part else made
+    if given.name or given.is_weight:
+        made = (given.name or "a weight") + (f" from {made}" if seqs else "")
+    return f"{given.parameter}={made}" if given.parameter else made
+
+
+def _operator_text(operator: Operator) -> str:
+    """Such as `matmul: linear(input=#4, weight=head.weight)`. Arguments that are null are left out."""
+    given = [each for each in operator.inputs if each.parameter not in operator.arguments]
+    parts = [_shortened(list(map(_input_text, given)), _MOST_INPUTS)]
+    parts += [
+        f"{name}={_argument_text(value)}" for name, value in operator.arguments.items() if value is not None
+    ]
+    text = f"{operator.kind.value}: {operator.op}({', '.join(filter(None, parts))})"
+    return text + (", for display" if operator.displays else "")
+
+
+def _graph_lines(run: Run, record: Record) -> Iterator[str]:
+    operator = run.graph.maker(record)
+    if operator and record.seq == operator.outputs[0]:
+        yield _operator_text(operator)
+    if record.seq in run.graph.step_outputs:
+        yield f"an output of step {record.step}"
+
+
+def _listing(run: Run, with_graph: bool) -> Iterator[str]:
+    heading, *rows = aligned([_HEADINGS, *map(_cells, run.records)], _MAX_WIDTH)
+    yield heading
+    indent = " " * heading.index("name")
+    for each, row in zip(run.records, rows):
+        yield row
+        if with_graph:
+            yield from (printable(f"{indent}  {line}") for line in _graph_lines(run, each))
     if record := next((each for each in run if each.nan), None):
         index = f" at {shape_text(record.first_nan)}" if record.first_nan is not None else ""
         source = f", {record.source}" if record.source else ""
@@ -50,12 +98,12 @@ def _earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
     )
 
 
-def run_lines(run: Run) -> Iterator[str]:
+def run_lines(run: Run, with_graph: bool = True) -> Iterator[str]:
     for rank, part in run.ranks.items():
         yield f"rank {rank}"
-        yield from _listing(part)
+        yield from _listing(part, with_graph)
     if not run.ranks:
-        yield from _listing(run)
+        yield from _listing(run, with_graph)
     if run.ranks and (earliest := _earliest_finding(run)):
         yield printable(f"across ranks, first on rank {earliest[0]}: {earliest[1].lines()[0]}")
     notes = run.info.get("notes")
@@ -65,7 +113,7 @@ def run_lines(run: Run) -> Iterator[str]:
 
 
 def run_json(run: Run) -> dict[str, Any]:
-    """Under a launcher each record also has its `rank`."""
+    """Under a launcher each record and operator also has its `rank`."""
     tensors = [record.to_json() for record in run.records]
     tensors += [{**record.to_json(), "rank": rank} for rank, part in run.ranks.items() for record in part]
     earliest = _earliest_finding(run)
@@ -75,6 +123,11 @@ def run_json(run: Run) -> dict[str, Any]:
     )
     return {
         "tensors": tensors,
+        "operators": [
+            *(each.to_json() for each in run.graph),
+            *({**each.to_json(), "rank": rank} for rank, part in run.ranks.items() for each in part.graph),
+        ],
+        "step_outputs": sorted(run.graph.step_outputs),
         "first_nan": first or next(iter(with_nan), None),
         "finding": {**earliest[1].to_json(), "rank": earliest[0]} if earliest else None,
         "complete": run.complete,

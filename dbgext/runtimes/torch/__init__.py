@@ -170,11 +170,11 @@ def is_wrapped_number(process: Process, impl: int) -> bool:
     return bool(process.memory.integer(flags, 1) & _IS_A_WRAPPED_NUMBER)
 
 
-def python_handle(process: Process, address: int) -> int | None:
+def python_handle(process: Process, address: int, header: int = PYTHON_HEADER) -> int | None:
     """Older releases, such as 2.8, keep it in a MaybeOwned, which starts with a flag."""
-    if not set(_PYTHON_CLASSES) & set(class_names(process.memory, address)):
+    if not set(_PYTHON_CLASSES) & set(class_names(process.memory, address, header)):
         return None
-    inside = address + PYTHON_HEADER
+    inside = address + header
     return inside if find_impl(process, inside) else inside + 8
 
 

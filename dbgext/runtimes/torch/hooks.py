@@ -76,14 +76,18 @@ class Hooks(RuntimeHooks):
 
     @functools.cached_property
     def _modules(self) -> Modules | None:
+        python = self._origins.python
+        if python is None:
+            return None
+
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
-            handle = torch.python_handle(self.process, python_object)
+            handle = torch.python_handle(self.process, python_object, python.objects.header)
             return (
                 self._effects.described(self._operand(slot, handle))._replace(name=name) if handle else None
             )
 
         style = ModuleStyle(*STYLE, as_operand, weights=self._effects.weights)
-        return Modules(self.feed, self._origins.python, style) if self._origins.python else None
+        return Modules(self.feed, python, style)
 
     def _mute(self, muted: bool) -> None:
         if muted != self._is_muted:
@@ -172,7 +176,9 @@ class Hooks(RuntimeHooks):
     ) -> tuple[Origin, Position]:
         in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
         position = (
-            self._modules.locate(thread, stack, op, in_backward) if self._modules and stack else Position()
+            self._modules.locate(thread, stack, op, in_backward, self._depths[thread.id] > 0)
+            if self._modules and stack
+            else Position()
         )
         frames = list(caller.outward()) if caller and (in_backward or not stack) else []
         origin = self._origins.in_python(stack) if stack else self._origins.native(frames)

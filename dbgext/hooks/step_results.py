@@ -1,0 +1,110 @@
+"""StepResults: the tensors that an eager model's outermost module returns.
+
+CPython calls a module from the native function in its class's `tp_call` slot, so a return hook there sees
+the result. Every inner module returns to the same address, at the cost of a stop. So once a model has
+repeated itself, the hook waits until the step reaches its last operator, or takes another way.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.origins import symbol_names
+from dbgext.host.base import Thread
+from dbgext.native.python import Python, PythonFrame
+from dbgext.native.stack import Frame, innermost_frame
+from dbgext.record.calls import Operand
+
+_REPEATS_TO_TRUST = 3
+_MOST_OPERATORS = 100_000  # in a step that is remembered
+_MOST_MODELS = 64
+_MOST_RESULTS, _MOST_NESTING = 1024, 4
+_MOST_FRAMES_TO_THE_SLOT, _SLOT_FUNCTION_BYTES = 8, 2048
+
+
+@dataclass
+class _Step:
+    model: Hashable
+    number: int
+    expected: list[str]  # its operators, if they can be foreseen
+    operators: list[str] = field(default_factory=list)
+    is_hooked: bool = False
+
+
+class StepResults:
+    def __init__(
+        self, feed: OperatorFeed, python: Python, as_operand: Callable[[int, str, int], Operand | None]
+    ) -> None:
+        self._feed = feed
+        self._python = python
+        self._as_operand = as_operand
+        self._steps: dict[int, _Step] = {}  # by thread
+        self._habits: dict[
+            Hashable, tuple[list[str], int]
+        ] = {}  # a model's last operators, and their repeats
+
+    def began(self, thread: Thread, model: Hashable) -> None:
+        """`model` stands for a module and the way in which it is called."""
+        if unseen := self._steps.get(thread.id):  # it ended sooner than it used to
+            self._habits.pop(unseen.model, None)
+        operators, repeats = self._habits.get(model, ([], 0))
+        self._steps[thread.id] = _Step(
+            model, self._feed.step, operators if repeats >= _REPEATS_TO_TRUST else []
+        )
+
+    def operator(self, thread: Thread, op: str, stack: list[PythonFrame], call: PythonFrame) -> None:
+        """Before each top-level operator of a step. `call` is the outermost module's frame."""
+        step = self._steps.get(thread.id)
+        if step is None:
+            return
+        place = len(step.operators)
+        if place < _MOST_OPERATORS:
+            step.operators.append(op)
+        if step.is_hooked or (place + 1 < len(step.expected) and step.expected[place] == op):
+            return
+        step.is_hooked = True
+        if slot := self._slot_frame(thread, stack, call):
+            self._feed.on_leave(thread, slot, lambda thread, returned: self._ended(thread, step, returned))
+
+    def _slot_frame(self, thread: Thread, stack: list[PythonFrame], call: PythonFrame) -> Frame | None:
+        process, python = self._feed.lifecycle.process, self._python
+        assert process
+        frames = innermost_frame(process, thread).outward()
+        beyond: Iterator[Frame]
+        if inside := python.native_place(thread, stack, call):
+            beyond = itertools.dropwhile(lambda frame: frame.sp <= inside, frames)
+        else:  # before 3.11, each Python frame has a native one
+            listed = list(frames)
+            loops = [n for n, name in enumerate(symbol_names(process, listed)) if "EvalFrameDefault" in name]
+            beyond = iter(listed[loops[stack.index(call)] :] if len(loops) == len(stack) else [])
+        slot = python.objects.call_slot(python.local(call, 0))
+        near = [
+            frame
+            for frame in itertools.islice(beyond, _MOST_FRAMES_TO_THE_SLOT)
+            if 0 < frame.pc - slot < _SLOT_FUNCTION_BYTES
+        ]
+        return min(near, key=lambda frame: frame.pc, default=None)
+
+    def _objects_in(self, value: int, depth: int) -> Iterator[int]:
+        objects = self._python.objects
+        items = [*objects.sequence(value), *(each for _, each in objects.dict_items(value))]
+        if not items:
+            yield value
+        for item in items if depth < _MOST_NESTING else ():
+            yield from self._objects_in(item, depth + 1)
+
+    def _ended(self, thread: Thread, step: _Step, returned: bool) -> bool:
+        if self._steps.get(thread.id) is step:
+            del self._steps[thread.id]
+        if len(self._habits) >= _MOST_MODELS:
+            self._habits.pop(next(iter(self._habits)))
+        operators, repeats = self._habits.pop(step.model, ([], 0))
+        self._habits[step.model] = step.operators, repeats + 1 if operators == step.operators else 1
+        if returned and (result := thread.register("rax")):
+            values = itertools.islice(self._objects_in(result, 0), _MOST_RESULTS)
+            found = (self._as_operand(slot, "", value) for slot, value in enumerate(values))
+            self._feed.sink.step_returned(step.number, list(filter(None, found)))
+        return False
