@@ -7,6 +7,7 @@ import functools
 import re
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from dbgext.host.base import Host
@@ -17,7 +18,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 from dbgext.values import cxx
 from dbgext.values.expressions import Evaluate, TensorExpression
-from dbgext.values.resolve import apply_flags, locate
+from dbgext.values.resolve import apply_flags, library_at, locate
 
 _VARIABLE = re.compile(r"(?<![\w.])(?<!->)[A-Za-z_]\w*")
 
@@ -45,8 +46,12 @@ def _later(
     """Resolve now what will be gone on return, and leave the rest until then."""
     flags = tensor.resolved_flags(evaluate)
     value = None if "@" in tensor.text else evaluate(tensor.text)
-    if value is not None and flags.runtime and value.type.kind in ("pointer", "int", "uint"):
-        return functools.partial(tensor.framework_view, process, value.integer(), flags)
+    if value is not None and value.type.kind in ("pointer", "int", "uint"):
+        is_bare = value.type.size == 8 and (value.type.kind != "pointer" or value.type.target.kind == "void")
+        if runtime := flags.runtime or (library_at(process, value.integer()) if is_bare else None):
+            return functools.partial(
+                tensor.framework_view, process, value.integer(), replace(flags, runtime=runtime)
+            )
     held = _container(value) if value is not None else None
     if held is not None and held.address not in frame:
         again = functools.partial(process.host.value_at, cxx.address_of(held), held.type)

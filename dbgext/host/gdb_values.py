@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import gdb
 
 from dbgext.host.base import cannot_evaluate, optimised_out
-from dbgext.host.values import Field, Type, Value, Variable
+from dbgext.host.values import Field, FortranArray, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 
 _KINDS = {
@@ -28,6 +30,8 @@ _KINDS = {
     gdb.TYPE_CODE_VOID: "void",
 }
 
+_FORTRAN_NUMBER = re.compile(r"(real|integer|logical)($|[(*])|complex[(*]", re.IGNORECASE)
+
 
 def _instance_fields(owner: gdb.Type) -> list[gdb.Field]:
     if _KINDS.get(owner.code) != "struct":
@@ -37,6 +41,19 @@ def _instance_fields(owner: gdb.Type) -> list[gdb.Field]:
 
 def _field_name(field: gdb.Field) -> str:
     return "" if field.is_base_class else field.name or ""
+
+
+def _spelled(holder: gdb.Type) -> str:
+    """In a Fortran frame, GDB 13 crashes on printing a type that has no name, even inside another."""
+    if holder.name:
+        return holder.name
+    inner = holder
+    while _KINDS.get(inner.code) in ("pointer", "reference", "array") and not inner.name:
+        inner = inner.target()
+    if inner.name:
+        return str(holder)
+    name = "function" if inner.code in (gdb.TYPE_CODE_FUNC, gdb.TYPE_CODE_METHOD) else "{...}"
+    return name + {"pointer": " *", "reference": " &", "array": " []"}.get(_KINDS.get(holder.code, ""), "")
 
 
 class GdbType:
@@ -50,7 +67,7 @@ class GdbType:
         while current.code == gdb.TYPE_CODE_TYPEDEF:
             names.append(current.name or "")
             current = current.target()
-        return [*names, self._real.name or str(self._real)]
+        return [*names, _spelled(self._real)]
 
     @property
     def kind(self) -> str:
@@ -146,6 +163,40 @@ class GdbValue:
                 yield _field_name(field), GdbValue(self._value[field], self._what)
             except gdb.error as error:
                 raise cannot_evaluate(self._what, str(error)) from None
+
+    def fortran_array(self) -> FortranArray | None:
+        bounds, element = [], self._value.type.strip_typedefs()
+        while element.code == gdb.TYPE_CODE_ARRAY:
+            bounds.append(element.range())  # the last axis comes first
+            element = element.target().strip_typedefs()
+        if not (bounds and _FORTRAN_NUMBER.match(element.name or "")):
+            return None
+
+        def address_at(stepped: int | None) -> int:
+            item = self._value
+            for axis, (low, _) in enumerate(bounds):
+                item = item[low + (axis == stepped)]
+            if item.address is None:
+                raise optimised_out(f"'{self._what}'")
+            return int(item.address)
+
+        try:
+            if "*)" in str(self._value.type):
+                return FortranArray(self.address or 0, GdbType(element), None, ())
+            shape = [max(high - low + 1, 0) for low, high in bounds]
+            first = address_at(None)
+            if "allocatable" in str(self._value.type):
+                # It is contiguous by definition, and gfortran may leave its descriptor's span unset.
+                dense = [element.sizeof * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+                return FortranArray(first, GdbType(element), tuple(shape[::-1]), tuple(dense[::-1]))
+            strides = [address_at(axis) - first if size > 1 else 0 for axis, size in enumerate(shape)]
+        except gdb.error as error:
+            raise DbgextError(
+                f"cannot read '{self._what}': {error}", "stop after it has been given values"
+            ) from None
+        # GDB gives the lowest address, which is not the first element's if an axis runs backwards.
+        first -= sum(stride * (size - 1) for stride, size in zip(strides, shape) if stride < 0)
+        return FortranArray(first, GdbType(element), tuple(shape[::-1]), tuple(strides[::-1]))
 
     def most_derived(self) -> Value:
         with contextlib.suppress(gdb.error):

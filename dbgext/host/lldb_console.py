@@ -11,6 +11,7 @@ from typing import Any
 import lldb
 
 from dbgext.host.base import Command, Host, Source, Thread, cannot_write, error_text
+from dbgext.host.core_files import CoreFile
 from dbgext.host.lldb_breakpoints import LldbThread
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
 from dbgext.host.values import Scope, Type, Value, Variable
@@ -40,6 +41,7 @@ class LldbConsole(Host):
         self._context: Any = None  # the frame and thread of the running command or callback
         self._result: Any = None
         self._lazy_symbols = False
+        self._core: CoreFile | None = None
         if PACKAGE_PARENT in sys.path[1:2]:
             sys.path.remove(PACKAGE_PARENT)  # LLDB put it there, and it may be another Python's packages
 
@@ -187,16 +189,25 @@ class LldbConsole(Host):
         error = lldb.SBError()
         data = self._process.ReadMemory(address, length, error) or b""
         if len(data) < length and not self.is_live:
-            # A core file leaves out what the libraries' own files hold.
-            place = self._target.ResolveLoadAddress(address + len(data))
-            if place.GetSection().IsValid() or data:
-                rest = self._target.ReadMemory(place, length - len(data), error) or b""
+            while len(data) < length and (
+                rest := self._read_left_out(address + len(data), length - len(data))
+            ):
                 data += rest
-                if rest and len(data) < length:
-                    data += self.read_memory(address + len(data), length - len(data))
         if len(data) < length:
             raise UnreadableMemory(address + len(data))
         return bytes(data)
+
+    def _read_left_out(self, address: int, length: int) -> bytes:
+        """The next part of a core file's memory, from itself, a library or another mapped file."""
+        error, place = lldb.SBError(), self._target.ResolveLoadAddress(address)
+        data = self._process.ReadMemory(address, length, error)
+        if not data and place.GetSection().IsValid():
+            data = self._target.ReadMemory(place, length, error)
+        if not data and (path := self._process.GetCoreFile().fullpath):
+            if self._core is None or self._core.path != path:
+                self._core = CoreFile(path)
+            data = self._core.read_mapped(address, length)
+        return bytes(data or b"")
 
     def write_memory(self, address: int, data: bytes) -> None:
         if self._process.WriteMemory(address, data, lldb.SBError()) != len(data):

@@ -9,7 +9,7 @@ from typing import Any
 import lldb
 
 from dbgext.host.base import cannot_evaluate, optimised_out
-from dbgext.host.values import Field, Type, Value, Variable, find_member
+from dbgext.host.values import Field, FortranArray, Type, Value, Variable, find_member
 from dbgext.support.errors import UnreadableMemory
 
 _CLASS_KINDS = {
@@ -143,6 +143,9 @@ class LldbValue:
                 (child.GetName() or "") if child.GetName() in names else "",
                 LldbValue(child, self._what, is_member=True),
             )
+
+    def fortran_array(self) -> FortranArray | None:
+        return None  # LLDB shows no variables of Fortran
 
     def most_derived(self) -> Value:
         if self.type.kind != "struct" or not self._value.GetType().IsPolymorphicClass() or not self.address:

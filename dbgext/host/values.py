@@ -40,6 +40,15 @@ class Field(NamedTuple):
     type: Type
 
 
+class FortranArray(NamedTuple):
+    """The axes are in Fortran's order. `shape` is None for an assumed size, as in `a(*)`."""
+
+    address: int
+    element: Type
+    shape: tuple[int, ...] | None
+    byte_strides: tuple[int, ...]
+
+
 class Value(Protocol):
     @property
     def type(self) -> Type: ...
@@ -59,6 +68,9 @@ class Value(Protocol):
 
     def members(self) -> Iterator[tuple[str, Value]]:
         """As `Type.fields`, with the virtual bases."""
+
+    def fortran_array(self) -> FortranArray | None:
+        """What its descriptor says; None for any other value."""
 
     def most_derived(self) -> Value:
         """The whole object that this is a base of, if it has a vtable and its class has debug info."""

@@ -155,6 +155,13 @@ def address_of(value: Value) -> int:
     return address
 
 
+def is_fortran_array(value: Value) -> bool:
+    try:
+        return value.type.kind == "array" and value.fortran_array() is not None
+    except DbgextError:
+        return True  # one that is not allocated
+
+
 def items_of(value: Value) -> Items | None:
     """None when the value is not an array or a container that keeps its items side by side."""
     name = template_name(value.type.names[-1])
@@ -162,6 +169,8 @@ def items_of(value: Value) -> Items | None:
         return _vector(value)
     if name in _SPANS:
         return _span(value)
+    if is_fortran_array(value):
+        raise DbgextError("a Fortran array is not a row-major one", "name the array itself")
     holder = _built_in_array(value.type)
     return Items(address_of(value), holder.size // holder.target.size, holder.target) if holder else None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dbgext.host.base import optimised_out
-from dbgext.host.values import Type, Value
+from dbgext.host.values import FortranArray, Type, Value
 from dbgext.native.process import Process
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
@@ -15,7 +15,7 @@ from dbgext.tensor.dtypes import DType
 from dbgext.tensor.layouts import with_layout
 from dbgext.tensor.view import TensorView, shape_text
 from dbgext.values import cxx
-from dbgext.values.adapter import Adapter
+from dbgext.values.adapter import Adapter, element_strides
 from dbgext.values.libraries import adapters
 from dbgext.values.unknown import UnknownType
 
@@ -143,8 +143,7 @@ def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | 
         return locate(process, pointer.dereference(), flags)
     address = pointer.integer() if flags.shape and 0 in flags.shape else _non_null(pointer)
     if target is None or target.kind == "void":
-        found = None if flags.places_data else _recognised(process, address)
-        return found or Pointer(address, None, "address")
+        return (_recognised(process, address) if address else None) or Pointer(address, None, "address")
     if view := _adapted(process, pointer, target):
         return view
     inner_shape, dtype, _ = cxx.array_layout(target)
@@ -158,6 +157,14 @@ def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | 
         return Pointer(address, None, "address")
 
 
+def _fortran_view(array: FortranArray) -> TensorView | Pointer:
+    dtype = cxx.dtype_of(array.element, "the array")
+    if array.shape is None:
+        return Pointer(array.address, dtype, "assumed-size array")
+    strides = element_strides(array.shape, array.byte_strides, dtype)
+    return TensorView(array.address, array.shape, dtype, strides, type_name="Fortran array")
+
+
 def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Pointer:
     value = cxx.without_wrapper(value)
     holder = value.type
@@ -167,6 +174,8 @@ def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Poi
         holder.kind in _ADDRESS_KINDS and (holder.size == 8 or not value.address)
     ):
         return _follow(process, value, flags)
+    if holder.kind == "array" and (array := value.fortran_array()):
+        return _fortran_view(array)
     view = _adapted(process, value, holder) or cxx.container_view(value)
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)

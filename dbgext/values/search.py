@@ -219,6 +219,8 @@ class FrameSearch:
             yield self._view(name, value)
             if known[1].names != holder.names:  # what a derived class adds, such as a gradient
                 yield from self._in_members(name, value, depth, dot)
+        elif cxx.is_fortran_array(value):
+            yield self._view(name, value)
         elif items := cxx.items_of(value):
             yield from self._in_items(name, value, items, depth)
         elif holder.kind != "struct":

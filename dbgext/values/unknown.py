@@ -62,6 +62,15 @@ def _proposal(name: str, fields: list[Field]) -> str:
     return line + (" --dtype TYPE" if buffers and elements[buffers[0].name].kind == "void" else "")
 
 
+def _order_warning(fields: list[Field]) -> str:
+    """No member says whether rows or columns lie side by side."""
+    rows, columns = _named(fields, r"(n|num)?_?rows?"), _named(fields, r"(n|num)?_?col(umn)?s?")
+    if not (rows and columns):
+        return ""
+    pitch = (_named(fields, _PITCH) or rows)[0].name
+    return f"it is taken as row-major, so use `--strides 1,{pitch}` if it is column-major; "
+
+
 class UnknownType(DbgextError):
     def __init__(self, holder: Type, described: Iterable[str]) -> None:
         name, fields = template_name(holder.names[-1])[:120], cxx.all_fields(holder)
@@ -71,6 +80,6 @@ class UnknownType(DbgextError):
         hint = "give its data pointer with --shape and --dtype"
         if near := next((each for each in described if name.endswith(f"::{each}")), None):
             hint = f"describe it by its whole name, not as {near}"
-        elif fields and not name.startswith(("std::", "Eigen::")):
-            hint = f"check this guess and run it: {_proposal(name, fields)}"
+        elif fields and not name.startswith(("std::", "Eigen::", "arma::")):
+            hint = f"{_order_warning(fields)}check this guess and run it: {_proposal(name, fields)}"
         super().__init__(f"{name} is not a known tensor type{listed}", hint)
