@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
 import traceback
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from dbgext.values.formulas import formula, list_formula
 from dbgext.values.objects import Array, Struct
 from dbgext.values.resolve import OWN_ADAPTERS, Pointer, ViewFlags, apply_flags, locate
 
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _Found = Callable[[Process, Struct], TensorView]
 
 
@@ -104,7 +106,7 @@ def _register(name: str, find: _Found) -> None:
             own = [
                 each
                 for each in traceback.extract_tb(error.__traceback__)
-                if "/dbgext/runtimes/" not in each.filename
+                if not each.filename.startswith(_OWN_CODE)
             ]
             place = f" at {own[0].filename}:{own[0].lineno}" if own else ""
             raise DbgextError(
