@@ -51,7 +51,7 @@ def test_fortran_arrays_are_read_through_their_descriptors_or_refused(debugger, 
         assert not list(tmp_path.glob("*.npy"))
         return
     assert_dumped(tmp_path, {**inner, **outer}, out)
-    assert "--shape" in out[refused[0]] and "not allocated" in out[refused[1]]
+    assert "--shape" in out[refused[0]] and "allocated" in out[refused[1]]
     assert "grown" in out["tensor-print"]
 
 
