@@ -69,7 +69,15 @@ def _execute(name: str, words: Sequence[str]) -> int:
     return status
 
 
+def _fill_closed_streams() -> None:
+    """Or our own files would take their numbers. These close on exec, so a program finds what we found."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "w" if number else "r"))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
     name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]

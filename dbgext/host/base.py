@@ -56,7 +56,11 @@ class Ending(NamedTuple):
     """Why a process is no longer the one that was being watched."""
 
     kind: str  # "exit", "exec", or "lost" after a signal, a kill or a detach
-    status: int | None = None
+    status: int | None = None  # negated, if it is the signal that killed the process
+
+    @staticmethod
+    def of(status: int | None) -> Ending:
+        return Ending("lost" if status is None or status < 0 else "exit", status)
 
 
 class SignalAction(NamedTuple):
@@ -242,7 +246,7 @@ class Host(ABC):
 
     @abstractmethod
     def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
-        """Attach for a recording. Signals pass through; SIGURG, which programs ignore, also ends `resume`."""
+        """Attach for a recording. Signals pass through, except SIGSTOP, which only ends `resume`."""
 
     @abstractmethod
     def load_symbols(self, path: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -31,6 +32,7 @@ from dbgext.host.gdb_values import GdbType, GdbValue, evaluate, frame_variables,
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
+from dbgext.support.procfs import exit_status_of, has_ended, state_of, threads_of
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
 _PAGE = 4096
@@ -40,6 +42,7 @@ _COMPLETERS = {
     Source.EXPRESSIONS: gdb.COMPLETE_EXPRESSION,
     Source.LOCATIONS: gdb.COMPLETE_SYMBOL,  # its completer for locations wants the whole line
 }
+_DYING_TRIES = 3000
 detach_actions: list[Callable[[], None]] = []
 
 
@@ -130,7 +133,8 @@ class GdbHost(Host):
         self._signal: tuple[str, OnSignal] | None = None
         self._catchpoint: gdb.Breakpoint | None = None
         self._signal_was_passed = True
-        self._lazy_symbols = False
+        self._lazy_symbols = self._is_unattended = False
+        self._is_unexplained = self._owes_sigtrap = False
         self._debug_folders = ""
         printers: list[Any] = gdb.pretty_printers
         printers.append(self._printers)
@@ -323,6 +327,7 @@ class GdbHost(Host):
         return False
 
     def _stopped(self, event: gdb.StopEvent) -> None:
+        self._is_unexplained = type(event) is gdb.StopEvent  # after `continue`, only a SIGTRAP gives this
         try:
             self._breakpoints.program_stopped(event)
             if self._signal and getattr(event, "stop_signal", None) == self._signal[0]:
@@ -343,8 +348,8 @@ class GdbHost(Host):
             self._breakpoints.defer_deletion = False
 
     def _exited(self, event: gdb.ExitedEvent) -> None:
-        status = getattr(event, "exit_code", None)
-        self._end(Ending("lost" if status is None else "exit", status))
+        killer = gdb.convenience_variable("_exitsignal") if self._is_unattended else None
+        self._end(Ending.of(getattr(event, "exit_code", None if killer is None else -int(killer))))
 
     def _program_replaced(self, event: object) -> None:
         if self.is_live:
@@ -353,12 +358,28 @@ class GdbHost(Host):
             self._end(Ending("exec"))
 
     def resume(self) -> None:
-        try:
-            gdb.execute("continue")
-        except gdb.error as error:
-            # A thread that exits while GDB looks at it is no failure of the program or of ours.
-            if "No such process" not in str(error):
-                raise DbgextError(f"cannot continue: {error}") from None
+        # `handle SIGTRAP pass` would give the program our own breakpoints' too.
+        command = "signal SIGTRAP" if self._owes_sigtrap else "continue"
+        self._is_unexplained, self._owes_sigtrap, pid = False, False, self.pid
+        for _ in range(_DYING_TRIES):
+            try:
+                gdb.execute(command)
+                self._owes_sigtrap = self._is_unattended and self._is_unexplained
+                return
+            except gdb.error as error:
+                failure = DbgextError(f"cannot continue: {error}")
+            if pid and self._is_unattended and self.pid and has_ended(pid):
+                # GDB reads registers before it waits, so it never learns of a death that came during a stop.
+                self._end(Ending.of(exit_status_of(pid)))
+                with contextlib.suppress(DbgextError):
+                    _execute("kill")
+                return
+            if not self.is_live:
+                return
+            if not (pid and self._is_unattended) or all(state_of(each) == "t" for each in threads_of(pid)):
+                break
+            time.sleep(0.01)  # some threads are on their way out
+        raise failure
 
     def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
         for setting in (
@@ -376,10 +397,10 @@ class GdbHost(Host):
             _execute("set libthread-db-search-path /nonexistent")
         _execute("handle all nostop noprint pass")
         _execute("handle SIGINT nostop noprint pass")
-        _execute("handle SIGURG stop pass")
+        _execute("handle SIGSTOP stop nopass")
         _execute(f"attach {pid}")
         _execute("sharedlibrary /ld-")
-        self._lazy_symbols = lazy_symbols
+        self._lazy_symbols, self._is_unattended = lazy_symbols, True
 
     def load_symbols(self, path: str) -> None:
         if self._lazy_symbols:
@@ -394,4 +415,6 @@ class GdbHost(Host):
             raise DbgextError(f"{path} failed: {error}") from None
 
     def detach(self) -> None:
+        if self._signal is not None:  # another thread may have a trap of ours that is yet to be reported
+            _execute(f"handle {self._signal[0]} nopass")
         _execute("detach")

@@ -24,15 +24,22 @@ from dbgext.host.base import (
 )
 from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
 from dbgext.host.lldb_console import ALIVE, GROUP, LldbConsole
+from dbgext.host.ptrace import signal_thread
 from dbgext.support.errors import DbgextError
+from dbgext.support.procfs import has_ended
 
 _RERUN_SECONDS = 0.5
+_SENT_BY_KILL = 0  # si_code
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
 
 
 def _is_batch() -> bool:
     with open("/proc/self/cmdline", "rb") as command:
         return bool({b"-b", b"--batch"} & set(command.read().partition(b"\0--\0")[0].split(b"\0")))
+
+
+def _signal_code(thread: Any) -> int:
+    return int(thread.GetSiginfo().GetChildMemberWithName("si_code").GetValueAsSigned())
 
 
 class LldbHost(LldbConsole):
@@ -149,13 +156,15 @@ class LldbHost(LldbConsole):
         if reason == lldb.eStopReasonExec and self._listener:
             self._listener.program_ended(Ending("exec"))
         self._program_changed()
+        if reason == lldb.eStopReasonExec and self._unattended:
+            self._pass_signals()
+            return False
         if reason == lldb.eStopReasonWatchpoint and thread.GetStopReasonDataAtIndex(0) in self._watchpoints:
             return self._watchpoints[thread.GetStopReasonDataAtIndex(0)].on_hit(LldbThread(thread))
         if reason == lldb.eStopReasonSignal and self._signal:
             number, on_signal = self._signal
             if thread.GetStopReasonDataAtIndex(0) == number:
-                code = thread.GetSiginfo().GetChildMemberWithName("si_code").GetValueAsSigned()
-                action = on_signal(LldbThread(thread), code)
+                action = on_signal(LldbThread(thread), _signal_code(thread))
                 self._process.GetUnixSignals().SetShouldSuppress(number, not action.deliver)
                 if action.stop and not self._unattended and _is_batch():
                     self.write(
@@ -236,7 +245,8 @@ class LldbHost(LldbConsole):
         # A process that a second `run` has killed may still call itself stopped.
         is_replaced = process.GetTarget().GetProcess().GetUniqueID() != process.GetUniqueID()
         if is_replaced or process.GetState() not in ALIVE:
-            self._end(Ending("lost"))
+            is_signalled = process.GetState() == lldb.eStateExited and not is_replaced
+            self._end(Ending("lost", -process.GetExitStatus() if is_signalled else None))
 
     def _end(self, ending: Ending) -> None:
         with self._lock:
@@ -246,28 +256,43 @@ class LldbHost(LldbConsole):
                 self._listener.program_ended(ending)
 
     def resume(self) -> None:
-        if self._unattended:
+        if self._unattended and has_ended(self._process.GetProcessID()):
+            self._end(Ending("lost"))  # after a death during a stop, Continue would wait for ever
+        elif self._unattended:
             self._process.Continue()
+            self._resend_sigtraps()
             self._notice_end()
         else:
             self._debugger.GetCommandInterpreter().HandleCommand("process continue", self._result)
+
+    def _resend_sigtraps(self) -> None:
+        """LLDB takes a SIGTRAP from kill() for the end of a step. It delivers one sent to a thread."""
+        for thread in self._process if self.is_live else []:
+            is_step = thread.GetStopReason() == lldb.eStopReasonTrace
+            if is_step and _signal_code(thread) == _SENT_BY_KILL:
+                signal_thread(self._process.GetProcessID(), thread.GetThreadID(), signal.SIGTRAP)
 
     def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
         self._lazy_symbols = lazy_symbols
         self._unattended = True
         self._debugger.SetAsync(False)
         for setting in (
-            "target.preload-symbols false", "target.process.stop-on-exec false", "auto-confirm true",
+            "target.preload-symbols false", "auto-confirm true",
             "target.load-script-from-symbol-file false", "plugin.jit-loader.gdb.enable off",
             "symbols.enable-external-lookup false",
         ):  # fmt: skip
             self._execute(f"settings set {setting}")
         self._execute(f"process attach --pid {pid}")
-        signals = self._process.GetUnixSignals()
-        for number in signal.valid_signals() - {signal.SIGTRAP, signal.SIGSTOP}:
-            signals.SetShouldStop(int(number), number == signal.SIGURG)
-            signals.SetShouldNotify(int(number), False)
-            signals.SetShouldSuppress(int(number), False)
+        self._prepare()
+        self._pass_signals()
+
+    def _pass_signals(self) -> None:
+        """LLDB forgets this at each exec."""
+        signals, caught = self._process.GetUnixSignals(), self._signal and self._signal[0]
+        for number in map(int, signal.valid_signals() - {signal.SIGSTOP}):
+            signals.SetShouldStop(number, number in (signal.SIGTRAP, caught))
+            signals.SetShouldNotify(number, False)
+            signals.SetShouldSuppress(number, False)
 
     def load_symbols(self, path: str) -> None:
         pass  # LLDB reads them on first use

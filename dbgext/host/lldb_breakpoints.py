@@ -20,7 +20,7 @@ class LldbThread:
         self.id: int = thread.GetThreadID()
 
     def _find(self, name: str) -> Any:
-        register = self._thread.GetFrameAtIndex(0).FindRegister(name)
+        register = self._thread.GetFrameAtIndex(0).FindRegister("rflags" if name == "eflags" else name)
         if not register.IsValid():
             raise DbgextError(f"cannot read register {name} of thread {self.id}")
         return register

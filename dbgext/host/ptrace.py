@@ -37,6 +37,12 @@ def general_registers(thread_id: int) -> ctypes.Array[ctypes.c_uint64] | None:
     return registers if is_read and vector[1] == ctypes.sizeof(registers) else None
 
 
+def signal_thread(pid: int, thread_id: int, number: int) -> None:
+    ctypes.CDLL(None).syscall(
+        234 if os.uname().machine == "x86_64" else 131, pid, thread_id, number
+    )  # tgkill
+
+
 class TracedThread:
     """A stopped thread that this very process traces."""
 

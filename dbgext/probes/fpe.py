@@ -15,7 +15,8 @@ from dbgext.native.stack import innermost_frame
 from dbgext.probes import fpu
 from dbgext.probes.arming import Arming
 from dbgext.probes.spans import Span, watch_span
-from dbgext.probes.stepover import StepOvers, can_repeat_x87
+from dbgext.probes.spare_lanes import LaneFollower, is_partial
+from dbgext.probes.stepover import X87_ALWAYS_REPEATABLE, StepOvers, can_repeat_x87
 from dbgext.probes.sticky import StickyFlags
 from dbgext.probes.trap_details import describe, is_ignored
 from dbgext.record.activity import Activity, Running
@@ -27,6 +28,7 @@ _THE_PROGRAMS_OWN = SignalAction(stop=True, deliver=True)
 _GO_ON = SignalAction(stop=False, deliver=False)
 _HOT_IN_AN_OPERATOR, _HOT_ELSEWHERE = 4, 50
 _MAX_MUTED_FRAMES = 4
+_SPARE_EVERY_TIME = 3  # the same lanes of the same instruction are followed this often
 
 
 class TrapOptions(NamedTuple):
@@ -34,6 +36,7 @@ class TrapOptions(NamedTuple):
     during: str | None = None
     ignore: tuple[str, ...] = ()
     log: bool = False
+    must_resume: bool = False  # leave out the traps after which no exact way on may exist
 
 
 class Reporter(Protocol):
@@ -62,6 +65,8 @@ class FpeTrap(LifecycleSubscriber):
         self.count = 0
         self._depth = 0
         self._hits: Counter[int] = Counter()
+        self._spare: Counter[tuple[int | None, ...]] = Counter()
+        self._followers: list[LaneFollower] = []
         self._stale_flags: dict[int, int] = {}
         self._stopped_at: dict[int, Trap] = {}
         self._steps = StepOvers(self._lifecycle)
@@ -88,7 +93,12 @@ class FpeTrap(LifecycleSubscriber):
         self.options, self._span, self._activity.is_trapping = options, span, True
         if self._is_subscribed:
             self._set_armed(options.during is None)
-            return
+        else:
+            self._subscribe()
+        if span is not None:
+            span.join()
+
+    def _subscribe(self) -> None:
         try:
             self._lifecycle.subscribe(self)
         except DbgextError:
@@ -123,6 +133,8 @@ class FpeTrap(LifecycleSubscriber):
             self._lifecycle.unsubscribe(self)
 
     def _show_table(self) -> None:
+        while self._followers:
+            self._followers.pop().finish()
         counts, self._activity.counts = list(self._activity.counts.values()), {}
         if self.options.log:
             self._reporter.table(counts)
@@ -132,7 +144,7 @@ class FpeTrap(LifecycleSubscriber):
         if self._host.architecture != "x86_64":
             self.sticky = StickyFlags(self._host, self._reporter.say)
             return
-        self._arming = Arming(self._lifecycle, process, self._is_stepping)
+        self._arming = Arming(self._lifecycle, process, self._is_stepping, self._reporter.say)
         self._set_armed(self.options.during is None)
 
     def module_loaded(self, process: Process, module: Module) -> None:
@@ -171,6 +183,7 @@ class FpeTrap(LifecycleSubscriber):
 
     def _set_armed(self, armed: bool) -> None:
         if self._arming is not None:
+            self._arming.x87_kinds = X87_ALWAYS_REPEATABLE if self.options.must_resume else fpu.ALL
             self._arming.set(self.options.kinds if armed else 0)
 
     def _operator_entered(self, thread: Thread) -> None:
@@ -213,10 +226,11 @@ class FpeTrap(LifecycleSubscriber):
         fpu.set_sse_flags(thread, fpu.sse_flags(thread) | self._stale_flags.pop(thread.id, 0))
         if not arming.kinds or raised & (own.x87 if is_x87 else own.sse):
             return _THE_PROGRAMS_OWN
+        can_resume = True
         if is_x87:
-            pc = fpu.x87_instruction(thread)
+            arrived, pc = pc, fpu.x87_instruction(thread)
             instruction = self._host.instruction(pc)
-        can_resume = not is_x87 or can_repeat_x87(instruction, raised)
+            can_resume = can_repeat_x87(instruction, raised, is_next=arrived == pc + instruction.length)
         trap = Trap(fpu.kind_names(raised), thread.id, pc, instruction, is_x87, can_resume)
         return self._trapped(process, arming, thread, trap)
 
@@ -236,9 +250,10 @@ class FpeTrap(LifecycleSubscriber):
             verdict = (
                 "loading" if self._activity.loading else "outside" if self._activity.is_traced else "unjudged"
             )
-            total = self._activity.file(replace(tally, verdict="ignored" if ignored else verdict))
-            if not ignored:
-                self._activity.on_stray_trap(replace(total, first=trap))
+            if not ignored and not stop and self._may_be_spare(trap, verdict):
+                self._follow_lanes(process, tally, verdict)
+            else:
+                self._file(tally, "ignored" if ignored else verdict)
         self._stopped_at[thread.id] = trap
         if stop:
             self._reporter.trap(trap)
@@ -247,6 +262,28 @@ class FpeTrap(LifecycleSubscriber):
         ):  # going back to an x87 instruction waits, so the user sees a true stack
             self._step_over(thread)
         return SignalAction(stop, deliver=not trap.can_resume)
+
+    def _file(self, tally: TrapCount, verdict: str) -> None:
+        total = self._activity.file(replace(tally, verdict=verdict))
+        if verdict not in ("ignored", "spare"):
+            self._activity.on_stray_trap(replace(total, first=tally.first))
+
+    def _may_be_spare(self, trap: Trap, verdict: str) -> bool:
+        """Only where the trap alone would be the finding is it worth the steps."""
+        return verdict == "outside" and self._activity.traps_are_findings(trap) and is_partial(trap)
+
+    def _follow_lanes(self, process: Process, tally: TrapCount, verdict: str) -> None:
+        trap = tally.first
+        key = (trap.pc, *(lane.number for lane in trap.lanes))
+
+        def judged(is_used: bool) -> None:
+            self._spare[key] += not is_used
+            self._file(tally, verdict if is_used else "spare")
+
+        if self._spare[key] >= _SPARE_EVERY_TIME:
+            judged(False)
+        else:
+            self._followers.append(LaneFollower(self._lifecycle, process, trap, judged))
 
     def _mute_if_hot(
         self, process: Process, arming: Arming, thread: Thread, trap: Trap, running: Running | None

@@ -21,7 +21,7 @@ from dbgext.record.calls import Call, Operand
 from dbgext.record.options import RecordOptions
 from dbgext.record.recorder import Recorder
 from dbgext.record.recording import check_unused, unused_folder
-from dbgext.record.traps import TrapCount
+from dbgext.record.traps import Trap, TrapCount
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 
@@ -73,6 +73,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             check_unused(Path(options.folder))
         self.is_on = self._activity.is_traced = True
         self._activity.on_stray_trap = self._stray_trap
+        self._activity.traps_are_findings = lambda trap: not (self.has_finding or self._has_operators(trap))
         try:
             if self._step_at:
                 begin = functools.partial(self.feed.begin_step, by_user=True)
@@ -94,6 +95,11 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
     def stop(self) -> None:
         self._unhook()
         self._finish()
+
+    def cut_short(self, reason: str) -> None:
+        """Note that the recording is about to end before the user wanted it to."""
+        if self.recorder:
+            self.recorder.recording.add_gap(Gap(f"the recording was cut short: {reason}", GapCode.UNFINISHED))
 
     def _unhook(self) -> None:
         self.is_on = self._activity.is_traced = False
@@ -211,10 +217,12 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
     def loading(self, has_begun: bool) -> None:
         self._activity.loading += 1 if has_begun else -1
 
+    def _has_operators(self, trap: Trap) -> bool:
+        return bool(self._custom or self.feed.found or trap.user_line)
+
     def _stray_trap(self, tally: TrapCount) -> None:
         if self.recorder is not None:
-            has_operators = bool(self._custom or self.feed.found or tally.first.user_line)
-            self.has_finding |= self.recorder.hunt.stray_trap(tally, has_operators)
+            self.has_finding |= self.recorder.hunt.stray_trap(tally, self._has_operators(tally.first))
 
     def operator_entered(self, thread: Thread, call: Call) -> bool:
         recorder, process = self.recorder, self._lifecycle.process

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
-from dbgext.native.stack import innermost_frame
+from dbgext.native.stack import Frame, innermost_frame
 from dbgext.record.calls import Call
 from dbgext.support.errors import DbgextError
 
@@ -22,6 +23,9 @@ class Span(Protocol):
 
     @property
     def is_resolved(self) -> bool: ...
+
+    def join(self) -> None:
+        """Count the calls that are already under way."""
 
     def close(self) -> None: ...
 
@@ -49,12 +53,28 @@ class _FunctionSpan(LifecycleSubscriber):
     def program_ended(self, ending: Ending) -> None:
         self._returns = None
 
+    def join(self) -> None:
+        if self._lifecycle.process and self.is_resolved:
+            self._lifecycle.host.with_all_threads(functools.partial(self._join, self._lifecycle.process))
+
+    def _join(self, process: Process, threads: list[Thread]) -> None:
+        functions = {process.function_at(address) for address in self._breakpoint.addresses} - {None}
+        for thread in threads:
+            frames = innermost_frame(process, thread).outward()
+            inside = [frame for frame in frames if process.function_at(frame.place) in functions]
+            if inside:
+                self._enter(thread, inside[-1].caller())
+
     def _hit(self, thread: Thread) -> bool:
-        if self._returns and self._lifecycle.process:
-            self._returns.add(thread, innermost_frame(self._lifecycle.process, thread).caller(), self._leave)
+        if self._lifecycle.process:
+            self._enter(thread, innermost_frame(self._lifecycle.process, thread).caller())
+        return False
+
+    def _enter(self, thread: Thread, caller: Frame | None) -> None:
+        if self._returns:
+            self._returns.add(thread, caller, self._leave)
             self.was_entered = True
             self._entered()
-        return False
 
     def _leave(self, thread: Thread, returned: bool) -> bool:
         self._left()
@@ -81,6 +101,9 @@ class _ExecutorSpan(OperatorSink):
     @property
     def is_resolved(self) -> bool:
         return bool(self._feed.found)
+
+    def join(self) -> None:
+        """A run under way is armed from its next operator on."""
 
     def run_entered(self) -> None:
         self.was_entered = True

@@ -14,6 +14,8 @@ from dbgext.support.places import Instruction
 
 # These write only to the x87 stack, which nothing can have read before the trap arrived.
 _X87_ARITHMETIC = re.compile(r"fi?(add|sub|mul|div)|fsqrt|fyl2x|fld|fscale|frndint|fxtract|f2xm1")
+_X87_TEST = re.compile(r"f[iu]?com|ftst")
+X87_ALWAYS_REPEATABLE = fpu.KINDS["divzero"]  # nothing but arithmetic raises it
 _X87_WRITES_NOTHING = fpu.KINDS["invalid"] | fpu.KINDS["denormal"] | fpu.KINDS["divzero"]
 
 
@@ -23,8 +25,10 @@ class _Step(NamedTuple):
     done: Callable[[Thread], None]
 
 
-def can_repeat_x87(instruction: Instruction, raised: int) -> bool:
-    return not raised & ~_X87_WRITES_NOTHING and _X87_ARITHMETIC.match(instruction.text) is not None
+def can_repeat_x87(instruction: Instruction, raised: int, is_next: bool) -> bool:
+    """`is_next`: the trap arrived at the very next instruction, so nothing has used a comparison yet."""
+    is_unused = _X87_ARITHMETIC.match(instruction.text) or (is_next and _X87_TEST.match(instruction.text))
+    return not raised & ~_X87_WRITES_NOTHING and bool(is_unused)
 
 
 def _rewind(thread: Thread, pc: int, instruction: Instruction) -> dict[str, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dbgext.record.calls import Call, Operand
-from dbgext.record.traps import TrapCount
+from dbgext.record.traps import Trap, TrapCount
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Activity:
         self.on_entry: Callable[[Any], None] = lambda thread: None
         self.on_exit: Callable[[Any, Running], None] = lambda thread, running: None
         self.on_stray_trap: Callable[[TrapCount], None] = lambda count: None
+        self.traps_are_findings: Callable[[Trap], bool] = lambda trap: False  # even outside an operator
 
     def running_call(self, call: Call) -> Running | None:
         return next((each for each in self.running if each.call is call), None)

@@ -71,7 +71,7 @@ class TrapCount:
     """The traps at one instruction that have the same verdict."""
 
     first: Trap
-    verdict: str  # guilty, harmless, loading, outside, ignored, or unjudged
+    verdict: str  # guilty, harmless, loading, outside, spare, ignored, or unjudged
     count: int = 0
     was_muted: bool = False
 

@@ -11,13 +11,14 @@ from dbgext.report.source import highlighted, place_of
 from dbgext.support.errors import printable
 
 _MAX_CALLERS, _MAX_ALIKE = 6, 3
-_UNIMPORTANT = ("outside", "harmless", "ignored")
+_UNIMPORTANT = ("outside", "harmless", "spare", "ignored")
 _SECTIONS = {
     "guilty": "in operators whose output has NaN or Inf",
     "loading": "while the model loaded",
     "unjudged": "not judged, since no output was checked",
     "outside": "outside any operator",
     "harmless": "harmless: the operator's output was sound",
+    "spare": "harmless: in lanes of a vector that nothing was seen to use",
     "ignored": "ignored",
 }
 

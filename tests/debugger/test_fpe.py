@@ -87,6 +87,20 @@ def test_during_covers_workers_and_ends_with_a_throw(debugger, traps):
     assert_results_unchanged(out, traps, "during")
 
 
+@pytest.mark.parametrize("stop", ["enclosing", "checkpoint"])
+def test_during_a_call_that_is_under_way(debugger, traps, stop):
+    commands = [f"break {stop}", "run", "fpe-trap on --during enclosing", "continue", "continue"]
+    out = debugger.run([traps, "inside"], commands)
+    assert "; armed" in out and reports(out) == [("division by zero", "divide")]
+    assert_results_unchanged(out, traps, "inside")
+
+
+def test_an_x87_comparison_goes_on(debugger, traps):
+    out = debugger.run([traps, "x87-compare"], ["fpe-trap on", "run", "continue"])
+    assert reports(out) == [("invalid operation", "is_less_x87")]
+    assert_results_unchanged(out, traps, "x87-compare")
+
+
 def test_during_that_never_happens_is_said(debugger, traps):
     out = debugger.run([traps, "scalar"], ["fpe-trap on --during misspelt", "run"])
     assert "(not found yet)" in out and "misspelt was never reached" in out["run"]

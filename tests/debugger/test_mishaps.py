@@ -1,6 +1,5 @@
 """Kills, interrupts and rivals at random moments. DBGEXT_TEST_SEEDS runs more of them."""
 
-import contextlib
 import os
 import random
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import DBGEXT, TIMEOUT, cold_cache, dbgext
-from serving import FILL, children, has_records, started, wait_until
+from serving import FILL, children, has_records, is_running, started, wait_until
 
 from dbgext import open_run
 
@@ -64,12 +63,6 @@ def test_an_attached_process_outlives_dbgext_at_any_moment(run, custom, name, se
             assert process.wait(TIMEOUT) in (0, -signal.SIGKILL)
         wait_until(lambda: not is_running(debugger))
         assert is_untouched(server)
-
-
-def is_running(pid):
-    with contextlib.suppress(OSError):
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    return False
 
 
 @pytest.mark.parametrize("flags", [["-o", "/dev/null/run"], ["-x", "script"], ["--replace-from", "script"]])

@@ -62,6 +62,7 @@ def test_an_attached_process_outlives_an_interrupt(run, custom, state):
             time.sleep(0.1)
             assert server.poll() is None
     assert server.returncode == 0 and open_run("run").info["finished"]
+    assert "cut short" in open_run("run").gaps[0]
 
 
 def test_filters_and_limits(run, custom):

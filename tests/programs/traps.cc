@@ -22,6 +22,7 @@ APART float multiply(float a, float b) { return a * b; }
 APART long double divide_x87(long double a, long double b) { return a / b; }  // the x87 division
 APART long double divide_x87_by(long double a, const double* b) { return a / *b; }
 APART int truncate_x87(long double a) { return a; }
+APART bool is_less_x87(long double a, long double b) { return a < b; }
 APART __attribute__((target("avx"))) void divide_avx(const float* a, const float* b, float* out) {
   _mm256_storeu_ps(out, _mm256_div_ps(_mm256_loadu_ps(a), _mm256_loadu_ps(b)));
 }
@@ -53,6 +54,12 @@ APART void hot_loop() {
 
 void show(const char* what, double value) { printf("result %s %a flags %x\n", what, value, fetestexcept(FE_ALL_EXCEPT)); }
 
+APART void enclosing() {
+  checkpoint();
+  show("inside", divide(one, zero));
+  asm volatile("");
+}
+
 std::barrier gate(2);
 
 APART void guarded(bool throws) {
@@ -79,6 +86,12 @@ int main(int, char** argv) {
     show("b", divide_x87_by(-one, &divisor));
   } else if (mode == "x87-store") {
     show("a", truncate_x87(huge));
+  } else if (mode == "x87-compare") {
+    show("a", is_less_x87(NAN, one));
+    show("b", is_less_x87(zero, one));
+  } else if (mode == "inside") {
+    enclosing();
+    show("after", divide(zero, zero));
   } else if (mode == "libm") {
     show("a", std::log(-one));
   } else if (mode == "threads") {

@@ -1,0 +1,56 @@
+"""What Linux says about other processes. One that has gone gives empty answers, never an error."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+
+def read_proc(pid: int, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def signals_of(pid: int, *fields: str) -> set[int]:
+    """The signals in any of these fields of a process's or a thread's status, such as SigBlk or SigCgt."""
+    status, mask = read_proc(pid, "status").decode(errors="replace"), 0
+    for found in re.findall(rf"^(?:{'|'.join(fields)}):\s*(\w+)", status, re.MULTILINE):
+        mask |= int(found, 16)
+    return {number + 1 for number in range(mask.bit_length()) if mask >> number & 1}
+
+
+def threads_of(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def _stat(pid: int) -> list[str]:
+    """The fields that follow the name, of which the state is the first."""
+    return read_proc(pid, "stat").rpartition(b")")[2].decode().split()
+
+
+def state_of(pid: int) -> str:
+    """As `ps` shows it; X once it has gone."""
+    return next(iter(_stat(pid)), "X")
+
+
+def has_ended(pid: int) -> bool:
+    """Whether every thread is dead, even if its parent or its debugger has yet to be told."""
+    return state_of(pid) in "ZX" and all(state_of(thread) in "ZX" for thread in threads_of(pid))
+
+
+def exit_status_of(pid: int) -> int | None:
+    """Of an ended process that nobody has waited for yet. A signal's number is negated."""
+    fields = _stat(pid)
+    return os.waitstatus_to_exitcode(int(fields[49])) if len(fields) > 49 and fields[0] == "Z" else None
+
+
+def send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
