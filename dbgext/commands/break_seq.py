@@ -26,7 +26,7 @@ def execute(session: Session, words: list[str]) -> None:
             session.sequence.stop()
         session.sequence = None
         if steps:
-            sequence = Sequence(session.lifecycle, steps, say)
+            sequence = Sequence(session.lifecycle, session.follower, steps, say)
             sequence.start()
             session.sequence = sequence
     say(_status(session.sequence))

@@ -12,6 +12,7 @@ from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.commands.words import Parser, split_words
 from dbgext.host.base import Completion, Source
+from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 
 _PATHS = ("FILE", "DIR", "RUN", "TENSOR|FILE")
@@ -49,6 +50,13 @@ def _variables(session: Session) -> list[str]:
     return [each.name for each in session.host.variables()] if session.host.pid else []
 
 
+def _operator_tensors(session: Session) -> list[str]:
+    with contextlib.suppress(DbgextError):
+        if stop := session.follower.current(Process(session.host)):
+            return [name for each in stop.tensors for name in each.names if " " not in name]
+    return []
+
+
 def complete(session: Session, name: str, line: str) -> Completion:
     """`line` is the command's arguments up to the cursor."""
     parser, last = parser_for(name), re.split(r"\s", line)[-1]
@@ -69,6 +77,8 @@ def complete(session: Session, name: str, line: str) -> Completion:
     source = _SOURCES.get(kind, Source.NONE)
     if kind in _PATHS:  # GDB 13's own completer would take the whole line for one name
         offers += _paths(start)
+    if kind.startswith("TENSOR"):
+        offers += _operator_tensors(session)
     matches = [each for each in offers if each.startswith(start)]
     if matches and source is Source.EXPRESSIONS:  # the debugger will not be asked, so add its nearest names
         with contextlib.suppress(DbgextError):

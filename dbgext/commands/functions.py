@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dbgext.commands.operands import parse_tensor, readable
+from dbgext.commands.operands import parse_tensor, readable, view_of
 from dbgext.commands.session import Session
 from dbgext.host.values import Value
 from dbgext.native.process import Process
@@ -13,9 +13,9 @@ from dbgext.tensor.view import TensorView, shape_text
 from dbgext.values.resolve import apply_flags, locate
 
 
-def _view(process: Process, tensor: Value | str, flags: str) -> TensorView:
+def _view(session: Session, process: Process, tensor: Value | str, flags: str) -> TensorView:
     if isinstance(tensor, str):
-        return parse_tensor(f"{tensor} {flags}").view(process, process.host.evaluate)
+        return view_of(session, process, parse_tensor(f"{tensor} {flags}"))
     resolved = parse_tensor(f"_ {flags}").resolved_flags(process.host.evaluate)
     return apply_flags(locate(process, tensor, resolved), resolved)
 
@@ -30,7 +30,7 @@ def call(session: Session, name: str, arguments: list[Value | str]) -> float:
     ):
         raise DbgextError("these are not its arguments", f"see `help function {name}`")
     process = Process(session.host)
-    view = _view(process, arguments[0], flags)
+    view = _view(session, process, arguments[0], flags)
     if name == "tensor_size":
         return view.size
     if name == "tensor_dim":

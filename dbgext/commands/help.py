@@ -15,7 +15,8 @@ Examples:
 TENSOR_PRINT = """Show a tensor's type, shape, layout, statistics and edge values.
 Usage: tensor-print [TENSOR]
 
-Alone, it lists every tensor among the frame's arguments and locals, one line each.
+Alone, it lists every tensor among the frame's arguments and locals, one line each. Where
+`break-seq op:NAME` has stopped, it lists that operator's inputs, outputs and arguments.
 
 Examples:
   tensor-print weights
@@ -69,8 +70,12 @@ The default tolerance follows the dtype and the reference's scale. View flags be
 the side that they follow; if only the second has any, they serve both sides. A bare
 pointer takes its shape from the other side.
 
+FILE:NAME is one tensor of an .npz, a .safetensors file or a run. Without a NAME, the
+counterpart of the other side is found by its operator, name and step, or else its values.
+
 Examples:
   tensor-diff output expected.npy --check
+  tensor-diff filter weights.safetensors:conv2.weight
   tensor-diff a --shape 8,8 b --shape 8,8 --strides 1,8 --atol 1e-6"""
 
 TENSOR_PLOT = """Draw a heat map and a histogram, in the terminal or as a picture.
@@ -95,7 +100,7 @@ Examples:
   fpe-trap on --log --ignore libm"""
 
 TENSOR_LOAD = """Write values into a live tensor, through its own layout.
-Usage: tensor-load TENSOR FILE.npy [--cast]
+Usage: tensor-load TENSOR FILE[:NAME] [--cast]
        tensor-load TENSOR --pattern ascending|index
 
 The shape and dtype must agree.

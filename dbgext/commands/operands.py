@@ -1,18 +1,26 @@
-"""TENSOR operands: an expression and its view flags."""
+"""TENSOR operands: an expression or the name of an operator's tensor, and its view flags."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 from dataclasses import fields, replace
 
+from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.commands.words import split_words
 from dbgext.native.process import Process
+from dbgext.probes.stops import Moment, Named, OperatorStop, Use
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 from dbgext.values.expressions import TensorExpression
-from dbgext.values.resolve import ViewFlags, check_readable
+from dbgext.values.resolve import Pointer, ViewFlags, apply_flags, check_readable
+from dbgext.values.search import Found, FrameSearch
+
+_PREFIX = "op:"
+_COULD_BE_NAME = re.compile(r"[A-Za-z_/]")
 
 
 def tensor_expression(text: str, arguments: argparse.Namespace) -> TensorExpression:
@@ -39,5 +47,77 @@ def readable(process: Process, view: TensorView) -> ViewTensor:
     return ViewTensor(view, process.memory)
 
 
-def live_tensor(process: Process, tensor: TensorExpression) -> ViewTensor:
-    return readable(process, tensor.view(process, process.host.evaluate))
+def _variable_names(process: Process) -> set[str]:
+    return {each.name for each in process.host.variables()}
+
+
+def names_to_show(process: Process, named: Named) -> list[str]:
+    """A name that a variable of the frame also has needs its prefix."""
+    hidden = _variable_names(process)
+    return [f"{_PREFIX}{name}" if name in hidden else name for name in named.names]
+
+
+def _is_expression(process: Process, text: str) -> bool:
+    try:
+        process.host.evaluate(text)
+    except DbgextError:
+        return False
+    return True
+
+
+def _no_such_tensor(stop: OperatorStop, name: str) -> DbgextError:
+    known = ", ".join(each.names[0] for each in stop.tensors) or "none"
+    has_outputs = any(each.role == "output" for each in stop.tensors) or stop.moment is Moment.RETURN
+    later = "" if has_outputs else ", and its outputs come after `break-seq return` and `continue`"
+    return DbgextError(
+        f"'{name}' is no variable here, and no tensor of {stop.call.op}", f"it has {known}{later}"
+    )
+
+
+def operand_named(session: Session, process: Process, text: str) -> tuple[OperatorStop, Named] | None:
+    """The operator's tensor that a TENSOR names. It hides a global, but no variable of the frame."""
+    is_marked = text.startswith(_PREFIX) and not text.startswith(f"{_PREFIX}:")
+    name = text[len(_PREFIX) :] if is_marked else text
+    variables = set() if is_marked or not _COULD_BE_NAME.match(name) else _variable_names(process)
+    if not (is_marked or _COULD_BE_NAME.match(name)) or re.split(r"\W", name)[0] in variables:
+        return None
+    stop = session.follower.current(process)
+    if stop is None and is_marked:
+        raise DbgextError("the program is not stopped in an operator", "stop in one with `break-seq op:NAME`")
+    if stop is None:
+        return None
+    named = stop.find(name)
+    if not is_marked and (named is None or "this" in variables) and _is_expression(process, text):
+        return None
+    if named is None and (is_marked or re.fullmatch(r"[\w./]+", name)):
+        raise _no_such_tensor(stop, name)
+    return (stop, named) if named else None
+
+
+def find_tensor(
+    session: Session, process: Process, tensor: TensorExpression, flags: ViewFlags, use: Use = Use.READ
+) -> TensorView | Pointer:
+    if found := operand_named(session, process, tensor.text):
+        return found[0].view(found[1], use)
+    return tensor.find(process, process.host.evaluate, flags)
+
+
+def view_of(session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ) -> TensorView:
+    flags = tensor.resolved_flags(process.host.evaluate)
+    return apply_flags(find_tensor(session, process, tensor, flags, use), flags)
+
+
+def live_tensor(
+    session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ
+) -> ViewTensor:
+    return readable(process, view_of(session, process, tensor, use))
+
+
+def tensors_here(process: Process, stop: OperatorStop | None) -> tuple[list[Found], FrameSearch | None]:
+    """The operator's tensors, and a search of the frame unless that is only the runtime's own dispatcher."""
+    if stop is None:
+        return [], FrameSearch(process)
+    found = [
+        Found(names_to_show(process, each)[0], functools.partial(stop.view, each)) for each in stop.tensors
+    ]
+    return found, FrameSearch(process) if stop.moment is Moment.INSIDE or _variable_names(process) else None

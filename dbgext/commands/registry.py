@@ -96,4 +96,4 @@ def read(tensor: str) -> Array:
     from dbgext.commands.operands import live_tensor, parse_tensor
     from dbgext.native.process import Process
 
-    return live_tensor(Process(_session.host), parse_tensor(tensor)).read()
+    return live_tensor(_session, Process(_session.host), parse_tensor(tensor)).read()

@@ -9,6 +9,7 @@ from dbgext.host.base import Host, Watchpoint
 
 if TYPE_CHECKING:
     from dbgext.native.lifecycle import Lifecycle
+    from dbgext.probes.following import OperatorFollower
     from dbgext.probes.fpe import FpeTrap
     from dbgext.probes.recorder import DebuggerRecorder
     from dbgext.probes.sequence import Sequence
@@ -30,6 +31,12 @@ class Session:
         from dbgext.record.activity import Activity
 
         return Activity()
+
+    @cached_property
+    def follower(self) -> OperatorFollower:
+        from dbgext.probes.following import OperatorFollower
+
+        return OperatorFollower(self.lifecycle)
 
     @cached_property
     def lifecycle(self) -> Lifecycle:

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from dataclasses import replace
 
-from dbgext.api.opening import open_with, sole_tensor
-from dbgext.commands.operands import readable, tensor_expression
+from dbgext.api.opening import open_with
+from dbgext.commands.counterpart import (
+    Choice,
+    Live,
+    address_of,
+    among,
+    counterpart,
+    only_one,
+    records_named,
+    split_member,
+)
+from dbgext.commands.operands import find_tensor, operand_named, readable, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.numerics.derived import reshaped
 from dbgext.numerics.pair import compare_tensors
+from dbgext.probes.environment import rank_of, variables_of
 from dbgext.report.pair import pair_text
 from dbgext.runs.dump import Dump, Hints, tool_of
 from dbgext.runs.formats.plain import RAW_SUFFIXES, TEXT_SUFFIXES, NeedsDtype
-from dbgext.support.errors import DbgextError
+from dbgext.runs.record import Record
+from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.memory import BufferMemory
 from dbgext.tensor.source import Tensor, ViewTensor
@@ -29,31 +43,101 @@ _FILE_SUFFIXES = (".npy", ".npz", ".safetensors", ".linear.hex", ".linear.float"
 _LIKELY_SUFFIXES = (*RAW_SUFFIXES, *TEXT_SUFFIXES, ".data", ".float")
 
 
+def _is_file(word: str, path: str) -> bool:
+    is_likely = "/" in path or path.lower().endswith(_LIKELY_SUFFIXES) or path != os.path.expanduser(word)
+    is_marked = word.startswith("op:")
+    return not is_marked and (path.lower().endswith(_FILE_SUFFIXES) or (is_likely and os.path.exists(path)))
+
+
 class _Side:
     def __init__(self, session: Session, tensor: TensorExpression) -> None:
+        self._session = session
         self.word = word = tensor.text
         self.flags = tensor.resolved_flags(session.host.evaluate)
         self._process: Process | None = None
         self._file: Tensor | None = None
-        self._path = path = os.path.expanduser(word)
+        self._run: Run | None = None  # until one of its tensors has been chosen
+        self._path, self._member = split_member(word)
         self._is_shapeless = self._is_plain = False
         self.found: TensorView | Pointer = Pointer(0, None, "file")
-        is_likely_file = "/" in word or word.lower().endswith(_LIKELY_SUFFIXES)
-        if word.lower().endswith(_FILE_SUFFIXES) or (is_likely_file and os.path.exists(path)):
-            with contextlib.suppress(NeedsDtype):  # the other side may lend one
-                self._open()
-        else:
-            self._process = Process(session.host)
-            self.found = tensor.find(self._process, session.host.evaluate, self.flags)
+        if not _is_file(word, self._path):
+            try:
+                process = Process(session.host)
+                self.found, self._process = find_tensor(session, process, tensor, self.flags), process
+                return
+            except DbgextError:
+                if not os.path.isdir(self._path):  # a variable hides a folder of the same name
+                    raise
+        with contextlib.suppress(NeedsDtype):  # the other side may lend one
+            self._open()
 
     def _open(self) -> None:
         run = open_with(self._path, Hints(self.flags.dtype, self.flags.shape))
-        self._file = file = sole_tensor(run)
+        if run.ranks:
+            run = self._own_rank(run)
+        records = run.records if self._member is None else records_named(run, self._member)
+        if len(records) == 1:
+            self._take(run, records[0])
+        else:
+            self._run = run
+
+    def _own_rank(self, run: Run) -> Run:
+        host = self._session.host
+        rank = rank_of(variables_of(Process(host))) if host.is_live else None
+        if rank is None or rank[0] not in run.ranks:
+            raise DbgextError(
+                f"{run.path} holds several ranks", f"name one, as {run.path}/rank_{min(run.ranks)}"
+            )
+        return run.ranks[rank[0]]
+
+    def _take(self, run: Run, record: Record) -> None:
+        self._file = file = run.tensor(record)
         self.found = TensorView(1, file.shape, file.dtype)
-        self._is_shapeless = isinstance(run, Dump) and bool(run.shapeless)
+        self._is_shapeless = isinstance(run, Dump) and record.seq in run.shapeless
         self._is_plain = tool_of(run) == "plain"
         if self._is_plain:  # its reader has applied them
             self.flags = replace(self.flags, shape=None, dtype=None)
+
+    def _whole(self) -> Tensor:
+        """Without the slice, which the tensors of a run do not have."""
+        whole = copy.copy(self)
+        whole.flags = replace(self.flags, index=None)
+        return whole.tensor()
+
+    def _as_live(self) -> Live:
+        process = self._process
+        found = operand_named(self._session, process, self.word) if process else None
+        if not (found and process):
+            return Live(self._member or self.word, self._whole)
+        stop, named = found
+
+        def inputs() -> list[Tensor]:
+            readable_inputs: list[Tensor] = []
+            for each in stop.tensors:
+                with contextlib.suppress(DbgextError):
+                    if (each.role, named.role) == ("input", "output"):
+                        readable_inputs.append(readable(process, stop.view(each)))
+            return readable_inputs
+
+        return Live(self.word, self._whole, stop, named, inputs)
+
+    def choose(self, other: _Side) -> None:
+        """If this side holds several tensors, take the one that goes with the other side."""
+        run, self._run = self._run, None
+        if run is None:
+            return
+        records = run.records if self._member is None else records_named(run, self._member)
+        if other._run is not None or (other._process is None and other._file is None):
+            choice = Choice(only_one(run, records), "")
+        elif self._member is None:
+            choice = counterpart(run, other._as_live())
+        else:
+            choice = among(run, other._as_live(), records, "by name")
+        self.word = address_of(run, choice.record)
+        if choice.reason:
+            step = f" (step {choice.record.step})" if any(each.step for each in run) else ""
+            self._session.host.write(printable(f"counterpart: {self.word}{step}, found {choice.reason}"))
+        self._take(run, choice.record)
 
     @property
     def value_dtype(self) -> DType | None:
@@ -117,6 +201,8 @@ def execute(session: Session, words: list[str]) -> None:
     actual = _Side(session, (after if shared else before)._replace(text=arguments.sides[0]))
     reference = _Side(session, after._replace(text=arguments.sides[1]))
     pairs = ((actual, reference), (reference, actual))
+    for side, other in pairs:
+        side.choose(other)
     for side, other in pairs if shared else ():
         side.keep_fitting_flags(other)
     for side, other in pairs:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression
+from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression, tensors_here
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
@@ -18,7 +18,6 @@ from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.npy import save_npy
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import shape_text
-from dbgext.values.search import FrameSearch
 
 if TYPE_CHECKING:
     from dbgext.record.recording import Recording
@@ -69,10 +68,11 @@ def _wrote(tensor: ViewTensor, path: str) -> str:
 
 
 def _dump_all(session: Session, process: Process, folder: str | None) -> None:
-    search = FrameSearch(process)
-    tensors = list(search.tensors())
+    tensors, search = tensors_here(process, session.follower.current(process))
+    tensors += search.tensors() if search else []
+    remarks, gaps = (list(search.remarks()), list(search.gaps())) if search else ([], [])
     if not tensors:
-        raise DbgextError("; ".join(search.remarks()))
+        raise DbgextError("; ".join(remarks) or "the operator has no tensors here")
     with _run(session, process, folder) as run:
         for found in tensors:
             record = _record(session, process, run, found.name)
@@ -85,9 +85,9 @@ def _dump_all(session: Session, process: Process, folder: str | None) -> None:
                 record.error, outcome = error.cause, f"<{error.cause}>"
                 run.add_without_values(record)
             session.host.write(printable(f"{found.name}: {outcome}"))
-        for gap in search.gaps():
+        for gap in gaps:
             run.add_gap(Gap(gap, GapCode.MISSED))
-    for remark in search.remarks():
+    for remark in remarks:
         session.host.write(remark)
 
 
@@ -106,7 +106,7 @@ def execute(session: Session, words: list[str]) -> None:
             "name a .npy file, and quote an expression that has spaces",
         )
     process = Process(session.host)
-    tensor = live_tensor(process, tensor_expression(arguments.tensor, arguments))
+    tensor = live_tensor(session, process, tensor_expression(arguments.tensor, arguments))
     if arguments.file:
         path = os.path.expanduser(arguments.file)
         save_npy(path, tensor)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import os
-
-from dbgext.api.opening import open_tensor
+from dbgext.api.opening import open_run
+from dbgext.commands.counterpart import only_one, records_named, split_member
 from dbgext.commands.operands import live_tensor, tensor_expression
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
+from dbgext.probes.stops import Moment, Use
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.patterns import Pattern
 from dbgext.tensor.scatter import write_tensor
+from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
+
+
+def _file(word: str) -> Tensor:
+    path, name = split_member(word)
+    run = open_run(path)
+    return run.tensor(only_one(run, run.records if name is None else records_named(run, name)))
 
 
 def execute(session: Session, words: list[str]) -> None:
@@ -23,19 +30,18 @@ def execute(session: Session, words: list[str]) -> None:
     process = Process(host)
     if not host.is_live:
         raise DbgextError("a core file cannot be written to", "start the program with `run`")
-    target = live_tensor(process, tensor_expression(arguments.tensor, arguments))
-    source = (
-        open_tensor(os.path.expanduser(arguments.file))
-        if arguments.file
-        else Pattern(arguments.pattern, target.shape)
-    )
+    target = live_tensor(session, process, tensor_expression(arguments.tensor, arguments), Use.WRITE)
+    source = _file(arguments.file) if arguments.file else Pattern(arguments.pattern, target.shape)
     if arguments.file and source.dtype.stored != target.dtype.stored and not arguments.cast:
         raise DbgextError(
             f"{arguments.file} holds {source.dtype} but the tensor is {target.dtype}", "add --cast"
         )
+    stop = session.follower.current(process)
     try:
         # Through the debugger, whose own cache of memory would otherwise go stale.
         write_tensor(target, source, host.write_memory, exact=not arguments.cast)
     except KeyboardInterrupt:
         raise DbgextError("interrupted, so the tensor may be partly written", "load it again") from None
+    if stop and stop.moment is Moment.ENTRY:
+        stop.note_inputs()
     host.write(f"wrote {target.dtype} {shape_text(target.shape)} into {arguments.tensor}")

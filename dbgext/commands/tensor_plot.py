@@ -16,7 +16,7 @@ def execute(session: Session, words: list[str]) -> None:
     arguments = parser_for("tensor-plot").parse(words)
     if arguments.file and not arguments.file.lower().endswith(".png"):
         raise DbgextError(f"'{arguments.file}' does not end in .png", "name a .png file")
-    tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))
+    tensor = live_tensor(session, Process(session.host), tensor_expression(arguments.tensor, arguments))
     if arguments.file:
         save_plot(os.path.expanduser(arguments.file), tensor, arguments.tensor)
     session.host.write(f"wrote {arguments.file}" if arguments.file else plot_text(tensor, arguments.tensor))

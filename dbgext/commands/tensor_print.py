@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression
+import json
+
+from dbgext.commands.operands import (
+    has_view_flags,
+    live_tensor,
+    names_to_show,
+    readable,
+    tensor_expression,
+    tensors_here,
+)
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.host.values import Value
 from dbgext.native.process import Process
+from dbgext.probes.stops import Moment, OperatorStop
+from dbgext.runs.operators import argument_value
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.view import TensorView, shape_text
 from dbgext.values.resolve import ViewFlags, apply_flags, locate
-from dbgext.values.search import Found, FrameSearch
+from dbgext.values.search import Found
 
 
 def _heading(view: TensorView) -> str:
@@ -43,12 +54,41 @@ def _line(process: Process, found: Found) -> str:
     return f"{found.name}: {_heading(tensor.view)}" + (f"  {statistics}" if tensor.size else "")
 
 
-def _list_frame(process: Process) -> None:
-    search = FrameSearch(process)
-    for found in search.tensors():
-        process.host.write(printable(_line(process, found)))
-    for remark in search.remarks():
-        process.host.write(remark)
+def _list_operator(process: Process, stop: OperatorStop, tensors: list[Found]) -> None:
+    call, position = stop.call, stop.position
+    place = [
+        f" of {call.origin.scope}" if call.origin.scope else "",
+        f", step {position.step}" if position else "",
+    ]
+    lines = [f"operator {call.op}{''.join(place)}: {stop.moment.value}"]
+    for role in ("input", "output"):
+        listed = [(named, found) for named, found in zip(stop.tensors, tensors) if named.role == role]
+        if listed:
+            lines.append(f"{role}s:")
+        for named, found in listed:
+            first, *others = names_to_show(process, named)
+            label = f"{first} ({', '.join(others)})" if others else first
+            if role == "output" and stop.moment is Moment.ENTRY and named.operand.view:
+                lines.append(f"  {label}: {_heading(named.operand.view)}  not written yet")
+            else:
+                lines.append(f"  {_line(process, found._replace(name=label))}")
+        if role == "output" and not listed and stop.moment is not Moment.RETURN:
+            lines.append("outputs: known after `break-seq return` and `continue`")
+    lines += ["arguments:"] if call.arguments else []
+    lines += [f"  {name} = {json.dumps(argument_value(value))}" for name, value in call.arguments.items()]
+    process.host.write("\n".join(map(printable, lines)))
+
+
+def _list_all(session: Session, process: Process) -> None:
+    stop = session.follower.current(process)
+    tensors, search = tensors_here(process, stop)
+    if stop:
+        _list_operator(process, stop, tensors)
+    if search:
+        for found in search.tensors():
+            process.host.write(printable(_line(process, found)))
+        for remark in search.gaps() if stop else search.remarks():
+            process.host.write(remark)
 
 
 def execute(session: Session, words: list[str]) -> None:
@@ -58,9 +98,9 @@ def execute(session: Session, words: list[str]) -> None:
             raise DbgextError(
                 "view flags need a TENSOR", "name one, or drop them to list the frame's tensors"
             )
-        _list_frame(Process(session.host))
+        _list_all(session, Process(session.host))
         return
-    tensor = live_tensor(Process(session.host), tensor_expression(arguments.tensor, arguments))
+    tensor = live_tensor(session, Process(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
     heading = f"{arguments.tensor}: {_heading(tensor.view)}, at {tensor.view.byte_range()[0]:#x}"

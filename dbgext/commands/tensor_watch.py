@@ -9,6 +9,7 @@ from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.host.base import Thread
 from dbgext.native.process import Process
+from dbgext.probes.stops import Use
 from dbgext.probes.trap_details import sites_of
 from dbgext.report.tensor import number_text
 from dbgext.support.errors import DbgextError
@@ -28,7 +29,7 @@ def execute(session: Session, words: list[str]) -> None:
     process = Process(host)
     if not host.is_live:
         raise DbgextError("a core file cannot run", "start the program with `run`")
-    tensor = live_tensor(process, tensor_expression(arguments.tensor, arguments))
+    tensor = live_tensor(session, process, tensor_expression(arguments.tensor, arguments), Use.WRITE)
     if tensor.size != 1:
         raise DbgextError(f"{shape_text(tensor.shape)} is not one element", "pick one, as with --slice 0,3,5")
     low, high = tensor.view.sliced([0] * len(tensor.shape)).byte_range()

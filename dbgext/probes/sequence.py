@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.sink import OperatorSink
+from dbgext.hooks.unhooked import call_at
 from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Process
 from dbgext.native.returns import ReturnHooks
 from dbgext.native.stack import innermost_frame
+from dbgext.probes.following import OperatorFollower
+from dbgext.probes.stops import OperatorStop
 from dbgext.record.calls import Call, matches
 from dbgext.support.errors import DbgextError
 
@@ -47,14 +49,16 @@ def parse_step(text: str) -> Step:
 
 
 class Sequence(OperatorSink, LifecycleSubscriber):
-    def __init__(self, lifecycle: Lifecycle, steps: list[Step], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, follower: OperatorFollower, steps: list[Step], say: Callable[[str], None]
+    ) -> None:
         self._lifecycle = lifecycle
         self._say = say
         self.steps = steps
         self.position = 0
         self.hits = 0
         self._breakpoints: dict[int, list[Breakpoint]] = {}
-        self._feed: OperatorFeed | None = None
+        self._follower = follower
         self._returns: ReturnHooks | None = None
         self._awaited: Call | None = None
         self._has_ended = False
@@ -69,7 +73,8 @@ class Sequence(OperatorSink, LifecycleSubscriber):
                     for location in _THROWS if step.target == "throw" else [step.target]:
                         self._add_breakpoint(number, location)
             self._lifecycle.subscribe(self)
-            self._arm(host.current_thread() if host.is_live else None)
+            thread = host.current_thread() if host.is_live else None
+            self._arm(thread, self._follower.call_entered_by(thread) if thread else None)
         except DbgextError:
             self.stop()
             raise
@@ -99,7 +104,7 @@ class Sequence(OperatorSink, LifecycleSubscriber):
             return None
         breakpoints = self._breakpoints.get(self.position, [])
         is_unknown = breakpoints and not any(each.is_resolved for each in breakpoints)
-        is_unknown = is_unknown or (step.needs_runtime and not (self._feed and self._feed.found))
+        is_unknown = is_unknown or (step.needs_runtime and not self._follower.has_runtime)
         detail = "not found yet" if is_unknown else f"seen {self.hits} of {step.repeats} times"
         return f"step {self.position + 1} of {len(self.steps)}, `{step.text}` ({detail})"
 
@@ -112,24 +117,25 @@ class Sequence(OperatorSink, LifecycleSubscriber):
             self._awaited = call
             if thread and not call:
                 self._await_return(thread)
-        if self._awaited or any(each.needs_runtime for each in self.steps[self.position :]):
-            if self._feed is None:
-                self._feed = OperatorFeed(self._lifecycle, self)
-                self._feed.start()
-        elif self._feed is not None:
-            self._feed.close()
-            self._feed = None
+        needs_operators = self._awaited or any(each.needs_runtime for each in self.steps[self.position :])
+        self._follower.listen(self if needs_operators else None)
 
     def _await_return(self, thread: Thread) -> None:
         position, process = self.position, self._lifecycle.process
+        if not (self._returns and process):
+            return
+        call, entry = call_at(self._lifecycle, process, thread), thread.register("pc")
+        if operator := OperatorStop(process, thread, call, None) if call else None:
+            operator.note_inputs()
 
         def left(thread: Thread, returned: bool) -> bool:
+            if position == self.position and returned and operator:
+                self._follower.hold_returned(thread, operator, entry)
             if position == self.position and not returned:
                 self._say(f"an exception ended the function that step {position + 1} waited for")
             return position == self.position and returned and self._happened(thread)
 
-        if self._returns and process:
-            self._returns.add(thread, innermost_frame(process, thread).caller(), left)
+        self._returns.add(thread, innermost_frame(process, thread).caller(), left)
 
     def _holds(self, thread: Thread, condition: str | None) -> bool:
         return condition is None or thread.evaluate(f"(int)(({condition}) != 0)").integer() != 0
@@ -146,6 +152,8 @@ class Sequence(OperatorSink, LifecycleSubscriber):
                 self._awaited = None
                 self._await_return(thread)
             return False
+        if call and step.target != "return":
+            self._follower.hold(thread, call)
         self.position, self.hits = self.position + 1, 0
         self._arm(thread, call)
         if self._step is None:

@@ -78,6 +78,7 @@ class Call:
     kind: Kind = Kind.OTHER
     arguments: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, by the runtime's names
     displays: bool = False  # it runs only to show a value
+    has_outputs_on_entry: bool = False  # `outputs` already says where they will be written
     depth: int = 0
     step: int = 0
     number: int = 0

@@ -29,6 +29,8 @@ class Adapter(NamedTuple):
     version: Callable[[Module], str | None] = lambda module: None
     ignores_caps: bool = False  # no variable of the sweeps reaches its kernels or its thread count
     traced_in: str | None = None  # a pattern for the files that its hooks are installed in
+    # The function that runs each operator, if its hook needs no earlier one, and how many arguments it has.
+    operator_entry: tuple[str, int] | None = None
     is_linked_into: Callable[[Module], bool] | None = (
         None  # asked of the program itself, for a static library
     )

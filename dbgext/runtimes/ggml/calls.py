@@ -177,4 +177,5 @@ class Graph:
             rounds_to=None if implementation else self._rounds_to(nodes[-1]),
             kind=self._kind(nodes[0]),
             arguments=self._arguments(nodes),
+            has_outputs_on_entry=True,
         )

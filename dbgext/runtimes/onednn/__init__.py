@@ -118,4 +118,5 @@ ADAPTER = Adapter(
     recognises=lambda process, address: _find(process, address) is not None,
     libraries=r"libdnnl\.so",
     traced_in=r"libdnnl\.so",
+    operator_entry=("dnnl_primitive_execute", 4),
 )

@@ -150,6 +150,7 @@ class Hooks(RuntimeHooks):
         call = Call(op, thread.id, origin, lambda: inputs, lambda: outputs, lambda: fresh)
         call.implementation, call.arguments = implementation, described.arguments
         call.kind = _kind(described, inputs, outputs)
+        call.has_outputs_on_entry = True
         return self.feed.follow(thread, call, caller) or stop
 
     def _note_step(self, thread: Thread, work: tuple[int, ...]) -> bool:
