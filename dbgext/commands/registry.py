@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from dbgext.commands import help
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import COMMANDS, help_text
-from dbgext.commands.words import split_words
+from dbgext.commands.words import deferred, split_words
 from dbgext.host.base import Command, Completion, Function, Source
 from dbgext.host.detect import make_host
+from dbgext.host.parts import Formatter
 from dbgext.host.values import Value
 from dbgext.support.dependencies import install_finder
-from dbgext.support.errors import DbgextError, one_line
+from dbgext.support.errors import DbgextError
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
@@ -50,24 +51,15 @@ def _complete(session: Session, name: str, line: str) -> Completion:
     return complete(session, name, line)
 
 
-def _is_tensor_type(name: str) -> bool:
-    from dbgext.values.resolve import is_always_tensor
-
-    return is_always_tensor(name)
-
-
-def _summarise(session: Session, value: Value) -> str:
-    try:
-        from dbgext.commands.tensor_print import summarise
-
-        return summarise(session, value)
-    except Exception as error:
-        return f"<{one_line(DbgextError(error.cause) if isinstance(error, DbgextError) else error)}>"
-
-
 def types_changed() -> None:
     if _session is not None:
-        _session.host.set_summary(_is_tensor_type, functools.partial(_summarise, _session))
+        summarise, expand = (
+            functools.partial(deferred("commands.formatting", name), _session)
+            for name in ("summarise", "expand")
+        )
+        _session.host.set_formatter(
+            Formatter(deferred("values.resolve", "is_always_tensor"), summarise, expand)
+        )
 
 
 def install(lldb_debugger: object | None = None) -> Session:

@@ -1,4 +1,4 @@
-"""tensor-print, and the summary that plain `print` shows."""
+"""tensor-print."""
 
 from __future__ import annotations
 
@@ -14,32 +14,20 @@ from dbgext.commands.operands import (
 )
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
-from dbgext.host.values import Value
 from dbgext.native.process import Process
 from dbgext.probes.stops import Moment, OperatorStop
 from dbgext.runs.operators import argument_value
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.view import TensorView, shape_text
-from dbgext.values.resolve import ViewFlags, apply_flags, locate
 from dbgext.values.search import Found
 
 
-def _heading(view: TensorView) -> str:
+def heading_of(view: TensorView) -> str:
     lazy = [name for name, is_set in (("conjugated", view.conjugate), ("negated", view.negate)) if is_set]
     scaled = [] if view.scale is None else [f"dequantised by (q - {view.zero_point:g}) * {view.scale:g}"]
     details = [describe_layout(view), *lazy, *scaled, *filter(None, [view.note])]
     return f"{view.type_name} {view.dtype} {shape_text(view.shape)}, {', '.join(details)}"
-
-
-def summarise(session: Session, value: Value) -> str:
-    process = Process(session.host)
-    view = apply_flags(locate(process, value, ViewFlags()), ViewFlags())
-    try:
-        from dbgext.report.tensor import first_values_text
-    except ModuleNotFoundError:
-        return _heading(view)
-    return f"{_heading(view)} = {first_values_text(readable(process, view))}"
 
 
 def _line(process: Process, found: Found) -> str:
@@ -51,7 +39,7 @@ def _line(process: Process, found: Found) -> str:
         statistics = statistics_text(statistics_of(tensor), tensor.dtype.kind == "complex")
     except DbgextError as error:
         return f"{found.name}: <{error.cause}>"
-    return f"{found.name}: {_heading(tensor.view)}" + (f"  {statistics}" if tensor.size else "")
+    return f"{found.name}: {heading_of(tensor.view)}" + (f"  {statistics}" if tensor.size else "")
 
 
 def _list_operator(process: Process, stop: OperatorStop, tensors: list[Found]) -> None:
@@ -69,7 +57,7 @@ def _list_operator(process: Process, stop: OperatorStop, tensors: list[Found]) -
             first, *others = names_to_show(process, named)
             label = f"{first} ({', '.join(others)})" if others else first
             if role == "output" and stop.moment is Moment.ENTRY and named.operand.view:
-                lines.append(f"  {label}: {_heading(named.operand.view)}  not written yet")
+                lines.append(f"  {label}: {heading_of(named.operand.view)}  not written yet")
             else:
                 lines.append(f"  {_line(process, found._replace(name=label))}")
         if role == "output" and not listed and stop.moment is not Moment.RETURN:
@@ -103,5 +91,5 @@ def execute(session: Session, words: list[str]) -> None:
     tensor = live_tensor(session, Process(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
-    heading = f"{arguments.tensor}: {_heading(tensor.view)}, at {tensor.view.byte_range()[0]:#x}"
+    heading = f"{arguments.tensor}: {heading_of(tensor.view)}, at {tensor.view.byte_range()[0]:#x}"
     session.host.write(tensor_text(heading, tensor))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple, Protocol
 
+from dbgext.host.parts import Formatter
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.places import Instruction, Place
@@ -149,8 +150,8 @@ class Host(ABC):
         """Make `$name(...)` work in expressions and breakpoint conditions."""
 
     @abstractmethod
-    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
-        """Have plain `print` show this text for structs with these names. Call it again when they change."""
+    def set_formatter(self, formatter: Formatter) -> None:
+        """Have plain `print` and IDEs show tensors. Call it again when the accepted types change."""
 
     @abstractmethod
     def evaluate(self, expression: str) -> Value:

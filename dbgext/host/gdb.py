@@ -27,8 +27,10 @@ from dbgext.host.base import (
     error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
+from dbgext.host.gdb_printers import DapFilter, Printers
 from dbgext.host.gdb_scopes import inlined_at, scope
-from dbgext.host.gdb_values import GdbType, GdbValue, evaluate, frame_variables, function_argument
+from dbgext.host.gdb_values import GdbType, evaluate, frame_variables, function_argument
+from dbgext.host.parts import Formatter
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
@@ -88,29 +90,6 @@ class _Function(gdb.Function):
             raise gdb.GdbError(f"${self._function.name}: {error_text(error)}") from None
 
 
-class _Summary:
-    def __init__(self, text: Callable[[], str]) -> None:
-        self.to_string = text
-
-
-class _Printers:
-    """GDB's pretty-printer lookup; `disable pretty-printer global dbgext` turns it off."""
-
-    name = "dbgext"
-    enabled = True
-
-    def __init__(self) -> None:
-        self.accepts: Callable[[str], bool] = lambda name: False
-        self.summarise: Callable[[Value], str] = str
-
-    def __call__(self, value: gdb.Value) -> _Summary | None:
-        holder: Type = GdbType(value.type)
-        holder = holder.target if holder.kind == "reference" else holder
-        if holder.kind == "struct" and any(map(self.accepts, holder.names)):
-            return _Summary(lambda: self.summarise(GdbValue(value, "the tensor")))
-        return None
-
-
 class _SignalCondition(gdb.Function):
     """Decides whether dbgext's signal catchpoint stops."""
 
@@ -126,7 +105,7 @@ class GdbHost(Host):
     name = "gdb"
 
     def __init__(self) -> None:
-        self._printers = _Printers()
+        self._printers = Printers()
         self._breakpoints = Breakpoints(self)
         self._listener: HostEvents | None = None
         self._loader_hooks: list[Breakpoint] = []
@@ -139,6 +118,9 @@ class GdbHost(Host):
         printers: list[Any] = gdb.pretty_printers
         printers.append(self._printers)
         _SignalCondition(self._decide_signal)
+        self._dap = DapFilter()
+        self._dap.install()
+        gdb.events.new_objfile.connect(self._dap.install)  # the server starts after the init files
         gdb.events.stop.connect(self._stopped)
         gdb.events.exited.connect(self._exited)
         gdb.events.clear_objfiles.connect(self._program_replaced)
@@ -156,8 +138,8 @@ class GdbHost(Host):
     def add_function(self, function: Function) -> None:
         _Function(function)
 
-    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
-        self._printers.accepts, self._printers.summarise = accepts, summarise
+    def set_formatter(self, formatter: Formatter) -> None:
+        self._printers.formatter = formatter
 
     def evaluate(self, expression: str) -> Value:
         return evaluate(expression)
@@ -292,7 +274,8 @@ class GdbHost(Host):
         self._signal = (name, on_signal) if on_signal else None
         if on_signal:
             self._signal_was_passed = _execute(f"info signals {name}").split(name)[1].split()[2] == "Yes"
-            _execute(f"catch signal {name}")
+            with self._dap.hiding():
+                _execute(f"catch signal {name}")
             self._catchpoint = gdb.breakpoints()[-1]
             _execute(f"with language c -- condition {self._catchpoint.number} $_dbgext_signal()")
 

@@ -13,7 +13,9 @@ import lldb
 from dbgext.host.base import Command, Host, Source, Thread, cannot_write, error_text
 from dbgext.host.core_files import CoreFile
 from dbgext.host.lldb_breakpoints import LldbThread
+from dbgext.host.lldb_formatters import add_formatters
 from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
+from dbgext.host.parts import Formatter
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
@@ -122,17 +124,9 @@ class LldbConsole(Host):
         finally:
             self._context, self._result = outer
 
-    def set_summary(self, accepts: Callable[[str], bool], summarise: Callable[[Value], str]) -> None:
-        def matches(declared: Any, _session: object) -> bool:
-            holder = LldbType(declared)
-            return holder.kind == "struct" and any(map(accepts, holder.names))
-
-        matcher = lldb.SBTypeNameSpecifier(self._export("is_tensor", matches), lldb.eFormatterMatchCallback)
-        path = self._export("summary", lambda value, _session: summarise(LldbValue(value, "the tensor")))
-        summary = lldb.SBTypeSummary.CreateWithFunctionName(path)
-        summary.SetOptions(lldb.eTypeOptionCascade | lldb.eTypeOptionHideChildren)
+    def set_formatter(self, formatter: Formatter) -> None:
         category = self._debugger.GetCategory(GROUP) or self._debugger.CreateCategory(GROUP)
-        category.AddTypeSummary(matcher, summary)  # this also empties LLDB's cache of earlier answers
+        add_formatters(category, formatter, self._export)
         category.SetEnabled(True)
 
     def _thread(self) -> Any:

@@ -98,7 +98,8 @@ class Operator:
         arguments = fields["arguments"]
         sizes = {name: len(encode_line({name: value})) for name, value in arguments.items()}
         while sum(sizes.values()) > MAX_LINE_BYTES // 2:
-            del sizes[largest := max(sizes, key=sizes.__getitem__)], arguments[largest]
+            largest = max(sizes, key=sizes.__getitem__)
+            del sizes[largest], arguments[largest]
             fields.setdefault("left_out", []).append(largest[:100])
         lines = [encode_line({**fields, "inputs": [], "outputs": []})]
         for key in ("inputs", "outputs"):

@@ -30,8 +30,8 @@ def test_onednn(debugger, build, onednn, tmp_path, monkeypatch):
     out = debugger.run(
         program,
         [
-            *plain, "tensor-dump in0 src.npy", "tensor-dump in1 weights.npy", "tensor-print out0",
-            *RETURN, "tensor-dump out0 dst.npy", "tensor-diff out0 gdb --check", "tensor-load in0 src.npy",
+            *plain, "tensor-dump src src.npy", "tensor-dump weights weights.npy", "tensor-print out0",
+            *RETURN, "tensor-dump dst dst.npy", "tensor-diff out0 gdb --check", "tensor-load in0 src.npy",
             "break-seq op:pooling", "continue", "tensor-watch out0 --slice 0,19,2,2", "continue",
             "tensor-print out0 --slice 0", "tensor-watch off",
             "break-seq op:eltwise then return", "continue", "tensor-print in0", "tensor-plot out0 out.png",
@@ -50,7 +50,7 @@ def test_onednn(debugger, build, onednn, tmp_path, monkeypatch):
     assert became == pytest.approx(np.load(tmp_path / "expected_0_pooling.npy")[0, 19, 2, 2], 1e-5)
     assert "not all written" in out["tensor-print out0 --slice 0"]
     assert "overwritten" in out["tensor-print in0"] and (tmp_path / "out.png").exists()  # relu is in place
-    assert_same_bits(open_run(tmp_path / "all").load("out0"), tmp_path / "expected_1_eltwise.npy")
+    assert_same_bits(open_run(tmp_path / "all").load("dst"), tmp_path / "expected_1_eltwise.npy")
     assert "not stopped in an operator" in out["tensor-print op:out0"]
 
 
@@ -132,3 +132,15 @@ def test_torch(debugger, tmp_path):
     expected = np.load(tmp_path / "expected.npz")
     for file, key in (("input", "1 input"), ("weight", "0 weight"), ("out", "1 stem")):
         assert_same_bits(tmp_path / f"{file}.npy", expected[key])
+
+
+def test_the_paddle_script_of_the_docs(debugger, tmp_path):
+    need_package("paddle")
+    script = ROOT / "examples/paddle-filter.dbg"
+    commands = [line for line in script.read_text().splitlines() if not line.startswith("#")]
+    assert "\n    ".join(commands) in (ROOT / "docs/break-seq.md").read_text()
+    done = debugger.batch([sys.executable, ROOT / "examples/paddle_infer.py"], [f"source {script}"])
+    expected = np.load(tmp_path / "weights.npz")["conv2.weight"]
+    expected[2, 5, 1, 1] = 3e38
+    assert_same_bits(tmp_path / "filter.npy", expected)
+    assert re.search(r"different: filter.*\[2, 5, 1, 1\].*fpe-trap: overflow", done.stdout, re.S), done.stdout
