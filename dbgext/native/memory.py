@@ -67,6 +67,9 @@ class DirectMemory(DebuggerMemory):
         self._pid = pid
         self._word = ctypes.c_uint64()
         self._word_vector = _Iovec(ctypes.addressof(self._word), 8)
+        self._page = (ctypes.c_char * _PAGE)()
+        self._page_vector = _Iovec(ctypes.addressof(self._page), _PAGE)
+        self._page_view = memoryview(self._page)
 
     def _request(self, buffer: memoryview, remote: object, count: int) -> bool:
         local = _Iovec(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), len(buffer))
@@ -79,6 +82,15 @@ class DirectMemory(DebuggerMemory):
         if length and not (0 <= address < 1 << 64 and self._request(buffer, _Iovec(address, length), 1)):
             self._refuse_reserved(address, length)
             super().read_into(address, buffer)
+
+    def read(self, address: int, length: int) -> bytes:
+        is_small = 0 < length <= _PAGE and 0 <= address < 1 << 64
+        if (
+            is_small
+            and _read_process(self._pid, self._page_vector, 1, _Iovec(address, length), 1, 0) == length
+        ):
+            return self._page_view[:length].tobytes()
+        return super().read(address, length)
 
     def pointer(self, address: int) -> int:
         if _read_process(self._pid, self._word_vector, 1, _Iovec(address, 8), 1, 0) == 8:

@@ -54,7 +54,7 @@ class DataFlow:
             if self._history.buffer_of(region, memory).writes:
                 self._history.aliased(region, found.handle, seq, is_setup=False)
             else:
-                self._history.wrote(region, seq, False, memory)
+                self._history.wrote(region, found.handle, seq, False, memory)
 
     def output(self, call: Call, found: Operand, seq: int | None, memory: Memory) -> None:
         """`seq` is None if the output was not recorded; whoever reads it then has no known producer."""
@@ -67,7 +67,7 @@ class DataFlow:
         elif region is None:
             return
         elif not is_alias:
-            history.wrote(region, seq, is_setup, memory)
+            history.wrote(region, found.handle, seq, is_setup, memory)
         elif seq is not None and not call.displays:
             if found.is_alias is None:  # it may be a copy after all, in memory that is not known yet
                 history.buffer_of(region, memory)

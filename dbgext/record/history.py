@@ -20,7 +20,7 @@ from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_BUFFERS = 1 << 14
-_MOST_ALIASES = 1 << 12
+_MOST_TENSORS = 1 << 14
 _MOST_WRITES = 256  # to parts of one buffer; older ones are forgotten
 _MOST_DESCRIPTIONS = 256
 
@@ -98,7 +98,7 @@ class MemoryHistory:
     def __init__(self) -> None:
         self._starts: list[int] = []  # sorted; buffers never overlap
         self._buffers: OrderedDict[int, Buffer] = OrderedDict()  # the least recently used come first
-        self._aliases: OrderedDict[Hashable, Made] = OrderedDict()
+        self._tensors: OrderedDict[Hashable, Made] = OrderedDict()  # by place and handle
         self._time = 0
 
     def _overlapping(self, low: int, high: int) -> list[Buffer]:
@@ -159,7 +159,9 @@ class MemoryHistory:
         for each in self._overlapping(region.low, region.high):
             self._remove(each)
 
-    def wrote(self, region: Region, seq: int | None, is_setup: bool, memory: Memory) -> None:
+    def wrote(
+        self, region: Region, handle: int | None, seq: int | None, is_setup: bool, memory: Memory
+    ) -> None:
         low, high, view = region.low, region.high, region.view
         found, contents = self._overlapping(low, high), fingerprint(memory, low, high)
         # Whatever else lay where a whole allocation now lies has been freed.
@@ -179,31 +181,38 @@ class MemoryHistory:
         self._time += 1
         buffer.writes = [each for each in buffer.writes if each.region.place != region.place]
         buffer.writes.append(Made(region, seq, self._time, is_setup, contents))
+        if handle is not None:
+            self._remember((region.place, handle), buffer.writes[-1])
         if len(buffer.writes) > _MOST_WRITES:
             buffer.known_since = max(buffer.known_since, buffer.writes.pop(0).time)
 
     def aliased(self, region: Region, handle: int | None, seq: int, is_setup: bool) -> None:
         """A record holds what the region holds now, although its operator wrote nothing."""
         self._time += 1
-        made, aliases = Made(region, seq, self._time, is_setup), self._aliases
-        for key in (region.place, handle), (region.place, None):
-            aliases[key] = made
-            aliases.move_to_end(key)
-        while len(aliases) > _MOST_ALIASES:
-            aliases.popitem(last=False)
+        made = Made(region, seq, self._time, is_setup)
+        self._remember((region.place, handle), made)
+        self._remember((region.place, None), made)
 
-    def _through_alias(self, region: Region, handle: int | None, buffer: Buffer) -> list[Made]:
-        alias = self._aliases.get((region.place, handle))
-        if alias is None or alias.time < buffer.known_since:
+    def _remember(self, key: Hashable, made: Made) -> None:
+        self._tensors[key] = made
+        self._tensors.move_to_end(key)
+        if len(self._tensors) > _MOST_TENSORS:
+            self._tensors.popitem(last=False)
+
+    def _since_made(self, region: Region, handle: int | None, buffer: Buffer) -> list[Made]:
+        made = self._tensors.get((region.place, handle))
+        if made is None or made.time < buffer.known_since:
             return []
-        return _showing(region, [alias, *(each for each in buffer.writes if each.time > alias.time)])
+        return _showing(region, [made, *(each for each in buffer.writes if each.time > made.time)])
 
     def makers(self, region: Region, handle: int | None, buffer: Buffer) -> list[Made]:
         """What made the values of a region of `buffer`, the latest first."""
-        if found := self._through_alias(region, handle, buffer):
+        if found := self._since_made(region, handle, buffer):
             return found
         found = _showing(region, buffer.writes)
-        if any(each.region.place == region.place for each in buffer.writes):
+        if (region.place, handle) in self._tensors or any(
+            w.region.place == region.place for w in buffer.writes
+        ):
             return found
         # Autograd saves a view under a new handle.
-        return self._through_alias(region, None, buffer) or found
+        return self._since_made(region, None, buffer) or found

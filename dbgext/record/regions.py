@@ -34,7 +34,7 @@ def fingerprint(memory: Memory, low: int, high: int) -> int | None:
 
 def is_solid(view: TensorView) -> bool:
     """Whether it takes every byte of its range. A blocked or packed tensor counts as doing so."""
-    if any(view.blocking) or view.dtype.group > 1:
+    if view.is_dense or any(view.blocking) or view.dtype.group > 1:
         return True
     expected = 1
     for stride, size in sorted(zip(map(abs, view.strides), view.shape)):

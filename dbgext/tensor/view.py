@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from dbgext.support.errors import DbgextError
@@ -106,7 +107,7 @@ class TensorView:
         if not TYPE_CHECKING and isinstance(self.dtype, str):
             object.__setattr__(self, "dtype", dtype_named(self.dtype))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -117,7 +118,7 @@ class TensorView:
             return self.dtype
         return DTYPES["float64" if self.dtype.name == "float64" else "float32"]
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         return not any(self.blocking) and all(
             size <= 1 or stride == dense
@@ -135,6 +136,10 @@ class TensorView:
 
     def byte_range(self) -> tuple[int, int]:
         """The lowest address that the view touches and one past the highest, padding included."""
+        return self._byte_range
+
+    @cached_property
+    def _byte_range(self) -> tuple[int, int]:
         if self.size == 0:
             return self.address, self.address
         low = high = self.offset

@@ -50,7 +50,7 @@ def measure(scratch: Path) -> list[Ratio]:
         each, early, late = (statistics.median(part) for part in (times, times[1:4], times[-3:]))
         detail = f"{each * 1e3:.2f} ms against {stop * 1e3:.2f} ms"
         ratios += [
-            Ratio(f"{name}: a small torch operator / a bare stop", each / stop, 6, detail=detail),
+            Ratio(f"{name}: a small torch operator / a bare stop", each / stop, 4, detail=detail),
             Ratio(f"{name}: cost late / early in {count:,} operators", late / early, 1.2),
             Ratio(
                 f"{name}: debugger's memory late / early",

@@ -22,7 +22,7 @@ from dbgext.values.adapter import (
 )
 
 _PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
-_INLINE_RANK = 5
+INLINE_RANK = 5
 _DTYPE_TO_FLAGS, _IS_A_WRAPPED_NUMBER = 5, 0x80  # a bit field has no offset to ask the compiler for
 _RANK = "c10::TensorImpl.sizes_and_strides_.size_"
 _SIZES = "c10::TensorImpl.sizes_and_strides_.inlineStorage_"
@@ -122,9 +122,9 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
     rank, keys, storage = word(_RANK), word(_KEYS), word(_STORAGE)
     if rank > MAX_RANK:
         raise garbage("torch", impl, f"rank {rank}")
-    if rank <= _INLINE_RANK:
-        numbers = struct.unpack_from(f"<{2 * _INLINE_RANK}q", header, facts[_SIZES])
-        shape, strides = numbers[:rank], numbers[_INLINE_RANK : _INLINE_RANK + rank]
+    if rank <= INLINE_RANK:
+        numbers = struct.unpack_from(f"<{2 * INLINE_RANK}q", header, facts[_SIZES])
+        shape, strides = numbers[:rank], numbers[INLINE_RANK : INLINE_RANK + rank]
     else:
         numbers = memory.unpack(f"{2 * rank}q", word(_SIZES))
         shape, strides = numbers[:rank], numbers[rank:]
@@ -162,6 +162,14 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
         type_name="at::Tensor",
         note="quantised codes; --scale and --zero-point dequantise them" if scalar_type[0] == "Q" else "",
     )
+
+
+def header_layouts(facts: Facts) -> tuple[struct.Struct, slice]:
+    """What `tensor_view` goes by: a TensorImpl's storage and geometry, and a part of that storage."""
+    start = min(facts[each] for each in (_RANK, _SIZES, _OFFSET, _COUNT, _DTYPE, _KEYS))
+    end = max(facts[_KEYS], facts[_DTYPE], facts[_COUNT]) + 8
+    layout = struct.Struct(f"<{facts[_STORAGE]}xQ{start - facts[_STORAGE] - 8}x{end - start}s")
+    return layout, slice(facts[_DATA], max(facts[_DEVICE], facts[_BYTES]) + 8)
 
 
 def is_wrapped_number(process: Process, impl: int) -> bool:

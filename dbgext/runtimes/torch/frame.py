@@ -110,7 +110,7 @@ class SavedArguments:
             pointer = int.from_bytes(self._as_given(layout, name[1:], 0, 8), "little")
             return self._memory.read(pointer + offset, size)
         if runs := layout.runs((name, offset, size)):
-            return b"".join([self._now(*run) for run in runs])
+            return self._now(*runs[0]) if len(runs) == 1 else b"".join([self._now(*run) for run in runs])
         if size == 1 and (name, offset) in layout.assumed:
             return bytes([layout.assumed[name, offset]])
         raise DbgextError("an argument could not be located")
@@ -119,6 +119,8 @@ class SavedArguments:
         """What a register, the memory that it pointed to ("*rdx") or the STACK held on entry."""
         if name == STACK and self._caller is not None:
             return self._memory.read(self._caller.sp + offset, size)
+        if len(self._layouts) == 1:
+            return self._as_given(self._layouts[0], name, offset, size)
         found = {self._as_given(layout, name, offset, size) for layout in self._layouts}
         if len(found) != 1:
             raise DbgextError("an argument could not be located")

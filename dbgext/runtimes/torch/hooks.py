@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
@@ -27,12 +26,12 @@ from dbgext.runtimes.torch.boxed import boxed
 from dbgext.runtimes.torch.calls import Dispatch
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.frame import SavedArguments
+from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays
 from dbgext.runtimes.torch.schemas import load_schemas
 from dbgext.runtimes.torch.threads import DispatchingThreads
 from dbgext.runtimes.torch.unboxed import Signature, signature_of, unboxed
 from dbgext.support.demangle import demangle, short_name
-from dbgext.support.errors import DbgextError
 
 _CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 _OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
@@ -50,6 +49,7 @@ class Hooks(RuntimeHooks):
         self._signatures: dict[str, Signature] = {}
         self._depths: Counter[int] = Counter()
         self._effects = Effects(process.memory)
+        self._operands = OperandReader(process)
         self._forward = ForwardOperators(process)
         # The nodes being evaluated, by thread and stack depth, since passes nest.
         self._nodes: dict[tuple[int, int], int] = {}
@@ -83,7 +83,9 @@ class Hooks(RuntimeHooks):
         def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
             handle = torch.python_handle(self.process, python_object, python.objects.header)
             return (
-                self._effects.described(self._operand(slot, handle))._replace(name=name) if handle else None
+                self._effects.described(self._operands.one(slot, handle))._replace(name=name)
+                if handle
+                else None
             )
 
         style = ModuleStyle(*STYLE, as_operand, weights=self._effects.weights)
@@ -199,7 +201,7 @@ class Hooks(RuntimeHooks):
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
-        inputs = self._effects.began(call, schema, self._operands(dispatch.inputs))
+        inputs = self._effects.began(call, schema, self._operands.all(dispatch.inputs))
         lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
         call.inputs = lambda: inputs + lost
 
@@ -218,31 +220,12 @@ class Hooks(RuntimeHooks):
         self._mute(depth == self.sink.max_depth and self._threads.is_alone(thread))
         return self.feed.enter(thread, call) or position.stop
 
-    def _operand(self, slot: int, tensor: int, parameter: str | None = None) -> Operand:
-        process, found = self.process, torch.find_impl(self.process, tensor)
-        impl = found[0] if found else None
-        try:
-            view = torch.tensor_view(process, tensor, found)
-            view.check_extent()
-        except torch.NoData:
-            return Operand(slot, None, uninitialized=True, parameter=parameter, handle=impl)
-        except DbgextError as error:
-            return Operand(
-                slot, None, None, error.cause, error_code=error.code, parameter=parameter, handle=impl
-            )
-        is_number = impl is not None and not view.shape and torch.is_wrapped_number(process, impl)
-        return Operand(slot, view, parameter=parameter, handle=impl, is_foreign=is_number)
-
-    def _operands(self, tensors: Sequence[tuple[str | None, int | None]]) -> list[Operand]:
-        found = [self._operand(slot, at, name) for slot, (name, at) in enumerate(tensors) if at is not None]
-        return [each for each in found if each.error_code != torch.Undefined.code]
-
     def _outputs(
         self, thread: Thread, call: Call, dispatch: Dispatch, inputs: list[Operand]
     ) -> list[Operand]:
         """What it returned, and then the arguments that it wrote without returning them."""
         schema, tensors = dispatch.schema, dispatch.results(thread)
-        outputs = self._operands([(None, at) for at in tensors])
+        outputs = self._operands.all([(None, at) for at in tensors])
         returned = {each.handle for each in outputs}
         changed = [
             each.handle
@@ -250,5 +233,5 @@ class Hooks(RuntimeHooks):
             # A boxed call has dropped its own references, so a temporary among these is gone.
             if each.handle and each.handle not in returned and torch.find_impl(self.process, each.handle)
         ]
-        outputs += [self._operand(slot, at) for slot, at in enumerate(changed, len(tensors))]
+        outputs += [self._operands.one(slot, at) for slot, at in enumerate(changed, len(tensors))]
         return self._effects.ended(call, schema, inputs, outputs)

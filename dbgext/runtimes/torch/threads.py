@@ -21,7 +21,7 @@ class DispatchingThreads:
         self._process = process
         self._another_started = another_started
         self._has_others = True  # until every thread has been looked at
-        self._has_started_any = False
+        self._has_started_any = self._is_python = False
         libraries = [module for module in process.modules if re.match(r"lib(c|pthread)[.-]", module.name)]
         creators = set(filter(None, (module.find("pthread_create") for module in libraries)))
         for address in creators:
@@ -60,6 +60,5 @@ class DispatchingThreads:
         if self._has_others or thread.id != self._process.pid:
             return False
         # A program with its own OpenMP loop runs whole operators on the workers.
-        return self._process.module_named("libtorch_python") is not None or not self._parallel_region_owner(
-            thread
-        )
+        self._is_python = self._is_python or self._process.module_named("libtorch_python") is not None
+        return self._is_python or not self._parallel_region_owner(thread)

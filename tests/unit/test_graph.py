@@ -1,0 +1,172 @@
+"""A run's graph: writing it, reading it, keeping it within limits, and refusing a damaged one."""
+
+import errno
+import json
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from harness import dbgext
+
+from dbgext import RunWriter, open_run
+from dbgext.record.activity import Activity
+from dbgext.record.calls import Call, Operand, Origin
+from dbgext.record.options import Limits, RecordOptions
+from dbgext.record.recorder import Recorder
+from dbgext.runs import lines
+from dbgext.runs.gaps import GapCode
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.memory import BufferMemory
+from dbgext.tensor.view import TensorView
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with RunWriter(tmp_path / "run") as run:
+        x = run.add("x", np.ones(3), role="input")
+        run.add("fc", np.ones(3), op="linear", inputs=[x, np.eye(3), None], kind="matmul")
+        run.add("top", np.ones(1), op="topk", inputs=["fc"], arguments={"k": np.int64(1), "fill": -np.inf})
+        run.add("top:1", np.zeros(1), op="topk", slot=1, is_step_output=True)
+    return tmp_path / "run"
+
+
+def test_a_written_graph_opens(folder):
+    run = open_run(folder)
+    linear, topk = run.graph
+    assert run.complete and (linear.kind, topk.kind) == ("matmul", "other")
+    assert [each.producer for each in linear.inputs] == [0, None, None]
+    assert (linear.inputs[1].is_weight, linear.inputs[1].norm) == (True, pytest.approx(3**0.5))
+    assert (topk.arguments, topk.outputs) == ({"k": 1, "fill": "-inf"}, (2, 3))
+    assert run.graph.maker(run.find("top:1")) is topk and run.graph.users(run.find("fc")) == [topk]
+    assert run.graph.step_outputs == {3} and run.graph.maker(0) is None
+    text = dbgext("show", folder).stdout
+    assert "matmul: linear(#0, a weight, ?)" in text and "topk(#1, k=1, fill=-inf)" in text
+    assert "matmul" not in dbgext("show", folder, "--no-graph").stdout
+
+
+@pytest.mark.parametrize("wrong", [{"inputs": ["absent"]}, {"kind": "matmull"}])
+def test_a_wrong_description_is_refused(tmp_path, wrong):
+    with RunWriter(tmp_path / "run") as run, pytest.raises(DbgextError, match=r"absent|matmull"):
+        run.add("y", [1.0], **wrong)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda text: text.replace('"from": 0', '"from": 2'), "made later"),
+        (lambda text: text.replace('"from": 0', '"from": 1'), "made later"),
+        (lambda text: text.replace('"from": 1', '"from": 99'), "no record 99"),
+        (lambda text: text.replace('"outputs": [1]', '"outputs": [2]'), "the same record"),
+        (lambda text: text.replace('"from": 1', '"from": "fc"'), "wrong type"),
+        (lambda text: text.replace("linear", "x" * (2 << 20)), "above 1 MiB"),
+        (lambda text: text.replace('"call"', '"continued": true, "call"'), "continues no operator"),
+        (lambda text: text.splitlines(keepends=True)[0], "1 of 2 operators"),
+        (lambda text: text[:-9], "line 2"),
+    ],
+)
+def test_a_damaged_graph_is_a_gap(folder, change, said):
+    path = folder / "operators.jsonl"
+    path.write_text(change(path.read_text()))
+    run = open_run(folder)
+    (gap,) = run.gaps
+    assert said in gap and gap.code is GapCode.DAMAGED and len(run) == 4
+
+
+def test_no_line_is_too_long_to_read(tmp_path):
+    with RunWriter(tmp_path / "run") as run:
+        x = run.add("x", [1.0])
+        run.add("y", [1.0], inputs=[x] * 60_000, arguments={"huge": [0.1] * 400_000, "dim": 0})
+    run = open_run(tmp_path / "run")
+    (operator,) = run.graph
+    assert run.complete and (len(operator.inputs), operator.outputs) == (60_000, (1,))
+    assert operator.arguments == {"dim": 0}
+
+
+class Machine:
+    """Plays a runtime to a Recorder. Each of its tensors is a slice of one array."""
+
+    def __init__(self, folder, **options):
+        self.values = np.zeros(1 << 12, np.float32)
+        self.program = SimpleNamespace(memory=BufferMemory(self.values.data, 4096))
+        self.recorder = Recorder(folder, RecordOptions(**options), {}, Activity(), print)
+        self.folder, self.calls = folder, 0
+
+    def operand(self, slot, part):
+        if part is None:
+            return Operand(slot, None, error="it is sparse")
+        return Operand(slot, TensorView(4096 + 4 * part.start, (part.stop - part.start,), "f32"))
+
+    def run(self, inputs, output, value, step=0):
+        call = Call("op", 1, Origin(), step=step, number=self.calls)
+        call.inputs = lambda: [self.operand(*each) for each in enumerate(inputs)]
+        call.outputs = lambda: [self.operand(0, output)._replace(is_step_output=True)]
+        self.calls += 1
+        self.recorder.entered(self.program, call)
+        if output:
+            self.values[output] = value
+        self.recorder.left(self.program, call, True)
+
+    def finish(self):
+        self.recorder.finish([])
+        return open_run(self.folder)
+
+
+WEIGHT, STATE, RESULT = slice(0, 256), slice(256, 512), slice(512, 768)
+
+
+def test_dropped_steps_keep_the_files_that_later_ones_share(tmp_path):
+    machine = Machine(tmp_path / "run", inputs=True, limits=Limits(keep_steps=2, budget=8 * 1200))
+    machine.values[WEIGHT] = 0.5
+    machine.run([], None, 0)
+    for step in range(10):
+        machine.run([WEIGHT, STATE], RESULT, step + 1, step)
+        machine.run([RESULT], STATE, -step - 1, step)
+        assert [gap.code for gap in open_run(machine.folder).gaps] == [GapCode.UNFINISHED]
+    run = machine.finish()
+    assert run.complete and [each.step for each in run.graph] == [8, 8, 9, 9]
+    assert [run.load(each)[0] for each in run] == [0.5, -8, 9, 9, -9, 0.5, -9, 10, 10, -10]
+    assert {each.file for each in run} == {path.name for path in run.path.glob("*.npy")}
+    assert len({each.file for each in run}) == 6 and len(run.graph.step_outputs) == 4
+    oldest = run.graph.operators[0].inputs[1]
+    assert (oldest.producer, oldest.mean) == (None, -8)
+
+
+def test_parts_reuse_and_unseen_writes(tmp_path):
+    machine = Machine(tmp_path / "run")
+    for part, value in ((slice(0, 4), 1), (slice(4, 8), 2)):
+        machine.run([], part, value)
+    machine.run([slice(0, 8), slice(5, 6)], slice(100, 200), 3)
+    machine.run([], slice(120, 124), 4)  # record 2 was freed, and others use its memory unseen
+    machine.values[[1, 150]] = 9
+    machine.run([slice(0, 4), slice(120, 124), slice(148, 152)], RESULT, 0)
+    _, _, joined, _, last = machine.finish().graph
+    assert [(each.producers, each.is_part) for each in joined.inputs] == [((1, 0), True), ((1,), True)]
+    assert [(each.producer, each.max) for each in last.inputs] == [(None, 9), (3, None), (None, 9)]
+
+
+def test_a_full_disk_leaves_whole_lines(tmp_path, monkeypatch):
+    def write_half(descriptor, data, position):
+        is_refused = b'"kind"' in data and position > 0
+        os.pwrite(descriptor, data[:20] if is_refused else data, position)
+        if is_refused:
+            raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(lines, "write_at", write_half)
+    machine = Machine(tmp_path / "run")
+    for value in range(3):
+        machine.run([STATE], STATE, value)
+    run = machine.finish()
+    assert [gap.code for gap in run.gaps] == [GapCode.NO_SPACE]
+    assert [json.loads(line)["call"] for line in (run.path / "operators.jsonl").read_text().splitlines()] == [
+        0
+    ]
+
+
+def test_the_log_is_written_only_on_request(folder, tmp_path):
+    assert dbgext("show", folder).stderr == ""
+    assert dbgext("show", folder, env={"DBGEXT_LOG": str(tmp_path / "log")}).stderr == ""
+    assert "show" in (tmp_path / "log").read_text()
+    assert "dbgext.cli.main" in dbgext("show", folder, env={"DBGEXT_LOG": "-"}).stderr
+    refused = dbgext("show", folder, env={"DBGEXT_LOG": str(tmp_path / "absent/log")})
+    assert refused.returncode == 2 and len(refused.stderr.splitlines()) == 1
