@@ -20,20 +20,38 @@ from dbgext.support.errors import DbgextError
 from dbgext.values.libraries import adapters
 from dbgext.verdict.options import Options
 
-_ONEDNN_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")  # old releases read only the second
-_TORCH_VARIABLE = "ATEN_CPU_CAPABILITY"
-# Each cap, with the flag in /proc/cpuinfo without which it would cap nothing, or crash.
+
+class _Knob(NamedTuple):
+    names: tuple[str, ...]
+    caps: dict[str, str]  # each with the flag in /proc/cpuinfo without which it would cap nothing, or crash
+    libraries: tuple[str, ...]  # how the names of those that obey it begin
+
+
 _ONEDNN_CAPS = {
     "SSE41": "sse4_1",
     "AVX": "avx",
     "AVX2": "avx2",
     "AVX2_VNNI": "avx_vnni",
+    "AVX2_VNNI_2": "avx_vnni",  # Linux does not list its own flag
     "AVX512_CORE": "avx512bw",
     "AVX512_CORE_VNNI": "avx512_vnni",
     "AVX512_CORE_BF16": "avx512_bf16",
+    "AVX512_CORE_FP16": "avx512_fp16",
     "AVX512_CORE_AMX": "amx_tile",
+    "AVX512_CORE_AMX_FP16": "amx_tile",
 }
-_TORCH_CAPS = {"default": "sse2", "avx2": "avx2", "avx512": "avx512bw"}
+_WIDE_CAPS = {"AVX2": "avx2", "AVX512": "avx512bw"}
+_WITH_MKL = ("libtorch", "libmkl", "libphi", "libpaddle")
+_KNOBS = (
+    # Old releases of oneDNN read only the second name, and it may be linked into anything.
+    _Knob(("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"), _ONEDNN_CAPS, ()),
+    _Knob(("ATEN_CPU_CAPABILITY",), {"default": "sse2", "avx2": "avx2", "avx512": "avx512bw"}, ("libtorch",)),
+    _Knob(("MKL_ENABLE_INSTRUCTIONS",), {"SSE4_2": "sse4_2", **_WIDE_CAPS}, _WITH_MKL),
+    _Knob(("MKL_CBWR",), {"COMPATIBLE": "sse2", **_WIDE_CAPS}, _WITH_MKL),
+    _Knob(("FBGEMM_ENABLE_INSTRUCTIONS",), _WIDE_CAPS, ("libtorch", "libfbgemm")),
+)
+# Runtimes that may take their thread count from the program alone, and the setting that gives it.
+_OWN_THREAD_COUNTS = {"paddle": "Paddle's predictor takes it from set_cpu_math_library_num_threads"}
 
 
 class Setting(NamedTuple):
@@ -41,14 +59,14 @@ class Setting(NamedTuple):
     variables: Settings
 
 
-_NO_CAP = Setting("", dict.fromkeys((*_ONEDNN_VARIABLES, _TORCH_VARIABLE)))
+_NO_CAP = Setting("", {name: None for knob in _KNOBS for name in knob.names})
 
 
 def _isa_caps() -> list[Setting]:
     flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
     return [
         Setting(f"{names[0]}={cap}", {**_NO_CAP.variables, **dict.fromkeys(names, cap)})
-        for names, caps in ((_ONEDNN_VARIABLES, _ONEDNN_CAPS), ((_TORCH_VARIABLE,), _TORCH_CAPS))
+        for names, caps, _ in _KNOBS
         for cap, flag in caps.items()
         if flag in flags
     ]
@@ -106,10 +124,10 @@ class Sweep:
         return self._journal.trial(setting.label.split(), setting.label or "no cap", attempt)
 
     def _can_matter(self, setting: Setting) -> bool:
-        """oneDNN may be linked into anything, but torch's kernels are in one library."""
         runs = (outcome.run for outcome in self._journal.outcomes if outcome.run)
-        if setting.label.startswith(_TORCH_VARIABLE) and (run := next(runs, None)):
-            return any(name.startswith("libtorch") for name in _recorded(open_run(run), "libraries"))
+        knob = next((each for each in _KNOBS if setting.label.startswith(f"{each.names[0]}=")), None)
+        if knob and knob.libraries and (run := next(runs, None)):
+            return any(name.startswith(knob.libraries) for name in _recorded(open_run(run), "libraries"))
         return True
 
     def find(self, settings: Sequence[Setting], reference: Run | None) -> Finding:
@@ -143,5 +161,9 @@ class Sweep:
         runtimes = _info(reference).get("runtimes")
         if runtimes and all(name in adapters() and adapters()[name].ignores_caps for name in runtimes):
             problem = f"these variables do not reach {runtimes[0]}; give its own settings with --candidates"
+            return Finding(INCONCLUSIVE, problem=problem, notes=notes)
+        reasons = [_OWN_THREAD_COUNTS[name] for name in runtimes or () if name in _OWN_THREAD_COUNTS]
+        if reasons and any("OMP_NUM_THREADS" in setting.variables for setting in settings):
+            problem = f"the thread count may never have changed: {reasons[0]}"
             return Finding(INCONCLUSIVE, problem=problem, notes=notes)
         return Finding(NONE, notes=notes)

@@ -29,7 +29,7 @@ _LOG_TAIL_BYTES = 4096
 _DBGEXT = (
     f"import sys; sys.path[0] = {str(PACKAGE_PARENT)!r}; from dbgext.cli.main import main; sys.exit(main())"
 )
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "FLAGS_paddle_num_threads")
 _TRACE_FLAGS = {
     "--trace": "RUNTIME",
     "--debugger": "NAME",
@@ -84,7 +84,8 @@ def tolerance_of(arguments: argparse.Namespace) -> Options:
 
 
 def thread_settings(count: int) -> dict[str, str]:
-    return dict.fromkeys(_THREAD_VARIABLES, str(count))
+    """Left to themselves, MKL and OpenMP may use no more threads than there are cores."""
+    return {**dict.fromkeys(_THREAD_VARIABLES, str(count)), "MKL_DYNAMIC": "FALSE", "OMP_DYNAMIC": "FALSE"}
 
 
 def say(text: str) -> None:

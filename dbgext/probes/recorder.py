@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Module, Process
 from dbgext.probes.environment import describe, rank_of, variables_of
+from dbgext.probes.unknown_programs import why_nothing_ran
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand
 from dbgext.record.options import RecordOptions
@@ -56,6 +58,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.stops_when_done = False
         self._runs = self._forks = 0
         self._own_breakpoints: list[Breakpoint] = []
+        self._program, self._libraries = "", list[str]()
         self._fork_hook: Breakpoint | None = None
 
     def start(self) -> None:
@@ -126,6 +129,9 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.recorder = Recorder(folder, options, info, self._activity, self._say)
 
     def module_loaded(self, process: Process, module: Module) -> None:
+        self._libraries.append(module.path)
+        if not re.search(r"\.so\b", module.name):
+            self._program = module.path
         if module.name.startswith(("libc.so", "libc-")) and (address := module.find("fork")):
             self._fork_hook = self._lifecycle.break_at(address, self._forking)
 
@@ -149,10 +155,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             return "no call could be followed"
         if self.feed.found:
             return f"the hooks for {' and '.join(sorted(self.feed.found))} never fired"
-        return (
-            f"the program never loaded {self._runtime or 'a known runtime'}; "
-            "a wrapper script must `exec` its child, and any other executor needs --at"
-        )
+        return why_nothing_ran(self._runtime, self._program, self._libraries)
 
     def _finish(self, quietly: bool = False) -> None:
         recorder, self.recorder = self.recorder, None

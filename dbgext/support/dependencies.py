@@ -21,6 +21,7 @@ REQUIREMENTS = {
     "pygments": "pygments",
     "gguf": "gguf",
     "PIL": "pillow",
+    "charset_normalizer": "charset-normalizer",
 }
 _MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm"))  # gguf imports the last two
 

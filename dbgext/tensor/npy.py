@@ -12,7 +12,7 @@ import os
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.support.background import IN_FLIGHT, Submit, background_jobs
 from dbgext.support.errors import DbgextError
@@ -32,6 +32,8 @@ from dbgext.tensor.view import (
 )
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from dbgext.tensor.decode import Array
 
 _COPY_BYTES = 2 << 20
@@ -122,11 +124,34 @@ class NpyHeader(NamedTuple):
     is_native: bool  # in its byte order
 
 
-def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
-    """Of a file or an archive's member that has `size` bytes."""
+class HoldsText(DbgextError):
+    """An array of strings or dates, which nobody would take for a tensor."""
+
+
+def _element_type(element: np.dtype[Any], bits_of: DType | None, label: str) -> DType:
+    """NumPy saves a bfloat16 or a float8 as bytes with no type, and people save them as integers."""
+    is_bytes = element.kind == "V" and element.names is None and element.itemsize <= 2
+    if bits_of and (bits_of.kind, bits_of.size, bits_of.group) == ("float", element.itemsize, 1):
+        is_lacking = bits_of.widened and element.kind in "iu"
+        if is_bytes or (element.isnative and (is_lacking or element.name == "uint16")):
+            return bits_of
+    if is_bytes:
+        example = "bf16" if element.itemsize == 2 else "float8_e4m3fn"
+        raise DbgextError(
+            f"{label} does not say what its {8 * element.itemsize}-bit values are",
+            f"add --dtype, such as --dtype {example}",
+        )
+    if element.kind not in "biufc" or element.char in "gG":
+        error = HoldsText if element.kind in "SUMm" else DbgextError
+        raise error(f"{label} holds {element}, not plain numbers", "save it as float32 or similar")
+    return dtype_named(element.name)
+
+
+def read_npy_header(stream: IO[bytes], size: int, label: str, bits_of: DType | None = None) -> NpyHeader:
+    """Of a file or an archive's member that has `size` bytes. `bits_of` is the type of bare bits."""
     import numpy as np
 
-    head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
+    head = io.BytesIO(stream.read(_MAX_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))  # float8_e5m2
     try:
         major, _ = np.lib.format.read_magic(head)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -135,11 +160,10 @@ def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
             shape, column_major, element = read(head)
     except Exception:  # NumPy lets its parser's many errors through
         raise DbgextError(f"{label} is not a .npy file", "write it with numpy.save or tensor-dump") from None
-    if element.kind not in "biufc" or element.char in "gG":
-        raise DbgextError(f"{label} holds {element}, not plain numbers", "save it as float32 or similar")
+    dtype = _element_type(element, bits_of, label)
     start, shape = head.tell(), checked_shape(label, tuple(map(int, shape)))
     strides = column_major_strides(shape) if column_major else ()
-    view = TensorView(start, shape, dtype_named(element.name), strides, type_name="file")
+    view = TensorView(start, shape, dtype, strides, type_name="file")
     if view.byte_range()[1] != size:
         raise DbgextError(
             f"{label} has {size - start} bytes of data, but {element.name} {shape_text(shape)} "
@@ -149,12 +173,12 @@ def read_npy_header(stream: IO[bytes], size: int, label: str) -> NpyHeader:
     return NpyHeader(view, element.isnative)
 
 
-def open_npy(path: PathLike, original: DType | None = None) -> Tensor:
+def open_npy(path: PathLike, original: DType | None = None, bits_of: DType | None = None) -> Tensor:
     """Open a file without reading its values. `original` is the type that they were widened from."""
     import numpy as np
 
     with open_input(path) as file:
-        view, is_native = read_npy_header(file, os.fstat(file.fileno()).st_size, str(path))
+        view, is_native = read_npy_header(file, os.fstat(file.fileno()).st_size, str(path), bits_of)
     tensor: Tensor = ViewTensor(view, FileMemory(path))
     if view.size and not is_native:
         element = np.dtype(view.dtype.stored).newbyteorder()

@@ -17,5 +17,5 @@ def recognises(path: Path) -> bool:
 
 
 def read(path: Path, hints: Hints) -> Run:
-    tensor = open_npy(path)
+    tensor = open_npy(path, bits_of=hints.dtype)
     return run_of(path, [Entry(path.stem, path.name)], "file", lambda _: tensor)

@@ -37,4 +37,4 @@ def read(path: Path, hints: Hints) -> Run:
     files = [next(by_number) if file in numbers else file for file in files]
     entries = [Entry(_name(file), file.name) for file in files]
     order = "number" if len(numbers) == len(files) else "time"
-    return run_of(path, entries, order, lambda file: open_npy(path / file))
+    return run_of(path, entries, order, lambda file: open_npy(path / file, bits_of=hints.dtype))

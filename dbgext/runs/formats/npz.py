@@ -12,6 +12,7 @@ from dbgext.runs.dump import Hints
 from dbgext.runs.parsing.files import Entry, run_of
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DType
 from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.npy import NpyHeader, open_npy, read_npy_header
 from dbgext.tensor.source import Tensor, ViewTensor
@@ -30,8 +31,9 @@ def recognises(path: Path) -> bool:
 
 
 class _Archive:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, bits_of: DType | None) -> None:
         self.path = path
+        self._bits_of = bits_of
         try:
             self.zip = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
@@ -51,7 +53,7 @@ class _Archive:
             raise self._damaged(file)
         try:
             with self.zip.open(info) as stream:
-                return read_npy_header(stream, info.file_size, label)
+                return read_npy_header(stream, info.file_size, label, self._bits_of)
         except DbgextError:
             raise
         except Exception:  # zipfile and zlib each have errors of their own
@@ -81,11 +83,11 @@ class _Archive:
                 if isinstance(error, OSError) and error.strerror:
                     raise DbgextError(f"cannot unpack {self.path}: {error.strerror}", _LARGER_DISK) from None
                 raise self._damaged(file) from None
-            return open_npy(scratch.name)
+            return open_npy(scratch.name, bits_of=self._bits_of)
 
 
 def read(path: Path, hints: Hints) -> Run:
-    archive = _Archive(path)
+    archive = _Archive(path, hints.dtype)
     files = [file for file in dict.fromkeys(archive.zip.namelist()) if file.endswith(".npy")]
     entries = [Entry(file.removesuffix(".npy"), file) for file in files]
     return run_of(path, entries, "file", archive.tensor_of, archive.view_of)

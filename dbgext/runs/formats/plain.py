@@ -29,7 +29,7 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv")
 
 _MOST_REPEATED = 1 << 22  # characters that <repeats> may stand for, in all
 _PROBED = 1 << 16  # characters that show how a file writes its numbers
-_OPENING = re.compile(r"\s*(?:[-+.\d{\[#$]|\(gdb\)|\(lldb\)|nan|inf)", re.IGNORECASE)
+_OPENING = re.compile(r"\s*(?:[-+.\d{\[#$]|\([a-z_]|nan|inf|true|false)", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # Each pattern is tried only if its mark occurs, since a search costs as much as parsing does.
 _NOT_VALUES = {
@@ -42,6 +42,9 @@ _NOT_VALUES = {
     "'": r" '(?:\\.|[^'\\])(?:[0-7]{2})?'",  # the character that follows an int8
     "nan(": r"(?<=nan)\((?:0x[0-9a-f]+|ind)\)",
 }
+_LLDB_TYPE = re.compile(
+    r"\s*\((?!nan|inf|true|false)[a-z_][^=\n]{0,4096}?\) (?:[^\s(]{1,200} = )?", re.IGNORECASE
+)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"{}[]"))
 _REPEAT = re.compile(r" <repeats ([1-9]\d{0,19}) times>")
 _SEPARATORS = str.maketrans('{}[],;"', " " * 7)
@@ -143,6 +146,21 @@ def _check_rows(path: Path, text: str) -> None:
             )
 
 
+def _check_last_column(path: Path, text: str) -> list[str]:
+    """Gives a note. A comma at the end of a table's row is either a habit of its writer or an empty cell."""
+    if path.suffix.lower() != ".csv" or not re.search(r"[,;][ \t]*$", text, re.MULTILINE):
+        return []
+    rows = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip(',; \t"')}
+    open_ended = [number for number, row in rows.items() if row.endswith((",", ";"))]
+    if len(open_ended) == len(rows):
+        return [f"the last column of {path} is empty, and was left out"]
+    if open_ended and len({row.count(",") + row.count(";") for row in rows.values()}) == 1:
+        raise DbgextError(
+            f"line {open_ended[0]} of {path} has an empty cell", "fill it in, with nan if it is unknown"
+        )
+    return []
+
+
 def _likely_dtype(words: str, values: Array) -> DType:
     """Text has no type. Nine digits are all that float32 needs."""
     if not re.search(r"[.eEnN]", words) and np.abs(values).max() < 2.0**63:
@@ -169,11 +187,13 @@ def _typed(path: Path, words: str, values: Array, dtype: DType) -> Array:
     return typed
 
 
-def _read_numbers(path: Path, hints: Hints) -> Tensor:
+def _read_numbers(path: Path, hints: Hints, notes: list[str]) -> Tensor:
     text = read_text(path)
     has_wrappers = "elems" in text[:_PROBED]  # each std::array adds a level of braces
     for mark, pattern in _NOT_VALUES.items():
         text = re.sub(pattern, "", text) if mark[0] in text and mark in text else text
+    if printed := _LLDB_TYPE.match(text):  # it puts a short array in round brackets
+        text = re.sub(r"size=\d+", "", text[printed.end() :]).translate(str.maketrans("()", "{}"))
     if "..." in text:
         raise DbgextError(
             f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"
@@ -183,9 +203,10 @@ def _read_numbers(path: Path, hints: Hints) -> Tensor:
     is_nested = "{" in text or "[" in text
     if not is_nested and ("," in text or ";" in text):
         _check_commas(path, text, hints.shape is not None)
+        notes += _check_last_column(path, text) if hints.shape is None else []
     words = text.translate(_SEPARATORS)
-    if "u" in words or "s" in words:
-        words = words.replace("true", "1").replace("false", "0")
+    if any(letter in words for letter in "usUS"):
+        words = re.sub(r"(?i)\bfalse\b", "0", re.sub(r"(?i)\btrue\b", "1", words))
     values = decimals(path, words.replace("\N{MINUS SIGN}", "-"))
     if not values.size:
         raise DbgextError(f"{path} holds no numbers", "check how it was written")
@@ -221,7 +242,10 @@ def _is_text(path: Path) -> bool:
 
 
 def read(path: Path, hints: Hints) -> Run:
-    tensor = _read_numbers(path, hints) if _is_text(path) else _read_raw(path, hints)
+    notes: list[str] = []
+    tensor = _read_numbers(path, hints, notes) if _is_text(path) else _read_raw(path, hints)
     record = Record(0, path.stem, path.stem, shape=tensor.shape, dtype=tensor.dtype.name, file=path.name)
     shapeless = {0} if hints.shape is None and len(tensor.shape) == 1 else set()
-    return Dump(path, [record], lambda _: tensor, {"order": "file"}, tool="plain", shapeless=shapeless)
+    return Dump(
+        path, [record], lambda _: tensor, {"order": "file", "notes": notes}, tool="plain", shapeless=shapeless
+    )

@@ -16,7 +16,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.reading import open_input
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.memory import FileMemory
-from dbgext.tensor.npy import checked_shape
+from dbgext.tensor.npy import HoldsText, checked_shape
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView, shape_text
 
@@ -95,6 +95,22 @@ def run_of(
     `order` says what put the entries in order: "number", "time", "file", or "name" if nothing did.
     `header_of` is for entries that are costly to open.
     """
-    records = [Record(seq, name, name, file=file) for seq, (name, file) in enumerate(entries)]
-    gaps = describe_files(records, lambda record: (header_of or tensor_of)(record.file or ""))
-    return Run(path, records, lambda record: tensor_of(record.file or ""), {"order": order}, gaps)
+    found: dict[str, Described | DbgextError] = {}
+    for entry in entries:
+        try:
+            described = (header_of or tensor_of)(entry.file)
+            found[entry.file] = TensorView(0, described.shape, described.dtype)  # keeps no file open
+        except DbgextError as error:
+            found[entry.file] = error
+
+    def describe(record: Record) -> Described:
+        if isinstance(result := found[record.file or ""], DbgextError):
+            raise result
+        return result
+
+    texts = [entry.name for entry in entries if isinstance(found[entry.file], HoldsText)]
+    kept = [entry for entry in entries if not isinstance(found[entry.file], HoldsText)] or entries
+    records = [Record(seq, name, name, file=file) for seq, (name, file) in enumerate(kept)]
+    gaps = describe_files(records, describe)
+    notes = {"notes": [f"these hold text, and were left out: {', '.join(texts[:10])}"]} if texts else {}
+    return Run(path, records, lambda record: tensor_of(record.file or ""), {"order": order, **notes}, gaps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -19,6 +20,18 @@ from dbgext.verdict.align.path import Link, best_path, links_by_key
 from dbgext.verdict.environment import environment_differences
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Unmatched
 
+# The attributes that change what a primitive computes, unlike its scratchpad, say.
+_SETTING = re.compile(
+    r"(?<!\S)(?:attr-)?(alg|alpha|beta|axis|flags|post-ops|fpmath|scales|zero-points):(\S*)"
+)
+_ONLY_WHEN_USED = ("post-ops", "fpmath")
+
+
+def _settings(record: Record) -> dict[str, str]:
+    text = record.extra["attributes"]
+    unused = {} if "post_ops" in text else dict.fromkeys(_ONLY_WHEN_USED, "none")  # an older spelling
+    return {**unused, **dict(_SETTING.findall(text))}
+
 
 def _tensors(record: Record) -> dict[str, tuple[str, str]]:
     """Each argument's type and layout."""
@@ -30,6 +43,10 @@ def _differences(ours: Record, theirs: Record) -> Diagnosis | None:
     found: list[tuple[str, str]] = []
     if ours.implementation != theirs.implementation:
         found.append(("unknown", f"implementation: {ours.implementation} against {theirs.implementation}"))
+    other_settings = _settings(theirs)
+    for name, value in _settings(ours).items():
+        if other_settings.get(name, value) != value:
+            found.append(("unknown", f"{name}: {value} against {other_settings[name]}"))
     first, second = _tensors(ours), _tensors(theirs)
     for name in (name for name in first if name in second):
         for cause, what, one, other in zip(

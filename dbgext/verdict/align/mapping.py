@@ -18,6 +18,7 @@ NameMap = Mapping[str, Optional[str]]
 
 _FORM = "write one `ACTUAL,REFERENCE` a line, or a JSON object"
 _NOTHING = "-"
+_MOST_TITLE_ROWS = 10
 
 
 class Rule(NamedTuple):
@@ -41,20 +42,31 @@ def _rule(actual: str | None, reference: str | None, origin: str) -> Rule:
     return Rule(None if actual == _NOTHING else actual, None if reference == _NOTHING else reference, origin)
 
 
+def _is_title(line: str, following: str) -> bool:
+    """Several words in one cell, above a row of a table."""
+    title = line.strip('\t,; "')
+    is_one_cell = " " in title and not re.search(r"[\t,;=]|->| -$|^- ", title)
+    return is_one_cell and re.search(r"[\t,;]", following) is not None
+
+
 def _read_lines(path: PathLike, text: str) -> list[Rule]:
-    rules: list[Rule] = []
-    columns: list[int] = []  # a header row says where the two names are, among any others
+    rows: list[tuple[int, str, list[str]]] = []
     for number, line in enumerate(text.splitlines(), 1):
-        if not line.strip() or line.lstrip(' \t"').startswith("#") or re.fullmatch(r"sep=.", line):
-            continue
-        try:
-            cells = _cells(line.strip(" "))
-        except csv.Error:
-            cells = [line]
+        if line.strip() and not (line.lstrip(' \t"').startswith("#") or re.fullmatch(r"sep=.", line)):
+            try:
+                rows.append((number, line, _cells(line.strip(" "))))
+            except csv.Error:
+                rows.append((number, line, [line]))
+    columns: list[int] = []  # a header row says where the two names are, among any others
+    for place, (_, _, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
         titles = [cell.lower() for cell in cells]
-        if not rules and "actual" in titles and "reference" in titles:
-            columns = [titles.index("actual"), titles.index("reference")]
-            continue
+        if "actual" in titles and "reference" in titles:
+            columns, rows = [titles.index("actual"), titles.index("reference")], rows[place + 1 :]
+            break
+    if not columns and len(rows) > 1 and _is_title(rows[0][1], rows[1][1]):
+        del rows[0]
+    rules: list[Rule] = []
+    for number, line, cells in rows:
         wanted = [cells[column] for column in columns if column < len(cells)] if columns else cells
         if len(names := list(filter(None, wanted))) == 2:
             rules.append(_rule(names[0], names[1], f"line {number} of {path}"))
