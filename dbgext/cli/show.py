@@ -78,6 +78,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.json and os.path.isfile(arguments.path) and len(run) == 1 and run.records[0].file:
         tensor = run.tensor(run.records[0])
         print(tensor_text(printable(f"{arguments.path}: {tensor.dtype} {shape_text(tensor.shape)}"), tensor))
+        for note in run.info.get("notes", ()):
+            print(printable(f"note: {note}"))
         return 0
     _measure(run)
     if arguments.json:

@@ -66,6 +66,7 @@ def test_text_entries_of_an_archive_are_no_tensors(shell):
         ),
         ("(std::vector<float>) $0 = size=2 {\n  [0] = 1\n  [1] = -Inf\n}\n", [1, -np.inf]),
         ("(std::array<int, 2>) {\n  _M_elems = ([0] = 1, [1] = 2)\n}\n", [1, 2]),
+        ("(double *) $0 = 0x00007fffffffe460 {\n  (double) [0] = 1\n  (double) [1] = 0\n}\n", [1, 0]),
         ("[[ True False]\n [False  True]]", [[1, 0], [0, 1]]),
         ("TRUE,FALSE\n", [1, 0]),
     ],

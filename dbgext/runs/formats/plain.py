@@ -193,7 +193,9 @@ def _read_numbers(path: Path, hints: Hints, notes: list[str]) -> Tensor:
     for mark, pattern in _NOT_VALUES.items():
         text = re.sub(pattern, "", text) if mark[0] in text and mark in text else text
     if printed := _LLDB_TYPE.match(text):  # it puts a short array in round brackets
-        text = re.sub(r"size=\d+", "", text[printed.end() :]).translate(str.maketrans("()", "{}"))
+        text = re.sub(
+            r"size=\d+|(?<=  )\([a-z_][\w :]*\) |\A0x\w+ (?=\{)", "", text[printed.end() :]
+        ).translate(str.maketrans("()", "{}"))
     if "..." in text:
         raise DbgextError(
             f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"
