@@ -30,6 +30,7 @@ _COMMANDS = {
     "run": _Command("run", "record every operator of a program", 125),
     "show": _Command("show", "list a run, or print one file"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
+    "check": _Command("check", "recompute each operator of one run exactly, and name the first wrong one"),
     "bisect": _Command("bisect", "find the pass, operator or setting that is to blame"),
     "repeat": _Command("repeat", "name the first operator that varies from run to run"),
     "where": _Command("where", "print the source lines behind a dump or an operator"),

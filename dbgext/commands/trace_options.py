@@ -24,7 +24,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _size(text: str) -> int:
+def byte_size(text: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", text.lower())
     if found is None:
         raise DbgextError(f"'{text}' is not a size", "write it as 500M or 2G")
@@ -80,7 +80,9 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add("--stats-only", action="store_true", help="keep statistics but no values")
     add("--hash", action="store_true", help="add a hash of each tensor's values")
     add("--keep-last", type=_positive, metavar="N", help="keep only the last N steps")
-    add("--budget", type=_size, metavar="SIZE", help="keep only statistics once the files reach this size")
+    add(
+        "--budget", type=byte_size, metavar="SIZE", help="keep only statistics once the files reach this size"
+    )
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
     add("--replace-from", metavar="RUN", help="after recording each output, overwrite it with this run's")

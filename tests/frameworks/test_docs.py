@@ -21,6 +21,7 @@ from dbgext.commands.syntax import COMMANDS
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MANUAL = "\n".join(PAGES.values())
+ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 SHELL_COMMANDS = [name for name in main._COMMANDS if name not in ("gdb", "lldb")]
 
 
@@ -42,18 +43,16 @@ def module_and_parser(name):
     return module, parser
 
 
-def test_the_guide_works_as_printed(tmp_path):
-    need_package("onnxruntime")
-    shutil.copy(ROOT / "examples/infer.py", tmp_path)
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    steps = re.split(r"^\$ ", "".join(blocks("guide.md", "console")), flags=re.MULTILINE)[1:]
-    assert len(steps) > 9
+def follow(page, folder, fewest_steps):
+    """Runs a page's console blocks, and gives the last process."""
+    steps = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]
+    assert len(steps) >= fewest_steps
     for command, *expected in map(str.splitlines, steps):
         done = subprocess.run(
             command,
             shell=True,
-            cwd=tmp_path,
-            env=environment,
+            cwd=folder,
+            env=ENVIRONMENT,
             capture_output=True,
             text=True,
             timeout=TIMEOUT,
@@ -64,10 +63,23 @@ def test_the_guide_works_as_printed(tmp_path):
             assert re.search(f"^{pattern}$", done.stdout + done.stderr, re.MULTILINE), (
                 done.stdout + done.stderr
             )
+    return done
+
+
+def test_the_walk_through_of_check_works_as_printed(tmp_path):
+    need_package("torch")
+    shutil.copy(ROOT / "examples/pool.py", tmp_path)
+    follow("check.md", tmp_path, 3)
+
+
+def test_the_guide_works_as_printed(tmp_path):
+    need_package("onnxruntime")
+    shutil.copy(ROOT / "examples/infer.py", tmp_path)
+    done = follow("guide.md", tmp_path, 10)
     assert re.search(r"and \d+ more sites in \w+_maximum", done.stderr)  # NumPy's unrolled loop
     sweep = ["dbgext", "bisect", "--sweep", "threads", "--", "python", "infer.py"]
     done = subprocess.run(
-        sweep, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=TIMEOUT
+        sweep, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT
     )
     assert done.stdout.startswith("inconclusive: these variables do not reach onnxruntime")
 
@@ -78,7 +90,7 @@ def test_shell_examples_parse_and_every_flag_is_described(name):
     for line in examples(MANUAL + module.__doc__, [f"dbgext {name}"]):
         command = re.split(r"  +| >", line)[0]  # without a remark or a redirection
         parser.parse_args(getattr(module, "prepare", list)(shlex.split(command)[2:]))
-    for action in parser._actions[1:]:
+    for action in (each for each in parser._actions[1:] if each.help != argparse.SUPPRESS):
         assert any(re.search(rf"{flag}(?![\w-])", MANUAL) for flag in action.option_strings or [""]), (
             action.dest
         )

@@ -148,7 +148,8 @@ class Hooks(RuntimeHooks):
         caller = self.feed.caller(thread)
         origin = self._origins.of(thread, caller)._replace(phase="backward" if is_backward else "forward")
         call = Call(op, thread.id, origin, lambda: inputs, lambda: outputs, lambda: fresh)
-        call.implementation, call.arguments = implementation, described.arguments
+        call.implementation = implementation
+        call.arguments = {**described.arguments, **({} if described.is_complete else {"incomplete": True})}
         call.kind = _kind(described, inputs, outputs)
         call.has_outputs_on_entry = True
         return self.feed.follow(thread, call, caller) or stop

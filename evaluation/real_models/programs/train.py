@@ -48,6 +48,7 @@ batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
 labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
 model = AutoModelForCausalLM.from_pretrained(
     folder,
+    dtype=torch.bfloat16 if "bfloat16" in changes else torch.float32,
     attn_implementation="eager" if "eager" in changes else "sdpa",
     activation_function="gelu_new" if "unfused" in changes else "gelu_pytorch_tanh",
     layer_norm_epsilon=1e-6 if "epsilon" in changes else 1e-5,

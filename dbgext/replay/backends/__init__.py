@@ -1,0 +1,33 @@
+"""One module for each runtime. Its `computation(case)` knows the runtime's operators, or raises Skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dbgext.replay.backends import aten, ggml, onednn, onnx, paddle
+from dbgext.replay.case import Case, Computation, Reason, Skipped, unknown
+
+_BACKENDS: dict[str, Callable[[Case], Computation]] = {
+    "onnxruntime": onnx.computation,
+    "ggml": ggml.computation,
+    "paddle": paddle.computation,
+    "torch": aten.computation,
+    "onednn": onednn.computation,
+}
+
+
+def computation_for(case: Case) -> tuple[str, Computation]:
+    """And the name of the runtime whose operator it is. A process may have loaded several."""
+    loaded = case.run.info.get("runtimes")
+    refusals = []
+    for runtime, backend in _BACKENDS.items():
+        if isinstance(loaded, list) and runtime not in loaded:
+            continue
+        try:
+            return runtime, backend(case)
+        except Skipped as refusal:
+            refusals.append(refusal)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            refusals.append(Skipped(Reason.FAILED, f"its arguments are not as expected ({error!r:.100})"))
+    general = unknown()
+    raise next((each for each in refusals if each.args != general.args), general)

@@ -1,0 +1,1 @@
+"""Plain NumPy kernels that the backends share. Floats come and go as float64."""

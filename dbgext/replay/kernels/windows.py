@@ -1,0 +1,126 @@
+"""Convolution and pooling, on [batch, channels, ...] with any number of further axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dbgext.replay.kernels.products import offset_matmul
+from dbgext.tensor.decode import Array
+
+
+class Window(NamedTuple):
+    """Each field has one number for each spatial axis."""
+
+    size: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]  # 1 for none
+    before: Sequence[int]  # padding
+    after: Sequence[int]
+
+    def reach(self) -> list[int]:
+        return [(size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations)]
+
+    def same(self, shape: Sequence[int], extra_goes_last: bool = True) -> Window:
+        """Padded so that the output's size is the input's divided by the stride."""
+        totals = [max((-(-n // s) - 1) * s + r - n, 0) for n, s, r in zip(shape, self.strides, self.reach())]
+        less, more = [each // 2 for each in totals], [each - each // 2 for each in totals]
+        return (
+            self._replace(before=less, after=more)
+            if extra_goes_last
+            else self._replace(before=more, after=less)
+        )
+
+    def output_shape(self, shape: Sequence[int], rounds_up: bool = False) -> list[int]:
+        room = [n + a + b - r for n, a, b, r in zip(shape, self.before, self.after, self.reach())]
+        return [(-(-each // s) if rounds_up else each // s) + 1 for each, s in zip(room, self.strides)]
+
+    def taps(self, counts: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+        """Where each position of the window, in row-major order, lies in a padded tensor, for all windows."""
+        for tap in itertools.product(*map(range, self.size)):
+            axes = zip(tap, self.dilations, self.strides, counts)
+            yield (slice(None),) * 2 + tuple(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)
+
+    def padded(self, x: Array, value: float) -> Array:
+        return np.pad(x, [(0, 0), (0, 0), *zip(self.before, self.after)], constant_values=value)
+
+
+def channels_first(x: Array) -> Array:
+    return np.moveaxis(x, -1, 1)
+
+
+def channels_last(x: Array) -> Array:
+    return np.moveaxis(x, 1, -1)
+
+
+def convolution(
+    x: Array,
+    filters: Array,
+    window: Window,
+    groups: int = 1,
+    zeros: tuple[int, Array | int] = (0, 0),
+    saturates: bool = False,
+) -> Array:
+    """`filters` are [out, in / groups, ...]. `zeros` are the zero points of quantised `x` and `filters`."""
+    shape, made = window.output_shape(x.shape[2:]), len(filters)
+    padded = window.padded(x, zeros[0])
+    filter_zero = np.broadcast_to(zeros[1], made).reshape(groups, 1, -1)
+    total = np.zeros((groups, len(x) * math.prod(shape), made // groups))
+    for tap, places in enumerate(window.taps(shape)):
+        rows = channels_last(padded[places]).reshape(-1, groups, filters.shape[1]).swapaxes(0, 1)
+        columns = (
+            filters.reshape(*filters.shape[:2], -1)[:, :, tap]
+            .reshape(groups, made // groups, -1)
+            .swapaxes(1, 2)
+        )
+        total += offset_matmul(rows, zeros[0], columns, filter_zero, saturates)
+    return channels_first(total.swapaxes(0, 1).reshape(len(x), *shape, made))
+
+
+def transposed_convolution(
+    x: Array, filters: Array, window: Window, groups: int, shape: Sequence[int]
+) -> Array:
+    """`filters` are [in, out / groups, ...], and `shape` is the output's spatial shape."""
+    spread = [(n - 1) * s + r for n, s, r in zip(x.shape[2:], window.strides, window.reach())]
+    room = [max(size, start + n) for size, start, n in zip(spread, window.before, shape)]
+    total = np.zeros((len(x), groups * filters.shape[1], *room))
+    rows = x.reshape(len(x), groups, x.shape[1] // groups, -1)
+    for tap, places in enumerate(window.taps(x.shape[2:])):
+        columns = (
+            filters.reshape(*filters.shape[:2], -1)[:, :, tap]
+            .reshape(groups, -1, filters.shape[1])
+            .swapaxes(1, 2)
+        )
+        total[places] += (columns @ rows).reshape(len(x), -1, *x.shape[2:])
+    return total[(slice(None),) * 2 + tuple(slice(at, at + n) for at, n in zip(window.before, shape))]
+
+
+def pooling(
+    x: Array, window: Window, shape: Sequence[int], is_max: bool, counts_padding: bool = False
+) -> Array:
+    """`shape` is the output's spatial shape. Its last windows may reach past the padding."""
+    beyond = window._replace(before=[0] * len(shape), after=window.strides)
+
+    def taps(values: Array, padding: float, outside: float) -> Iterator[Array]:
+        padded = beyond.padded(window.padded(values.astype(np.float64), padding), outside)
+        return (padded[places] for places in window.taps(shape))
+
+    if is_max:
+        largest = np.full((*x.shape[:2], *shape), -np.inf)
+        for each in taps(x, -np.inf, -np.inf):
+            np.maximum(largest, each, out=largest)
+        return largest
+    counts = sum(taps(np.ones((1, 1, *x.shape[2:])), counts_padding, 0))
+    return np.asarray(sum(taps(x, 0, 0)) / counts)
+
+
+def adaptive_pooling(x: Array, shape: Sequence[int], is_max: bool) -> Array:
+    for axis, count in enumerate(shape, 2):
+        size = x.shape[axis]
+        parts = (x.take(range(n * size // count, -(-(n + 1) * size // count)), axis) for n in range(count))
+        x = np.stack([part.max(axis) if is_max else part.mean(axis) for part in parts], axis)
+    return x

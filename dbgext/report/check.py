@@ -1,0 +1,159 @@
+"""What `check` found, as text and as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from dbgext.replay.result import Check, Fault, Loss
+from dbgext.report.source import stack_lines, stack_of
+from dbgext.runs.record import Record
+from dbgext.support.errors import printable
+from dbgext.support.wording import MOST_LISTED, aligned, counted, finite, first_few
+from dbgext.tensor.view import shape_text
+
+_WIDEST = 60
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that only all is 100%."""
+    return f"{math.floor(share * 1000) / 10:g}%"
+
+
+def coverage(check: Check) -> str:
+    total = counted(check.checked + check.skipped, "computing operator")
+    return f"{check.checked:,} of {total} checked ({_percent(check.share)})"
+
+
+def headline(check: Check) -> str:
+    if not check.faults:
+        return f"sound: no operator is wrong beyond rounding; {coverage(check)}"
+    first = check.faults[0]
+    rank = "" if first.rank is None else f", rank {first.rank}"
+    return f"faulty: the first wrong operator is {first.record.title}, step {first.record.step}{rank}"
+
+
+def fault_facts(fault: Fault) -> list[tuple[str, str]]:
+    worst = f"{fault.actual:.9g} at {shape_text(fault.index)}, where the exact result is {fault.exact:.9g}"
+    error = f"{fault.error:.3g}" if math.isfinite(fault.error) else "not finite"
+    return [
+        ("cause", fault.cause),
+        *(("", line) for line in fault.evidence),
+        ("worst", worst),
+        ("error", f"{error}, where rounding explains {fault.bound:.3g}"),
+        ("wrong", f"{fault.wrong:,} of {counted(fault.judged, 'element')}"),
+        ("relative L2", f"{fault.relative_l2:.2g}"),
+    ]
+
+
+def place(record: Record) -> str:
+    return record.called_from or record.source or record.forward_source or "-"
+
+
+def fault_row(fault: Fault) -> list[str]:
+    record = fault.record
+    return [record.title, f"step {record.step}", fault.cause, f"{fault.relative_l2:.2g}", place(record)]
+
+
+def loss_text(loss: Loss) -> str:
+    calls = f" ({counted(loss.calls, 'call')})" if loss.calls > 1 else ""
+    return f"{loss.record.title} loses {loss.digits:.1f} of {loss.available:.1f} digits{calls}"
+
+
+def caveats(check: Check) -> Iterator[str]:
+    """What was not checked."""
+    for skip in check.skips:
+        ops = first_few([f"{op} x{count}" if count > 1 else op for op, count in skip.ops.items()])
+        yield f"skipped {skip.count:,} ({ops}): {skip.why}"
+    if check.sampled:
+        shares = first_few([f"{_percent(share)} of {record.title}" for record, share in check.sampled])
+        yield f"checked {counted(len(check.sampled), 'huge operator')} on a sample: {shares}"
+    yield from (f"the run is incomplete: {gap}" for gap in check.gaps)
+
+
+def _indented_stack(record: Record, is_coloured: bool) -> Iterator[str]:
+    return (f"  {line}" for line in stack_lines(stack_of(record), is_coloured))
+
+
+def _lines(check: Check, is_coloured: bool) -> Iterator[str]:
+    yield printable(headline(check))
+    if check.faults:
+        first, *others = check.faults
+        yield from _indented_stack(first.record, is_coloured)
+        yield from (f"  {line}" for line in aligned(fault_facts(first), _WIDEST))
+        if others:
+            yield f"\n{counted(len(others), 'more operator')} wrong, each for its own inputs:"
+            yield from (f"  {line}" for line in aligned(list(map(fault_row, others[:MOST_LISTED])), _WIDEST))
+            yield from ["  ... --json and --html list all"] * (len(others) > MOST_LISTED)
+        yield f"\n{coverage(check)}"
+    yield from map(printable, caveats(check))
+    if check.losses:
+        yield "\nno fault, but here the program's own formula subtracts nearly equal rounded values:"
+    for loss in check.losses[:MOST_LISTED]:
+        yield f"  {printable(loss_text(loss))}"
+        yield from _indented_stack(loss.record, is_coloured)
+    if check.faults:
+        yield printable(f"for a bug report: dbgext export {shlex.quote(str(check.path))} -o case")
+
+
+def check_text(check: Check, is_coloured: bool) -> str:
+    return "\n".join(_lines(check, is_coloured))
+
+
+def _identity(record: Record) -> dict[str, Any]:
+    return {
+        key: getattr(record, key) for key in ("op", "name", "source", "called_from", "seq", "step", "dtype")
+    }
+
+
+def _number(value: complex) -> float | str | None:
+    return str(value) if isinstance(value, complex) else finite(value)
+
+
+def _fault_data(fault: Fault) -> dict[str, Any]:
+    return {
+        **_identity(fault.record),
+        "rank": fault.rank,
+        "error": finite(fault.error),
+        "bound": finite(fault.bound),
+        "index": fault.index,
+        "actual": _number(fault.actual),
+        "exact": _number(fault.exact),
+        "wrong": fault.wrong,
+        "elements": fault.judged,
+        "relative_l2": finite(fault.relative_l2),
+        "cause": fault.cause,
+        "evidence": fault.evidence,
+    }
+
+
+def check_json(check: Check) -> str:
+    faults = list(map(_fault_data, check.faults))
+    data = {
+        "verdict": check.verdict,
+        "first": faults[0] if faults else None,
+        "checked": check.checked,
+        "skipped": check.skipped,
+        "share": check.share,
+        "run": str(check.path),
+        "faults": faults,
+        "skips": [
+            {"reason": each.reason.value, "why": each.why, "count": each.count, "ops": each.ops}
+            for each in check.skips
+        ],
+        "sampled": [{**_identity(record), "share": share} for record, share in check.sampled],
+        "losses": [
+            {
+                **_identity(each.record),
+                "digits": each.digits,
+                "available": each.available,
+                "calls": each.calls,
+            }
+            for each in check.losses
+        ],
+        "incomplete": check.gaps,
+    }
+    return json.dumps(data, indent=1, allow_nan=False)

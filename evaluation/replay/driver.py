@@ -1,0 +1,18 @@
+"""Records a program and checks it, through the command line."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def checked(run: Path, command: Sequence[object]) -> dict[str, Any]:
+    words = [sys.executable, "-m", "dbgext", "check", "--json", "--overwrite", "-o", run, "--", *command]
+    done = subprocess.run(list(map(str, words)), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode > 1 or (result := json.loads(done.stdout))["incomplete"]:
+        sys.exit(f"checking {command} failed:\n{done.stderr[-4000:]}")
+    return dict(result)

@@ -1,0 +1,61 @@
+"""`opinfo.py FILE SEED COUNT` saves a sample of torch's OpInfo inputs, and `opinfo.py FILE` runs them.
+
+The two are apart so that making the inputs is not recorded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+TYPES = (torch.float32, torch.bfloat16, torch.float16)
+MOST_LOOKED_AT = 60
+
+
+def tensors_in(values: object) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def save(file: str, seed: int, count: int) -> None:
+    chance, calls = random.Random(seed), []
+    for (number, info), dtype in itertools.product(enumerate(op_db), TYPES):
+        if dtype not in info.supported_dtypes("cpu") or "sparse" in info.name or "empty" in info.name:
+            continue
+        has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        made = info.sample_inputs("cpu", dtype, requires_grad=has_gradient)
+        samples = list(itertools.islice(made, MOST_LOOKED_AT))
+        for sample in chance.sample(samples, min(count, len(samples))):
+            sample = sample.noncontiguous() if chance.random() < 0.25 else sample
+            values = sample.input, sample.args, sample.kwargs
+            is_dense = all(each.layout is torch.strided for each in tensors_in(values))
+            if is_dense and not any(map(callable, tree_leaves(values))):
+                calls.append((number, *values))
+    torch.save(calls, file)
+
+
+def run(file: str) -> None:
+    torch.manual_seed(0)
+    for number, first, arguments, keywords in torch.load(file, weights_only=False):
+        with contextlib.suppress(RuntimeError):  # some samples are meant to fail
+            results = [
+                each
+                for each in tensors_in(op_db[number](first, *arguments, **keywords))
+                if each.requires_grad
+            ]
+            leaves = [each for each in tensors_in((first, arguments, keywords)) if each.requires_grad]
+            if results and leaves:
+                torch.autograd.grad(
+                    results, leaves, [torch.randn_like(each) for each in results], allow_unused=True
+                )
+
+
+warnings.simplefilter("ignore")
+torch.set_num_threads(1)
+save(sys.argv[1], *map(int, sys.argv[2:])) if sys.argv[2:] else run(sys.argv[1])

@@ -1,0 +1,178 @@
+"""`dbgext check` and `dbgext export` on what the real runtimes compute."""
+
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, TIMEOUT, dbgext, line_of, need_debugger, need_package
+from llama_file import write_llama
+from shell import shell_fixture  # noqa: F401
+from tracing import record
+
+from dbgext import open_run
+from dbgext.replay.checking import check
+from dbgext.report.check import check_text
+from dbgext.tensor.source import ArrayTensor
+
+TORCH = PROGRAMS / "torch_replay.py"
+
+
+def recorded(folder, *program):
+    return record(folder, program, "--inputs")[0]
+
+
+def damaged(run):
+    """With each operator's first output wrong by a little more than its type could excuse. Inputs stay."""
+
+    def opener(each):
+        tensor = run.opener(each)
+        operator = run.graph.maker(each)
+        if each.role != "output" or each.seq != operator.outputs[0]:
+            return tensor
+        values = tensor.read().copy()
+        types = {each.dtype, each.rounds_to, *(given.dtype for given in operator.inputs)}
+        is_narrow = types & {"float16", "bfloat16", "int8"} or operator.kind == "rope"
+        at = np.nan_to_num(np.abs(values.astype(float)), posinf=0).argmax()
+        if values.dtype.kind == "f":
+            values.flat[at] = values.flat[at] * (0.7 if is_narrow else 0.999) or 1
+        else:
+            values.flat[at] ^= 2 if values.dtype != bool else True
+        return ArrayTensor(values, tensor.dtype)
+
+    return dataclasses.replace(run, opener=opener)
+
+
+def assert_judges_all(run, least, lenient=()):
+    """Each operator is sound as recorded, and is blamed once one of its elements is wrong."""
+    result = check(run)
+    assert not result.faults, check_text(result, False)
+    assert {each.reason for each in result.skips} <= {"random"}, result.skips
+    assert result.checked >= least
+    blamed = {each.record.call for each in check(damaged(run)).faults}
+    ops = {op for each in result.skips for op in each.ops}
+    passed = [each.op for each in computing(run) if each.call not in blamed and each.op not in ops]
+    assert sorted(passed) == sorted(lenient)
+
+
+def computing(run):
+    records = {each.seq: each for each in run}
+    idle = ("view", "allocation")
+    return [
+        each
+        for each in run.graph
+        if each.outputs and each.kind not in idle and records[each.outputs[0]].phase != "setup"
+        if each.op != "lift_fresh"
+    ]
+
+
+def reproduced(shell, run, *flags):
+    """The relative error of the first output that an exported script prints."""
+    status, text = shell("export", run.path, "-o", (case := f"case{len(os.listdir())}"), *flags)
+    assert status == 0 and "reproduce.py" in text, text
+    with open(f"{case}/reproduce.py") as script:
+        assert "dbgext" not in script.read()
+    one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}  # as the programs have it
+    done = subprocess.run(
+        [sys.executable, f"{case}/reproduce.py"],
+        env=one_thread,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert done.returncode == 0, done.stderr
+    return float(re.search(r"output 0: .* L2 (\S+)", done.stdout)[1])
+
+
+def test_torch_forward_and_backward(tmp_path):
+    need_package("torch")
+    run = recorded(tmp_path, sys.executable, TORCH, "healthy")
+    # The sum's terms cancel, and the last norm's inputs are 3000 times their spread.
+    assert_judges_all(run, 100, lenient=["sum", "layer_norm"])
+
+
+def test_torch_faults_from_the_program_alone(tmp_path, shell):
+    need_package("torch")
+    need_debugger("gdb")
+    done = dbgext(
+        "check", "--json", "--html", "page.html", "--", sys.executable, TORCH, "faulty", cwd=tmp_path
+    )
+    assert done.returncode == 1 and "dbgext run --inputs -o dbgext-run-1 --" in done.stderr
+    result = json.loads(done.stdout)
+    assert result["verdict"] == "faulty" and result["first"] == result["faults"][0]
+    causes = ("strides", "cancellation", "accumulator")
+    assert [(each["cause"], each["source"]) for each in result["faults"]] == [
+        (cause, str(PROGRAMS / line_of(TORCH.name, f"# {cause}"))) for cause in causes
+    ]
+    assert all(each["error"] > each["bound"] for each in result["faults"][1:])
+    (loss,) = result["losses"]
+    assert loss["source"].endswith(line_of(TORCH.name, "# one-pass")) and 5 < loss["digits"] < 6
+    assert {each["reason"]: list(each["ops"]) for each in result["skips"]} == {
+        "random": ["randn", "rand"],
+        "unknown": ["own::twice"],
+    }
+    assert "group_norm" in (tmp_path / "page.html").read_text()
+    run = open_run("dbgext-run-1")
+    error = reproduced(shell, run, "--op", "group_norm")  # which is wrong only on these strides
+    assert error == pytest.approx(result["faults"][1]["relative_l2"], 0.01)
+
+
+def has_vnni():
+    with open("/proc/cpuinfo") as features:
+        return "vnni" in features.read()
+
+
+def test_onnx_runtime(tmp_path, shell):
+    need_package("onnxruntime")
+    run = recorded(tmp_path, sys.executable, PROGRAMS / "onnx_replay.py")
+    assert_judges_all(run, 70)
+    for op in ("QGemm", "LayerNormalization"):
+        assert reproduced(shell, run, "--op", op) < (0.01 if op == "QGemm" else 1e-6)
+
+
+@pytest.mark.skipif(has_vnni(), reason="ONNX Runtime cannot be told to do without VNNI")
+def test_onnx_runtime_saturates(tmp_path, shell):
+    need_package("onnxruntime")
+    run = recorded(tmp_path, sys.executable, PROGRAMS / "onnx_replay.py", "saturating")
+    faults = check(run).faults
+    assert {each.cause for each in faults} == {"saturation"}
+    assert {"MatMulInteger", "QLinearConv", "QGemm"} <= {each.record.op for each in faults}
+    assert reproduced(shell, run) == pytest.approx(faults[0].relative_l2, 0.01)
+
+
+def test_ggml_operators(tmp_path, build, llama):
+    assert_judges_all(recorded(tmp_path, build("ggml_replay.cc", *llama)), 45)
+
+
+@pytest.mark.parametrize(("tokens", "mode"), [(5, "plain"), (40, "list-unfused")])
+def test_llama(tmp_path, build, llama, shell, tokens, mode):
+    write_llama(tmp_path / "model.gguf")
+    run = recorded(tmp_path, build("llama_model.cc", *llama), "model.gguf", tokens, mode)
+    assert_judges_all(run, 70)
+    status, text = shell("export", run.path, "--op", "ROPE", "-o", "case")
+    assert status == 0 and "ggml has no Python interface" in text
+    assert np.allclose(np.load("case/output_0.npy"), np.load("case/expected_0.npy"), atol=1e-4)
+
+
+def test_onednn_primitives(tmp_path, build, onednn):
+    assert_judges_all(recorded(tmp_path, build("onednn_graph.cc", *onednn)), 9)
+
+
+def test_onednn_saturates(tmp_path, build, onednn3):
+    program, avx2 = build("onednn_int8.cc", *onednn3), {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    full, halved = (
+        check(record(tmp_path, [program, mode], "--inputs", env=avx2)[0]) for mode in ("int8", "int7")
+    )
+    assert [(each.record.op, each.cause) for each in full.faults] == [("convolution", "saturation")]
+    assert not halved.faults and halved.share == 1
+
+
+def test_paddle(tmp_path, shell):
+    need_package("paddle")
+    run = recorded(tmp_path, sys.executable, PROGRAMS / "paddle_replay.py")
+    assert_judges_all(run, 45)
+    assert reproduced(shell, run, "--op", "conv2d") < 1e-6

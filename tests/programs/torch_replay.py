@@ -1,0 +1,53 @@
+"""`healthy` trains small layers in three types. `faulty` calls operators that torch 2.13 gets wrong."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.mix, self.last = nn.Linear(16, 48), nn.RMSNorm(16)
+
+    def forward(self, x, labels):
+        x = F.max_pool2d(F.silu(self.norm(self.conv(x))), 2).flatten(2)
+        query, key, value = self.mix(F.layer_norm(x, [16])).view(2, 8, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        x = F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2)
+        x = torch.cat([F.gelu(self.last(x)), x[:, [1, 0]].clamp(max=float("inf"))], 1)
+        return F.cross_entropy(x.mean(1), labels)
+
+
+def healthy():
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        net = Net().to(dtype)
+        net(torch.randn(2, 3, 8, 8).to(dtype), torch.tensor([3, 5])).backward()
+    torch.optim.SGD(net.parameters(), 0.5, foreach=True).step()
+    terms = torch.randn(4000)
+    torch.cat([terms, -terms.flip(0)]).sum()
+    F.layer_norm(torch.randn(4, 512) + 3000, [512])
+
+
+def faulty():
+    x = torch.randn(1, 2, 8, 8).transpose(2, 3)
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)  # strides
+    x = (torch.rand(1, 4, 32, 32) + 50).contiguous(memory_format=torch.channels_last)
+    F.group_norm(x, 2)  # cancellation
+    ones = torch.ones(2000, dtype=torch.bfloat16)
+    ones.new_zeros(1).index_add_(0, torch.zeros(2000, dtype=torch.long), ones)  # accumulator
+    x = torch.randn(4, 100) + 500
+    x.square().mean(1) - x.mean(1).square()  # one-pass variance
+    library = torch.library.Library("own", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CPU")
+    torch.ops.own.twice(x)
+
+
+globals()[sys.argv[1]]()
+print("result", sys.argv[1])
