@@ -13,7 +13,7 @@ from dbgext import vendors
 from dbgext.runs import formats
 from dbgext.runs.dump import Hints
 from dbgext.runs.folder import is_run_folder, read_run_folder, within
-from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.parts import gather
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import PathLike
@@ -29,18 +29,12 @@ def readers() -> list[ModuleType]:
     return [importlib.import_module(f"{package.__name__}.{name}") for name, package in sorted(plain + tools)]
 
 
-def _open_ranks(folder: Path, hints: Hints) -> Run | None:
-    matches = [re.fullmatch(r"rank_([0-9]+)", child.name) for child in folder.iterdir() if child.is_dir()]
+def _open_ranks(folder: Path, hints: Hints, depth: int) -> Run | None:
+    inside = [child.name for child in folder.iterdir() if child.is_dir()]
+    matches = [re.fullmatch(r"(?:rank|process)_([0-9]+)", name) for name in inside]
     names = sorted((int(match[1]), match[0]) for match in matches if match)
-    if not names:
-        return None
-    run = Run.of_ranks(
-        folder, {rank: _open(within(folder, name), hints, is_rank=True) for rank, name in names}
-    )
-    sizes = [size for part in run.ranks.values() if isinstance(size := part.info.get("world_size"), int)]
-    if sizes and len(run.ranks) < max(sizes):
-        run.gaps.append(Gap(f"only {len(run.ranks)} of {max(sizes)} ranks were recorded", GapCode.NO_RANK))
-    return run
+    parts = {number: _open(within(folder, name), hints, depth + 1) for number, name in names}
+    return gather(folder, parts, is_whole=depth == 0) if parts else None
 
 
 def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
@@ -51,7 +45,7 @@ def _read_foreign(path: Path, hints: Hints, fallback: bool) -> Run | None:
     return None
 
 
-def _open(path: Path, hints: Hints, is_rank: bool = False) -> Run:
+def _open(path: Path, hints: Hints, depth: int = 0) -> Run:
     if not (path.is_dir() or path.is_file()):
         raise DbgextError(f"{path} is a pipe or a device", "save its contents to a file first")
     if path.is_dir() and is_run_folder(path):
@@ -61,8 +55,8 @@ def _open(path: Path, hints: Hints, is_rank: bool = False) -> Run:
             f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
         )
     run = _read_foreign(path, hints, fallback=False)
-    if run is None and path.is_dir() and not is_rank:
-        run = _open_ranks(path, hints)
+    if run is None and path.is_dir() and depth < 2:  # a rank may have several processes
+        run = _open_ranks(path, hints, depth)
     if run is None:
         run = _read_foreign(path, hints, fallback=True)
     if run is not None:

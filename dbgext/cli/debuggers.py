@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from dbgext.support.errors import DbgextError
 from dbgext.support.this_python import PACKAGE_PARENT
@@ -55,6 +55,23 @@ def python_session(name: str, statement: str) -> list[str]:
     if name == "gdb":
         return [find_debugger(name), "-nx", "-batch", "-ex", load_command(name), "-ex", f"python {statement}"]
     return [find_debugger(name), "-x", "-b", "-Q", "-o", load_command(name), "-o", f"script {statement}"]
+
+
+def start_unattended(
+    name: str, request: dict[str, Any], descriptors: tuple[int, ...], log: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    """Run `cli/unattended.py`. It inherits our blocked signals, of which it would die or tell the program."""
+    text = json.dumps({**request, "descriptors": descriptors}).encode().hex()
+    call = f"__import__('importlib').import_module('dbgext.cli.unattended').record('{text}')"
+    return subprocess.Popen(
+        python_session(name, call),
+        stdin=subprocess.DEVNULL,
+        stdout=2 if request["arguments"]["script"] or os.environ.get("DBGEXT_TRACEBACK") else log,
+        stderr=subprocess.STDOUT,
+        pass_fds=descriptors,
+        start_new_session=True,  # Ctrl-C is for the program
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD}),
+    )
 
 
 def ask(name: str, function: str) -> Any:

@@ -26,14 +26,21 @@ def tell(descriptor: int, **event: Any) -> None:
         os.write(descriptor, json.dumps(event).encode())
 
 
-def tell_text(descriptor: int, text: str) -> None:
+def tell_text(descriptor: int, text: str, **event: Any) -> None:
     for line in text.splitlines():
-        tell(descriptor, say=line[:_MAX_LINE])
+        tell(descriptor, say=line[:_MAX_LINE], **event)
+
+
+def receive(descriptor: int) -> dict[str, Any]:
+    """Empty if the other side has gone."""
+    while True:
+        with contextlib.suppress(ConnectionResetError):  # it left a message unread; its own may still wait
+            return dict(json.loads(os.read(descriptor, _MAX_BYTES) or "{}"))
 
 
 def listen(end: socket.socket) -> Iterator[dict[str, Any]]:
     """Until every writer has gone."""
-    return map(json.loads, iter(lambda: end.recv(_MAX_BYTES), b""))
+    return iter(lambda: receive(end.fileno()), {})
 
 
 def _write(text: str, only_to_a_terminal: bool = False) -> None:

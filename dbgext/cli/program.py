@@ -8,11 +8,12 @@ import os
 import resource
 import signal
 import subprocess
+import threading
 import time
 
 from dbgext.cli.debuggers import become
 from dbgext.cli.events import say
-from dbgext.support.procfs import send_signal, signals_of
+from dbgext.support.procfs import descendants_of, send_signal, signals_of
 
 FAILED = 125
 _PR_SET_PTRACER, _ANY_PROCESS = 0x59616D61, -1
@@ -69,11 +70,13 @@ class HeldProgram:
             _run_when_released(wait, command, signal_mask)
         os.close(wait)
         self._release: int | None = release
+        self._lock = threading.Lock()
         self._witness: _Witness | None = None
         self._status: int | None = None
 
     def release(self, should_run: bool) -> None:
-        release, self._release = self._release, None
+        with self._lock:
+            release, self._release = self._release, None
         if release is not None:
             with contextlib.suppress(BrokenPipeError):
                 os.write(release, b"!" if should_run else b"")
@@ -87,6 +90,10 @@ class HeldProgram:
         is_shared = self._witness is not None and self._witness.also_got(number)
         if self._status is None and not (is_shared and os.getpgid(self.pid) == os.getpgrp()):
             send_signal(self.pid, number)
+
+    def kill_with_children(self) -> None:
+        for pid in [self.pid, *descendants_of(self.pid)] if self._status is None else []:
+            send_signal(pid, signal.SIGKILL)
 
     def poll(self) -> int | None:
         if self._status is None:

@@ -6,7 +6,7 @@ Examples:
   dbgext run -o good -- python infer.py
   dbgext run --stop-on nan --fpe -- python train.py
   dbgext run --stats-only --step 10:12 --pid 4242
-  torchrun --nproc-per-node 2 --no-python dbgext run -o job -- python train.py
+  dbgext run -o job -- torchrun --nproc-per-node 2 train.py
 """
 
 from __future__ import annotations
@@ -22,12 +22,6 @@ from dbgext.support.errors import DbgextError
 from dbgext.values.libraries import traced_runtimes
 
 _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones
-_LAUNCHERS = {
-    "torchrun": "torchrun ... --no-python",
-    "mpirun": "mpirun ...",
-    "mpiexec": "mpiexec ...",
-    "srun": "srun ...",
-}
 
 prepare = attach_view_flags
 
@@ -43,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--fpe", action="store_true", help="log floating-point traps, and judge each by its operator"
     )
     parser.add_argument("-x", dest="script", metavar="SCRIPT", help="debugger commands to run first")
+    parser.add_argument(
+        "--no-children", dest="children", action="store_false", help="leave child processes alone"
+    )
     add_trace_flags(parser)
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -51,11 +48,8 @@ def _check(arguments: argparse.Namespace, program: list[str]) -> None:
     check_trace_flags(arguments, arguments.trace)
     if bool(program) == (arguments.pid is not None):
         raise DbgextError("it takes either a program or --pid", "as in `dbgext run -- python infer.py`")
-    if program and (launcher := _LAUNCHERS.get(os.path.basename(program[0]))):
-        raise DbgextError(
-            f"{program[0]} starts the ranks as other processes",
-            f"run `{launcher} dbgext run -o DIR -- PROGRAM`",
-        )
+    if program and os.path.basename(program[0]) == "srun":
+        raise DbgextError("srun's tasks are not its children", "run `srun ... dbgext run -o DIR -- PROGRAM`")
     if program and shutil.which(program[0]) is None:
         raise DbgextError(
             f"{program[0]} is not an executable program", "check the path, or name its interpreter"

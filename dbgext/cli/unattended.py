@@ -8,36 +8,52 @@ import json
 import os
 import signal
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from dbgext.cli.events import tell, tell_text
+from dbgext.cli.events import receive, tell, tell_text
 from dbgext.cli.lifeline import Lifeline
 from dbgext.commands.registry import install
 from dbgext.commands.session import Session
 from dbgext.commands.tensor_trace import make_tracer
+from dbgext.native.callin import Answerer
 from dbgext.native.memory import ptrace_advice
+from dbgext.native.process import Process
 from dbgext.native.rescue import undo_stop
+from dbgext.probes.births import Births
+from dbgext.probes.environment import variables_of
 from dbgext.probes.fpe import FpeTrap, TrapOptions
 from dbgext.probes.fpu import DEFAULT_KINDS
+from dbgext.record.folders import rank_of
 from dbgext.report.trap import TrapReporter
+from dbgext.runs.folder import is_run_folder
 from dbgext.support.errors import DbgextError, one_line
-from dbgext.support.procfs import has_ended, send_signal, state_of
+from dbgext.support.procfs import descendants_of, has_ended, send_signal, state_of
 
 _PROGRESS_SECONDS = 0.1
+_MAX_STATUS = 10_000
 _TURNS_TO_NOTICE = 10  # a debugger that cannot resume a dead process may not say so
 
 
 class _Unattended:
     """One process, from attaching to letting go."""
 
-    def __init__(self, session: Session, arguments: argparse.Namespace, pid: int, pipes: list[int]) -> None:
+    def __init__(self, session: Session, request: dict[str, Any]) -> None:
+        """A child's request has `child`, which is "fork" or "exec", and a descriptor that holds it still."""
         self._session = session
         self._host = session.host
-        self._arguments = arguments
-        self._pid = pid
-        self._events, control = pipes
-        self._say = functools.partial(tell_text, self._events)
+        self._arguments = argparse.Namespace(**request["arguments"])
+        self._pid: int = request["pid"]
+        self._birth: str | None = request.get("child")
+        events, control, *self._holds = request["descriptors"]
+        follower = request["follower"] if self._birth else receive(events).get("follower")
+        self._follower = Answerer(*follower) if follower else None
+        sender = {"child": self._pid} if self._birth else {}
+        self._tell = functools.partial(tell, events, **sender)
+        self._say: Callable[[str], None] = functools.partial(tell_text, events, **sender)
         self._next_report = 0.0
-        self.lifeline = Lifeline(pid, control, self._say)
+        self._lifeline = Lifeline(self._pid, control, self._say)
 
     def _attach(self) -> None:
         needs_symbols = bool(self._arguments.script or self._arguments.at or self._arguments.step_at)
@@ -46,22 +62,40 @@ class _Unattended:
         except DbgextError as error:
             raise DbgextError(f"cannot attach to process {self._pid} ({error})", ptrace_advice()) from None
 
+    def _has_no_counterpart(self) -> bool:
+        """Of several processes in the run of --replace-from, only a rank can tell which one it is."""
+        reference = self._arguments.replace_from
+        if not (self._birth and reference) or is_run_folder(Path(reference)):
+            return False
+        return self._birth == "fork" or rank_of(variables_of(Process(self._host))) is None
+
     def _start_probes(self) -> None:
         session, arguments = self._session, self._arguments
+        if self._has_no_counterpart():
+            arguments.replace_from = None
         if arguments.trace != "none":
             tracer = session.trace = make_tracer(session, arguments, arguments.trace, self._say)
             tracer.progressed, tracer.stops_when_done = self._progressed, True
+            tracer.is_child, tracer.children_are_followed = bool(self._birth), bool(self._follower)
+            tracer.report = lambda text: self._tell(status=text[:_MAX_STATUS])
             tracer.start()
+        if self._follower:
+            session.lifecycle.subscribe(Births(self._follower, self._say))
         if arguments.fpe:
-            session.trap = FpeTrap(session.lifecycle, session.activity, TrapReporter(self._say))
+            reporter = TrapReporter(self._say, shows_empty_table=not self._birth)
+            session.trap = FpeTrap(session.lifecycle, session.activity, reporter)
             session.trap.start(TrapOptions(DEFAULT_KINDS, log=True, must_resume=True))
+        recorder = session.trace and session.trace.recorder
+        self._tell(ready=True, folder=recorder and str(recorder.recording.path))
+        while self._holds:
+            os.close(self._holds.pop())
 
     def _progressed(self) -> bool:
         tracer = self._session.trace
         if tracer and tracer.recorder and time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _PROGRESS_SECONDS
-            tell(self._events, progress=f"step {tracer.feed.step}, {tracer.recorder.recording.count} tensors")
-        return self._cut(self.lifeline.reason)
+            self._tell(progress=f"step {tracer.feed.step}, {tracer.recorder.recording.count} tensors")
+        return self._cut(self._lifeline.reason)
 
     def _cut(self, reason: str | None) -> bool:
         if reason and self._session.trace:
@@ -70,23 +104,22 @@ class _Unattended:
 
     def _run(self) -> None:
         host, tracer, turns_dead = self._host, self._session.trace, 0
-        with self.lifeline.program_running():
+        with self._lifeline.program_running():
             if self._arguments.script:
                 host.run_script(self._arguments.script)
             while host.is_live and (tracer is None or tracer.is_on):
-                if self._cut(self.lifeline.reason or ("dbgext failed" if host.failures else None)):
+                if self._cut(self._lifeline.reason or ("dbgext failed" if host.failures else None)):
                     break
                 if has_ended(self._pid) and (turns_dead := turns_dead + 1) > _TURNS_TO_NOTICE:
                     self._cut("the program ended unnoticed")
                     break
                 host.resume()
 
-    def record(self) -> None:
+    def _record(self) -> None:
         session, host, was_stopped = self._session, self._host, state_of(self._pid) == "T"
         self._attach()
         try:
             self._start_probes()
-            tell(self._events, ready=True)
             self._run()
         except BaseException as error:
             self._cut(f"dbgext failed ({getattr(error, 'cause', None) or one_line(error)})")
@@ -97,30 +130,35 @@ class _Unattended:
                     if probe is not None:
                         probe.stop()
             finally:
-                finding = self._let_go(was_stopped)
-        failed = bool(host.failures or (session.trace and session.trace.refusal))
-        tell(self._events, done=True, finding=finding, failed=failed)
+                self._let_go(was_stopped)
+        self._tell(done=True, failed=bool(host.failures or (session.trace and session.trace.refusal)))
 
-    def _let_go(self, was_stopped: bool) -> bool:
-        """Returns whether there was a finding."""
+    def _let_go(self, was_stopped: bool) -> None:
         finding = bool(self._session.trace and self._session.trace.has_finding)
-        if self._host.is_live and finding and self._arguments.stop_on and self._arguments.pid is None:
-            send_signal(self._pid, signal.SIGKILL)
-        elif self._host.is_live and not has_ended(self._pid):
+        should_kill = finding and bool(self._arguments.stop_on) and self._arguments.pid is None
+        is_alive = self._host.is_live and not has_ended(self._pid)
+        for pid in [*descendants_of(self._pid), self._pid] if should_kill and is_alive else []:
+            send_signal(pid, signal.SIGKILL)
+        if is_alive and not should_kill:
             self._host.detach()
             if not was_stopped:
                 undo_stop(self._pid)
-        return finding
+        self._tell(finding=finding, kill=should_kill and is_alive, detached=is_alive and not should_kill)
+
+    def record(self) -> None:
+        try:
+            self._record()
+        except Exception as error:
+            if self._birth and has_ended(self._pid):  # before it could run anything
+                self._tell(gone=True)
+            else:
+                self._say(one_line(error))
+                self._tell(done=True, failed=not self._holds)  # a child that was not followed is a gap
+        self._lifeline.close()
 
 
-def record(request: str) -> None:
-    settings = json.loads(bytes.fromhex(request))
-    for descriptor in settings["pipes"]:
+def record(text: str) -> None:
+    request = json.loads(bytes.fromhex(text))
+    for descriptor in request["descriptors"]:
         os.set_inheritable(descriptor, False)
-    arguments = argparse.Namespace(**settings["arguments"])
-    unattended = _Unattended(install(), arguments, settings["pid"], settings["pipes"])
-    try:
-        unattended.record()
-    except Exception as error:
-        tell(settings["pipes"][0], say=one_line(error), done=True, failed=True)
-    unattended.lifeline.close()
+    _Unattended(install(), request).record()

@@ -24,7 +24,8 @@ from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
 from dbgext.numerics.derived import reshaped
 from dbgext.numerics.pair import compare_tensors
-from dbgext.probes.environment import rank_of, variables_of
+from dbgext.probes.environment import variables_of
+from dbgext.record.folders import rank_of
 from dbgext.report.pair import pair_text
 from dbgext.runs.dump import Dump, Hints, tool_of
 from dbgext.runs.formats.plain import RAW_SUFFIXES, TEXT_SUFFIXES, NeedsDtype

@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 def _run(session: Session, process: Process, folder: str | None = None) -> Iterator[Recording]:
     """A new run in the folder; else the trace being recorded; else the debugger's run of dumps."""
     from dbgext.probes.environment import describe
+    from dbgext.record.folders import unused_folder
     from dbgext.record.options import Limits
-    from dbgext.record.recording import Recording, unused_folder
+    from dbgext.record.recording import Recording
 
     if folder:
         fresh = Recording(os.path.expanduser(folder), Limits(), describe(process))

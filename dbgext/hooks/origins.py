@@ -25,6 +25,7 @@ _FRAMEWORK_LIBRARY = re.compile(
 )
 _FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dnnl)|/onnxruntime_cxx_")
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")
+_DATA_WORKER = re.compile(r"/(torch/utils/data/_utils|paddle/.*/dataloader)/worker\.py$")
 _LINKED_IN = ("ncnn::", "onnxruntime::", "OrtApis::")  # their sources may be anywhere
 
 
@@ -60,7 +61,9 @@ class Origins:
         outside = [each for each in stack if not _is_framework_file(each.code.file)]
         own = next((each for each in outside if not _is_installed(each.code.file)), None)
         called_from = self.python.source(own) if own and own is not outside[0] else None
-        return Origin(self.python.source((outside or stack)[0]), called_from=called_from)
+        in_worker = any(at.code.name == "_worker_loop" and _DATA_WORKER.search(at.code.file) for at in stack)
+        source = self.python.source((outside or stack)[0])
+        return Origin(source, called_from=called_from, in_data_worker=in_worker)
 
     def _native_origin(self, pc: int) -> Origin | None:
         """None for code of the framework, also where its headers were compiled into the program."""

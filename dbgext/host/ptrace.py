@@ -1,16 +1,18 @@
-"""x86 registers through ptrace, for when the debugger is slow or gets them wrong."""
+"""ptrace itself: for x86 registers that the debugger is slow at or gets wrong, and for following an exec."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import os
+import signal
 from collections.abc import Iterator
 
 from dbgext.support.errors import DbgextError
 
 _GETFPREGS, _SETFPREGS, _DETACH, _SEIZE, _INTERRUPT = 14, 15, 17, 0x4206, 0x4207
 _GETREGSET, _GENERAL, _XSTATE = 0x4204, 1, 0x202
+_CONT, _GETEVENTMSG, _LISTEN, _EVENT_EXEC, _EVENT_STOP = 7, 0x4201, 0x4208, 4, 128
 _ALL_THREADS = 0x40000000  # __WALL
 PLACES = {"fctrl": slice(0, 2), "fstat": slice(2, 4), "mxcsr": slice(24, 28)}  # in the FXSAVE area
 _GENERAL_NAMES = (
@@ -92,3 +94,45 @@ def seized(thread_id: int) -> Iterator[TracedThread]:
         yield TracedThread(thread_id)
     finally:
         _ptrace(_DETACH, thread_id, ctypes.c_void_p(pending))
+
+
+def trace_until_exec(thread_id: int) -> None:
+    """The thread runs on. Give what `next_event` says of it to `executed`, or else to `pass_on`."""
+    if _system_call(_SEIZE, thread_id, None, ctypes.c_void_p(1 << _EVENT_EXEC)) == -1:
+        raise DbgextError(f"it cannot be traced ({os.strerror(ctypes.get_errno())})")
+
+
+def next_event() -> tuple[int, int] | None:
+    """The id and wait status of any child or traced thread that has news."""
+    with contextlib.suppress(ChildProcessError):
+        pid, status = os.waitpid(-1, os.WNOHANG | _ALL_THREADS)
+        return (pid, status) if pid else None
+    return None
+
+
+def executed(pid: int, status: int) -> int | None:
+    """If the process has stopped just after an exec, the id that the calling thread had before."""
+    if status >> 16 != _EVENT_EXEC:
+        return None
+    former = ctypes.c_ulong(pid)
+    _system_call(_GETEVENTMSG, pid, None, ctypes.byref(former))
+    return former.value
+
+
+def _signal_in(status: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(0 if status >> 16 else os.WSTOPSIG(status))
+
+
+def pass_on(thread_id: int, status: int) -> bool:
+    """Do with a signal what would have happened untraced. Returns False if the thread has ended instead."""
+    if os.WIFSTOPPED(status):
+        is_job_stop = status >> 16 == _EVENT_STOP and os.WSTOPSIG(status) != signal.SIGTRAP
+        _system_call(_LISTEN if is_job_stop else _CONT, thread_id, None, _signal_in(status))
+    return os.WIFSTOPPED(status)
+
+
+def let_go(thread_id: int, is_stopped: bool = True) -> None:
+    status = 0
+    if not is_stopped and _system_call(_INTERRUPT, thread_id, None, None) == 0:
+        status = os.waitpid(thread_id, _ALL_THREADS)[1]
+    _system_call(_DETACH, thread_id, None, _signal_in(status))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import struct
@@ -15,6 +16,7 @@ from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee, wr
 from dbgext.support.demangle import demangle, demangle_type
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Place
+from dbgext.support.procfs import read_proc
 from dbgext.tensor.memory import Memory
 
 _FILE_START = re.compile(rb"^(\w+)-\w+ r.(.)p 0{8} \S+ \d+ +(/.*)\n(?=.{0,36} (...)p)", re.MULTILINE)
@@ -68,6 +70,18 @@ class Module:
         except DbgextError:
             return None
         return self._moved(symbol) if symbol else None
+
+
+def local_modules(pid: int) -> list[Module]:
+    """Of a process on this machine that has no debugger. Empty if it cannot be read."""
+    modules = []
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for start, _, name, _ in _FILE_START.findall(read_proc(pid, "maps")):
+            path = os.fsdecode(name)
+            with contextlib.suppress(OSError, struct.error, IndexError):
+                if (header := os.pread(memory.fileno(), _HEADER_BYTES, int(start, 16))).startswith(MAGIC):
+                    modules.append(Module(path, int(start, 16), header, f"/proc/{pid}/root{path}"))
+    return modules
 
 
 class Process:

@@ -19,13 +19,6 @@ _SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|_KEY$", re.IGNORECASE)
 _ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme2?$|bf16|i8mm|fphp")
 _SUPPORT_LIBRARY = re.compile(r"lib(mkl|.*blas|gomp|iomp|omp|m\.so|m-|python3)")
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script itself has only the first
-)
 
 
 def _strings(process: Process, name: str) -> list[str]:
@@ -50,14 +43,6 @@ def variables_of(process: Process) -> dict[str, str]:
     except (DbgextError, IndexError):
         pass
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
-
-
-def rank_of(variables: dict[str, str]) -> tuple[int, int] | None:
-    """The rank and the number of ranks, under a launcher."""
-    for rank, size in _RANK_VARIABLES:
-        if variables.get(rank, "").isdecimal() and variables.get(size, "").isdecimal():
-            return int(variables[rank]), int(variables[size])
-    return None
 
 
 def _library(module: Module, owner: Adapter | None) -> dict[str, str | None]:

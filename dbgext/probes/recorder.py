@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import re
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +17,13 @@ from dbgext.host.base import Breakpoint, Ending, Thread
 from dbgext.native.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.native.locations import LocationBreakpoint
 from dbgext.native.process import Module, Process
-from dbgext.probes.environment import describe, rank_of, variables_of
+from dbgext.probes.environment import describe, variables_of
 from dbgext.probes.unknown_programs import why_nothing_ran
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand
+from dbgext.record.folders import check_unused, first_folder, is_pool_worker, rank_of
 from dbgext.record.options import RecordOptions
 from dbgext.record.recorder import Recorder
-from dbgext.record.recording import check_unused, unused_folder
 from dbgext.record.traps import Trap, TrapCount
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
@@ -56,7 +57,11 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.refusal: DbgextError | None = None
         self.progressed: Callable[[], bool] = lambda: False  # True ends the recording
         self.stops_when_done = False
+        self.report = say  # takes the summary at the end
+        self.is_child = False  # it was born during a recording, which has chosen its folder
+        self.children_are_followed = False
         self._runs = self._forks = 0
+        self._is_pool_worker = False
         self._own_breakpoints: list[Breakpoint] = []
         self._program, self._libraries = "", list[str]()
         self._fork_hook: Breakpoint | None = None
@@ -93,7 +98,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             self._unhook()
             self._finish(quietly=True)
             raise
-        self.feed.joined_late = bool(self.feed.found)
+        self.feed.joined_late = bool(self.feed.found) and not self.is_child
 
     def stop(self) -> None:
         self._unhook()
@@ -101,7 +106,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
 
     def cut_short(self, reason: str) -> None:
         """Note that the recording is about to end before the user wanted it to."""
-        if self.recorder:
+        if self.recorder and (not self.is_child or self.feed.calls or self.feed.hooks):
             self.recorder.recording.add_gap(Gap(f"the recording was cut short: {reason}", GapCode.UNFINISHED))
 
     def _unhook(self) -> None:
@@ -121,18 +126,19 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         options, rank = self._options, rank_of(variables_of(process))
         self._runs += 1
         self._forks, self.has_finding = 0, False
-        folder = Path(options.folder or "dbgext-run")
-        if not rank and (options.folder is None or self._runs > 1):
-            folder = unused_folder(str(folder), first=2 if options.folder else 1)
-        info = {**describe(process), **({"rank": rank[0], "world_size": rank[1]} if rank else {})}
-        folder = folder / f"rank_{rank[0]}" if rank else folder
+        if self.is_child:
+            folder, self._is_pool_worker = Path(str(options.folder)), is_pool_worker(process.pid)
+        else:
+            folder = first_folder(options.folder, rank, options.overwrite, is_rerun=self._runs > 1)
+        info = {**describe(process), **(rank._asdict() if rank else {})}
         self.recorder = Recorder(folder, options, info, self._activity, self._say)
 
     def module_loaded(self, process: Process, module: Module) -> None:
         self._libraries.append(module.path)
         if not re.search(r"\.so\b", module.name):
             self._program = module.path
-        if module.name.startswith(("libc.so", "libc-")) and (address := module.find("fork")):
+        is_libc = module.name.startswith(("libc.so", "libc-"))
+        if is_libc and not self.children_are_followed and (address := module.find("fork")):
             self._fork_hook = self._lifecycle.break_at(address, self._forking)
 
     def _forking(self, thread: Thread) -> bool:
@@ -140,7 +146,9 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         return False
 
     def program_ended(self, ending: Ending) -> None:
-        if self.recorder and ending.kind == "lost":
+        is_routine = self.is_child and not self.feed.calls
+        is_routine |= self._is_pool_worker and ending.status == -signal.SIGTERM
+        if self.recorder and ending.kind == "lost" and not is_routine:
             text = "the program did not exit: it crashed, was killed or was detached"
             self.recorder.recording.add_gap(Gap(text, GapCode.UNFINISHED))
         if self.recorder and ending.kind == "exit":
@@ -155,7 +163,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             return "no call could be followed"
         if self.feed.found:
             return f"the hooks for {' and '.join(sorted(self.feed.found))} never fired"
-        return why_nothing_ran(self._runtime, self._program, self._libraries)
+        return why_nothing_ran(self._runtime, self._program, self._libraries, self.children_are_followed)
 
     def _finish(self, quietly: bool = False) -> None:
         recorder, self.recorder = self.recorder, None
@@ -179,7 +187,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         recorder.recording.info["runtimes"] = sorted(self.feed.found)
         recorder.finish(gaps)
         if not quietly:
-            self._say(recorder.status())
+            self.report(recorder.status())
 
     def missed(self, reason: str) -> None:
         if self.recorder and self._options.has_step(self.feed.step):
@@ -260,4 +268,6 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         count = recorder.calls
         if count & (count - 1) == 0 and count.bit_length() % 2:
             recorder.recording.info.update(describe(process))
+            if self.is_child and (rank := rank_of(variables_of(process))):  # a spawned worker sets its own
+                recorder.recording.info.update(rank._asdict())
             recorder.recording.save_info(finished=False)

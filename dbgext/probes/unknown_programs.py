@@ -20,13 +20,17 @@ _UNTRACED = {
 }
 
 
-def why_nothing_ran(wanted: str | None, program: str, libraries: Sequence[str]) -> str:
+def why_nothing_ran(
+    wanted: str | None, program: str, libraries: Sequence[str], has_followed: bool = False
+) -> str:
     """`wanted` is the runtime that the user asked for, and the rest are the paths of the files seen."""
     start, name = f"the program never loaded {wanted or 'a known runtime'}", os.path.basename(program)
     if seen := next(
         (each for each, mark in _UNTRACED.items() if any(re.search(mark, path) for path in libraries)), None
     ):
         return f"{start}; it uses {seen}, which cannot be traced, so save its tensors with dbgext.RunWriter"
+    if name in _SHELLS and has_followed:
+        return f"{start}, and nor did a child of this {name} script; name a model's own kernels with --at"
     if name in _SHELLS:
         return (
             f"{start}; it is a script of {name}, whose children are not traced, so have it `exec` the model"

@@ -59,6 +59,7 @@ class Origin(NamedTuple):
     caller: str | None = None  # a native function, when it has no source line
     called_from: str | None = None  # the user's own line, when `source` is in an installed package
     forward: Forward | None = None
+    in_data_worker: bool = False  # a data loader's process, whose batches are recorded where they are used
 
 
 @dataclass

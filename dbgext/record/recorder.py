@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand, matches
 from dbgext.record.dataflow import DataFlow
+from dbgext.record.folders import DATA_WORKER, is_childs
 from dbgext.record.hunt import Hunt
 from dbgext.record.options import RecordOptions
 from dbgext.record.program import Program
@@ -72,7 +73,9 @@ class Recorder:
     @property
     def is_full(self) -> bool:
         """Whether a limit has ended the recording."""
-        return self._is_out_of_space or self.calls == self._options.max_ops
+        return (
+            self._is_out_of_space or self.calls == self._options.max_ops or DATA_WORKER in self.recording.info
+        )
 
     def missed(self, reason: str) -> None:
         self._missed[reason if len(self._missed) < _MAX_REASONS else "other operators were missed"] += 1
@@ -109,6 +112,9 @@ class Recorder:
         return not is_bookkeeping and self._is_wanted(call.op, call.origin.scope)
 
     def entered(self, program: Program, call: Call) -> bool:
+        if call.origin.in_data_worker and not self.recording.count and is_childs(self.recording.path):
+            self.recording.info[DATA_WORKER] = True
+            return False
         if not self._options.has_step(call.step):
             return False
         memory, found_now = program.memory, False

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from dbgext.record.options import Limits
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.lines import Position
 from dbgext.runs.operators import Operator
-from dbgext.runs.record import MANIFEST, Record
+from dbgext.runs.record import Record
 from dbgext.runs.weights import hash_of
-from dbgext.runs.writer import RunWriter, already_a_run, lock_manifest
-from dbgext.support.files import DiskFull, write_error
+from dbgext.runs.writer import RunWriter, lock_manifest
+from dbgext.support.files import DiskFull
 from dbgext.support.reading import PathLike
 from dbgext.tensor.npy import stored_bytes
 from dbgext.tensor.source import Tensor
@@ -64,25 +62,6 @@ class _SavedValues:
         for table in self._tables.values():
             for contents in [key for key, record in table.items() if record.file in files]:
                 del table[contents]
-
-
-def check_unused(folder: Path) -> None:
-    if (folder / MANIFEST).exists():
-        raise already_a_run(folder)
-
-
-def unused_folder(stem: str = "dbgext-run", first: int = 1) -> Path:
-    """Makes the folder, so that a recording which starts at the same moment takes the next."""
-    for number in itertools.count(first):
-        path = Path(f"{stem}-{number}")
-        try:
-            path.mkdir()
-            break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise write_error(path, error) from None
-    return path
 
 
 class Recording(RunWriter):

@@ -47,7 +47,7 @@ def _has_values(record: Record) -> bool:
 class Replacer:
     def __init__(self, path: str, rank: int | None) -> None:
         run = open_run(path)
-        self._run = run.ranks.get(rank, run) if rank is not None else run
+        self._run = run.ranks.get(rank or 0, run)
         self._outputs = list(filter(_has_values, self._run.records))
         names = {record.name for record in self._outputs}
         places = _Places(names)

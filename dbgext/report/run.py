@@ -100,7 +100,7 @@ def _earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
 
 def run_lines(run: Run, with_graph: bool = True) -> Iterator[str]:
     for rank, part in run.ranks.items():
-        yield f"rank {rank}"
+        yield f"{part.part_kind} {rank}"
         yield from _listing(part, with_graph)
     if not run.ranks:
         yield from _listing(run, with_graph)

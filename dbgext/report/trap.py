@@ -80,8 +80,11 @@ def table_text(counts: list[TrapCount]) -> str:
 
 
 class TrapReporter:
-    def __init__(self, write: Callable[[str], None], in_colour: bool = False) -> None:
+    def __init__(
+        self, write: Callable[[str], None], in_colour: bool = False, shows_empty_table: bool = True
+    ) -> None:
         self._write = write
+        self._shows_empty_table = shows_empty_table
         self._in_colour = in_colour
 
     def say(self, text: str) -> None:
@@ -91,4 +94,5 @@ class TrapReporter:
         self.say(trap_text(trap, self._in_colour))
 
     def table(self, counts: list[TrapCount]) -> None:
-        self.say(table_text(counts))
+        if counts or self._shows_empty_table:
+            self.say(table_text(counts))

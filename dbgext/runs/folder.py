@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 
+UNSETTLED = re.compile(r"child_[0-9]+_[0-9]+")  # a child process's folder, until the recording ends
 _MOST_DAMAGED = 1000  # after so many lines it is no manifest
 _Item = TypeVar("_Item")
 
@@ -174,6 +176,9 @@ def _open_tensor(folder: Path, record: Record) -> Tensor:
 
 def read_run_folder(folder: Path) -> Run:
     info, gaps = _read_info(folder)
+    if children := sorted(filter(UNSETTLED.fullmatch, os.listdir(folder))):
+        text = f"child processes have recorded apart, in folders such as {children[0]}"
+        gaps.append(Gap(text, GapCode.UNFOLLOWED))
     records, damage = _read_lines(folder, MANIFEST, Record.from_json)
     expected = info.get("records")
     if info.get("finished") and not damage and isinstance(expected, int) and expected != len(records):

@@ -14,6 +14,7 @@ class GapCode(str, enum.Enum):
     REFUSED = "refused"  # a runtime cannot be followed
     EMPTY = "empty"
     NO_RANK = "no_rank"  # a launcher's process is missing
+    UNFOLLOWED = "unfollowed"  # a child process may have run operators unseen
     OF_A_RANK = "of_a_rank"  # repeats a gap of one of the run's ranks
     OTHER = "other"  # the release that wrote it gave no code, or one that this release does not know
 

@@ -35,15 +35,22 @@ class Run:
     opener: Callable[[Record], Tensor] = field(repr=False)  # given only records that have a file
     info: dict[str, Any] = field(default_factory=dict)  # run.json
     gaps: list[Gap] = field(default_factory=list)  # each reason why the run is incomplete
-    ranks: dict[int, Run] = field(default_factory=dict)  # a launcher's folder has these and no records
+    ranks: dict[int, Run] = field(default_factory=dict)  # several processes have these and no records
     graph: Graph = field(default_factory=Graph, repr=False)
 
     @staticmethod
     def of_ranks(path: Path, ranks: dict[int, Run]) -> Run:
         gaps = [
-            Gap(f"rank {rank}: {gap}", GapCode.OF_A_RANK) for rank, run in ranks.items() for gap in run.gaps
+            Gap(f"{run.part_kind} {rank}: {gap}", GapCode.OF_A_RANK)
+            for rank, run in ranks.items()
+            for gap in run.gaps
         ]
         return Run(path, [], _of_one_rank, gaps=gaps, ranks=ranks)
+
+    @property
+    def part_kind(self) -> str:
+        """What to call one of `ranks`: "process" if no launcher gave it its number, else "rank"."""
+        return "process" if self.path.name.startswith("process_") and "rank" not in self.info else "rank"
 
     @property
     def tensor_count(self) -> int:

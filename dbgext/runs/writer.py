@@ -43,6 +43,12 @@ def already_a_run(folder: Path) -> DbgextError:
     return DbgextError(f"{folder} already holds a run", "choose another folder, or add --overwrite")
 
 
+def own_files(folder: Path) -> list[Path]:
+    """Those of the run in a folder, which may hold the user's too."""
+    named = (MANIFEST, RUN_INFO, OPERATORS, STEPS)
+    return [each for each in folder.iterdir() if each.name in named or _OWN_FILE.fullmatch(each.name)]
+
+
 def lock_manifest(manifest: int, folder: Path) -> None:
     try:
         fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -54,3 +54,18 @@ def exit_status_of(pid: int) -> int | None:
 def send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
+def birth_of(pid: int) -> int:
+    """In clock ticks since the machine started."""
+    return int(fields[19]) if (fields := _stat(pid)) else 0
+
+
+def descendants_of(pid: int) -> list[int]:
+    listed = (read_proc(pid, f"task/{thread}/children").split() for thread in threads_of(pid))
+    children = [int(child) for some in listed for child in some]
+    return children + [each for child in children for each in descendants_of(child)]

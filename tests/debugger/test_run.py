@@ -116,6 +116,7 @@ def test_run_json_has_settings_but_no_secrets(run, custom):
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
         ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+        ("GLOBAL_PROC_RANK", "PROC_WORLD_SIZE"),
     ],
 )
 def test_each_rank_has_a_folder(custom, tmp_path, rank, size):
@@ -139,7 +140,7 @@ def test_own_failures_are_125_and_run_nothing(run):
         (["--", "no-such-program"], "not an executable program"),
         (["--pid", "99999999"], "no process"),
         ([], "either a program or --pid"),
-        (["--", "torchrun", "x.py"], "--no-python"),
+        (["--", "srun", "x.py"], "not its children"),
         (["-o", "taken", "--", "echo", "ran"], "already holds a run"),
         (["--frobnicate", "--", "echo", "ran"], "unrecognized"),
     ):

@@ -105,6 +105,13 @@ def test_stripped_python_without_a_compiler(tmp_path, torch):
     assert outputs(run)[0].source.endswith(line_of("torch_model.py", "the residual sum"))
 
 
+def test_a_forked_pool_and_a_spawned_child_are_recorded_but_no_data_loaders_worker(tmp_path):
+    job, printed = record(tmp_path, [sys.executable, PROGRAMS / "torch_children.py", 3])
+    sums = [each.max for run in job.ranks.values() for each in outputs(run, op="sum")]
+    assert [f"result {each}" for each in sums] == printed and len(job.ranks) == 3
+    assert job.complete and "data loader" in job.ranks[0].info["notes"][0], job.gaps
+
+
 def test_two_ranks_under_torchrun(tmp_path):
     # The ranks meet through files, since torchrun's default store would listen on every interface.
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

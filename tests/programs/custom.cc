@@ -1,6 +1,7 @@
 // An executor that dbgext knows nothing of. Its first argument picks what it does.
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -76,6 +77,10 @@ int main(int argc, char** argv) {
     fflush(stdout);
     fill("after", 1, 3, out);
     execl(argv[0], argv[0], "steps", "1", nullptr);
+  } else if (mode == "raw-fork") {  // past the C library
+    fill("before", 1, 1, out);
+    if (syscall(SYS_fork) == 0) return sleep(2), 0;
+    wait(nullptr);
   } else if (mode == "crash") {
     model(0, 1);
     raise(atoi(argv[2]));
