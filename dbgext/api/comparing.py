@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,9 @@ from dbgext.support.wording import counted
 from dbgext.tensor.source import ArrayTensor
 from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
 from dbgext.vendors.onednn.kernels import compare_kernels
-from dbgext.verdict.align.mapping import NameMap, read_rules
 from dbgext.verdict.options import Options, pattern_matches
-from dbgext.verdict.result import INHERITED, ORIGIN, SAME, Comparison, Pair
+from dbgext.verdict.pairing.mapping import NameMap, read_rules
+from dbgext.verdict.result import INHERITED, ORIGIN, SAME, Comparison, Outputs, Pair
 
 _COLLECTIVES = ("allreduce", "all_reduce", "allgather", "all_gather", "reduce_scatter", "broadcast", "recv")
 
@@ -53,7 +54,12 @@ def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comp
     result = compare_under(*tensors, options.override_for(ours, theirs))
     pair = Pair(ours, theirs, result, lambda: tensors, status=SAME if result.same else ORIGIN)
     return Comparison(
-        str(actual.path), str(reference.path), [pair], first=None if pair.same else pair, is_lone_pair=True
+        str(actual.path),
+        str(reference.path),
+        [pair],
+        first=None if pair.same else pair,
+        is_lone_pair=True,
+        outputs=Outputs.of([pair], is_marked=False),
     )
 
 
@@ -68,7 +74,8 @@ def _compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
         ]
     firsts = []
     for rank in sorted(actual.ranks.keys() & reference.ranks.keys()):
-        part = compare_dumps(actual.ranks[rank], reference.ranks[rank], options)
+        noise = options.noise.ranks.get(rank) if options.noise is not None else None
+        part = compare_dumps(actual.ranks[rank], reference.ranks[rank], replace(options, noise=noise))
         for pair in part.pairs:
             pair.rank = rank
         for unmatched in part.unmatched:
@@ -79,6 +86,11 @@ def _compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
         merged.incomplete += [] if part.pairs else [f"rank {rank}: no tensors could be paired"]
         merged.notes += [f"rank {rank}: {note}" for note in part.notes]
         merged.environment += [item for item in part.environment if item not in merged.environment]
+        merged.outputs = max(
+            merged.outputs,
+            part.outputs,
+            key=lambda each: (each.agree is False, each.error or 0, each.agree is not None),
+        )
         firsts += [part.first] if part.first else []
     # Collectives spread one rank's error to the others, so the earliest is the one that counts.
     merged.first = min(
@@ -151,10 +163,11 @@ def options_from(
     tolerances: Mapping[str, Mapping[str, float]] | None,
     mapping: PathLike | NameMap | None,
     rule: str | None = None,
+    noise: Run | None = None,
 ) -> Options:
     by_pattern = {pattern: _override(pattern, bars) for pattern, bars in (tolerances or {}).items()}
     rules = () if mapping is None else read_rules(mapping)
-    return Options(Override(atol, rtol, cosine, rule), by_pattern, rules)
+    return Options(Override(atol, rtol, cosine, rule), by_pattern, rules, noise)
 
 
 def compare(
@@ -166,11 +179,14 @@ def compare(
     cosine: float | None = None,
     tolerances: Mapping[str, Mapping[str, float]] | None = None,
     mapping: PathLike | NameMap | None = None,
+    noise: Any = None,
 ) -> Comparison:
     """What `dbgext diff` does. Each side is a path, a Run, an array, or a dict of arrays in execution order.
 
     `tolerances` gives bars for the tensors or operators that match a pattern, as in
     `{"softmax*": {"atol": 1e-3}}`. `mapping` is a mapping file, or a dict from actual to reference names.
+    `noise` is a healthy run, whose error against the reference is taken as the noise.
     """
-    options = options_from(atol, rtol, cosine, tolerances, mapping)
+    healthy = None if noise is None else _as_run(noise, "noise")
+    options = options_from(atol, rtol, cosine, tolerances, mapping, noise=healthy)
     return compare_runs(_as_run(actual, "actual"), _as_run(reference, "reference"), options)

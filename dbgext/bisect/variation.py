@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from dbgext.runs.run import Run
-from dbgext.verdict.chance import is_random
+from dbgext.verdict.blame.chance import is_random
 from dbgext.verdict.result import Comparison, Pair
 
 

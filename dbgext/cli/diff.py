@@ -2,11 +2,13 @@
 
 Each side is a recorded run, a folder of .npy files, a .npy, .npz, .safetensors, raw or text file,
 a dump of InfiniTrain, PyPTO, MindSpore or NNIE, or a oneDNN verbose log.
-With no flags, the tolerance follows each tensor's type and scale and the rounding built up so far.
+With no flags, the tolerance follows each tensor's type and scale and the error of its inputs.
 
 examples:
   dbgext diff actual/ reference/
   dbgext diff actual/ reference/ --html report.html
+  dbgext diff bf16/ float32/ --noise healthy_bf16/
+  dbgext diff actual/ reference/ --explain layers.3.mlp/linear
   dbgext diff int8/ float/ --cosine 0.99 --tolerance 'softmax*:atol=0.02'
   dbgext diff mapper_quant/ caffe/ --prototxt deploy.prototxt
   dbgext diff verify_20260101/            each PyPTO pass against tensor_graph
@@ -31,8 +33,10 @@ from dbgext.cli.report_paths import check_report_paths
 from dbgext.numerics.named_rules import RULES
 from dbgext.report.diff import comparison_text
 from dbgext.report.diff_data import comparison_csv, comparison_json
+from dbgext.report.explanation import explanation_text
 from dbgext.report.file_by_file import verdict_lines
 from dbgext.report.source import wants_colour
+from dbgext.runs.folder import is_run_folder
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import write_text
 from dbgext.vendors.infinitrain.file_by_file import compare_folders
@@ -59,6 +63,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--rule", choices=list(RULES), help="PyPTO's pass rule; --atol and --rtol set its thresholds")
     add("--map", metavar="FILE", help="pair these tensors: one ACTUAL,REFERENCE a line; - leaves one out")
+    add(
+        "--noise",
+        metavar="RUN",
+        help="a healthy run, whose error against the reference is the noise to allow",
+    )
+    add("--explain", metavar="NAME", help="say why the tensors with this name, or glob, passed or failed")
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--csv", metavar="FILE", help="also write one row for each tensor")
     add("--html", metavar="FILE", help="also write a self-contained report")
@@ -107,7 +117,13 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
     if arguments.dir1 or arguments.dir2:
         if not (arguments.dir1 and arguments.dir2) or arguments.actual:
             raise DbgextError("--dir1 and --dir2 go together", "give both in place of ACTUAL and REFERENCE")
-        if arguments.cosine is not None or arguments.rule or arguments.tolerance or arguments.map:
+        if (
+            arguments.cosine is not None
+            or arguments.rule
+            or arguments.tolerance
+            or arguments.map
+            or arguments.noise
+        ):
             raise DbgextError(
                 "--dir1 and --dir2 take only --atol and --rtol", "give the folders without flags"
             )
@@ -115,16 +131,21 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
     if arguments.actual is None:
         raise DbgextError("ACTUAL and REFERENCE are required", "see `dbgext diff --help`")
     if arguments.reference is None:
+        if not Path(arguments.actual).exists() or is_run_folder(Path(arguments.actual)):
+            raise DbgextError("REFERENCE is required", "give two runs: `dbgext diff ACTUAL REFERENCE`")
         return compare_passes(Path(arguments.actual), options)
     hints = hints_from(arguments)
     # Operators are numbered anew in each compilation, so a graph describes only one of the runs.
     runs = open_with(arguments.actual, hints), open_with(arguments.reference, hints._replace(graph_path=None))
-    return compare_runs(*runs, options)
+    noise = open_with(arguments.noise, hints._replace(graph_path=None)) if arguments.noise else None
+    return compare_runs(*runs, dataclasses.replace(options, noise=noise))
 
 
 def execute(arguments: argparse.Namespace) -> int:
     inputs = arguments.actual, arguments.reference, arguments.map, arguments.prototxt
     check_report_paths((arguments.csv, arguments.html), inputs)
+    if arguments.explain and arguments.json:
+        raise DbgextError("--explain and --json both say what to print", "use one of them")
     tolerances = dict(map(parse_tolerance, arguments.tolerance))
     options = options_from(
         arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map, arguments.rule
@@ -136,6 +157,8 @@ def execute(arguments: argparse.Namespace) -> int:
         progress.close()
     if arguments.json:
         print(comparison_json(result))
+    elif arguments.explain:
+        print(explanation_text(result, arguments.explain))
     elif arguments.dir1:
         print("\n".join(verdict_lines(result, arguments.verbose)))
     else:

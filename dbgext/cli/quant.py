@@ -26,7 +26,7 @@ from dbgext.report.quant_data import analysis_json
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import write_text
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.verdict.align.mapping import read_rules
+from dbgext.verdict.pairing.mapping import read_rules
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

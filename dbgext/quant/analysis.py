@@ -25,7 +25,7 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
-from dbgext.verdict.operators import family_of
+from dbgext.verdict.families import family_of
 from dbgext.verdict.side import is_move
 
 

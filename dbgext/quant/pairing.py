@@ -18,13 +18,12 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.source import Tensor
 from dbgext.vendors.nnie.layers import is_quantised, layer_links, with_layer_rules
-from dbgext.verdict.align.arrangement import Conventions, arrange
-from dbgext.verdict.align.features import size_of
-from dbgext.verdict.align.mapping import Rule
-from dbgext.verdict.align.pairing import align
-from dbgext.verdict.operators import EPILOGUES, family_of
+from dbgext.verdict.families import EPILOGUES, family_of
+from dbgext.verdict.graphless.alignment import align
+from dbgext.verdict.graphless.conventions import Conventions, arrange
 from dbgext.verdict.options import Options
-from dbgext.verdict.side import Side, is_move
+from dbgext.verdict.pairing.mapping import Rule
+from dbgext.verdict.side import Side, is_move, size_of
 
 _SAMPLES = 8192
 _RELATED = 0.7  # a correlation that different layers seldom reach

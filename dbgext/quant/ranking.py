@@ -18,9 +18,8 @@ from dbgext.quant.survey import FEWEST_JUDGED, Finding, percent, survey_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.stats import statistics_of
-from dbgext.verdict.align.features import size_of
-from dbgext.verdict.operators import MOVES, family_of
-from dbgext.verdict.side import Side
+from dbgext.verdict.families import MOVES, family_of
+from dbgext.verdict.side import Side, size_of
 
 _GROWTH = 2.0  # how much a sound layer may magnify the error that it is given
 _FAULT = 0.1  # an error of its own that no sound 8-bit layer has

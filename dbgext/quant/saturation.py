@@ -10,7 +10,7 @@ from dbgext.quant.survey import Finding, percent
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.verdict.environment import why_no_vnni
-from dbgext.verdict.operators import family_of
+from dbgext.verdict.families import family_of
 
 _INT16_MAX = 32767
 

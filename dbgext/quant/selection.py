@@ -9,7 +9,7 @@ from dbgext.quant.scheme import CODE_RANGES, is_wide
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.verdict.align.features import size_of
+from dbgext.verdict.side import size_of
 
 _CONVERSION = re.compile(r"(?<![a-z])(de|re)?quant(i[sz]e)?(?![a-z])|(De)?[qQ]uantizeLinear")
 

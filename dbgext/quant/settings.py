@@ -15,7 +15,7 @@ from dbgext.quant.scheme import CODE_RANGES, Scheme
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import PathLike, read_settings
-from dbgext.verdict.align.mapping import Rule
+from dbgext.verdict.pairing.mapping import Rule
 
 _MOST_CHANNELS = 1 << 18
 _FORM = 'write {"conv1*": 0.02, "fc": {"scale": 0.1, "zero_point": 128, "type": "uint8"}}'

@@ -14,7 +14,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.scatter import check_writable, write_tensor
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
-from dbgext.verdict.operators import EPILOGUES, family_of
+from dbgext.verdict.families import EPILOGUES, family_of
 
 _Key = tuple[int, str, str, Optional[str], int]
 _MOST_FUSED = 3

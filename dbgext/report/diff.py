@@ -12,10 +12,12 @@ from dbgext.report.source import stack_lines, stack_of
 from dbgext.support.errors import printable
 from dbgext.support.wording import MOST_LISTED, counted, finite, first_few
 from dbgext.vendors.infinitrain.log import MD5
+from dbgext.verdict.accounting import LEADS_TO_A_PAIR, NOTHING_NEW, OUTSIDE_THE_MODEL
 from dbgext.verdict.environment import Difference
-from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Pair
+from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Outputs, Pair
 
 _MOST_DIFFERENCES = 8
+_NEAR_MISS = 0.05  # beyond this relative L2 error, a tolerance that passes is no advice
 
 
 def place_text(pair: Pair) -> str:
@@ -24,7 +26,9 @@ def place_text(pair: Pair) -> str:
     parts = [
         None if pair.rank is None else f"rank {pair.rank}",
         f"step {record.step}" if record.step else None,
-        "the model's input" if record.op == "input" else f"operator {record.operator_number}",
+        "the model's input"
+        if record.op == "input"
+        else f"operator {record.operator_number if pair.number is None else pair.number}",
         None if record.title == "input" else record.title,
         record.source,
     ]
@@ -35,13 +39,34 @@ def error_text(error: float) -> str:
     return f"{error:.2g}" if math.isfinite(error) else "unbounded"
 
 
+def absence_text(pair: Pair) -> str:
+    record, reason = pair.actual_record, pair.reason
+    which = "actual run" if reason and reason.kind == "extra" else "reference"
+    what = f"step {record.step}" if reason and reason.name == "step" else record.title
+    return ", ".join(filter(None, (f"only the {which} has {what}", record.called_from or record.source)))
+
+
+def reason_rows(pair: Pair) -> list[tuple[str, str]]:
+    return [("reason", pair.reason.text)] if pair.reason else []
+
+
+def outputs_text(outputs: Outputs) -> str:
+    if outputs.agree is None:
+        return "the model's outputs were not compared"
+    subject = "the model's outputs" if outputs.is_marked else "the last tensors"
+    error = f"; relative L2 {error_text(outputs.error)} in {outputs.name}" if outputs.error else " exactly"
+    return f"{subject} {'agree' if outputs.agree else 'differ'}{error}"
+
+
 def headline(result: Comparison) -> str:
     if result.pairs[0].basis == "kernel":
         return kernel_headline(result)
+    if result.first and result.first.basis == "absent":
+        return f"different: {absence_text(result.first)}"
     if result.first:
         return f"different: first wrong at {place_text(result.first)}"
     if result.incomplete:
-        return f"different: no compared tensor is wrong, but {result.incomplete[0]}"
+        return f"inconclusive: no compared tensor is wrong, but {result.incomplete[0]}"
     pairs = counted(len(result.pairs), "pair")
     if any(pair.basis == "statistics" for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
@@ -64,6 +89,11 @@ def _inputs_text(pair: Pair, result: Comparison) -> str:
     record = pair.actual_record
     if record.role == "input":
         return "the error came in from outside: check preprocessing and weights"
+    if pair.reason and pair.reason.kind in ("weights", "input", "extra", "missing"):
+        return f"the relative L2 error of what reached it was {error_text(pair.error_before)}"
+    if pair.edges_agreed:
+        error = error_text(pair.error_before)
+        return f"its inputs agreed, to a relative L2 error of {error}, so this operator made the error"
     if pair.inputs and all(given.same for given in pair.inputs):
         inputs = "inputs" if len(pair.inputs) > 1 else "input"
         if pair.has_all_inputs:
@@ -83,12 +113,17 @@ def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     if pair.basis == "kernel":
         return kernel_rows(pair, result)
     ours, theirs = pair.actual_record, pair.reference_record
-    rows = [*diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
+    if pair.basis == "absent":
+        return [*reason_rows(pair), ("tensor", types_text(pair.result))]
+    rows = [*reason_rows(pair), *diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
     if ours.forward:
         rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
     rows += [("called from", ours.called_from)] if ours.called_from else []
     rows += [("note", remark) for remark in pair.remarks]
+    rows += [("first wrong token", f"position {pair.token}")] if pair.token is not None else []
     rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
+    if result.is_across_runtimes and theirs.called_from:
+        rows.append(("", f"called from {theirs.called_from}"))
     if ours.implementation or theirs.implementation:
         kernels = dict.fromkeys(record.implementation or "unknown" for record in (ours, theirs))
         rows.append(("kernel", " against ".join(kernels)))
@@ -143,15 +178,22 @@ def _jump_text(pair: Pair) -> str:
 def _unmatched_texts(result: Comparison) -> list[str]:
     texts = []
     for side in ("actual", "reference"):
-        if names := [item.name for item in result.unmatched if item.side == side]:
-            texts.append(f"{len(names):,} in the {side} run: {first_few(list(dict.fromkeys(names)))}")
+        items = [item for item in result.unmatched if item.side == side]
+        if passed := sum(item.reason in (LEADS_TO_A_PAIR, NOTHING_NEW) for item in items):
+            texts.append(f"{passed:,} in the {side} run are steps to compared tensors, or views of them")
+        for label, is_outside in (("", False), (" lie outside the model, and are not judged", True)):
+            rest = (item for item in items if item.reason not in (LEADS_TO_A_PAIR, NOTHING_NEW))
+            if names := [item.name for item in rest if (item.reason == OUTSIDE_THE_MODEL) == is_outside]:
+                texts.append(
+                    f"{len(names):,} in the {side} run{label}: {first_few(list(dict.fromkeys(names)))}"
+                )
     return texts
 
 
 def overview_rows(result: Comparison) -> list[tuple[str, str]]:
     """What concerns the runs as a whole."""
-    rows = []
-    if result.first and result.first.basis != "kernel" and (largest := result.largest_jump):
+    rows = [] if result.pairs[0].basis == "kernel" else [("outputs", outputs_text(result.outputs))]
+    if result.first and result.first.basis not in ("kernel", "absent") and (largest := result.largest_jump):
         inherited = sum(pair.status == INHERITED for pair in result.pairs)
         counts = f"{sum(pair.same for pair in result.pairs):,} agree, {len(result.origins):,} made an error"
         rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
@@ -162,7 +204,7 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
             3,
         )
         atol, rtol = passing_tolerance(result)
-        if atol is not None:
+        if atol is not None and max(pair.error for pair in result.pairs) < _NEAR_MISS:
             rows.append(
                 ("all would pass", f"with --atol {atol:g}" + (f", or --rtol {rtol:g}" if rtol else ""))
             )
@@ -189,6 +231,8 @@ def comparison_text(result: Comparison, is_coloured: bool = False) -> str:
             "",
         ]
         stack = result.first.stack or stack_of(result.first.actual_record)
+        if result.is_across_runtimes and not result.first.actual_record.scope:
+            stack = stack_of(result.first.reference_record) or stack  # `session.run` tells the user nothing
         if any(line.code for line in stack):
             lines += [*stack_lines(stack, is_coloured), ""]
     if result.is_by_layer:

@@ -9,14 +9,22 @@ from typing import Any
 
 from dbgext.numerics.metrics import Extreme
 from dbgext.report.diff import passing_tolerance
+from dbgext.runs.operators import argument_value
 from dbgext.support.errors import printable
 from dbgext.support.wording import finite
 from dbgext.tensor.view import shape_text
-from dbgext.verdict.result import Comparison, Pair
+from dbgext.verdict.result import Comparison, Pair, Reason
 
 
 def _index(extreme: Extreme | None) -> list[int] | None:
     return list(extreme.at) if extreme else None
+
+
+def _reason(reason: Reason | None) -> dict[str, Any] | None:
+    if reason is None:
+        return None
+    values = {"actual": reason.actual, "reference": reason.reference} if reason.kind == "argument" else {}
+    return {"kind": reason.kind, "text": reason.text, "name": reason.name, **argument_value(values)}
 
 
 def pair_fields(pair: Pair) -> dict[str, Any]:
@@ -56,6 +64,10 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "rtol": finite(tolerance.rtol) if tolerance and tolerance.is_elementwise else None,
         "error_ratio": values and (result.outside + values.nonfinite_mismatches) / max(values.size, 1),
         "lost_to_zero": result.lost_to_zero,
+        "reason": _reason(pair.reason),
+        "reference_scope": pair.reference_record.scope,
+        "reference_source": pair.reference_record.source,
+        "token": pair.token,
     }
 
 
@@ -63,6 +75,12 @@ def comparison_json(result: Comparison) -> str:
     largest = result.largest_jump
     document = {
         "verdict": result.verdict,
+        "conclusive": result.conclusive,
+        "outputs": {
+            "agree": result.outputs.agree,
+            "error": finite(result.outputs.error),
+            "name": result.outputs.name,
+        },
         "first": result.first and pair_fields(result.first),
         "largest_jump": largest and pair_fields(largest),
         "incomplete": result.incomplete,
@@ -86,6 +104,8 @@ def comparison_json(result: Comparison) -> str:
 
 
 def _cell(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        value = value["text"]
     if isinstance(value, list):
         value = "; ".join(value) if key == "evidence" else shape_text(value)
     if not isinstance(value, str):

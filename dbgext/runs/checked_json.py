@@ -6,10 +6,15 @@ import dataclasses
 import functools
 import json
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 MAX_NESTING = 32
+# Texts that a long run holds many thousand times.
+_REPEATED = frozenset(
+    {"name", "op", "role", "dtype", "source", "scope", "phase", "called_from", "layout", "parameter"}
+)
 
 
 def _finite_or_none(text: str) -> float | None:
@@ -86,7 +91,7 @@ def split_fields(kind: type, data: object) -> tuple[dict[str, Any], dict[str, An
         elif value is not None:
             if not checks[key](value):
                 raise ValueError(f"'{key}' has the wrong type or is out of range")
-            known[key] = value
+            known[key] = sys.intern(value) if key in _REPEATED else value
     if missing := required - known.keys():
         raise ValueError(f"no '{min(missing)}'")
     return known, unknown

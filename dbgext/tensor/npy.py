@@ -19,7 +19,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull, replacing, write_at
 from dbgext.support.reading import PathLike, open_input
 from dbgext.tensor.dtypes import DType, dtype_named
-from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.memory import BufferMemory, FileMemory
 from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
 from dbgext.tensor.view import (
     Box,
@@ -147,11 +147,30 @@ def _element_type(element: np.dtype[Any], bits_of: DType | None, label: str) -> 
     return dtype_named(element.name)
 
 
+_HEADERS: dict[tuple[bytes, int, DType | None], NpyHeader] = {}
+_MOST_HEADERS = 4096
+
+
 def read_npy_header(stream: IO[bytes], size: int, label: str, bits_of: DType | None = None) -> NpyHeader:
     """Of a file or an archive's member that has `size` bytes. `bits_of` is the type of bare bits."""
+    return _known_header(stream.read(_MAX_HEADER_BYTES), size, label, bits_of)
+
+
+def _known_header(start: bytes, size: int, label: str, bits_of: DType | None) -> NpyHeader:
+    """A run's files have few different headers, and parsing one costs more than reading a small tensor."""
+    key = start[: start.find(b"\n", 10) + 1], size, bits_of
+    if key not in _HEADERS:
+        header = _parse_header(start, size, label, bits_of)
+        if header.view.address != len(key[0]) or len(_HEADERS) >= _MOST_HEADERS:
+            return header
+        _HEADERS[key] = header
+    return _HEADERS[key]
+
+
+def _parse_header(first_bytes: bytes, size: int, label: str, bits_of: DType | None) -> NpyHeader:
     import numpy as np
 
-    head = io.BytesIO(stream.read(_MAX_HEADER_BYTES).replace(b"'<f1'", b"'|V1'", 1))  # float8_e5m2
+    head = io.BytesIO(first_bytes.replace(b"'<f1'", b"'|V1'", 1))  # float8_e5m2
     try:
         major, _ = np.lib.format.read_magic(head)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -178,8 +197,10 @@ def open_npy(path: PathLike, original: DType | None = None, bits_of: DType | Non
     import numpy as np
 
     with open_input(path) as file:
-        view, is_native = read_npy_header(file, os.fstat(file.fileno()).st_size, str(path), bits_of)
-    tensor: Tensor = ViewTensor(view, FileMemory(path))
+        start = os.read(file.fileno(), _MAX_HEADER_BYTES)
+        size = os.fstat(file.fileno()).st_size
+    view, is_native = _known_header(start, size, str(path), bits_of)
+    tensor: Tensor = ViewTensor(view, BufferMemory(start) if len(start) == size else FileMemory(path))
     if view.size and not is_native:
         element = np.dtype(view.dtype.stored).newbyteorder()
         values = np.memmap(path, element, "r", view.address, view.shape, "C" if view.is_dense else "F")

@@ -21,10 +21,10 @@ from dbgext.vendors.nnie.layers import (
     layer_options,
     with_layer_rules,
 )
-from dbgext.verdict.align.features import size_of
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison
-from dbgext.verdict.runs import RunComparer
+from dbgext.verdict.runs import compare_records
+from dbgext.verdict.side import size_of
 
 Shape = tuple[int, ...]
 
@@ -100,7 +100,7 @@ def compare_dumps(actual: Run, reference: Run, options: Options) -> Comparison:
     actual, reference = _fitted(actual, reference, links)
     if is_by_layer:
         options = with_layer_rules(layer_options(options), links, (actual, reference))
-    result = RunComparer(actual, reference, options).compare()
+    result = compare_records(actual, reference, options)
     result.notes += notes
     if is_by_layer and result.pairs:
         judge_layers(result, (actual, reference), has_own_bar)

@@ -1,1 +1,1 @@
-"""Two runs: pair their tensors, judge each pair, and name the first wrong operator."""
+"""Two runs: pair their tensors, budget each error, blame an operator, and check the coverage."""

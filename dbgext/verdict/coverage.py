@@ -1,66 +1,98 @@
-"""Whether the pairs cover enough of both runs for agreement to mean "same"."""
+"""Step 4: whether everything that the two runs compute was compared or accounted for."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dbgext.runs.gaps import GapCode
-from dbgext.runs.record import Record
 from dbgext.support.wording import counted
-from dbgext.verdict.result import Pair
-from dbgext.verdict.side import Side, is_move
+from dbgext.verdict.accounting import Absence, Ledger
+from dbgext.verdict.graphless.endings import early_endings
+from dbgext.verdict.pairing.links import Pairing
+from dbgext.verdict.result import Outputs, Pair, Unmatched
+from dbgext.verdict.side import Side, share_a_runtime
 
 
-def _repeats(record: Record, last: Record) -> bool:
-    if record.call is not None and record.call == last.call:
-        return True
-    return record.max is not None and (record.min, record.max, record.mean) == (last.min, last.max, last.mean)
+@dataclass(frozen=True)
+class Coverage:
+    absences: tuple[Absence, ...]  # steps and results that only one run has, which are differences
+    doubts: tuple[str, ...]  # each reason why agreeing pairs are not enough
+    unmatched: tuple[Unmatched, ...]
+    outputs: Outputs
+    notes: tuple[str, ...]
 
 
-def unanswered(side: Side, answered: set[int]) -> tuple[list[Record], bool]:
-    """The computed tensors after the last one with a counterpart, and whether most before it had one."""
-    places = [place for place, record in enumerate(side.subjects) if record.seq in answered]
-    if not places:
-        return [], False
-    has_order = side.run.info.get("order") != "name"
-    rest = side.subjects[places[-1] :] if has_order else side.subjects
-    last = side.subjects[places[-1]]
-    missing = [record for record in rest if record.seq not in answered and not is_move(record)]
-    earlier = sum(not is_move(record) for record in side.subjects[: places[-1] + 1])
-    return [record for record in missing if not _repeats(record, last)], 2 * len(places) > earlier
+def _gaps(ours: Side, theirs: Side, ledgers: Sequence[Ledger]) -> tuple[list[str], list[str]]:
+    doubts, notes = [], []
+    is_seen_past = (
+        all(each.sees_past_unread() for each in ledgers) and ledgers[0].unread() == ledgers[1].unread()
+    )
+    for label, side in (("actual", ours), ("reference", theirs)):
+        for gap in side.run.gaps:
+            if gap.code == GapCode.UNREADABLE and is_seen_past:
+                notes.append(f"in the {label} run, {gap}")
+            else:
+                doubts.append(f"the {label} run is incomplete: {gap}")
+    return doubts, notes
 
 
-def _are_blind_alike(ours: Side, theirs: Side) -> bool:
-    """Whether the same outputs, such as opaque workspaces, are unreadable in both, and more follow."""
-    unread = [[(item.name, item.error) for item in side.subjects if item.error] for side in (ours, theirs)]
-    return unread[0] == unread[1] and not any(
-        item.error for item in ours.subjects[-1:] + theirs.subjects[-1:]
+def _outputs(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Outputs:
+    """A result is often a view or a copy of the tensor that was paired."""
+    for side in (ours, theirs):
+        by_origin = collections.defaultdict(list)
+        for pair in pairs if side.outputs else ():
+            by_origin[
+                side.original(pair.measured_record if side is ours else pair.reference_record).seq
+            ].append(pair)
+        found = [pair for each in side.outputs for pair in by_origin[side.original(each).seq][-1:]]
+        if found:
+            return Outputs.of(found, is_marked=True)
+    if ours.outputs or theirs.outputs:
+        return Outputs(None, None)
+    return Outputs.of([pair for pair in pairs if pair.actual_record.role == "output"][-1:], is_marked=False)
+
+
+def _parts_note(pairing: Pairing) -> list[str]:
+    if not pairing.placements:
+        return []
+    link = pairing.placements[0].link
+    is_ours = bool(link.arrangement and link.arrangement.their_cut)
+    part, whole = ("actual", "reference") if is_ours else ("reference", "actual")
+    steps = f", in {counted(len(pairing.placements), 'step')}" if len(pairing.placements) > 1 else ""
+    return [
+        f"the {part} run's input is a part of the {whole} run's{steps}, so only the shared part was compared"
+    ]
+
+
+def check_coverage(ours: Side, theirs: Side, pairing: Pairing, pairs: Sequence[Pair]) -> Coverage:
+    is_strict = share_a_runtime(ours, theirs) and not pairing.placements
+    ledgers = [
+        Ledger(label, side, other, pairs, left_out, is_strict)
+        for label, side, other, left_out in zip(
+            ("actual", "reference"), (ours, theirs), (theirs, ours), pairing.left_out
+        )
+    ]
+    doubts, notes = _gaps(ours, theirs, ledgers)
+    absences: list[Absence] = []
+    if ours.has_graph and theirs.has_graph:
+        for ledger in ledgers:
+            absences += ledger.absences()
+            doubts += ledger.doubts()
+    else:
+        early, lesser = early_endings(ours, theirs, (ledgers[0].answered, ledgers[1].answered))
+        doubts, notes = doubts + early, notes + lesser
+    return Coverage(
+        tuple(absences),
+        tuple(doubts),
+        tuple(item for ledger in ledgers for item in ledger.unmatched()),
+        _outputs(ours, theirs, pairs),
+        (*_parts_note(pairing), *notes, *_caveats(ours, pairs)),
     )
 
 
-def coverage(ours: Side, theirs: Side, answered: tuple[set[int], set[int]]) -> tuple[list[str], list[str]]:
-    """The reasons why the runs cannot be called the same, and lesser notes."""
-    sides = (("actual", ours), ("reference", theirs))
-    incomplete: list[str] = []
-    notes: list[str] = []
-    for label, side in sides:
-        for gap in side.run.gaps:
-            if gap.code == GapCode.UNREADABLE and _are_blind_alike(ours, theirs):
-                notes.append(f"in the {label} run, {gap}")
-            else:
-                incomplete.append(f"the {label} run is incomplete: {gap}")
-    for (label, side), (other, _), seqs in zip(sides, sides[::-1], answered):
-        missing, is_dense = unanswered(side, seqs)
-        if missing:
-            verb = "lacks tensors" if side.run.info.get("order") == "name" else "stops early"
-            more = counted(len(missing), "more tensor")
-            text = f"the {other} run {verb}: the {label} run has {more}, from '{missing[0].name}'"
-            # A reference that holds a few checkpoints never claimed to reach the end.
-            (incomplete if is_dense or label == "reference" else notes).append(text)
-    return incomplete, notes
-
-
-def caveats(ours: Side, pairs: Sequence[Pair]) -> list[str]:
+def _caveats(ours: Side, pairs: Sequence[Pair]) -> list[str]:
     notes = []
     for basis, kept in (("statistics", "min, max and mean, which can miss a fault"), ("hash", "hashes")):
         if count := sum(pair.basis == basis for pair in pairs):

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from dbgext.numerics.tolerance import Override
 from dbgext.runs.record import Record
-from dbgext.verdict.align.mapping import Rule
+from dbgext.runs.run import Run
+from dbgext.verdict.pairing.mapping import Rule
 
 
 def pattern_matches(pattern: str, record: Record) -> bool:
@@ -20,6 +21,7 @@ class Options:
     override: Override = field(default_factory=Override)
     by_pattern: Mapping[str, Override] = field(default_factory=dict)  # the first that matches wins
     rules: Sequence[Rule] = ()
+    noise: Run | None = None  # a healthy run, whose error against the reference is the noise
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
 
     def override_for(self, ours: Record, theirs: Record) -> Override:

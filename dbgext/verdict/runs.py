@@ -1,189 +1,145 @@
-"""Comparing two runs: pair, measure, judge, and find the first operator that is wrong."""
+"""Comparing two runs in four steps: pair, budget, blame, coverage."""
 
 from __future__ import annotations
 
-import itertools
+import functools
+from collections.abc import Mapping
 
+from dbgext.numerics.causes.layout import squeezed
+from dbgext.numerics.causes.suspect import Diagnosis
+from dbgext.numerics.pair import PairResult
 from dbgext.numerics.tolerance import rounding_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
-from dbgext.verdict.align.arrangement import Conventions
-from dbgext.verdict.align.features import size_of
-from dbgext.verdict.align.pairing import align
-from dbgext.verdict.between import look_between_pairs
-from dbgext.verdict.blame import add_context, label_origins
-from dbgext.verdict.chance import unseeded_weights
-from dbgext.verdict.coverage import caveats, coverage
-from dbgext.verdict.drift import Drift
+from dbgext.verdict.accounting import Absence
+from dbgext.verdict.blame.blame import Blame, find_blame
+from dbgext.verdict.budget.budget import Budget, judge_all
+from dbgext.verdict.budget.judged import Judged, held_against
+from dbgext.verdict.coverage import Coverage, check_coverage
 from dbgext.verdict.environment import environment_differences, implementation_differences
-from dbgext.verdict.false_pairs import OTHER_VIEW, false_pairs
-from dbgext.verdict.operators import family_of
+from dbgext.verdict.graphless.false_pairs import false_pairs_in_order
+from dbgext.verdict.measuring import Measured, Opener, measure_link
 from dbgext.verdict.options import Options
-from dbgext.verdict.precision import settle_precision
-from dbgext.verdict.result import HARMLESS, INHERITED, ORIGIN, Comparison, Pair, Unmatched
-from dbgext.verdict.side import Side, is_comparable
-from dbgext.verdict.trial import Trial, measure_pair
+from dbgext.verdict.pairing.arrangement import AS_IT_IS
+from dbgext.verdict.pairing.false_pairs import false_pairs
+from dbgext.verdict.pairing.links import Link, Pairing
+from dbgext.verdict.pairing.pair import pair_runs
+from dbgext.verdict.pairing.probing import Prober
+from dbgext.verdict.result import ORIGIN, Comparison, Pair
+from dbgext.verdict.side import Side, dtype_of, is_comparable, share_a_runtime, size_of
 
-LEFT_OUT = "left out by the mapping"
-_MOST_DIAGNOSED = 6
 
-
-class RunComparer:
-    def __init__(self, actual: Run, reference: Run, options: Options) -> None:
-        self._runs = actual, reference
-        self._ours, self._theirs = Side(actual), Side(reference)
-        self._options = options
-        self._conventions = Conventions([])
-        self._trials: list[Trial] = []
-        self._trial_of: dict[Pair, Trial] = {}
-        self._reasons: tuple[dict[int, str], dict[int, str]] = {}, {}  # by seq, for what was left unpaired
-        self._result = Comparison(str(actual.path), str(reference.path), [])
-
-    def compare(self) -> Comparison:
-        result = self._result
-        self._measure_all()
-        if self._trials:
-            result.notes += settle_precision(self._trials, self._ours, self._theirs)
-            self._judge_all()
-            self._drop_false_pairs()
-            look_between_pairs(self._trials, self._ours, self._theirs, self._try)
-            self._look_at_the_setup()
-            self._find_origins()
-        self._account_for_the_rest()
-        return result
-
-    def _measure(self, ours: Record, theirs: Record, is_mapped: bool = False) -> Trial:
-        override = self._options.override_for(ours, theirs)
-        trial = measure_pair(self._runs, ours, theirs, self._conventions, override, is_mapped)
-        self._trial_of[trial.pair] = trial
-        return trial
-
-    def _leave_out(self, ours: Record, theirs: Record, reason: str) -> None:
-        self._reasons[0][ours.seq] = self._reasons[1][theirs.seq] = reason
-
-    def _measure_all(self) -> None:
-        sides, progress = (self._ours.subjects, self._theirs.subjects), self._options.progress
-        count, total = itertools.count(), sum(map(len, sides))
-        alignment = align(
-            self._runs, *sides, self._options.rules, lambda: progress("pairing", next(count), total)
-        )
-        for reasons, side, ignored in zip(self._reasons, sides, alignment.ignored):
-            reasons.update((side[place].seq, LEFT_OUT) for place in ignored)
-        records = [(sides[0][match.ours], sides[1][match.theirs]) for match in alignment.matches]
-        self._conventions = Conventions(records)
-        unread = []
-        for done, ((ours, theirs), match) in enumerate(zip(records, alignment.matches)):
-            progress("comparing", done, len(records))
-            try:
-                self._trials.append(self._measure(ours, theirs, match.is_mapped))
-                self._trials[-1].is_firm = match.is_firm
-            except DbgextError as error:
-                self._leave_out(ours, theirs, error.cause)
-                unread += [] if ours.error or theirs.error else [error.cause]  # the others are gaps already
-        if unread:
-            self._result.incomplete.append(
-                f"{counted(len(unread), 'pair')} could not be compared: {unread[0]}"
-            )
-
-    def _try(self, ours: Record, theirs: Record, like: Trial) -> Trial | None:
-        """Judge an extra pair by the same standard as a neighbouring one."""
-        if not (is_comparable(ours) and is_comparable(theirs)) or ours.seq in self._reasons[0]:
-            return None
+def _measure_all(
+    ours: Side, theirs: Side, pairing: Pairing, options: Options
+) -> tuple[list[Measured], list[tuple[Link, str]]]:
+    measured, unread = [], []
+    for done, link in enumerate(pairing.links):
+        options.progress("comparing", done, len(pairing.links))
         try:
-            trial = self._measure(ours, theirs)
-        except DbgextError:
-            return None
-        is_alike = bool(trial.dtype.eps and like.dtype.eps)
-        trial.dtype = like.dtype if is_alike else trial.dtype
-        trial.judge(like.allowance if is_alike else rounding_of(trial.dtype).fresh)
-        return trial
+            measured.append(measure_link((ours.run, theirs.run), link, options))
+        except DbgextError as error:
+            unread.append((link, error.cause))
+    return measured, unread
 
-    def _judge_all(self) -> None:
-        drift = Drift()
-        for done, trial in enumerate(self._trials):
-            self._options.progress("judging", done, len(self._trials))
-            drift.judge(trial)
-            self._judge_inputs(trial)
 
-    def _judge_inputs(self, trial: Trial) -> None:
-        pair = trial.pair
-        ours, theirs = self._ours.inputs_of(pair.actual_record), self._theirs.inputs_of(pair.reference_record)
-        if not ours or family_of(pair.op) != family_of(pair.reference_record.op) or pair.actual_record.slot:
-            return
-        # Another operator may take its arguments in another order, or fold something into its weights.
-        is_same_operator = pair.op == pair.reference_record.op
-        by_slot = {record.slot: record for record in (theirs if is_same_operator else theirs[:1])}
-        for record in ours:
-            other = by_slot.get(record.slot)
-            if other and size_of(record) == size_of(other) and (given := self._try(record, other, trial)):
-                if not given.pair.same:
-                    given.pair.status = HARMLESS if pair.same else INHERITED
-                pair.inputs.append(given.pair)
-        pair.has_all_inputs = len(pair.inputs) == len(ours)
-
-    def _drop_false_pairs(self) -> None:
-        dropped = false_pairs(self._trials, self._ours, self._theirs)
-        for place, reason in dropped.items():
-            pair = self._trials[place].pair
-            self._leave_out(pair.actual_record, pair.reference_record, reason)
-        if doubtful := [place for place, reason in dropped.items() if reason != OTHER_VIEW]:
-            name = self._trials[min(doubtful)].pair.actual
-            self._result.notes.append(
-                f"{counted(len(doubtful), 'doubtful pair')} differed although later tensors agree, and "
-                f"went unmatched; the first is '{name}'"
-            )
-        self._trials = [trial for place, trial in enumerate(self._trials) if place not in dropped]
-
-    def _look_at_the_setup(self) -> None:
-        """Random weights are to blame if the first wrong values have nothing in common."""
-        wrong = next((trial for trial in self._trials if not trial.pair.same), None)
-        if not (wrong and wrong.metrics and (draws := unseeded_weights(self._ours, self._theirs))):
-            return
-        is_unrelated = wrong.pair.basis != "values" or wrong.metrics.cosine < 0.9
-        if is_unrelated and wrong.pair.op != "input" and wrong.diagnose().cause == "unknown":
-            drawn = self._try(*draws, wrong)
-            if drawn and not drawn.pair.same:
-                self._trials.insert(0, drawn)
-
-    def _find_origins(self) -> None:
-        result = self._result
-        outputs = [trial.pair for trial in self._trials]
-        label_origins(outputs)
-        result.pairs = [pair for output in outputs for pair in (*output.inputs, output)]
-        result.first = next((pair for pair in outputs if not pair.same), None)
-        if result.first and (given := next((pair for pair in result.first.inputs if not pair.same), None)):
-            given.status, result.first.status = ORIGIN, INHERITED
-            given.remarks += ["this is an input, and no compared operator made it", *result.first.remarks]
-            result.first = given
-        for pair in filter(
-            None,
-            {
-                *result.origins[:_MOST_DIAGNOSED],
-                *result.distinct_origins[:_MOST_DIAGNOSED],
-                result.largest_jump,
-            },
-        ):
-            self._trial_of[pair].diagnose()
-            add_context(pair, self._ours)
-
-    def _account_for_the_rest(self) -> None:
-        result, ours, theirs = self._result, self._ours, self._theirs
-        paired = (
-            {pair.actual_record.seq for pair in result.pairs},
-            {pair.reference_record.seq for pair in result.pairs},
+def _noise(theirs: Side, options: Options) -> Mapping[int, Measured]:
+    """The healthy run's pairs, by the reference's seq."""
+    if options.noise is None:
+        return {}
+    healthy, plain = Side(options.noise), Options(progress=options.progress)
+    measured, _ = _measure_all(healthy, theirs, pair_runs(healthy, theirs, plain), plain)
+    if not any(each.metrics and each.metrics.error_norm for each in measured):
+        raise DbgextError(
+            f"{options.noise.path} does not differ from the reference anywhere, so it shows no noise",
+            "give a healthy run in the actual run's type and settings",
         )
-        for label, side, seqs, reasons in zip(("actual", "reference"), (ours, theirs), paired, self._reasons):
-            result.unmatched += [
-                Unmatched(label, record, reasons.get(record.seq) or record.error or "no counterpart")
-                for record in side.subjects
-                if record.seq not in seqs
-            ]
-        answered = paired[0] | self._reasons[0].keys(), paired[1] | self._reasons[1].keys()
-        incomplete, notes = coverage(ours, theirs, answered)
-        result.incomplete += incomplete
-        result.notes += notes + caveats(ours, result.pairs)
-        records = ((pair.actual_record, pair.reference_record) for pair in result.pairs)
-        result.environment = environment_differences(ours.run.info, theirs.run.info)
-        result.environment += implementation_differences(records)
+    return {each.theirs.seq: each for each in measured if each.error < 1}
+
+
+def _retry(
+    ours: Side, theirs: Side, options: Options, one: Record, other: Record, like: Judged
+) -> Judged | None:
+    if not (is_comparable(one) and is_comparable(other)):
+        return None
+    if squeezed(one.shape or ()) == squeezed(other.shape or ()):
+        link = Link(one, other, AS_IT_IS)
+    else:
+        is_whole = size_of(one) == size_of(other) and one.op != other.op
+        link = Link(
+            one, other, Prober(ours.run, theirs.run).whole(one, other).arrangement if is_whole else None
+        )
+    try:
+        measured = measure_link((ours.run, theirs.run), link, options)
+    except DbgextError:
+        return None
+    if measured.dtype.eps and like.allowed.dtype.eps:
+        return held_against(measured, like.allowed)
+    return held_against(
+        measured, like.allowed._replace(allowance=rounding_of(measured.dtype).fresh, dtype=measured.dtype)
+    )
+
+
+def _false_pairs(budget: Budget, ours: Side, theirs: Side) -> dict[tuple[int, int], str]:
+    if ours.has_graph and theirs.has_graph:
+        return false_pairs(budget.judged, ours, theirs)
+    places = false_pairs_in_order(budget.judged, ours, theirs) if budget.judged else {}
+    return {budget.judged[place].measured.link.key: reason for place, reason in places.items()}
+
+
+def _absent_pair(absence: Absence, runs: tuple[Run, Run]) -> Pair:
+    record, shape = absence.record, absence.record.shape or ()
+    result = PairResult(
+        False, shape, shape, dtype_of(record), dtype_of(record), diagnosis=Diagnosis("unknown")
+    )
+    return Pair(
+        record, record, result, Opener(runs, Link(record, record)), "absent", ORIGIN, reason=absence.reason
+    )
+
+
+def _comparison(ours: Side, theirs: Side, blame: Blame, coverage: Coverage) -> Comparison:
+    result = Comparison(str(ours.run.path), str(theirs.run.path), list(blame.pairs), first=blame.first)
+    result.unmatched, result.incomplete = list(coverage.unmatched), list(coverage.doubts)
+    result.notes, result.outputs = list(coverage.notes), coverage.outputs
+    result.is_across_runtimes = not share_a_runtime(ours, theirs)
+    if absence := min(coverage.absences, key=lambda each: (each.place, each.side != "actual"), default=None):
+        pair = _absent_pair(absence, (ours.run, theirs.run))
+        later = (n for n, each in enumerate(result.pairs) if each.actual_record.seq >= absence.place)
+        result.pairs.insert(next(later, len(result.pairs)), pair)
+        if blame.first is None or absence.place <= blame.first.actual_record.seq:
+            result.first = pair
+    records = ((pair.actual_record, pair.reference_record) for pair in blame.pairs)
+    result.environment = environment_differences(ours.run.info, theirs.run.info) + implementation_differences(
+        records
+    )
+    return result
+
+
+def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:
+    """Compare two runs of one process each."""
+    ours, theirs = Side(actual), Side(reference)
+    pairing = pair_runs(ours, theirs, options)
+    measured, unread = _measure_all(ours, theirs, pairing, options)
+    pairing = pairing.without({link.key: cause for link, cause in unread})
+    noise = _noise(theirs, options)
+    budget = judge_all(measured, ours, theirs, options, noise)
+    if dropped := _false_pairs(budget, ours, theirs):
+        pairing = pairing.without(dropped)
+        budget = judge_all(
+            [each for each in measured if each.link.key not in dropped], ours, theirs, options, noise
+        )
+    blame = find_blame(budget.judged, ours, theirs, functools.partial(_retry, ours, theirs, options))
+    result = _comparison(ours, theirs, blame, check_coverage(ours, theirs, pairing, blame.pairs))
+    result.notes[:0] = budget.notes
+    if causes := [
+        cause for link, cause in unread if not (link.ours.error or link.theirs.error)
+    ]:  # the others are gaps
+        result.incomplete.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
+    if dropped:
+        name = next(each.ours.name for each in measured if each.link.key in dropped)
+        result.notes.append(
+            f"{counted(len(dropped), 'doubtful pair')} differed although what follows agrees, "
+            f"and went unmatched; the first is '{name}'"
+        )
+    return result

@@ -1,17 +1,34 @@
-"""One run's records, sorted into those that are judged and those that are only evidence."""
+"""Side: one run's records, sorted into those that are judged and those that are only evidence."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import math
+from collections.abc import Callable, Iterator, Sequence
 
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
-from dbgext.verdict.operators import MOVES, family_of
+from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.verdict.families import MOVES, family_of, kind_by_name
 from dbgext.verdict.summaries import has_statistics
+
+# These write no new value.
+MOVING = frozenset({Kind.VIEW, Kind.COPY, Kind.CAST, Kind.REARRANGE})
+
+
+def size_of(record: Record | Input) -> int:
+    return -1 if record.shape is None else math.prod(record.shape)
+
+
+def dtype_of(record: Record | Input) -> DType:
+    return DTYPES.get(record.dtype or "", DTYPES["float32"])
 
 
 def is_move(record: Record) -> bool:
+    """By its operator's name, for a run with no graph."""
     return family_of(record.op) in MOVES
 
 
@@ -20,36 +37,164 @@ def is_comparable(record: Record) -> bool:
     return is_known and not record.error
 
 
+def _values_key(tensor: Record | Input) -> tuple[object, ...] | None:
+    if tensor.min is None or tensor.mean is None:
+        return None
+    return size_of(tensor), tensor.min, tensor.max, round(tensor.mean / (abs(tensor.min) + 1e-300), 9)
+
+
+def walk(
+    start: Record, step: Callable[[Record], Sequence[Record]], is_end: Callable[[Record], bool], most: int
+) -> tuple[list[Record], list[Record]]:
+    """Breadth first from `start`: the ends that were reached, and at most `most` records on the way."""
+    ends: list[Record] = []
+    between, seen = [start], {start.seq}
+    for record in between:
+        for other in step(record):
+            if other.seq not in seen:
+                seen.add(other.seq)
+                if is_end(other):
+                    ends.append(other)
+                elif len(between) <= most:
+                    between.append(other)
+    return ends, between[1:]
+
+
 class Side:
     """A traced operator's inputs are only evidence: they include folded weights and unfilled buffers."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.has_graph = any(each.inputs for each in run.graph)
         self.subjects: list[Record] = []
         self.setup: list[Record] = []  # weights in the making, which count once an operator reads them
-        has_run_a_model = any(record.phase != "setup" for record in run)
         self.inputs: dict[int, list[Record]] = collections.defaultdict(list)  # by call
         self._first_uninitialized = min(
             (record.seq for record in run if record.uninitialized), default=math.inf
         )
+        has_run_a_model = any(record.phase != "setup" for record in run)
         producing = {record.call for record in run if record.role == "output"} - {None}
         for record in run:
-            if record.uninitialized:
+            operator = run.graph.maker(record)
+            if record.uninitialized or (operator and operator.displays):
                 continue
             if record.phase == "setup" and has_run_a_model:
                 self.setup += [record] if record.role == "output" else []
-            elif (
-                record.role == "input"
-                and record.call is not None
-                and record.call in producing
-                and record.op != "input"
-            ):
-                self.inputs[record.call].append(record)
+            elif record.role == "input" and record.call in producing and record.op != "input":
+                self.inputs[record.call or 0].append(record)
             else:
                 self.subjects.append(record)
+        self._by_seq = {record.seq: record for record in self.subjects}
 
     def inputs_of(self, record: Record) -> list[Record]:
         return [] if record.call is None else self.inputs.get(record.call, [])
 
     def has_uninitialized_before(self, record: Record) -> bool:
         return self._first_uninitialized < record.seq
+
+    @property
+    def runtimes(self) -> object:
+        return self.run.info.get("runtimes")
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether the user recorded only some of the operators or steps."""
+        return bool(self.run.info.get("filters") or self.run.info.get("dropped_steps"))
+
+    @functools.cached_property
+    def steps(self) -> dict[int, list[Record]]:
+        steps = collections.defaultdict(list)
+        for record in self.subjects:
+            steps[record.step].append(record)
+        return dict(steps)
+
+    @functools.cached_property
+    def numbers(self) -> dict[int | None, int]:
+        """The place of each recorded call. `call` itself also counts what a model's loader did unrecorded."""
+        calls = sorted({record.call for record in self.run if record.call is not None})
+        return {call: place for place, call in enumerate(calls)} if self.setup else {}
+
+    @functools.cached_property
+    def outputs(self) -> list[Record]:
+        """What the steps gave as their results, as far as the run says."""
+        return [self._by_seq[seq] for seq in sorted(self.run.graph.step_outputs) if seq in self._by_seq]
+
+    def operator(self, record: Record) -> Operator | None:
+        return self.run.graph.maker(record)
+
+    def kind(self, record: Record) -> Kind:
+        operator = self.run.graph.maker(record)
+        if record.op == "input":
+            return Kind.COPY if self.parents(record) else Kind.CONSTANT
+        return operator.kind if operator else kind_by_name(record.op)
+
+    def moves(self, record: Record) -> bool:
+        return self.kind(record) in MOVING
+
+    def original(self, record: Record) -> Record:
+        """The earliest tensor with the same values, of which this one is a view or a copy."""
+        while self.moves(record):
+            sources = [each for each in self.parents(record) if size_of(each) == size_of(record)]
+            if len(sources) != 1:
+                break
+            record = sources[0]
+        return record
+
+    def given(self, record: Record) -> list[Input]:
+        """The inputs that a record was computed from."""
+        operator = self.run.graph.maker(record)
+        if operator is None or operator.kind is Kind.CONSTANT:  # `zeros_like` reads only a shape
+            return []
+        count = len(operator.outputs)
+        if operator.kind is Kind.ELEMENTWISE and count > 1 and len(operator.inputs) % count == 0:
+            own = operator.inputs[operator.outputs.index(record.seq) :: count]  # it works through lists
+            if all(each.shape == record.shape for each in own):
+                return own
+        return operator.inputs
+
+    def outside(self, record: Record) -> Iterator[Input]:
+        """Its weights, and any other input that no judged operator made."""
+        return (each for each in self.given(record) if each.producer not in self._by_seq)
+
+    def parents(self, record: Record) -> Sequence[Record]:
+        return self._parents.get(record.seq, ())
+
+    def children(self, record: Record) -> Sequence[Record]:
+        return self._children.get(record.seq, ())
+
+    def source_of(self, given: Input) -> Record | None:
+        return None if given.producer is None else self._by_seq.get(given.producer)
+
+    @functools.cached_property
+    def _parents(self) -> dict[int, tuple[Record, ...]]:
+        """Values that left the runtime and came back are known by their statistics."""
+        parents: dict[int, tuple[Record, ...]] = {}
+        latest: dict[object, Record] = {}
+        for record in self.subjects if self.has_graph else ():
+            given = self.given(record)
+            found = {
+                seq: self._by_seq[seq] for each in given for seq in each.producers if seq in self._by_seq
+            }
+            loose = [
+                each for each in given if each.producer is None and not each.is_weight and size_of(each) > 1
+            ]
+            for tensor in [record] if record.op == "input" else loose:
+                if (twin := latest.get(_values_key(tensor))) and twin.min != twin.max:
+                    found[twin.seq] = twin
+            if found:
+                parents[record.seq] = tuple(found.values())
+            if (key := _values_key(record)) and not record.depth:
+                latest[key] = record
+        return parents
+
+    @functools.cached_property
+    def _children(self) -> dict[int, list[Record]]:
+        children = collections.defaultdict(list)
+        for seq, parents in self._parents.items():
+            for parent in parents:
+                children[parent.seq].append(self._by_seq[seq])
+        return dict(children)
+
+
+def share_a_runtime(ours: Side, theirs: Side) -> bool:
+    return ours.runtimes == theirs.runtimes

@@ -21,7 +21,9 @@ def with_statistics(record: Record, tensor: Tensor) -> Record:
     if has_statistics(record):
         return record
     found = statistics_of(tensor)
-    return replace(record, min=found.min, max=found.max, mean=found.mean, nan=found.nan, inf=found.inf)
+    described = replace(record)
+    described.describe(tensor, found)
+    return described
 
 
 def _statistics(ours: Record, theirs: Record) -> dict[str, tuple[float, float]]:
@@ -40,6 +42,9 @@ def measure_statistics(ours: Record, theirs: Record) -> Metrics:
     if ours.nan is not None and theirs.nan is not None:
         metrics.nan_mismatches = abs(ours.nan - theirs.nan)
         metrics.inf_mismatches = abs((ours.inf or 0) - (theirs.inf or 0))
+        if ours.call is not None and theirs.call is not None:  # other tools' logs do not count the signs
+            negative = abs((ours.negative_inf or 0) - (theirs.negative_inf or 0))
+            metrics.inf_mismatches = max(metrics.inf_mismatches, negative)
         metrics.shared_nans = min(ours.nan, theirs.nan)
     if statistics := _statistics(ours, theirs):
         metrics.lowest = min(reference for _, reference in statistics.values())
@@ -68,6 +73,11 @@ def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
     if (ours.nan or 0, ours.inf or 0) != (theirs.nan or 0, theirs.inf or 0):
         counts = (f"{record.nan or 0:,} NaN and {record.inf or 0:,} Inf" for record in (ours, theirs))
         return Diagnosis("nonfinite", (" against ".join(counts),))
+    if ours.inf and (ours.negative_inf or 0) != (theirs.negative_inf or 0):
+        signs = (
+            f"{ours.negative_inf or 0:,} of the infinities are negative, against {theirs.negative_inf or 0:,}"
+        )
+        return Diagnosis("nonfinite", (signs,))
     statistics = _statistics(ours, theirs)
     if all(actual == reference for actual, reference in statistics.values()):
         return Diagnosis("unknown", ("the hashes differ; record the values to learn how",))

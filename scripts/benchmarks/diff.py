@@ -14,7 +14,7 @@ from benchmarks.ratio import Ratio
 
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
-from dbgext.verdict.align.pairing import align
+from dbgext.verdict.graphless.alignment import align
 
 _SIDE_BYTES = 1 << 30
 _REPEATS = 5

@@ -222,7 +222,7 @@ def test_the_isa_sweep_finds_the_caps_under_which_onednn_saturates(tmp_path, bui
     need_debugger("gdb")
     if "avx2" not in (cpu := Path("/proc/cpuinfo").read_text()):
         pytest.skip("the caps are those of x86")
-    program = [build("../faults/programs/onednn_convolutions.cc", *onednn3), "1", "int8"]
+    program = [build("../../evaluation/faults/programs/onednn_convolutions.cc", *onednn3), "1", "int8"]
     subprocess.run(program, cwd=tmp_path, check=True)
     np.savez(tmp_path / "exact.npz", sums=np.load(tmp_path / "expected_sums.npy"))
     has_vnni = "vnni" in cpu  # without it, the baseline saturates too

@@ -13,7 +13,7 @@ from dbgext import RunWriter
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import ArrayTensor
-from dbgext.verdict.align import path
+from dbgext.verdict.graphless import path
 
 SHAPE = (2, 6, 5, 7)
 

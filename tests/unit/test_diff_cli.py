@@ -49,7 +49,10 @@ def test_the_summary_leads_with_the_answer(diff, faulty):
     assert out.splitlines()[0] == "different: first wrong at operator 2, conv2, model.py:88"
     assert "wrong only in the last column" in out.splitlines()[2]
     assert len(out.splitlines()) < 25
-    assert diff("reference", "reference")[:2] == (0, "same: 4 pairs, with no difference at all\n")
+    assert diff("reference", "reference")[1].splitlines() == [
+        "same: 4 pairs, with no difference at all",
+        "  outputs           the last tensors agree exactly",
+    ]
 
 
 def test_json_has_the_promised_keys_and_a_tolerance_that_passes(diff, faulty):

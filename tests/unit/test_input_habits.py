@@ -12,7 +12,7 @@ from dbgext import open_run
 from dbgext.cli.bisect_sweeps import settings_of
 from dbgext.probes.unknown_programs import why_nothing_ran
 from dbgext.support.reading import decoded
-from dbgext.verdict.align.mapping import read_rules
+from dbgext.verdict.pairing.mapping import read_rules
 
 VALUES = np.float32([[1, -2.5], [0.375, 4]])
 

@@ -16,12 +16,11 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
-from dbgext.verdict.align.features import size_of
-from dbgext.verdict.align.mapping import Rule, resolve
 from dbgext.verdict.options import Options
+from dbgext.verdict.pairing.links import LEFT_OUT
+from dbgext.verdict.pairing.mapping import Rule, resolve
 from dbgext.verdict.result import INHERITED, ORIGIN, Comparison, Pair
-from dbgext.verdict.runs import LEFT_OUT
-from dbgext.verdict.side import Side
+from dbgext.verdict.side import Side, size_of
 
 Link = tuple[Record, Record]
 

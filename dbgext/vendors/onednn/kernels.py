@@ -16,8 +16,8 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.verdict.align.path import Link, best_path, links_by_key
 from dbgext.verdict.environment import environment_differences
+from dbgext.verdict.graphless.path import Link, best_path, links_by_key
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Unmatched
 
 # The attributes that change what a primitive computes, unlike its scratchpad, say.

@@ -23,7 +23,7 @@ from dbgext.vendors.pypto.report import (
     read_outputs,
     report_in,
 )
-from dbgext.verdict.blame import label_origins
+from dbgext.verdict.graphless.origins import label_origins
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison, Pair, Unmatched
 

@@ -4,7 +4,7 @@
 #include <dnnl.hpp>
 #include <random>
 
-#include "../../programs/expect.h"
+#include "../../../tests/programs/expect.h"
 
 using namespace dnnl;
 using tag = memory::format_tag;

@@ -1,9 +1,11 @@
-"""What an operator does, as far as its name tells, whichever framework named it."""
+"""What an operator does, as far as its name tells, for records that no graph describes."""
 
 from __future__ import annotations
 
 import functools
 import re
+
+from dbgext.runs.kinds import Kind
 
 # The first family that matches wins, so "fused_conv_relu" is a convolution.
 _SPELLINGS = {
@@ -47,6 +49,19 @@ def family_of(op: str) -> str | None:
             if pattern.search(words):
                 return family
     return None
+
+
+_KINDS = {
+    "input": Kind.CONSTANT, "attention": Kind.ATTENTION, "conv": Kind.CONVOLUTION, "linear": Kind.MATMUL,
+    "choice": Kind.DECISION, "batchnorm": Kind.NORMALIZATION, "norm": Kind.NORMALIZATION,
+    "softmax": Kind.SOFTMAX, "pool": Kind.POOLING, "relu": Kind.ACTIVATION, "activation": Kind.ACTIVATION,
+    "squash": Kind.ACTIVATION, "add": Kind.ELEMENTWISE, "mul": Kind.ELEMENTWISE, "reduce": Kind.REDUCTION,
+    "copy": Kind.COPY, "view": Kind.VIEW,
+}  # fmt: skip
+
+
+def kind_by_name(op: str) -> Kind:
+    return _KINDS.get(family_of(op) or "", Kind.OTHER)
 
 
 def says_fused(op: str) -> bool:

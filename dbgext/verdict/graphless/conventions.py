@@ -42,6 +42,10 @@ class Conventions:
     def covers(self, reference_shape: Sequence[int]) -> bool:
         return len(reference_shape) in self._ranks
 
+    def is_in_use(self, reference_shape: Sequence[int]) -> bool:
+        """Whether tensors of this rank may be transposed even where their shapes are equal."""
+        return self.covers(reference_shape) or len(reference_shape) in self._usual
+
     def arranged(self, actual: Tensor, reference: Tensor, is_same_operator: bool) -> Arranged:
         rank, wanted = len(reference.shape), squeezed(actual.shape)
         is_free = rank in self._ranks or not is_same_operator

@@ -1,64 +1,49 @@
-"""Separating the operator that made an error from those that inherited it."""
+"""Improving a diagnosis with what the rest of the run shows."""
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 
 from dbgext.numerics.causes.suspect import Diagnosis
+from dbgext.numerics.derived import box_around
 from dbgext.numerics.metrics import FLOAT16_MAX
-from dbgext.verdict.chance import is_random
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import Input
+from dbgext.runs.record import Record
+from dbgext.verdict.blame.chance import is_random
+from dbgext.verdict.budget.noise import CODES
 from dbgext.verdict.environment import why_no_vnni
-from dbgext.verdict.operators import family_of
-from dbgext.verdict.result import INHERITED, ORIGIN, Pair
-from dbgext.verdict.side import Side
+from dbgext.verdict.result import Pair
+from dbgext.verdict.side import Side, size_of
 
-_JUMP = 10.0  # an error that grows this much in one operator is a new one
+_SAMPLED = 1 << 18
 _INT8_KERNEL = re.compile(r"x8s8|u8s8|s8s8|int8", re.IGNORECASE)
 
 
-def _peak(pair: Pair) -> float:
-    metrics = pair.result.metrics
-    return (
-        metrics.abs_error / metrics.scale if metrics and metrics.scale and pair.error < math.inf else math.inf
-    )
-
-
-def label_origins(pairs: Sequence[Pair]) -> None:
-    """Mark each failing pair as an origin or as inherited. Recorded inputs settle it; else the size does."""
-    noise = error = peak = 0.0
-    step = None
-    for pair in pairs:
-        if pair.same:
-            if step is not None and pair.actual_record.step != step:
-                error = peak = 0.0  # a step that starts well starts afresh
-            noise = noise if pair.excuse else pair.error or noise
-        else:
-            is_jump = pair.error > _JUMP * error and _peak(pair) > _JUMP * peak
-            pair.status = ORIGIN if pair.inputs_agreed or is_jump or not error else INHERITED
-            pair.error_before = (
-                max(given.error for given in pair.inputs) if pair.inputs_agreed else error or noise
-            )
-            if not pair.actual_record.replaced:  # or else nothing could inherit it
-                error, peak = max(error, pair.error), max(peak, _peak(pair))
-        step = pair.actual_record.step
+def _falls_short(pair: Pair) -> bool:
+    """Whether the values vary less than the reference's, around whichever zero point they have."""
+    tensors = pair.open()
+    sample = box_around(tensors[0].shape, [0] * len(tensors[0].shape), _SAMPLED)
+    ours, theirs = (each.read(sample).astype(float).reshape(-1) for each in tensors)
+    ours, theirs = ours - ours.mean(), theirs - theirs.mean()
+    return bool(ours @ theirs < theirs @ theirs)
 
 
 def _int8_saturation(pair: Pair, ours: Side) -> Diagnosis | None:
     """Without VNNI, x86 adds pairs of 8-bit products in 16 bits. The sums clip deep inside the kernel."""
     record, metrics = pair.actual_record, pair.result.metrics
     implementation = record.implementation or ""
-    int8_inputs = sum(given.dtype in ("int8", "uint8") for given in ours.inputs_of(record))
-    if family_of(record.op) not in ("conv", "linear") or not (
-        _INT8_KERNEL.search(implementation) or int8_inputs > 1
-    ):
+    inputs: Sequence[Record | Input] = ours.given(record) or ours.inputs_of(record)
+    int8_inputs = sum(given.dtype in ("int8", "uint8") and size_of(given) > 1 for given in inputs)
+    is_int8 = _INT8_KERNEL.search(implementation) or int8_inputs > 1 or record.rounds_to == "int8"
+    if ours.kind(record) not in (Kind.CONVOLUTION, Kind.MATMUL) or not (is_int8 or record.dtype in CODES):
         return None
     reason = why_no_vnni(ours.run.info, implementation)
     if not reason or not metrics or metrics.cosine < 0.8 or not all(given.same for given in pair.inputs):
         return None
     # Clipped terms can only pull the sums towards zero.
-    if pair.basis != "values" or metrics.cosine * metrics.actual_norm >= metrics.reference_norm:
+    if pair.basis != "values" or not _falls_short(pair):
         return None
     evidence = (
         f"an int8 kernel whose sums fall short of the reference's, and {reason}",
@@ -68,7 +53,6 @@ def _int8_saturation(pair: Pair, ours: Side) -> Diagnosis | None:
 
 
 def add_context(pair: Pair, ours: Side) -> None:
-    """Improve a diagnosis with what the rest of the run shows."""
     diagnosis, record = pair.result.diagnosis, pair.actual_record
     if diagnosis is None:
         return
@@ -78,8 +62,9 @@ def add_context(pair: Pair, ours: Side) -> None:
         pair.remarks.append("this operator draws random numbers; give both runs the same seed")
     elif is_random(record):
         pair.remarks.append("dropout is random in training; give both runs the same seed, or turn it off")
-    is_scattered = diagnosis.cause == "localized" and "scattered" in diagnosis.evidence[0]
-    if diagnosis.cause == "unknown" or is_scattered:
+    if diagnosis.cause in ("unknown", "localized") and not (
+        pair.reason and pair.reason.kind in ("weights", "argument")
+    ):
         pair.result.diagnosis = _int8_saturation(pair, ours) or diagnosis
     elif diagnosis.cause == "nonfinite":
         earlier = [other for other in ours.subjects if other.seq < record.seq][-3:]

@@ -15,7 +15,8 @@ from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.source import Tensor
-from dbgext.verdict.operators import MOVES, family_of
+from dbgext.verdict.families import MOVES, family_of
+from dbgext.verdict.side import size_of
 from dbgext.verdict.summaries import with_statistics
 
 _SAMPLES = 64
@@ -25,10 +26,6 @@ _FRACTIONS = (np.arange(_SAMPLES) * (math.sqrt(5) - 1) / 2 + 0.3) % 1  # never i
 
 _PINNED = 1000.0
 ALIKE = 0.6  # a likeness from here up means the same values, give or take rounding or a small fault
-
-
-def size_of(record: Record) -> int:
-    return -1 if record.shape is None else math.prod(record.shape)
 
 
 @functools.lru_cache(maxsize=256)

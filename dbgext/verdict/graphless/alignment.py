@@ -12,10 +12,10 @@ import numpy as np
 
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
-from dbgext.verdict.align.features import ALIKE, Features, likeness, scores
-from dbgext.verdict.align.mapping import Rule, resolve
-from dbgext.verdict.align.path import Link, best_path, links_by_key
-from dbgext.verdict.operators import ACTIVATIONS, EPILOGUES, says_fused
+from dbgext.verdict.families import ACTIVATIONS, EPILOGUES, says_fused
+from dbgext.verdict.graphless.features import ALIKE, Features, likeness, scores
+from dbgext.verdict.graphless.path import Link, best_path, links_by_key
+from dbgext.verdict.pairing.mapping import Rule, resolve
 
 _REORDER_REACH = 64  # how far independent branches may have moved against each other
 _CERTAIN = 0.9  # a likeness that chance does not give
@@ -34,7 +34,7 @@ class Alignment:
     ignored: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
 
 
-def _by_name_alone(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Link] | None:
+def by_name_alone(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Link] | None:
     """Two runs of the same operators need no values to pair them, and values must not unpair a fault."""
     our_keys, their_keys = ([(record.name, record.role) for record in side] for side in (ours, theirs))
     is_threaded = len({record.thread for record in ours}) > 1  # threads interleave differently each time
@@ -230,7 +230,7 @@ def align(
 ) -> Alignment:
     forced, our_ignored, their_ignored = resolve(rules, ours, theirs)
     ignored = set(our_ignored), set(their_ignored)
-    if not forced and (links := _by_name_alone(ours, theirs)) is not None:
+    if not forced and (links := by_name_alone(ours, theirs)) is not None:
         kept = (link for link in links if link[0] not in ignored[0] and link[1] not in ignored[1])
         return Alignment([Match(*link) for link in kept], ignored)
     numbers: dict[Hashable, int] = {}

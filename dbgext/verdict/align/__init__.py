@@ -1,1 +1,0 @@
-"""Deciding which tensor of one run corresponds to which of the other."""

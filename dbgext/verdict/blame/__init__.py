@@ -1,0 +1,1 @@
+"""Step 3: which operators made the errors, and why."""

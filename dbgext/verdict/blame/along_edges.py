@@ -1,0 +1,245 @@
+"""Looking through the graph for the operator that made an error, and for the reason."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from dbgext.numerics.causes.layout import squeezed
+from dbgext.numerics.tolerance import rounding_of
+from dbgext.runs.kinds import Kind
+from dbgext.runs.record import Record
+from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.view import dense_strides, shape_text
+from dbgext.verdict.blame import arguments, weights
+from dbgext.verdict.blame.suspects import Retry, Suspect
+from dbgext.verdict.budget.judged import Judged
+from dbgext.verdict.pairing.arrangement import AS_IT_IS
+from dbgext.verdict.pairing.regions import Region, Regions
+from dbgext.verdict.result import Reason
+from dbgext.verdict.side import MOVING, Side, share_a_runtime, size_of
+
+_UNRELATED = 0.5  # a relative L2 error
+_VISIBLE = rounding_of(DTYPES["float32"]).fresh.level  # more noise than this can hide a wrong weight
+_NO_EFFECT = DTYPES["float32"].eps
+_MAIN_KINDS = frozenset({Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION, Kind.NORMALIZATION, Kind.POOLING})
+_PLAIN = MOVING | {Kind.CONSTANT}
+
+
+class Inquiry:
+    def __init__(self, ours: Side, theirs: Side, pairs: Sequence[Judged], retry: Retry) -> None:
+        self._ours, self._theirs = ours, theirs
+        self._pairs = pairs
+        self._retry = retry
+        self._regions = Regions(ours, theirs, [each.measured.link for each in pairs])
+        self._by_seq: Mapping[int, Judged] = {each.ours.seq: each for each in pairs}
+        self._is_one_runtime = share_a_runtime(ours, theirs)
+
+    def _is_one_operator(self, judged: Judged) -> bool:
+        return self._is_one_runtime and judged.ours.op == judged.theirs.op
+
+    def _arguments(self, judged: Judged, region: Region) -> list[arguments.Difference]:
+        sides = self._ours, self._theirs
+        if not self._is_one_operator(judged):
+            return list(arguments.across_runtimes(*sides, region.ours, region.theirs))
+        found = list(arguments.of_one_operator(*sides, judged.ours, judged.theirs))
+        is_part = judged.measured.link.arrangement and judged.measured.link.arrangement.is_part
+        return [each for each in found if each.is_smooth or not is_part]
+
+    def _weights(self, judged: Judged, region: Region) -> list[weights.Difference]:
+        is_one = self._is_one_operator(judged) and len(region.our_weights) == len(region.their_weights)
+        is_one &= all(record.seq == judged.ours.seq for record, _ in region.our_weights)
+        narrowest = 0 if is_one else judged.allowed.dtype.eps
+        return list(weights.differences(region.our_weights, region.their_weights, is_one, narrowest))
+
+    def _has_effect(self, difference: arguments.Difference, region: Region) -> bool:
+        """An epsilon matters only beside a variance that is not far larger."""
+        if None in (difference.actual, difference.reference) or not difference.is_smooth:
+            return False
+        if not difference.name.startswith("eps") or not isinstance(difference.actual, float):
+            return True
+        sources = [self._by_seq[each.seq].metrics for each in region.anchors]
+        variance = min((each.spread**2 for each in sources if each and each.spread), default=0.0)
+        return bool(abs(difference.actual - difference.reference) > 2 * _NO_EFFECT * variance)
+
+    def under_the_noise(self, judged: Judged) -> Judged:
+        """Refuse a pair that passed only because noise hides the effect of another argument or weight."""
+        measured = judged.measured
+        if not (judged.same and measured.level and measured.dtype.eps) or measured.override:
+            return judged
+        if self._ours.kind(judged.ours) in (*_PLAIN, Kind.GATHER, Kind.RANDOM):
+            return judged
+        region = self._regions.of(measured.link)
+        if any(self._has_effect(each, region) for each in self._arguments(judged, region)):
+            return judged.refused("its error is within the noise, but an argument differs")
+        if (
+            measured.level > _VISIBLE
+            and not judged.allowed.is_measured
+            and any(
+                each.reason.kind == "weights" and each.distance > _VISIBLE
+                for each in self._weights(judged, region)
+            )
+        ):
+            return judged.refused("its error is within the noise, but a weight differs")
+        return judged
+
+    def _misplaced_input(self, judged: Judged, region: Region) -> Suspect | None:
+        """A twin in another order is harmless only as long as what reads it makes sense of that order."""
+        is_related = (judged.measured.link.arrangement or AS_IT_IS).reorders  # or no order would be chosen
+        if judged.measured.error < _UNRELATED or is_related:
+            return None
+        anchors = [self._by_seq[each.seq] for each in region.anchors]
+        for anchor in anchors:
+            link, order = anchor.measured.link, anchor.measured.link.arrangement
+            is_one_shape = squeezed(link.ours.shape or ()) == squeezed(link.theirs.shape or ())
+            if not (order and order.reorders and is_one_shape) or order.is_part:
+                continue
+            found = self._retry(link.ours, link.theirs, anchor)
+            if not found or found.same:
+                continue
+            before = self._regions.of(link)
+            earlier = [self._by_seq[each.seq] for each in before.anchors]
+            anchors += earlier if self._ours.moves(link.ours) else []
+            if not any((each.measured.link.arrangement or AS_IT_IS).reorders for each in earlier):
+                text = f"it has the reference's values in another order, which '{judged.ours.name}' misreads"
+                return Suspect(found, (text,), self._reason(found, before)[0], inputs_agreed=True)
+        return None
+
+    def _only_on_one_side(self, judged: Judged, region: Region) -> Suspect | None:
+        """The pair's own operator is the same on both sides, but something else runs before one of them."""
+        ours, theirs = self._ours, self._theirs
+        if ours.kind(judged.ours) != theirs.kind(judged.theirs) or len(region.anchors) < 1:
+            return None
+        extra, missing = (
+            [
+                each
+                for each in records[1:]
+                if side.kind(each) not in (Kind.VIEW, Kind.COPY, Kind.CONSTANT) and side.parents(each)
+            ]
+            for side, records in ((ours, region.ours), (theirs, region.theirs))
+        )
+        if not self._is_one_operator(
+            judged
+        ):  # a fused kernel may hold the rest, but not an activation before it
+            if ours.kind(judged.ours) not in (Kind.MATMUL, Kind.CONVOLUTION):
+                return None
+            extra, missing = (
+                [each for each in records if side.kind(each) is not Kind.REARRANGE]
+                for side, records in ((ours, extra), (theirs, missing))
+            )
+        if extra and not missing:
+            return self._extra(judged, min(extra, key=lambda each: each.seq))
+        if missing and not extra:
+            return self._missing(judged, region, min(missing, key=lambda each: each.seq))
+        return None
+
+    def _extra(self, judged: Judged, record: Record) -> Suspect | None:
+        sources = [
+            self._by_seq.get(self._ours.original(each).seq) or self._by_seq.get(each.seq)
+            for each in self._ours.parents(record)
+        ]
+        source = next((each for each in sources if each and size_of(each.ours) == size_of(record)), None)
+        shown = source and self._retry(record, source.theirs, source)
+        if shown and shown.same:
+            return None
+        reason = Reason("extra", f"the reference has no such operator before '{judged.theirs.name}'")
+        return Suspect(shown, reason=reason) if shown else Suspect(judged, reason=reason, culprit=record)
+
+    def _missing(self, judged: Judged, region: Region, record: Record) -> Suspect:
+        reason = Reason(
+            "missing", f"the reference runs '{record.name}' before it, and the actual run does not"
+        )
+        for anchor in (self._by_seq[each.seq] for each in region.anchors):
+            fuses = any(
+                each.ours.op == anchor.ours.op != each.theirs.op
+                and self._theirs.kind(each.theirs) is Kind.ACTIVATION
+                for each in self._pairs
+            )
+            if (
+                fuses
+                and self._theirs.kind(record) is Kind.ACTIVATION
+                and size_of(record) == size_of(anchor.ours)
+            ):
+                shown = self._retry(anchor.ours, record, anchor)
+                if shown and not shown.same:
+                    text = f"it equals '{anchor.theirs.name}', as if '{record.name}' were skipped"
+                    return Suspect(shown, reason=Reason("missing", text))
+        return Suspect(judged, reason=reason)
+
+    def _other_inputs(self, judged: Judged) -> Reason | None:
+        """Of one operator whose inputs have the reference's values."""
+        for one, other in zip(self._ours.given(judged.ours), self._theirs.given(judged.theirs)):
+            label = f"its input {one.parameter or one.slot}"
+            source, wanted = self._ours.source_of(one), self._theirs.source_of(other)
+            partner = source and self._by_seq.get(source.seq)
+            if (
+                partner
+                and wanted
+                and self._theirs.original(partner.theirs) is not self._theirs.original(wanted)
+            ):
+                return Reason(
+                    "input",
+                    f"{label} is the twin of '{partner.theirs.name}', "
+                    f"where the reference reads '{wanted.name}'",
+                )
+            if one.shape == other.shape and one.strides != other.strides:
+                strides = (
+                    shape_text(each.strides or dense_strides(each.shape or ())) for each in (one, other)
+                )
+                return Reason(
+                    "strides",
+                    "{} has the same values but other strides: {} against {}".format(label, *strides),
+                )
+        return None
+
+    def _reason(self, judged: Judged, region: Region) -> tuple[Reason | None, Record | None]:
+        """With the operator that it concerns."""
+        if (
+            found := sorted(
+                self._arguments(judged, region), key=lambda each: None in (each.actual, each.reference)
+            )
+        ) and None not in (found[0].actual, found[0].reference):
+            return found[0].reason, found[0].record
+        if differing := self._weights(judged, region):
+            worst = max(differing, key=lambda each: each.distance)
+            return worst.reason, worst.record
+        if self._is_one_operator(judged) and (reason := self._other_inputs(judged)):
+            return reason, None
+        return (
+            (found[0].reason, found[0].record)
+            if found and len(region.ours) == len(region.theirs)
+            else (None, None)
+        )
+
+    def suspect(self, judged: Judged) -> Suspect:
+        """For a pair whose error is new."""
+        ours, region = self._ours, self._regions.of(judged.measured.link)
+        if judged.ours.op == "input" and not region.anchors:
+            return Suspect(judged, reason=Reason("input", "the model was given other values"))
+        reason, culprit = self._reason(judged, region)
+        is_settled = reason is not None and reason.kind in ("argument", "weights")
+        if not is_settled and (
+            found := self._misplaced_input(judged, region) or self._only_on_one_side(judged, region)
+        ):
+            return found
+        unpaired = sorted(
+            (each for each in region.ours[1:] if ours.kind(each) not in _PLAIN), key=lambda each: each.seq
+        )
+        their_kinds = {self._theirs.kind(each) for each in region.theirs}
+        if culprit is None and ours.kind(judged.ours) not in _MAIN_KINDS:
+            # What follows a product in one runtime, such as its bias, is a part of it in another.
+            main = [each for each in unpaired if ours.kind(each) in _MAIN_KINDS & their_kinds]
+            culprit = main[0] if len(main) == 1 == len(unpaired) else None
+        has_all = not region.is_open and all(self._by_seq[each.seq].same for each in region.anchors)
+        is_alone = not unpaired and has_all
+        if reason is None and is_alone and ours.kind(judged.ours) is Kind.CONSTANT:
+            reason = Reason("input", "these values came from outside the runtime")
+        elif (
+            reason is None
+            and is_alone
+            and self._is_one_operator(judged)
+            and ours.kind(judged.ours) is not Kind.RANDOM
+        ):
+            reason = Reason("kernel", "its inputs, weights and arguments are the reference's")
+        culprit = None if culprit is judged.ours else culprit
+        remarks = Suspect.remarks_on_unpaired(unpaired) if unpaired and not (culprit or reason) else ()
+        return Suspect(judged, remarks, reason, culprit, is_alone and bool(region.anchors))

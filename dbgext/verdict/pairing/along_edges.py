@@ -1,0 +1,249 @@
+"""Pairing what has no twin by its place in the graph: operators that read the same tensors."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from dbgext.numerics.causes.layout import squeezed
+from dbgext.runs.kinds import Kind
+from dbgext.runs.record import Record
+from dbgext.verdict.pairing.links import Link
+from dbgext.verdict.pairing.probing import RELATED, TWIN, UNLIKE, Likeness, Prober
+from dbgext.verdict.pairing.windows import Offsets
+from dbgext.verdict.side import MOVING, Side, dtype_of, share_a_runtime, size_of, walk
+
+_MOST_UNPAIRED = 48  # operators that one fused kernel may stand for, views included
+_MOST_AHEAD = 12
+_SOURCE_REACH = 48  # records around the latest pair, among which one with no inputs is looked for
+_SAME_WEIGHTS = 0.01  # their norms, which no layout changes
+
+
+class _Option(NamedTuple):
+    score: float
+    link: Link
+    likeness: Likeness
+
+
+class EdgePairer:
+    """Extends some links over the rest of two lists of records."""
+
+    def __init__(
+        self, prober: Prober, ours: Side, theirs: Side, links: Iterable[Link], offsets: Offsets = ()
+    ) -> None:
+        """With `offsets`, one side's tensors are parts of the other's."""
+        self._prober = prober
+        self._ours, self._theirs = ours, theirs
+        self._offsets = offsets
+        self._is_one_runtime = share_a_runtime(ours, theirs)
+        self._links: list[Link] = []
+        self._partners: dict[int, Record] = {}
+        self._taken: set[int] = set()
+        self._wanted: Collection[int] = ()
+        self._offered: Collection[int] = ()
+        for link in links:
+            self._add(link)
+
+    def _add(self, link: Link) -> None:
+        self._links.append(link)
+        self._partners[link.ours.seq] = link.theirs
+        self._taken.add(link.theirs.seq)
+
+    def pair(
+        self, ours: Sequence[Record], theirs: Sequence[Record], advance: Callable[[], None]
+    ) -> list[Link]:
+        """All links, old and new."""
+        self._wanted, self._offered = {each.seq for each in ours}, {each.seq for each in theirs}
+        seqs, latest = [each.seq for each in theirs], -1
+        for record in ours:
+            advance()
+            if record.seq not in self._partners:
+                middle = bisect.bisect(seqs, latest)
+                nearby = [
+                    *theirs[middle : middle + _SOURCE_REACH],
+                    *theirs[max(middle - _SOURCE_REACH, 0) : middle],
+                ]
+                if link := self._best_link(record, nearby):
+                    self._add(link)
+            latest = self._partners[record.seq].seq if record.seq in self._partners else latest
+        return [link._replace(is_firm=True) if self._is_namesake(link) else link for link in self._links]
+
+    def _is_namesake(self, link: Link) -> bool:
+        """Whether it is the same operator, in the same place, reading the same tensors."""
+        ours, theirs = link.ours, link.theirs
+        if not self._is_one_runtime or (ours.op, ours.name, ours.slot) != (
+            theirs.op,
+            theirs.name,
+            theirs.slot,
+        ):
+            return False
+        is_whole = not (link.arrangement and link.arrangement.is_part)
+        return is_whole and not self._offsets and self._reads_the_same(ours, theirs)
+
+    def _reads_the_same(self, ours: Record, theirs: Record) -> bool:
+        original = self._theirs.original
+        partners = [
+            self._partners.get(each.seq) or self._partners.get(self._ours.original(each).seq)
+            for each in self._ours.parents(ours)
+        ]
+        wanted = {original(each).seq for each in self._theirs.parents(theirs)}
+        return {each and original(each).seq for each in partners} == wanted
+
+    def _candidates(self, record: Record, nearby: Sequence[Record]) -> list[Record]:
+        """The reference's unpaired tensors that come from the partners of this one's paired inputs."""
+        theirs, taken = self._theirs, self._taken
+        anchors, _ = walk(record, self._ours.parents, lambda each: each.seq in self._partners, _MOST_UNPAIRED)
+        found: dict[int, Record] = {}
+        for anchor in anchors:
+            start = theirs.original(self._partners[anchor.seq])
+            _, after = walk(
+                start,
+                self._offered_children,
+                lambda each: each.seq in taken and not theirs.moves(each),
+                _MOST_UNPAIRED,
+            )
+            found.update((each.seq, each) for each in after)
+        if not anchors or self._is_one_runtime or record.op == "input":
+            is_input = record.op == "input"
+            found.update(
+                (each.seq, each)
+                for each in nearby
+                if each.op == record.op and (is_input or not anchors or each.name == record.name)
+            )
+        return [each for each in found.values() if each.seq not in taken]
+
+    def _offered_children(self, record: Record) -> list[Record]:
+        return [each for each in self._theirs.children(record) if each.seq in self._offered]
+
+    def _best_link(self, record: Record, nearby: Sequence[Record]) -> Link | None:
+        candidates = self._candidates(record, nearby)
+        same = [each for each in candidates if self._is_namesake(Link(record, each))]
+        if same and self._ours.moves(record) and same[0].shape == record.shape:
+            return Link(record, same[0])
+        options = [option for each in candidates if (option := self._option(record, each))]
+        _, ahead = walk(record, self._ours.children, lambda each: each.seq in self._partners, _MOST_AHEAD)
+        ahead = [each for each in ahead if each.seq in self._wanted and not self._ours.moves(each)]
+        for option in sorted(options, key=lambda each: -each.score):
+            if not any(self._is_better(later, option) for later in ahead):
+                return option.link
+        return self._last_resort(record, candidates, ahead)
+
+    def _is_better(self, later: Record, option: _Option) -> bool:
+        """Whether an operator further on has the better claim, as a bias's add has after its matmul."""
+        if option.likeness.distance <= TWIN / 50 and option.link.ours.op == option.link.theirs.op:
+            return False
+        rival = self._option(later, option.link.theirs)
+        if rival is None:
+            return False
+        is_nearer = rival.likeness.is_telling and rival.likeness.distance < min(
+            RELATED, 0.8 * option.likeness.distance
+        )
+        return is_nearer or (
+            rival.score > option.score and rival.likeness.distance <= option.likeness.distance
+        )
+
+    def _likeness(self, ours: Record, theirs: Record) -> Likeness | None:
+        """None where the sizes rule a pair out."""
+        if size_of(ours) == size_of(theirs):
+            return self._prober.whole(ours, theirs)
+        is_same_op = ours.op == theirs.op
+        is_fused = not self._is_one_runtime and self._ours.kind(ours) == self._theirs.kind(theirs)
+        if not (self._offsets or is_fused) or (self._is_one_runtime and not is_same_op):
+            return None
+        likeness = self._prober.part(ours, theirs, self._offsets, self._is_one_runtime)
+        return None if likeness is UNLIKE else likeness
+
+    def _kind(self, side: Side, record: Record, paired: Collection[int]) -> Kind:
+        """A slice of a fused product, such as a third of QKV, stands for a product of its own."""
+        if not self._is_one_runtime and side.moves(record) and side.parents(record):
+            whole = side.original(side.parents(record)[0])
+            is_slice = size_of(record) < size_of(whole) and whole.seq not in paired
+            if is_slice and side.kind(whole) is Kind.MATMUL:
+                return Kind.MATMUL
+        return side.kind(record)
+
+    def _option(self, ours: Record, theirs: Record) -> _Option | None:
+        our_kind = self._kind(self._ours, ours, self._partners)
+        their_kind = self._kind(self._theirs, theirs, self._taken)
+        is_same_op = (ours.op, ours.slot) == (theirs.op, theirs.slot)
+        moves = our_kind in MOVING, their_kind in MOVING
+        is_float = bool(dtype_of(ours).eps)
+        if is_float != bool(dtype_of(theirs).eps) and not (is_same_op and self._is_one_runtime):
+            return None
+        if (
+            any(moves)
+            and not is_same_op
+            and not (all(moves) and squeezed(ours.shape or ()) == squeezed(theirs.shape or ()))
+        ):
+            return None
+        likeness = self._likeness(ours, theirs)
+        if likeness is None:
+            link = Link(ours, theirs, None)
+            return _Option(0, link, UNLIKE) if self._is_namesake(link) else None
+        is_same_name = is_same_op and ours.name == theirs.name
+        is_related = likeness.distance < RELATED and likeness.is_telling
+        is_direct = self._reads_the_same(ours, theirs)
+        has_same_weights = self._have_same_weights(ours, theirs)
+        if not (is_related or (likeness.distance == 0 and our_kind == their_kind)):
+            if ours.op == "input":
+                is_plausible = is_same_name or self._are_used_alike(ours, theirs)
+            elif self._is_one_runtime:
+                is_plausible = is_same_op and (is_same_name or is_direct)
+            else:
+                is_plausible = our_kind == their_kind and is_float and not any(moves) and likeness.is_telling
+            is_placed = not likeness.arrangement.is_part or (bool(self._offsets) and is_float)
+            if not (is_plausible and is_placed):
+                return None
+        score = (
+            2 * is_same_op + 2 * is_same_name + (our_kind == their_kind) + is_direct + 1.5 * has_same_weights
+        )
+        if likeness.distance < RELATED:
+            score += (1.5 + 3 * min(-math.log10(likeness.distance + 1e-9), 3)) / (
+                1 if likeness.is_telling else 4
+            )
+        is_one_quantity = likeness.is_mostly_equal and not likeness.arrangement.is_part
+        return _Option(score, Link(ours, theirs, likeness.arrangement, is_one_quantity), likeness)
+
+    def _have_same_weights(self, ours: Record, theirs: Record) -> bool:
+        return any(
+            one.norm
+            and other.norm
+            and size_of(one) > 1
+            and math.isclose(one.norm, other.norm, rel_tol=_SAME_WEIGHTS)
+            for one in self._ours.outside(ours)
+            for other in self._theirs.outside(theirs)
+        )
+
+    def _are_used_alike(self, ours: Record, theirs: Record) -> bool:
+        """Two inputs are one quantity if the same kind of operator reads both first."""
+
+        def first_use(side: Side, record: Record) -> Kind | None:
+            users, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
+            return side.kind(min(users, key=lambda each: each.seq)) if users else None
+
+        return first_use(self._ours, ours) == first_use(self._theirs, theirs)
+
+    def _last_resort(
+        self, record: Record, candidates: Sequence[Record], ahead: Sequence[Record]
+    ) -> Link | None:
+        """A fused kernel that is badly wrong resembles nothing, and the other side may lack its kind."""
+        ours, theirs = self._ours, self._theirs
+        if self._is_one_runtime or ours.moves(record) or not dtype_of(record).eps or not ours.parents(record):
+            return None
+        found, _ = walk(record, ours.children, lambda each: each.seq in self._partners, _MOST_UNPAIRED)
+        if found:  # the error will show there, if there is one
+            return None
+        coming = {ours.kind(each) for each in ahead}
+        for other in candidates:
+            is_fit = size_of(other) == size_of(record) and dtype_of(other).eps and not theirs.moves(other)
+            is_end = any(theirs.kind(each) is not Kind.ELEMENTWISE for each in theirs.children(other))
+            if (
+                is_fit
+                and is_end
+                and theirs.kind(other) is Kind.ELEMENTWISE
+                and ours.kind(record) not in coming
+            ):
+                return Link(record, other, self._prober.whole(record, other).arrangement, is_firm=False)
+        return None

@@ -1,0 +1,109 @@
+"""Pairing two runs: by value first, and then by graph, names and shapes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from dbgext.numerics.causes.layout import squeezed
+from dbgext.runs.record import Record
+from dbgext.verdict.graphless.alignment import by_name_alone
+from dbgext.verdict.graphless.in_order import pair_in_order
+from dbgext.verdict.options import Options
+from dbgext.verdict.pairing.along_edges import EdgePairer
+from dbgext.verdict.pairing.arrangement import AS_IT_IS
+from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
+from dbgext.verdict.pairing.mapping import resolve
+from dbgext.verdict.pairing.parts import find_placements
+from dbgext.verdict.pairing.probing import Prober
+from dbgext.verdict.pairing.twins import find_twins
+from dbgext.verdict.side import Side, share_a_runtime, size_of
+
+
+class _GraphPairing:
+    def __init__(self, ours: Side, theirs: Side, advance: Callable[[], None]) -> None:
+        self._ours, self._theirs = ours, theirs
+        self._advance = advance
+        self._prober = Prober(ours.run, theirs.run)
+        self.placements = find_placements(self._prober, ours, theirs)
+
+    def mapped(self, ours: Record, theirs: Record) -> Link:
+        is_whole = size_of(ours) == size_of(theirs)
+        arrangement = self._prober.whole(ours, theirs).arrangement if is_whole else None
+        return Link(ours, theirs, arrangement, is_mapped=True)
+
+    def _as_they_stand(self, ours: Sequence[Record], theirs: Sequence[Record]) -> list[Link] | None:
+        """Runs of the very same operators are paired by place, since values must not unpair a fault."""
+        places = by_name_alone(ours, theirs) if share_a_runtime(self._ours, self._theirs) else None
+        if places is None or any(ours[row].op != theirs[column].op for row, column in places):
+            return None
+        links = []
+        for row, column in places:
+            one, other = ours[row], theirs[column]
+            is_fit = one.shape == other.shape or squeezed(one.shape or ()) == squeezed(other.shape or ())
+            links.append(Link(one, other, AS_IT_IS if is_fit or one.error or other.error else None))
+        return links
+
+    def _whole(self, ours: Sequence[Record], theirs: Sequence[Record], forced: list[Link]) -> list[Link]:
+        if not forced and (links := self._as_they_stand(ours, theirs)) is not None:
+            return links
+        sides = self._ours, self._theirs
+        one_side, other_side = (
+            [each for each in records if side.original(each) is each]
+            for side, records in zip(sides, (ours, theirs))
+        )
+        keeps_steps = share_a_runtime(*sides) and self._ours.steps.keys() == self._theirs.steps.keys()
+        twins = find_twins(self._prober, one_side, other_side, keeps_steps, self._advance)
+        links = [
+            Link(one, other, likeness.arrangement, likeness.is_mostly_equal and self._are_akin(one, other))
+            for one, other, likeness in twins
+        ]
+        return EdgePairer(self._prober, *sides, forced + links).pair(ours, theirs, self._advance)
+
+    def _are_akin(self, ours: Record, theirs: Record) -> bool:
+        return self._ours.kind(ours) == self._theirs.kind(theirs)
+
+    def _part(self, placement: Placement, ours: Sequence[Record], theirs: Sequence[Record]) -> list[Link]:
+        ours = [each for each in ours if each.step == placement.our_step]
+        theirs = [each for each in theirs if each.step == placement.their_step]
+        pairer = EdgePairer(self._prober, self._ours, self._theirs, [placement.link], placement.offsets)
+        return pairer.pair(ours, theirs, self._advance)
+
+    def links(self, ours: Sequence[Record], theirs: Sequence[Record], forced: list[Link]) -> list[Link]:
+        our_steps = {each.our_step for each in self.placements}
+        their_steps = {each.their_step for each in self.placements}
+        links = self._whole(
+            [each for each in ours if each.step not in our_steps],
+            [each for each in theirs if each.step not in their_steps],
+            forced,
+        )
+        return links + [link for each in self.placements for link in self._part(each, ours, theirs)]
+
+
+def pair_runs(ours: Side, theirs: Side, options: Options) -> Pairing:
+    sides = ours.subjects, theirs.subjects
+    count, total = itertools.count(), 2 * len(ours.subjects) + len(theirs.subjects)
+
+    def advance() -> None:
+        options.progress("pairing", next(count), total)
+
+    forced, *ignored = resolve(options.rules, *sides)
+    our_ignored, their_ignored = (
+        {side[place].seq: LEFT_OUT for place in each} for side, each in zip(sides, ignored)
+    )
+    if not (ours.has_graph and theirs.has_graph):
+        return Pairing(
+            tuple(pair_in_order(ours, theirs, options.rules, advance)), (), (our_ignored, their_ignored)
+        )
+    pairing = _GraphPairing(ours, theirs, advance)
+    mapped = [pairing.mapped(sides[0][row], sides[1][column]) for row, column in forced]
+    our_rest = {*our_ignored, *(link.ours.seq for link in mapped)}
+    their_rest = {*their_ignored, *(link.theirs.seq for link in mapped)}
+    links = pairing.links(
+        [each for each in sides[0] if each.seq not in our_rest],
+        [each for each in sides[1] if each.seq not in their_rest],
+        mapped,
+    )
+    return Pairing(
+        tuple(sorted(links, key=lambda link: link.key)), pairing.placements, (our_ignored, their_ignored)
+    )

@@ -1,0 +1,69 @@
+"""Noticing that one run's input is a part of the other's: some tokens of a text, or a sample of a batch."""
+
+from __future__ import annotations
+
+from dbgext.runs.record import Record
+from dbgext.verdict.pairing.arrangement import Arrangement, Cut, Shape
+from dbgext.verdict.pairing.links import Link, Placement
+from dbgext.verdict.pairing.probing import Prober
+from dbgext.verdict.pairing.windows import Offsets, windows
+from dbgext.verdict.side import Side, dtype_of, size_of
+
+_EQUAL = 0.01  # an input may have been rounded to a narrow type
+_ANYWHERE: Offsets = (((0, 0), 0),)  # lets several axes be cut, at any place
+_MOST_STEPS_TRIED = 4
+
+
+def _main_inputs(side: Side) -> dict[int, Record]:
+    """The first input of each step."""
+    inputs: dict[int, Record] = {}
+    for record in side.subjects:
+        if record.op == "input" and record.file:
+            inputs.setdefault(record.step, record)
+    return inputs
+
+
+def _cut_of(arrangement: Arrangement) -> Cut:
+    return arrangement.our_cut or arrangement.their_cut
+
+
+def _offsets(cut: Cut, shape: Shape) -> Offsets:
+    spans = [(stop - start, size, start) for (start, stop), size in zip(cut or (), shape)]
+    return tuple(((length, size), start) for length, size, start in spans if length < size)
+
+
+def _place(prober: Prober, ours: Record, theirs: Record, before: Placement | None) -> Placement | None:
+    """Tokens repeat, so of several places the one straight after the step before wins."""
+    if bool(dtype_of(ours).eps) != bool(dtype_of(theirs).eps) or min(size_of(ours), size_of(theirs)) <= 0:
+        return None
+    options = windows(ours.shape or (), theirs.shape or (), _ANYWHERE, True)
+    options = tuple(each for each in options if not each.axes)
+    ends = {stop for _, stop in _cut_of(before.link.arrangement or Arrangement()) or ()} if before else set()
+    following = tuple(each for each in options if any(start in ends for start, _ in _cut_of(each) or ()))
+    for candidates in (following, options):
+        likeness = prober.among(ours, theirs, candidates)
+        if likeness.distance <= (_EQUAL if dtype_of(ours).eps else 0):
+            whole = ours if likeness.arrangement.our_cut else theirs
+            offsets = _offsets(_cut_of(likeness.arrangement), whole.shape or ())
+            return Placement(ours.step, theirs.step, Link(ours, theirs, likeness.arrangement), offsets)
+    return None
+
+
+def find_placements(prober: Prober, ours: Side, theirs: Side) -> tuple[Placement, ...]:
+    """For each step of the run that has more of them, where its input lies in the other's, or the reverse."""
+    sides = _main_inputs(ours), _main_inputs(theirs)
+    is_ours_longer = len(sides[0]) >= len(sides[1])
+    seekers, offers = sides if is_ours_longer else sides[::-1]
+    sizes = {size_of(each) for each in offers.values()}
+    placements: list[Placement] = []
+    for step, seeker in seekers.items():
+        namesake = offers.get(step)
+        if size_of(namesake or seeker) == size_of(seeker) and size_of(seeker) in sizes:
+            continue
+        for offer in [*filter(None, [namesake]), *list(offers.values())[:_MOST_STEPS_TRIED]]:
+            pair = (seeker, offer) if is_ours_longer else (offer, seeker)
+            before = placements[-1] if placements else None
+            if size_of(seeker) != size_of(offer) and (placement := _place(prober, *pair, before)):
+                placements.append(placement)
+                break
+    return tuple(placements)

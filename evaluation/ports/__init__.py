@@ -1,0 +1,1 @@
+"""Ports as people really make them, each healthy and with faults."""
