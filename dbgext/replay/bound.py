@@ -129,5 +129,6 @@ class Bound:
         if kind in _JUDGED_BY_TYPICAL_SIZE or decodes or (computation.is_backward and kind in _BUILT_ON_EXP):
             absolute += relative * typical_size(exact)
         elif kind in _BUILT_ON_EXP and (kind is not Kind.SOFTMAX or "log" in case.op.lower()):
-            absolute += in_wide  # their formulas add 1 to small numbers, as in 1 + erf(x)
+            # Their formulas add 1 to small numbers, as in 1 + erf(x). A softmax's sum may be kept narrow.
+            absolute += in_wide + (0 if kind is Kind.ACTIVATION else narrow)
         return Bound(relative, absolute, sensitive, step, largest)

@@ -80,6 +80,8 @@ class Case:
         """`records` are the run's, by seq. Raises Skipped for a random operator, or if values are missing."""
         if operator.kind is Kind.RANDOM:
             raise Skipped(Reason.RANDOM, "it is random")
+        if operator.kind is Kind.COMPILED:
+            raise Skipped(Reason.UNKNOWN, "it is compiled code", "check the program without compiling it")
         inputs = {}
         for each in operator.inputs:
             if each.record is None:

@@ -47,7 +47,7 @@ def report(name: str, folder: Path, keep: bool) -> int:
         print(
             f"| {name} | {variant} | {result['checked']:,} | {result['share']:.1%} | {answer} |", flush=True
         )
-        misses += bool(result["first"]) or result["share"] < LEAST_SHARE
+        misses += bool(result["first"]) or result["share"] < LEAST_SHARE or bool(result["incomplete"])
         if not keep:
             shutil.rmtree(folder / variant)
     return misses

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, TIMEOUT, dbgext, line_of, need_debugger, need_package
+from harness import PROGRAMS, TIMEOUT, dbgext, line_of, need_debugger, need_package, need_program
 from llama_file import write_llama
 from shell import shell_fixture  # noqa: F401
 from tracing import record
@@ -20,6 +20,14 @@ from dbgext.report.check import check_text
 from dbgext.tensor.source import ArrayTensor
 
 TORCH = PROGRAMS / "torch_replay.py"
+RUN_AGAIN = """
+import numpy as np, onnxruntime as ort
+options = ort.SessionOptions()
+options.graph_optimization_level, options.intra_op_num_threads = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 1
+session = ort.InferenceSession("model.onnx", options)
+names = [each.name for each in session.get_outputs()]
+np.savez("outputs.npz", **dict(zip(names, session.run(names, dict(np.load("feed.npz"))))))
+"""
 
 
 def recorded(folder, *program):
@@ -121,11 +129,6 @@ def test_torch_faults_from_the_program_alone(tmp_path, shell):
     assert error == pytest.approx(result["faults"][1]["relative_l2"], 0.01)
 
 
-def has_vnni():
-    with open("/proc/cpuinfo") as features:
-        return "vnni" in features.read()
-
-
 def test_onnx_runtime(tmp_path, shell):
     need_package("onnxruntime")
     run = recorded(tmp_path, sys.executable, PROGRAMS / "onnx_replay.py")
@@ -134,14 +137,22 @@ def test_onnx_runtime(tmp_path, shell):
         assert reproduced(shell, run, "--op", op) < (0.01 if op == "QGemm" else 1e-6)
 
 
-@pytest.mark.skipif(has_vnni(), reason="ONNX Runtime cannot be told to do without VNNI")
-def test_onnx_runtime_saturates(tmp_path, shell):
+def test_onnx_runtime_saturates(tmp_path):
+    """It cannot be told to do without VNNI, so the run gets the outputs of an emulated CPU that has none."""
     need_package("onnxruntime")
     run = recorded(tmp_path, sys.executable, PROGRAMS / "onnx_replay.py", "saturating")
-    faults = check(run).faults
-    assert {each.cause for each in faults} == {"saturation"}
+    emulated = [need_program("qemu-x86_64"), "-cpu", "Haswell", sys.executable, "-c", RUN_AGAIN]
+    subprocess.run(emulated, cwd=tmp_path, check=True, capture_output=True, timeout=TIMEOUT)
+    outputs = dict(np.load(tmp_path / "outputs.npz"))
+
+    def opener(each):
+        tensor, name = run.opener(each), each.to_json().get("tensor")
+        is_replaced = name in outputs and run.graph.maker(each).kind in ("matmul", "convolution")
+        return ArrayTensor(outputs[name], tensor.dtype) if is_replaced else tensor
+
+    faults = check(dataclasses.replace(run, opener=opener)).faults
+    assert {each.cause for each in faults} == {"saturation"}, faults
     assert {"MatMulInteger", "QLinearConv", "QGemm"} <= {each.record.op for each in faults}
-    assert reproduced(shell, run) == pytest.approx(faults[0].relative_l2, 0.01)
 
 
 def test_ggml_operators(tmp_path, build, llama):

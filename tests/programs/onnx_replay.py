@@ -1,6 +1,7 @@
 """One graph of many unconnected nodes. With `saturating`, its int8 weights have all 8 bits instead of 7."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -140,4 +141,8 @@ opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
-print("result", len(onnxruntime.InferenceSession(model, options).run(None, feed)))
+if "saturating" in sys.argv:  # so that each node's output is one of the graph's
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+onnxruntime.InferenceSession(model, options).run(None, feed)
+Path("model.onnx").write_bytes(model)
+np.savez("feed.npz", **feed)

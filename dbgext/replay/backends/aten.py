@@ -23,7 +23,8 @@ _REFUSED = ("from_file",)
 _ALSO_PURE_NAMES = """
     fft_fft fft_ifft fft_rfft fft_irfft fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn
     fft_rfftn fft_irfftn fft_r2c fft_c2r fft_c2c stft istft inv inverse solve solve_triangular cholesky
-    cholesky_solve det slogdet logdet svdvals eigvalsh matrix_exp matrix_power contiguous flatten ravel
+    cholesky_solve cholesky_inverse triangular_solve det slogdet logdet svdvals eigvalsh matrix_exp
+    matrix_power trapz cumulative_trapezoid gradient cummaxmin combinations contiguous flatten ravel
     reshape_as resolve_conj resolve_neg"""
 _ALSO_PURE = frozenset(_ALSO_PURE_NAMES.split())
 _ENUMS = {
@@ -78,7 +79,7 @@ def overload_of(op: str) -> Any:
 def _plain_argument(kind: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_plain_argument(kind, each) for each in value]
-    if value is None or "Generator" in kind:
+    if value is None:
         return None
     for enum, members in _ENUMS.items():
         if enum in kind:
@@ -107,7 +108,7 @@ def recorded_arguments(case: Case, overload: Any) -> dict[str, Any]:
             arguments[name] = _tensor_list(case, name)
         elif name in case.inputs:
             arguments[name] = Loaded(name)
-        elif kind == "Optional[Tensor]":
+        elif kind in ("Optional[Tensor]", "Optional[Generator]"):
             arguments[name] = None
         elif name in case.arguments:
             arguments[name] = None if name == "pin_memory" else _plain_argument(kind, case.arguments[name])
@@ -225,6 +226,8 @@ def computation(case: Case) -> Computation:
         raise Skipped(Reason.RANDOM, "it is random")
     if listed_kind(case.op)[1] == "nextafter":
         raise unknown("its result depends on its type")
+    if "as_strided" in case.op:
+        raise unknown("its result depends on the memory around its input")
     wide, is_backward = in_float64(case, arguments), "backward" in case.op
     return Computation(
         functools.partial(_call, case, overload, wide),

@@ -6,7 +6,9 @@ The two are apart so that making the inputs is not recorded.
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
+import pickle
 import random
 import sys
 import warnings
@@ -23,6 +25,14 @@ def tensors_in(values: object) -> list[torch.Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
+def can_be_saved(values: object) -> bool:
+    try:
+        torch.save(values, io.BytesIO())
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return False
+    return True
+
+
 def save(file: str, seed: int, count: int) -> None:
     chance, calls = random.Random(seed), []
     for (number, info), dtype in itertools.product(enumerate(op_db), TYPES):
@@ -34,8 +44,7 @@ def save(file: str, seed: int, count: int) -> None:
         for sample in chance.sample(samples, min(count, len(samples))):
             sample = sample.noncontiguous() if chance.random() < 0.25 else sample
             values = sample.input, sample.args, sample.kwargs
-            is_dense = all(each.layout is torch.strided for each in tensors_in(values))
-            if is_dense and not any(map(callable, tree_leaves(values))):
+            if all(each.layout is torch.strided for each in tensors_in(values)) and can_be_saved(values):
                 calls.append((number, *values))
     torch.save(calls, file)
 
@@ -43,7 +52,9 @@ def save(file: str, seed: int, count: int) -> None:
 def run(file: str) -> None:
     torch.manual_seed(0)
     for number, first, arguments, keywords in torch.load(file, weights_only=False):
-        with contextlib.suppress(RuntimeError):  # some samples are meant to fail
+        with contextlib.suppress(
+            RuntimeError, TypeError, ValueError, IndexError
+        ):  # some samples are meant to fail
             results = [
                 each
                 for each in tensors_in(op_db[number](first, *arguments, **keywords))
