@@ -18,12 +18,13 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from dbgext.cli.debuggers import NAMES
 from dbgext.cli.progress import Progress
 from dbgext.cli.report_paths import check_report_paths
 from dbgext.commands.trace_options import byte_size
-from dbgext.record.recording import unused_folder
+from dbgext.record.folders import unused_folder
 from dbgext.runs.record import MANIFEST
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.files import write_text
@@ -83,7 +84,7 @@ def _record(arguments: argparse.Namespace) -> str:
     output = sys.stderr if arguments.json else None
     with subprocess.Popen([sys.executable, "-c", start, PACKAGE_PARENT, *words], stdout=output) as recorder:
         status = recorder.wait()
-    if status == _RUN_FAILED or not os.path.exists(os.path.join(folder, MANIFEST)):
+    if status == _RUN_FAILED or not any(Path(folder).rglob(MANIFEST)):
         raise DbgextError("the program could not be recorded", "see the lines above")
     if status:
         print(f"dbgext: the program ended with status {status}; checking what it ran", file=sys.stderr)

@@ -130,7 +130,8 @@ def check(
 
     `memory` is the most bytes to use, and `progress` is told how many operators are done, out of how many.
     """
-    tasks, shared, result = _tasks(run), _Memory(memory), Check(run.path, gaps=_gaps(run))
+    tasks, shared = _tasks(run), _Memory(memory)
+    result = Check(run.path, {rank: part.part_kind for rank, part in run.ranks.items()}, gaps=_gaps(run))
     if not tasks:
         raise DbgextError(
             f"{run.path} holds no operator to check", "record it with `dbgext run --inputs -- PROGRAM`"

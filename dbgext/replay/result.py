@@ -51,6 +51,7 @@ class Skip:
 @dataclass
 class Check:
     path: Path
+    part_kinds: dict[int, str] = field(default_factory=dict)  # whether each of a run's ranks is a process
     checked: int = 0
     faults: list[Fault] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)

@@ -28,12 +28,16 @@ def coverage(check: Check) -> str:
     return f"{check.checked:,} of {total} checked ({_percent(check.share)})"
 
 
+def _when(check: Check, fault: Fault) -> str:
+    part = "" if fault.rank is None else f", {check.part_kinds[fault.rank]} {fault.rank}"
+    return f"step {fault.record.step}{part}"
+
+
 def headline(check: Check) -> str:
     if not check.faults:
         return f"sound: no operator is wrong beyond rounding; {coverage(check)}"
     first = check.faults[0]
-    rank = "" if first.rank is None else f", rank {first.rank}"
-    return f"faulty: the first wrong operator is {first.record.title}, step {first.record.step}{rank}"
+    return f"faulty: the first wrong operator is {first.record.title}, {_when(check, first)}"
 
 
 def fault_facts(fault: Fault) -> list[tuple[str, str]]:
@@ -53,9 +57,9 @@ def place(record: Record) -> str:
     return record.called_from or record.source or record.forward_source or "-"
 
 
-def fault_row(fault: Fault) -> list[str]:
+def fault_row(check: Check, fault: Fault) -> list[str]:
     record = fault.record
-    return [record.title, f"step {record.step}", fault.cause, f"{fault.relative_l2:.2g}", place(record)]
+    return [record.title, _when(check, fault), fault.cause, f"{fault.relative_l2:.2g}", place(record)]
 
 
 def loss_text(loss: Loss) -> str:
@@ -86,7 +90,8 @@ def _lines(check: Check, is_coloured: bool) -> Iterator[str]:
         yield from (f"  {line}" for line in aligned(fault_facts(first), _WIDEST))
         if others:
             yield f"\n{counted(len(others), 'more operator')} wrong, each for its own inputs:"
-            yield from (f"  {line}" for line in aligned(list(map(fault_row, others[:MOST_LISTED])), _WIDEST))
+            rows = [fault_row(check, each) for each in others[:MOST_LISTED]]
+            yield from (f"  {line}" for line in aligned(rows, _WIDEST))
             yield from ["  ... --json and --html list all"] * (len(others) > MOST_LISTED)
         yield f"\n{coverage(check)}"
     yield from map(printable, caveats(check))

@@ -26,9 +26,8 @@ def _sections(check: Check) -> Iterator[str]:
         first = check.faults[0]
         yield facts([*((line.place, line.code) for line in stack_of(first.record)), *fault_facts(first)])
         yield "<h2>Wrong operators, each for its own inputs</h2>"
-        yield _table(
-            ("Operator", "Step", "Cause", "Relative L2", "Source"), map(fault_row, check.faults[:MOST_ROWS])
-        )
+        faults = (fault_row(check, each) for each in check.faults[:MOST_ROWS])
+        yield _table(("Operator", "Step", "Cause", "Relative L2", "Source"), faults)
     if check.losses:
         yield "<h2>Where the program's own formula loses digits</h2>"
         rows = (
