@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "adapters")
+pytest.register_assert_rewrite("harness", "adapters", "tracing")
 
 from harness import (  # noqa: E402
     PROGRAMS,

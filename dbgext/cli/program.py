@@ -10,6 +10,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Mapping
 
 from dbgext.cli.debuggers import become
 from dbgext.cli.events import say
@@ -60,13 +61,14 @@ class _Witness:
 
 
 class HeldProgram:
-    """It is forked at once, and runs on `release`, by when the debugger has attached."""
+    """It is forked at once, and runs on `release`, by when its recorder is ready."""
 
-    def __init__(self, command: list[str], signal_mask: set[int]) -> None:
+    def __init__(self, command: list[str], signal_mask: set[int], variables: Mapping[str, str] = {}) -> None:
         wait, release = os.pipe()
         self.pid = os.fork()
         if not self.pid:
             os.close(release)
+            os.environ.update(variables)
             _run_when_released(wait, command, signal_mask)
         os.close(wait)
         self._release: int | None = release

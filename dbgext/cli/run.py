@@ -16,6 +16,8 @@ import os
 import shutil
 
 from dbgext.cli.debuggers import NAMES, installed_debuggers, python_session
+from dbgext.cli.preloading import record_in_process
+from dbgext.cli.recorder_choice import RECORDERS, records_in_process
 from dbgext.cli.supervisor import supervise
 from dbgext.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.support.errors import DbgextError
@@ -32,6 +34,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trace", choices=(*traced_runtimes(), "none"), help="only this runtime (default: any found)"
     )
     parser.add_argument("--pid", type=int, help="attach to this process, record three steps and detach")
+    parser.add_argument(
+        "--recorder",
+        choices=RECORDERS,
+        default="auto",
+        help="inprocess is far faster and needs no ptrace (default: that, where it can be used)",
+    )
     parser.add_argument("--debugger", choices=NAMES, help="default: gdb if it is installed")
     parser.add_argument(
         "--fpe", action="store_true", help="log floating-point traps, and judge each by its operator"
@@ -65,6 +73,8 @@ def execute(arguments: argparse.Namespace) -> int:
     _check(arguments, program)
     if not program and not (arguments.step or arguments.max_ops):
         arguments.step = _ATTACHED_STEPS
+    if records_in_process(arguments, program):
+        return record_in_process(arguments, program)
     name = arguments.debugger or next(
         (n for n, at in installed_debuggers().items() if isinstance(at, str)), "gdb"
     )

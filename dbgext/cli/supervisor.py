@@ -18,13 +18,12 @@ from dbgext.cli.events import channel, listen, say, show_progress, tell
 from dbgext.cli.follower import FollowerProcess
 from dbgext.cli.lifeline import ENDING_SIGNALS, HUNG, patience
 from dbgext.cli.program import FAILED, HeldProgram, end_like
+from dbgext.cli.run_summary import FINDING, report
 from dbgext.native.rescue import remove_breakpoints, undo_stop
-from dbgext.record.folders import settle
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import has_ended, state_of
 
-_FINDING = 66
 _AWAITED = {*ENDING_SIGNALS, signal.SIGCHLD}
 _STRAGGLER_SECONDS = 3  # for children that outlive the program
 
@@ -115,21 +114,6 @@ def _wait(
             program.pass_on(received.si_signo) if program else control.close()
 
 
-def _report(events: _Events) -> None:
-    if events.folder and settle(events.folder, events.gaps):
-        from dbgext.api.opening import open_run  # too slow to import before every program
-
-        run = open_run(events.folder)
-        for part in run.ranks.values() or [run]:
-            say(f"{len(part)} tensors from {part.info.get('operators', 'some')} operators in {part.path}")
-        gaps = run.gaps
-    else:
-        say(events.status)
-        gaps = events.gaps
-    for gap in gaps:
-        say(f"warning: the run is incomplete: {gap}")
-
-
 def supervise(name: str, arguments: argparse.Namespace, command: list[str]) -> int:
     """Record a command, or else the process of --pid, with the debugger `name`. Returns the exit status."""
     mask = {int(each) for each in signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)}
@@ -160,7 +144,7 @@ def supervise(name: str, arguments: argparse.Namespace, command: list[str]) -> i
         events.join()
         log.seek(0)
         output = log.read().decode(errors="replace").strip().splitlines()
-    _report(events)
+    report(events.folder, events.status, events.gaps)
     if not events.is_done and debugger.returncode != HUNG:
         raise DbgextError(
             f"{name} ended unexpectedly ({output[-1] if output else 'no output'})", "see `dbgext doctor`"
@@ -170,4 +154,4 @@ def supervise(name: str, arguments: argparse.Namespace, command: list[str]) -> i
             say(line.removeprefix("dbgext: "))
     if events.has_failed or not (events.is_done or status):
         return FAILED
-    return _FINDING if events.has_finding else end_like(status)
+    return FINDING if events.has_finding else end_like(status)

@@ -32,6 +32,7 @@ _DBGEXT = (
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "FLAGS_paddle_num_threads")
 _TRACE_FLAGS = {
     "--trace": "RUNTIME",
+    "--recorder": "NAME",
     "--debugger": "NAME",
     "--inputs": None,
     "--op": "PATTERN",

@@ -118,3 +118,7 @@ def check_trace_flags(arguments: argparse.Namespace, runtime: str | None) -> Non
         raise DbgextError(f"--at and {runtime} both say what to trace", "use one of them")
     if arguments.output:
         arguments.output = os.path.expanduser(arguments.output)
+    if arguments.replace_from and os.path.realpath(arguments.output or "") == os.path.realpath(
+        arguments.replace_from
+    ):
+        raise DbgextError("-o and --replace-from name the same run", "choose another folder")

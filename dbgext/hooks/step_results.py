@@ -96,6 +96,10 @@ class StepResults:
         for item in items if depth < _MOST_NESTING else ():
             yield from self._objects_in(item, depth + 1)
 
+    def tensors_in(self, result: int) -> list[Operand]:
+        values = itertools.islice(self._objects_in(result, 0), _MOST_RESULTS)
+        return list(filter(None, (self._as_operand(slot, "", value) for slot, value in enumerate(values))))
+
     def _ended(self, thread: Thread, step: _Step, returned: bool) -> bool:
         if self._steps.get(thread.id) is step:
             del self._steps[thread.id]
@@ -104,7 +108,5 @@ class StepResults:
         operators, repeats = self._habits.pop(step.model, ([], 0))
         self._habits[step.model] = step.operators, repeats + 1 if operators == step.operators else 1
         if returned and (result := thread.register("rax")):
-            values = itertools.islice(self._objects_in(result, 0), _MOST_RESULTS)
-            found = (self._as_operand(slot, "", value) for slot, value in enumerate(values))
-            self._feed.sink.step_returned(step.number, list(filter(None, found)))
+            self._feed.sink.step_returned(step.number, self.tensors_in(result))
         return False

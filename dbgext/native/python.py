@@ -161,6 +161,10 @@ class Python:
             found, c_frame = c_frame, memory.pointer(c_frame + at["c_frame"] + 8)  # the previous one
         return found
 
+    def offsets(self) -> dict[str, int]:
+        """For code that walks the frames from inside the process."""
+        return {**self._at, "minor": self._minor, "code_bytes": self._code_layout.size}
+
     def local(self, frame: PythonFrame, number: int) -> int:
         return self._memory.pointer(frame.address + self._at["locals"] + 8 * number) & _UNTAGGED
 

@@ -87,6 +87,7 @@ def describe(process: Process) -> dict[str, Any]:
     }
     return {
         "command": _strings(process, "cmdline"),
+        "recorder": "debugger" if process.host.name else "inprocess",
         "debugger": process.host.name,
         "environment": environment,
     }

@@ -72,11 +72,6 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             raise DbgextError("a core file cannot run", "start the program with `run`")
         if importlib.util.find_spec("numpy") is None:
             raise ModuleNotFoundError(name="numpy")
-        if (
-            options.replace_from
-            and Path(options.folder or "").resolve() == Path(options.replace_from).resolve()
-        ):
-            raise DbgextError("-o and --replace-from name the same run", "choose another folder")
         if options.folder and not options.overwrite:
             check_unused(Path(options.folder))
         self.is_on = self._activity.is_traced = True

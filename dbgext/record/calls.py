@@ -6,12 +6,15 @@ import fnmatch
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
+
+if TYPE_CHECKING:
+    from dbgext.tensor.stats import Statistics
 
 
 class Operand(NamedTuple):
@@ -33,6 +36,7 @@ class Operand(NamedTuple):
     # The rest refine an edge that is found from memory.
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
+    measured: tuple[Statistics, str] | None = None  # its statistics and checksum, if a shim has taken them
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 

@@ -29,6 +29,7 @@ class Hunt:
         self._kinds = kinds
         self._say = say
         self._held: dict[int, tuple[Running, list[Input]]] = {}
+        self.hold = hold_inputs  # a shim can keep them more cheaply
         self.scanner = Scanner(kinds, lambda text: say(f"note: {text}"))
         activity.running, activity.loading = [], 0
 
@@ -65,7 +66,7 @@ class Hunt:
     def operator_entered(self, call: Call, inputs: list[Operand], saved: set[int], memory: Memory) -> None:
         """`saved` has the slots of the inputs whose values the run holds already."""
         running = Running(call, inputs)
-        self._held[call.number] = running, hold_inputs(inputs, saved, memory)
+        self._held[call.number] = running, self.hold(inputs, saved, memory)
         self._activity.running.append(running)
 
     def operator_left(self, call: Call, outputs: list[tuple[Record, ViewTensor]]) -> bool:

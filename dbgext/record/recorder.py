@@ -55,9 +55,9 @@ class Recorder:
         """`info` is the start of run.json."""
         self._options = options
         self._say = say
-        self._is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
+        self.is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
-        self._flow = DataFlow()
+        self.flow = DataFlow()
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False
@@ -66,6 +66,7 @@ class Recorder:
             from dbgext.record.replace import Replacer  # needs NumPy, which a plain start does not wait for
 
             self._replacer = Replacer(options.replace_from, info.get("rank"))
+        self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
         self.calls = 0  # those that were recorded
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
         self.hunt = Hunt(self.recording, activity, options.stop_on, say)
@@ -109,7 +110,7 @@ class Recorder:
 
     def _is_recorded(self, call: Call) -> bool:
         is_bookkeeping = call.origin.phase == "setup" and call.is_view  # a loader makes ten for each weight
-        return not is_bookkeeping and self._is_wanted(call.op, call.origin.scope)
+        return not is_bookkeeping and self.is_wanted(call.op, call.origin.scope)
 
     def entered(self, program: Program, call: Call) -> bool:
         if call.origin.in_data_worker and not self.recording.count and is_childs(self.recording.path):
@@ -121,7 +122,7 @@ class Recorder:
         if model_inputs := call.model_inputs():
             written = self._record(program, call, "input", model_inputs, is_model_input=True)
             for found, record, _ in written:
-                self._flow.model_input(found, record.seq, memory)
+                self.flow.model_input(found, record.seq, memory)
             found_now = any(self.hunt.model_input(*each) for each in _with_values(written))
         if not self._is_recorded(call):
             return found_now
@@ -131,8 +132,8 @@ class Recorder:
             inputs = [Operand(0, None, error=error.cause)]
         if self._options.limits.keep_steps is not None:
             with self._minding_the_disk():
-                self._flow.kept_from = self.recording.kept_from(call.step)
-        self._inputs[call.number] = edges = [self._flow.input_for(call, each, memory) for each in inputs]
+                self.flow.kept_from = self.recording.kept_from(call.step)
+        self._inputs[call.number] = edges = [self.flow.input_for(call, each, memory) for each in inputs]
         written = self._record(program, call, "input", inputs) if self._options.inputs else []
         for edge, (_, record, _) in zip(edges, written):
             edge.record = record.seq
@@ -142,7 +143,7 @@ class Recorder:
         return found_now
 
     def left(self, program: Program, call: Call, returned: bool) -> bool:
-        inputs = self._inputs.pop(call.number, None)
+        inputs, self.latest = self._inputs.pop(call.number, None), None
         if inputs is None:
             self._passed_over(program, call, returned)
             return False
@@ -153,18 +154,26 @@ class Recorder:
         operator = Operator(
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )
+        self.latest = operator, [record for _, record, _ in written]
         self._add_operator(operator, [record.seq for found, record, _ in written if found.is_step_output])
         found_now = not self._is_out_of_space and self.hunt.operator_left(call, _with_values(written))
         if self._replacer:
             self._replacer.apply(program)
         for found, record, _ in written:
-            self._flow.output(call, found, record.seq, program.memory)
+            self.flow.output(call, found, record.seq, program.memory)
         return found_now
+
+    def add_repeats(self, records: list[str], operators: list[str]) -> None:
+        """The finished lines of calls that went like earlier ones. The caller tells `flow` of them."""
+        if not self._is_out_of_space:
+            self.calls += len(operators)
+            with self._minding_the_disk():
+                self.recording.add_lines(records, operators)
 
     def step_returned(self, program: Program, step: int, results: list[Operand]) -> None:
         """For runtimes that learn a step's outputs only after the operators that made them."""
         if self._options.has_step(step):
-            seqs = (self._flow.producer(each, program.memory) for each in results)
+            seqs = (self.flow.producer(each, program.memory) for each in results)
             with self._minding_the_disk():
                 self.recording.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
 
@@ -173,7 +182,7 @@ class Recorder:
         if returned and self.recording.count:
             with contextlib.suppress(DbgextError):
                 for found in call.outputs():
-                    self._flow.output(call, found, None, program.memory)
+                    self.flow.output(call, found, None, program.memory)
 
     def _add_operator(self, operator: Operator, step_outputs: list[int]) -> None:
         if self._is_out_of_space:

@@ -76,6 +76,7 @@ class Recording(RunWriter):
         """With `shares`, a record may name the file of an earlier one that has the same values."""
         self._saved = _SavedValues() if shares and not limits.stats_only else None
         self._limits = limits
+        self._has_checksums = limits.stats_only or limits.hashes
         self._steps: collections.deque[_Step] = collections.deque()
         self._last_step = -1
         self._data_bytes = 0
@@ -120,6 +121,16 @@ class Recording(RunWriter):
         self._note_step(operator.step)
         self._add_operator(operator)
 
+    @property
+    def next_seq(self) -> int:
+        return self._next_seq
+
+    def add_lines(self, records: list[str], operators: list[str]) -> None:
+        """Finished lines of the latest step, whose records are numbered from `next_seq`."""
+        self._manifest.append("".join(records).encode(), len(records))
+        self._next_seq += len(records)
+        self._operators.append("".join(operators).encode(), len(operators))
+
     def add_step_outputs(self, step: int, seqs: list[int]) -> None:
         self._add_step_outputs(step, seqs)
 
@@ -149,7 +160,7 @@ class Recording(RunWriter):
             return record
         for name in _VALUES:
             setattr(record, name, getattr(earlier, name))
-        record.hash = earlier.hash
+        record.hash, record.checksum = earlier.hash, earlier.checksum
         for step in self._steps:  # the file must now last as long as the latest step
             if record.file in step.files:
                 self._steps[-1].files[record.file] = step.files.pop(record.file)

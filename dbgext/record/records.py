@@ -41,6 +41,10 @@ def write_record(
     """The tensor, if it had values and they could be read."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, found.memory or memory)
+        if found.measured:
+            from dbgext.tensor.stats import MeasuredTensor
+
+            tensor = MeasuredTensor(found.view, memory, *found.measured)
         try:
             recording.add_tensor(record, tensor, may_share)
             return tensor

@@ -19,6 +19,8 @@ _SAMPLES, _SAMPLE_BYTES = 128, 256
 
 def fingerprint(memory: Memory, low: int, high: int) -> int | None:
     """A checksum of a range, or of samples from all over a large one. None if it cannot be read."""
+    if memory.watched_version:
+        return memory.watched_version(low, high)
     try:
         if high - low <= CHECKED_WHOLE_UP_TO:
             return zlib.crc32(memory.read(low, high - low))

@@ -43,6 +43,9 @@ class Unwritten:
     def __contains__(self, view: TensorView) -> bool:
         return view.address in self._buffers
 
+    def has_buffer_at(self, address: int) -> bool:
+        return address in self._buffers
+
     def _fingerprint(self, view: TensorView) -> int | None:
         return fingerprint(self._memory, *view.byte_range()) if self._memory else None
 

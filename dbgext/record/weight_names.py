@@ -27,6 +27,9 @@ class WeightNames:
         """An operator has made a new tensor there."""
         self.changes += self._names.pop(view.address, None) is not None
 
+    def has_weight_at(self, address: int) -> bool:
+        return address in self._names
+
     def name_of(self, view: TensorView) -> str | None:
         names = self._names.get(view.address)
         return names.get(_place(view)) if names else None

@@ -38,7 +38,7 @@ class LineFile:
         """The entries that it holds now."""
         return self.end.entries - self._start.entries
 
-    def append(self, entry: bytes) -> None:
+    def append(self, entry: bytes, count: int = 1) -> None:
         size = self.end.size - self._start.size
         try:
             if self._descriptor is None:
@@ -48,7 +48,7 @@ class LineFile:
             if self._descriptor is not None:
                 os.ftruncate(self._descriptor, size)
             raise write_error(self._path, error) from None
-        self.end = Position(self.end.size + len(entry), self.end.entries + 1)
+        self.end = Position(self.end.size + len(entry), self.end.entries + count)
 
     def drop_before(self, position: Position, claim: Callable[[int], None] = lambda descriptor: None) -> None:
         """`claim` gets the new file before it takes the old one's name."""

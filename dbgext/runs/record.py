@@ -57,6 +57,7 @@ class Record:
     rounds_to: str | None = None  # a narrower type that the operator rounds its operands to
     layout: str | None = None
     hash: str | None = None
+    checksum: str | None = None  # see tensor/checksum.py
     first_nan: tuple[int, ...] | None = None
     negative_inf: int | None = None
     uninitialized: bool | None = None  # allocated but never written, so it has no values

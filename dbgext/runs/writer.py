@@ -98,6 +98,8 @@ class RunWriter:
         run.add("conv1", values, op="conv2d")
     """
 
+    _has_checksums = False
+
     def __init__(
         self,
         path: PathLike,
@@ -218,28 +220,36 @@ class RunWriter:
 
     def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
         """Fill in the record's shape, statistics and file, and append it."""
-        from dbgext.tensor.stats import Statistics  # a program should start without waiting for NumPy
+        from dbgext.tensor.checksum import Checksum  # a program should start without waiting for NumPy
+        from dbgext.tensor.stats import MeasuredTensor, Statistics
 
         self._check_open()
-        statistics = Statistics()
+        known = tensor if isinstance(tensor, MeasuredTensor) else None
+        statistics = known.statistics if known else Statistics()
+        checksum = Checksum() if self._has_checksums and not known else None
         digest = hashlib.sha256() if self.hashes else None
 
         def measured() -> Iterator[tuple[Box, Array]]:
-            for box in tensor.tiles(in_order=self.hashes):
+            for box in tensor.tiles(in_order=bool(digest or checksum)):
                 values = tensor.read(box)
-                statistics.add(box, values)
+                if not known:
+                    statistics.add(box, values)
+                if checksum:
+                    checksum.add(values)
                 if digest:
                     digest.update(values.reshape(-1).view("u1").data)
                 yield box, values
 
-        if self.stats_only:
-            collections.deque(measured(), maxlen=0)
-        else:
+        if not self.stats_only:
             stem = _UNSAFE_IN_FILE_NAME.sub("_", record.op)[:100]
             file = f"{self._next_seq:06d}_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
             save_tiles(os.path.join(self.path, file), tensor, measured())
             record.file = file
+        elif digest or not known:
+            collections.deque(measured(), maxlen=0)
         record.describe(tensor, statistics)
+        if self._has_checksums:
+            record.checksum = known.checksum if known else str(checksum)
         record.hash = digest.hexdigest()[:32] if digest else None
         try:
             return self._append(record)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dbgext.support.errors import DbgextError, UnreadableMemory
@@ -18,6 +19,8 @@ class Memory(ABC):
     # Reading over a gap this small is cheaper than a second request. It is less than a page, so a
     # gap between two mapped bytes is mapped too.
     cheap_gap = 4000
+    # Where something inside the process watches memory: a number for a range, which changes when it does.
+    watched_version: Callable[[int, int], int | None] | None = None
 
     @abstractmethod
     def read_into(self, address: int, buffer: memoryview) -> None:

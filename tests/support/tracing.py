@@ -1,5 +1,7 @@
 """Recording real programs."""
 
+import itertools
+import json
 import subprocess
 
 from harness import TIMEOUT, dbgext, need_debugger, results
@@ -16,12 +18,16 @@ def bare(folder, *program, env=None):
 
 
 def record(folder, program, *flags, debugger="gdb", env=None):
-    """The run, and the results that the program printed."""
-    need_debugger(debugger)
-    command = ["run", "--debugger", debugger, "-o", debugger, "--overwrite", *flags, "--", *program]
-    done = dbgext(*command, cwd=folder, env=env)
+    """The run, and the results that the program printed. With no debugger, it is recorded from inside."""
+    if debugger:
+        need_debugger(debugger)
+    choice, name = (
+        ["--debugger", debugger] if debugger else ["--recorder", "inprocess"],
+        debugger or "inprocess",
+    )
+    done = dbgext("run", *choice, "-o", name, "--overwrite", *flags, "--", *program, cwd=folder, env=env)
     assert done.returncode == 0, done.stderr
-    return open_run(folder / debugger), results(done.stdout)
+    return open_run(folder / name), results(done.stdout)
 
 
 def record_in_both(folder, program, *flags, env=None):
@@ -40,3 +46,21 @@ def record_in_both(folder, program, *flags, env=None):
 def outputs(run, **fields):
     wanted = {"role": "output", **fields}
     return [each for each in run if all(getattr(each, key) == value for key, value in wanted.items())]
+
+
+def _lines(run, name):
+    path = run.path / name
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def assert_same_run(run, other):
+    """Line by line and bit by bit, but for thread ids and the order in which a mean was summed."""
+    assert (run.gaps, run.info.get("finding")) == (other.gaps, other.info.get("finding"))
+    for name in ("manifest.jsonl", "operators.jsonl", "steps.jsonl"):
+        for ours, theirs in itertools.zip_longest(_lines(run, name), _lines(other, name), fillvalue={}):
+            if ours.get("mean") is not None and theirs.get("mean") is not None:
+                scale = max(abs(ours["min"]), abs(ours["max"]))
+                assert abs(ours.pop("mean") - theirs.pop("mean")) <= 1e-6 * scale, ours
+            assert {**ours, "thread": 0} == {**theirs, "thread": 0}
+            if file := ours.get("file"):
+                assert (run.path / file).read_bytes() == (other.path / file).read_bytes(), file

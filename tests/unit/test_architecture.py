@@ -6,7 +6,8 @@ from harness import ROOT
 
 LAYERS = [
     "support", "tensor", "runs", "numerics", "replay", "verdict", "vendors", "api", "quant", "bisect",
-    "record", "host", "native", "values", "hooks", "runtimes", "probes", "report", "commands", "cli",
+    "record", "host", "native", "values", "hooks", "runtimes", "probes", "inprocess",
+    "report", "commands", "cli",
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -59,7 +59,11 @@ class ForwardOperators:
         except DbgextError:  # the trace is whole without this
             self._is_reliable = False
             return
-        if number < 0:
+        self.made_nodes(call, number)
+
+    def made_nodes(self, call: Call, number: int) -> None:
+        """`number` is that of the latest node among the call's outputs, or -1."""
+        if number < 0 or not self._is_reliable:
             return
         self._thread = self._thread or call.thread
         self._is_reliable = call.thread == self._thread  # each thread counts from 0
@@ -73,9 +77,12 @@ class ForwardOperators:
     def of(self, node: int, joined_late: bool) -> Forward | None:
         if not (self._is_reliable and self._numbers):
             return None
-        if not _MADE_BY_AN_OPERATOR.match(self._process.class_at(node) or ""):
-            return None
         number = self._process.memory.integer(node + self._facts()[_NUMBER])
+        return self.of_number(self._process.class_at(node) or "", number, joined_late)
+
+    def of_number(self, class_name: str, number: int, joined_late: bool = False) -> Forward | None:
+        if not (self._is_reliable and _MADE_BY_AN_OPERATOR.match(class_name)):
+            return None
         place = bisect.bisect_left(self._numbers, number)
         if place == len(self._numbers):
             return None

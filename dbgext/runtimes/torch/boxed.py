@@ -110,6 +110,8 @@ def boxed(process: Process, handle: int, stack: int, texts: dict[str, str]) -> D
     inputs: list[tuple[str, int | None]] = []
     for declared, value in zip(schema.arguments, top(len(schema.arguments))):
         inputs += (tensors := _tensors_in(declared.name, value))
+        if value is None and declared.type == "Tensor?":  # it keeps its slot, as in an unboxed call
+            inputs.append((declared.name, None))
         if not (tensors or declared.type.startswith("Tensor")):
             arguments[declared.name] = enum_name(declared.type, value)
     return Dispatch(schema, arguments, inputs, results)

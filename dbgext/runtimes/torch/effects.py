@@ -34,6 +34,7 @@ class Effects:
 
     def began(self, call: Call, schema: OperatorSchema, inputs: list[Operand]) -> list[Operand]:
         """Completes a call that has its `arguments`, and gives its inputs as they are to be recorded."""
+        call.arguments.pop("generator", None)  # it has no value to compare, and a debugger often loses it
         call.kind = operators.kind_of(schema, call.arguments)
         is_bookkeeping = call.origin.phase == "setup" and call.kind is Kind.ALLOCATION
         call.is_view = (
@@ -44,7 +45,14 @@ class Effects:
         for each in inputs:
             if each.is_foreign and each.view and each.parameter:  # a Python number, as in `x * 0.5`
                 call.arguments[each.parameter] = ViewTensor(each.view, self._memory).read().item()
-        return [self.described(each, call.op) for each in inputs]
+        inputs = [self.described(each, call.op) for each in inputs]
+        if call.op == _FINISHES_A_LITERAL:
+            return [each._replace(is_foreign=each.is_foreign or each.uninitialized) for each in inputs]
+        return inputs
+
+    def follows(self, address: int) -> bool:
+        """Whether a storage there holds a weight, or is not fully written."""
+        return self.weights.has_weight_at(address) or self._unwritten.has_buffer_at(address)
 
     def described(self, found: Operand, op: str = "") -> Operand:
         if found.view is None or found.is_foreign:
@@ -62,7 +70,9 @@ class Effects:
         self, call: Call, schema: OperatorSchema, inputs: list[Operand], outputs: list[Operand]
     ) -> list[Operand]:
         """Settles the call's kind, and gives its outputs as they are to be recorded."""
-        given = {each.view.address for each in inputs if each.view and not each.is_foreign}
+        given = {
+            each.view.address for each in inputs if each.view and (each.uninitialized or not each.is_foreign)
+        }
         changed = {each.handle for each in self.changed_inputs(call, schema, inputs)}
         settled = []
         for each in outputs:

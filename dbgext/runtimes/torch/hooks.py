@@ -27,7 +27,7 @@ from dbgext.runtimes.torch.calls import Dispatch
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.frame import SavedArguments
 from dbgext.runtimes.torch.operands import OperandReader
-from dbgext.runtimes.torch.python_side import STYLE, displays
+from dbgext.runtimes.torch.python_side import STYLE, displays, is_no_operator
 from dbgext.runtimes.torch.schemas import load_schemas
 from dbgext.runtimes.torch.threads import DispatchingThreads
 from dbgext.runtimes.torch.unboxed import Signature, signature_of, unboxed
@@ -138,7 +138,7 @@ class Hooks(RuntimeHooks):
             return False
         caller = frame.caller()
         dispatch = self._read_call(thread, function, (frame, caller))
-        if dispatch.schema.op.startswith(("profiler::", "_backward")):
+        if is_no_operator(dispatch.schema.op):
             return False
         return self._follow(thread, dispatch, caller, depth)
 
@@ -157,11 +157,11 @@ class Hooks(RuntimeHooks):
         )
         return unboxed(process, saved, signature)
 
-    def _custom_node(self, stack: list[PythonFrame]) -> str | None:
+    def _custom_node(self, stack: list[PythonFrame], is_python_node: bool) -> str | None:
         """To the engine, every function that is written in Python is a PyNode."""
         python = self._origins.python
         for frame in stack:
-            if frame.code.name == "_engine_run_backward":
+            if frame.code.name == "_engine_run_backward" and not is_python_node:
                 break
             if (
                 python
@@ -192,7 +192,8 @@ class Hooks(RuntimeHooks):
         caller = evaluator and evaluator.caller()
         current = self._nodes.get((thread.id, caller.sp)) if caller and not position.scope else None
         forward = self._forward.of(current, self.feed.joined_late) if current else None
-        scope = position.scope or self._custom_node(stack) or (node[1] if node else None)
+        name = node[1] if node else None
+        scope = position.scope or self._custom_node(stack, name == "PyNode") or name
         return origin._replace(scope=scope, phase="backward", forward=forward), position
 
     def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:

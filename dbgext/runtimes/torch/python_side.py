@@ -14,3 +14,8 @@ def displays(file: str, function: str) -> bool:
     return file.endswith("torch/_tensor_str.py") or (
         file.endswith("torch/_tensor.py") and function in ("__repr__", "__format__")
     )
+
+
+def is_no_operator(op: str) -> bool:
+    """These go through the dispatcher, but only mark a range or start the backward pass."""
+    return op.startswith(("profiler::", "_backward"))

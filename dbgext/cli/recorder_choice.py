@@ -1,0 +1,69 @@
+"""Which recorder `dbgext run` takes."""
+
+from __future__ import annotations
+
+import argparse
+
+from dbgext.cli.debuggers import installed_debuggers
+from dbgext.cli.events import say
+from dbgext.inprocess.build import build_preload
+from dbgext.inprocess.self_check import checked_shim
+from dbgext.inprocess.session import open_session
+from dbgext.inprocess.shims import shims
+from dbgext.inprocess.survey import Survey
+from dbgext.support.errors import DbgextError
+
+RECORDERS = ("auto", "debugger", "inprocess")
+_DEBUGGER_FLAGS = {
+    "pid": "--pid",
+    "script": "-x",
+    "fpe": "--fpe",
+    "at": "--at",
+    "step_at": "--step-at",
+    "debugger": "--debugger",
+}
+
+
+def _flag_for_a_debugger(arguments: argparse.Namespace) -> str | None:
+    if arguments.trace and arguments.trace not in shims():
+        return f"--trace {arguments.trace}"
+    return next((flag for name, flag in _DEBUGGER_FLAGS.items() if getattr(arguments, name)), None)
+
+
+def _prepare(survey: Survey, only: str | None) -> None:
+    """Compiles and checks what the program will need, while the debugger can still be taken instead."""
+    if survey.obstacle:
+        raise DbgextError(survey.obstacle, "use --recorder debugger")
+    with open_session() as session:
+        build_preload(session.folder)
+        for runtime, library in survey.libraries.items():
+            if only in (None, runtime):
+                checked_shim(session, runtime, library, say)
+
+
+def records_in_process(arguments: argparse.Namespace, program: list[str]) -> bool:
+    """Says why, if a program that could be recorded from inside gets the debugger without being asked."""
+    if arguments.recorder == "debugger":
+        return False
+    flag = _flag_for_a_debugger(arguments)
+    if arguments.recorder == "inprocess":
+        if flag:
+            raise DbgextError(f"{flag} needs a debugger", "leave it out, or use --recorder debugger")
+        _prepare(Survey(program), arguments.trace)
+        return True
+    survey = Survey(program)
+    runtimes = {arguments.trace} if arguments.trace else survey.runtimes
+    has_debugger = any(isinstance(each, str) for each in installed_debuggers().values())
+    if not (runtimes & set(shims()) or arguments.pid or not (runtimes or flag or has_debugger)):
+        return False
+    try:
+        if flag:
+            raise DbgextError(f"{flag} needs one")
+        if others := sorted(runtimes - set(shims())):
+            raise DbgextError(f"the program may use {' and '.join(others)}")
+        _prepare(survey, arguments.trace)
+    except DbgextError as error:
+        if has_debugger:
+            say(f"recording with a debugger, since {error.cause}")
+        return False
+    return True

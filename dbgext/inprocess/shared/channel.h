@@ -1,0 +1,179 @@
+// The shim's end of the bounded queue to the writer process. channel.py is the other end.
+//
+// Events go into shared memory, so they outlive a crash. The program runs ahead of the writer until the
+// queue is full or an event needs the program's memory. Then it waits, and serves that memory.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <string_view>
+
+namespace dbgext {
+
+struct Shared {
+  uint64_t end;  // of the events
+  int64_t exit_status;
+  uint64_t calls;
+  uint64_t failures;
+  uint64_t settings[60];  // the writer changes these only while the shim waits
+};
+
+enum Event : uint32_t { Bytes, Wait, Locate, Enter, Leave, Step, Result };
+constexpr uint32_t waits = 1 << 8;
+
+template <class Items>
+std::string_view bytes_of(const Items& items) {
+  return {(const char*)items.data(), items.size() * sizeof(*items.data())};
+}
+
+class Channel {
+  enum Request : uint64_t { Resume, Read, Write, Ask };
+  static constexpr size_t spare = 8;  // for a Wait
+  int socket_ = -1;
+  ino_t inode_ = 0;
+  size_t capacity_ = 0, used_ = 0;
+
+  char* events() { return (char*)(shared + 1); }
+
+  // A program may close descriptors that it does not know, and open its own under the same number.
+  bool is_ours() const {
+    struct stat found;
+    return !fstat(socket_, &found) && S_ISSOCK(found.st_mode) && found.st_ino == inode_;
+  }
+
+  // The number of bytes moved. The kernel checks the addresses, so a bad one cannot crash the program.
+  size_t transfer(bool outward, void* data, size_t length) {
+    size_t done = 0;
+    while (done < length) {
+      char* at = (char*)data + done;
+      ssize_t count = outward ? send(socket_, at, length - done, MSG_NOSIGNAL) : recv(socket_, at, length - done, 0);
+      if (count == 0 || (count < 0 && errno != EINTR)) break;
+      done += count > 0 ? count : 0;
+    }
+    return done;
+  }
+
+  // The bytes, padded if some could not be read, and then whether all could.
+  bool serve_read(char* address, size_t length) {
+    static char zeros[4096];
+    size_t done = transfer(true, address, length);
+    char is_whole = done == length;
+    for (size_t part; done < length; done += part)
+      if (!(part = transfer(true, zeros, std::min(length - done, sizeof zeros)))) return false;
+    return transfer(true, &is_whole, 1);
+  }
+
+  void put(uint32_t type, std::initializer_list<std::string_view> parts, size_t length) {
+    uint32_t header[] = {type, uint32_t(length)};
+    char* at = (char*)mempcpy(events() + used_, header, sizeof header);
+    for (auto part : parts) at = (char*)mempcpy(at, part.data(), part.size());
+    __atomic_store_n(&shared->end, used_ += length, __ATOMIC_RELEASE);
+  }
+
+  uint64_t serve() {
+    char wake = 0;
+    bool is_well = is_ours() && transfer(true, &wake, 1);
+    for (uint64_t request[3]; is_well && transfer(false, request, sizeof request) == sizeof request;) {
+      auto [kind, first, second] = request;
+      if (kind == Resume) {
+        used_ = 0;  // the writer has reset `end`
+        return first;
+      }
+      if (kind == Read) is_well = serve_read((char*)first, second);
+      if (kind == Write) is_well = transfer(false, (char*)first, second) == second;
+      if (kind == Ask) {
+        uint64_t given = answer(first, second);
+        is_well = transfer(true, &given, 8) == 8;
+      }
+    }
+    close();  // the writer has finished or died, and the program goes on without it
+    return 0;
+  }
+
+ public:
+  Shared* shared = nullptr;
+  uint64_t (*answer)(uint64_t, uint64_t) = nullptr;
+
+  bool is_open() const { return socket_ >= 0; }
+
+  // Takes the socket, and from it the shared memory.
+  void open(int socket) {
+    char byte;
+    alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+    iovec part{&byte, 1};
+    msghdr message{nullptr, 0, &part, 1, control, sizeof control, 0};
+    ssize_t count;
+    do count = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    while (count < 0 && errno == EINTR);
+    struct stat found;
+    if (count == 1 && CMSG_FIRSTHDR(&message)) {
+      int file;
+      std::memcpy(&file, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof file);
+      fstat(file, &found);
+      void* memory = mmap(nullptr, found.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+      ::close(file);
+      if (memory != MAP_FAILED) {
+        shared = (Shared*)memory, capacity_ = found.st_size - sizeof(Shared) - spare, used_ = 0;
+        // A high number, so that the program's own descriptors are what they would be without us.
+        rlimit limit;
+        getrlimit(RLIMIT_NOFILE, &limit);
+        socket_ = fcntl(socket, F_DUPFD_CLOEXEC, int(std::min<rlim_t>(limit.rlim_cur, 1024) * 7 / 8));
+        if (socket_ < 0) socket_ = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+        inode_ = fstat(socket_, &found) ? 0 : found.st_ino;
+      }
+    }
+    ::close(socket);
+    if (is_open()) wait();  // the writer reads the process, and chooses the settings
+  }
+
+  void close() {
+    if (is_open() && is_ours()) ::close(socket_);
+    socket_ = -1;
+  }
+
+  // In a forked child, whose events must not go into its parent's queue.
+  void abandon() {
+    close();
+    if (shared) munmap(shared, sizeof(Shared) + capacity_ + spare);
+    shared = nullptr;
+  }
+
+  uint64_t wait() {
+    put(Wait | waits, {}, 8);
+    return serve();
+  }
+
+  // Whether that many bytes fit, after waiting for the writer if need be.
+  bool make_room(size_t length) {
+    if (is_open() && length <= capacity_ && used_ + length > capacity_) wait();
+    return is_open() && length <= capacity_;
+  }
+
+  // With `waits` in the type, gives the writer's reply.
+  uint64_t emit(uint32_t type, std::initializer_list<std::string_view> parts) {
+    size_t length = 8;
+    for (auto part : parts) length += part.size();
+    length += -length & 7;
+    if (!make_room(length)) return shared->failures++, 0;
+    put(type, parts, length);
+    return type & waits ? serve() : 0;
+  }
+
+  // Lets the writer read a range at the thread's next event, without a wait.
+  void emit_bytes(uint64_t thread, const void* address, size_t length) {
+    uint64_t head[] = {thread, uint64_t(address), length};
+    emit(Bytes, {{(const char*)head, sizeof head}, {(const char*)address, length}});
+  }
+};
+
+}  // namespace dbgext

@@ -1,0 +1,41 @@
+"""Shim: what the in-process recorder needs to know about one runtime."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from dbgext.runs.run import Run
+
+HERE = Path(__file__).parent
+
+
+class Feed(Protocol):
+    """Turns a shim's events into the recorder's calls."""
+
+    def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
+        """Handles events in that part of the queue. Gives where it stopped, and a reply if the shim waits."""
+
+    def finish(self, libraries: list[str]) -> None:
+        """`libraries` are the paths of all that the process loaded."""
+
+    @property
+    def open_calls(self) -> int: ...
+
+
+class Shim(NamedTuple):
+    library: str  # the name of the file that it is compiled against
+    flags: Callable[[Path], list[str]]  # for the compiler, given that file; raises DbgextError
+    check: Callable[[Run], bool]  # whether a run of the shim's `dbgext_exercise` is right
+    python_package: str  # which ships the library, in its folder `lib`
+
+
+@functools.cache
+def shims() -> dict[str, Shim]:
+    """By the name of the runtime. Its folder also has a `feed.py`, with a class `ShimFeed`."""
+    names = sorted(path.parent.name for path in HERE.glob("*/shim.cc"))
+    return {name: importlib.import_module(f"dbgext.inprocess.{name}").SHIM for name in names}

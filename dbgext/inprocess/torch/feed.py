@@ -1,0 +1,283 @@
+"""ShimFeed: turns the events of PyTorch's shim into the calls that the debugger's hooks would report."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.host.base import Thread
+from dbgext.inprocess.channel import HEADER, WAITS, Event, ProgramGone
+from dbgext.inprocess.measurements import REPORTED, Reported, hold_lazily
+from dbgext.inprocess.process import served_thread
+from dbgext.inprocess.torch.calls import Entry, Slot, parse_entry, parse_exit
+from dbgext.inprocess.torch.repeats import Repeats, Seen
+from dbgext.inprocess.torch.sites import Sites, Treatment
+from dbgext.inprocess.writer import Writer
+from dbgext.native.lifecycle import Lifecycle
+from dbgext.record.calls import Call, Operand
+from dbgext.record.scan import hold_inputs
+from dbgext.runtimes.torch.autograd import ForwardOperators
+from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.python_side import is_no_operator
+from dbgext.runtimes.torch.schemas import parse_schema
+from dbgext.support.errors import one_line
+from dbgext.support.log import logger
+
+_IDLE, _INPUTS, _HUNTS, _ALWAYS_WAITS = 1, 2, 4, 8
+_THREE_WORDS, _TWO_WORDS, _LOCATE = struct.Struct("<8x3Q"), struct.Struct("<8x2Q"), struct.Struct("<8x6Q")
+_HEAD, _PLACE = struct.Struct("<8xQqII"), struct.Struct("<QII")
+
+
+class _Report(NamedTuple):
+    """An operator's entry or its exit."""
+
+    number: int
+    node: int
+    threw: int
+    tensors: list[Reported]
+    site: int
+    thread: int
+    depth: int
+    text: bytes
+    key: bytes  # all of it that is the same when the call is repeated
+
+
+class _Open(NamedTuple):
+    call: Call
+    entry: Entry
+    report: _Report
+    inputs: list[Operand]
+
+
+class _Steps(OperatorFeed):
+    """Only counts them; there are no breakpoints to keep."""
+
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(cast(Lifecycle, None), writer)
+        self.begun = 0
+
+    def begin_step(self, thread: Thread, by_user: bool = False) -> bool:
+        self.begun += 1
+        return super().begin_step(thread)
+
+
+class ShimFeed:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._recorder, self._process, self._channel = writer.recorder, writer.process, writer.channel
+        self._memory = self._process.memory
+        self._effects = Effects(self._memory)
+        self._forward = ForwardOperators(self._process)
+        self._steps = _Steps(writer)
+        self._sites = Sites(writer, self._steps, self._effects)
+        self._repeats = Repeats(writer, self._effects, self._forward)
+        self._python_layout = self._sites.python_layout()
+        self._open: dict[int, _Open] = {}  # by the call's number
+        self._sent: defaultdict[int, dict[int, memoryview]] = defaultdict(
+            dict
+        )  # for each thread's next event
+        self._model_inputs: dict[int, Callable[[], list[Operand]]] = {}  # by thread
+        self._step_of: dict[int, int] = {}  # by thread
+        self._handlers: dict[int, Callable[[int, int, bool], int | None]] = {
+            Event.BYTES: self._bytes,
+            Event.WAIT: lambda start, end, waits: None,
+            Event.LOCATE: self._locate,
+            Event.ENTER: self._enter,
+            Event.LEAVE: self._leave,
+            Event.STEP: self._scripted_step,
+            Event.RESULT: self._result,
+        }
+        self._configure()
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._open)
+
+    def finish(self, libraries: list[str]) -> None:
+        self._repeats.flush()
+        if any("torchinductor" in path for path in libraries):
+            self._writer.missed("torch.compile's generated kernels bypass the dispatcher")
+
+    def _configure(self) -> None:
+        """See Settings in shim.cc."""
+        writer, modules = self._writer, self._sites.modules
+        options = writer.options
+        modes = _IDLE * (not options.has_step(self._steps.step)) | _INPUTS * options.inputs
+        modes |= _HUNTS * bool(options.stop_on) | _ALWAYS_WAITS * bool(
+            writer.has_finding or options.replace_from
+        )
+        version = modules.structures if modules else 0
+        self._channel.configure([self._steps.begun, writer.max_depth, modes, version, *self._python_layout])
+
+    def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
+        queue, repeats = self._channel.queue, self._repeats
+        while start < end and not self._writer.is_done:
+            start = repeats.take(start, end)
+            if start == end:
+                break
+            kind, length = HEADER.unpack_from(queue, start)
+            if kind == Event.ENTER and start + length == end and not is_last:
+                break  # with its exit, it may be a repeat
+            reply = None
+            if waits := bool(kind & WAITS):
+                self._channel.take_wake_up()
+            try:
+                reply = self._handlers[kind & ~WAITS](start, start + length, waits)
+            except ProgramGone:
+                raise
+            except Exception as error:  # it costs one operator, which is counted
+                logger(__name__).exception("an event failed")
+                self._writer.missed(f"a hook failed: {getattr(error, 'cause', None) or one_line(error)}")
+            start += length
+            if waits:
+                self._configure()
+                return start, reply or 0
+        repeats.flush()
+        return start, None
+
+    def _bytes(self, start: int, end: int, waits: bool) -> None:
+        thread, address, length = _THREE_WORDS.unpack_from(self._channel.queue, start)
+        start += _THREE_WORDS.size
+        if length >= len(self._sent[thread].get(address, b"")):
+            self._sent[thread][address] = memoryview(self._channel.queue)[start : start + length]
+
+    def _show(self, thread: int, waits: bool) -> None:
+        self._repeats.flush()
+        self._memory.show(self._sent.pop(thread, {}), waits)
+
+    def _new_step(self) -> None:
+        self._repeats.new_step(self._steps.step)
+        self._writer.new_step(self._steps.step)
+
+    def _locate(self, start: int, end: int, waits: bool) -> int:
+        site, thread, pointer, _, has_node, length = _LOCATE.unpack_from(self._channel.queue, start)
+        text = self._channel.queue[start + _LOCATE.size : start + _LOCATE.size + length]
+        declaration, node, addresses = json.loads(text.decode("utf-8", "replace"))
+        schema, begun = parse_schema(declaration), self._steps.begun
+        if is_no_operator(schema.op):
+            return Treatment.TRANSPARENT
+        self._show(thread, waits)
+        model_inputs = self._sites.locate(
+            site, served_thread(thread, pointer), schema.op, node if has_node else None, addresses
+        )
+        treatment = self._sites.treatment(site, schema)
+        if modules := self._sites.modules:
+            self._repeats.check_models(modules.structures, modules.weight_walks)
+        if begun == self._steps.begun:
+            return treatment
+        self._new_step()
+        self._model_inputs[thread], self._step_of[thread] = model_inputs, self._steps.step
+        return treatment | Treatment.BEGAN_STEP
+
+    def _scripted_step(self, start: int, end: int, waits: bool) -> None:
+        self._show(0, waits)
+        self._steps.begin_step(served_thread(0))
+        self._new_step()
+
+    def _result(self, start: int, end: int, waits: bool) -> None:
+        thread, result = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        self._show(thread, waits)
+        self._model_inputs.pop(thread, None)
+        if self._sites.modules:
+            results = self._repeats.catch_up_on(self._sites.modules.results.tensors_in(result))
+            self._recorder.step_returned(self._process, self._step_of.pop(thread), results)
+
+    def _report(self, start: int, end: int, waits: bool) -> _Report:
+        queue = self._channel.queue
+        number, node, count, threw = _HEAD.unpack_from(queue, start)
+        fixed = start + _HEAD.size + count * REPORTED.size
+        tensors = list(map(Reported._make, REPORTED.iter_unpack(queue[start + _HEAD.size : fixed])))
+        key = queue[fixed:end]
+        site, thread, depth = _PLACE.unpack_from(key)
+        report = _Report(number, node, threw, tensors, site, thread, depth, key[_PLACE.size :], key)
+        self._show(report.thread, waits)
+        return report
+
+    def _operands(self, slots: list[Slot], tensors: list[Reported]) -> list[Operand]:
+        found, memory = [], self._memory
+        for (slot, parameter, layout), tensor in zip(slots, tensors):
+            if layout is None:
+                each = self._sites.reader.one(slot, tensor.handle, parameter)
+            else:
+                view, is_number = layout.at(tensor.address), layout.number is not None
+                each = Operand(slot, view, parameter=parameter, handle=tensor.handle, is_foreign=is_number,
+                               measured=tensor.measured(view))  # fmt: skip
+                if layout.number is not None:
+                    memory.add_bytes(tensor.address, layout.number.to_bytes(8, "little"))
+            if each.view and not each.is_foreign:
+                memory.add_storage(each.view.address, each.view.allocation_size or 0, tensor.epoch)
+                self._repeats.catch_up(tensor.address, tensor.epoch)
+            found.append(each)
+        return found
+
+    def _enter(self, start: int, end: int, waits: bool) -> None:
+        report = self._report(start, end, waits)
+        entry, site = parse_entry(report.text), self._sites[report.site]
+        origin = site.origin
+        if site.names_forward:
+            origin = origin._replace(forward=self._forward.of_number(entry.node_class, report.node))
+        elif origin.phase == "setup" and self._sites.modules:
+            self._sites.modules.set_up()
+        call = Call(
+            entry.schema.op, report.thread, origin, arguments=dict(entry.arguments), depth=report.depth
+        )
+        call.step, call.number, call.displays = self._steps.step, report.number, site.displays
+        if model_inputs := self._model_inputs.pop(report.thread, None):
+            call.model_inputs = lambda: self._repeats.catch_up_on(model_inputs())
+        inputs = self._effects.began(call, entry.schema, self._operands(entry.inputs, report.tensors))
+        call.inputs = lambda: inputs
+        self._open[call.number] = _Open(call, entry, report, inputs)
+        if self._recorder.hunt.is_on:
+            self._choose_holding(call, entry, report, inputs)
+        self._writer.recorded(self._recorder.entered(self._process, call))
+
+    def _choose_holding(self, call: Call, entry: Entry, report: _Report, inputs: list[Operand]) -> None:
+        written = {each.slot for each in self._effects.changed_inputs(call, entry.schema, inputs)}
+        copies = {
+            slot.number: each.copy
+            for slot, each in zip(entry.inputs, report.tensors)
+            if slot.number in written
+        }
+        if all(slot.layout for slot in entry.inputs):
+            self._recorder.hunt.hold = lambda operands, saved, memory: hold_lazily(
+                operands, saved, memory, copies
+            )
+        else:
+            self._recorder.hunt.hold = hold_inputs
+
+    def _leave(self, start: int, end: int, waits: bool) -> None:
+        report = self._report(start, end, waits)
+        opened = self._open.pop(report.number, None)
+        if opened is None:  # its entry failed, and was counted
+            return
+        call, entry, entered, inputs = opened
+        results, slots, may_have_changed = parse_exit(report.text)
+        outputs: list[Operand] = []
+        tensors = list(zip(results, report.tensors))
+        if not report.threw:
+            changed = {each.handle for each in self._effects.changed_inputs(call, entry.schema, inputs)}
+            further = [
+                each
+                for each in zip(may_have_changed, report.tensors[len(results) :])
+                if each[1].handle in changed
+            ]
+            tensors += [(slot._replace(number=n), each) for n, (slot, each) in enumerate(further, slots)]
+            outputs = self._operands([slot for slot, _ in tensors], [each for _, each in tensors])
+            outputs = self._effects.ended(call, entry.schema, inputs, outputs)
+        if call.depth == 0:
+            self._forward.made_nodes(call, report.node)
+        call.outputs = lambda: outputs
+        self._writer.recorded(self._recorder.left(self._process, call, not report.threw))
+        given = [
+            Seen(slot.layout, each, found) for slot, each, found in zip(entry.inputs, entered.tensors, inputs)
+        ]
+        made = [Seen(slot.layout, each, found) for (slot, each), found in zip(tensors, outputs)]
+        is_repeatable = not report.threw and len(tensors) == len(results)
+        node_class = entry.node_class if self._sites[report.site].names_forward else ""
+        self._repeats.learn(
+            call, (entered.key, report.key) if is_repeatable else None, node_class, given, made
+        )

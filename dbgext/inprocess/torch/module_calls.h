@@ -1,0 +1,51 @@
+// Sees what the outermost module returns, through the C entry point of the function behind Module.__call__.
+// That pointer is invisible to Python, so nothing that the program can inspect changes.
+#pragma once
+
+#include <dlfcn.h>
+
+#include "measure.h"
+
+namespace dbgext {
+
+constexpr char module_call[] = "_wrapped_call_impl";
+
+class ModuleCalls {
+  using Vectorcall = void* (*)(void*, void* const*, size_t, void*);
+  static inline Vectorcall original_;
+  static inline void (*returned_)(void*);
+
+  static void* call(void* function, void* const* arguments, size_t count, void* names) {
+    static thread_local int depth;
+    depth++;
+    void* result = original_(function, arguments, count, names);
+    if (--depth == 0) returned_(result);
+    return result;
+  }
+
+  template <class Result, class... Arguments>
+  static Result python(const char* name, Arguments... arguments) {
+    return ((Result(*)(Arguments...))dlsym(RTLD_DEFAULT, name))(arguments...);
+  }
+
+ public:
+  // Takes the GIL. It does nothing until torch.nn has been imported. `returned` gets null after an exception.
+  static void watch(void (*returned)(void*)) {
+    constexpr int type_at = 8, vectorcall_offset_at = 56, type_dict_at = 264;
+    if (original_) return;
+    int lock = python<int>("PyGILState_Ensure");
+    auto item = [](const char* table, const char* key) {
+      return table ? python<char*>("PyDict_GetItemString", table, key) : nullptr;
+    };
+    char* file = item(python<char*>("PyImport_GetModuleDict"), "torch.nn.modules.module");
+    char* type = item(file ? python<char*>("PyModule_GetDict", file) : nullptr, "Module");
+    char* function = item(type ? load<char*>(type + type_dict_at) : nullptr, module_call);
+    if (!original_ && function && load<void*>(function + type_at) == dlsym(RTLD_DEFAULT, "PyFunction_Type")) {
+      auto* entry = (Vectorcall*)(function + load<size_t>(load<char*>(function + type_at) + vectorcall_offset_at));
+      original_ = *entry, returned_ = returned, *entry = call;
+    }
+    python<void>("PyGILState_Release", lock);
+  }
+};
+
+}  // namespace dbgext

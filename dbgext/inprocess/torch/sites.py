@@ -1,0 +1,202 @@
+"""Sites: where in the program each operator is, and what the shim is to do there.
+
+A site is one operator under one stack. The shim asks about each once, and again when a step begins.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from dbgext.hooks.eager import Modules, ModuleStyle, Position
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.origins import Origins
+from dbgext.hooks.step_results import StepResults
+from dbgext.host.base import Thread
+from dbgext.inprocess.writer import Writer
+from dbgext.native.python import Python, PythonFrame
+from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.stack import Frame
+from dbgext.record.calls import Operand, Origin
+from dbgext.record.weight_names import WeightNames
+from dbgext.runs.kinds import Kind
+from dbgext.runtimes import torch
+from dbgext.runtimes.torch import operators
+from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.operands import OperandReader
+from dbgext.runtimes.torch.python_side import STYLE, displays
+from dbgext.runtimes.torch.scatters import marker_for
+from dbgext.runtimes.torch.schemas import OperatorSchema
+from dbgext.support.errors import DbgextError
+
+_MOST_SITES = 1 << 16  # as in the shim
+_DICT_VERSION = PYTHON_HEADER + 8
+_ABSENT = -1
+
+
+class Treatment(enum.IntFlag):
+    TRANSPARENT = 1  # no operator; those that it calls are at the top
+    RECORDED = 2
+    MEASURED = 4
+    VALUES = 8
+    KNOWN = 16  # for the rest of the step, whoever reads its outputs needs only the edge
+    KNOWN_FOR_GOOD = 32
+    WAITS_AT_START = 64
+    WAITS_AT_END = 128
+    BEGAN_STEP = 256
+    SHOWS_INPUTS = 512
+
+
+class Site(NamedTuple):
+    origin: Origin
+    displays: bool
+    names_forward: bool  # it differentiates an operator, rather than running a module again
+
+
+class _Caller(NamedTuple):
+    place: int
+
+
+class _ShimResults(StepResults):
+    """The shim reports what a step returns, so no hook is needed."""
+
+    def began(self, thread: Thread, model: object) -> None:
+        pass
+
+    def operator(self, thread: Thread, op: str, stack: list[PythonFrame], call: PythonFrame) -> None:
+        pass
+
+
+class _WatchedModules(Modules):
+    """Tells when a model's structure has changed, after which the scopes of old sites may be wrong."""
+
+    def __init__(self, feed: OperatorFeed, python: Python, style: ModuleStyle, writer: Writer) -> None:
+        super().__init__(feed, python, style)
+        self._results = self.results = _ShimResults(feed, python, style.as_operand)
+        self._channel = writer.channel
+        self._versions: dict[int, dict[int, int]] = {}  # by root: of each table of children that was read
+        self._root = 0
+        self.structures = self.weight_walks = 0  # each counts changes
+
+    def _table_of(self, module: int) -> int:
+        items = self._objects.dict_items(self._objects.instance_dict(module) or 0)
+        return dict(items).get(self._keys.get(self._style.children) or 0, 0)
+
+    def _children_of(self, module: int) -> list[tuple[str, int]]:
+        is_new, children = module not in self._children, super()._children_of(module)
+        if is_new and (table := self._table_of(module)):
+            self._versions.setdefault(self._root, {})[table] = self._objects.dict_version(table) or 0
+        return children
+
+    def _name_weights(self, root: int, names: WeightNames) -> None:
+        """This is called whenever an outermost module is."""
+        self._root, versions = root, self._versions.get(root)
+        if versions is not None:
+            now = self._channel.read_words([table + _DICT_VERSION for table in versions])
+            if self._table_of(root) not in versions or now != list(versions.values()):
+                self._versions.clear()
+                self.structures += 1
+        before = self._named.get(root)
+        super()._name_weights(root, names)
+        self.weight_walks += before != self._named.get(root)
+
+    def set_up(self) -> None:
+        self._setups += 1
+
+
+class Sites:
+    def __init__(self, writer: Writer, feed: OperatorFeed, effects: Effects) -> None:
+        self._writer = writer
+        self._process = process = writer.process
+        self._effects = effects
+        self.reader = OperandReader(process)
+        self._origins = Origins(process, writer)
+        self._recent: dict[int, Site] = {}
+        self._older: dict[int, Site] = {}
+        self.modules: _WatchedModules | None = None
+        if python := self._origins.python:
+            if python.objects.header != PYTHON_HEADER:
+                raise DbgextError("a free-threaded Python needs --recorder debugger")
+            style = ModuleStyle(*STYLE, self._as_operand, weights=effects.weights)
+            self.modules = _WatchedModules(feed, python, style, writer)
+
+    def __getitem__(self, site: int) -> Site:
+        return self._recent.get(site) or self._older[site]
+
+    def python_layout(self) -> list[int]:
+        """For PythonLayout in shared/python_stack.h."""
+        if self._origins.python is None:
+            return [0]
+        at = self._origins.python.offsets()
+        names = ("frame", "c_frame", "code", "caller", "position", "owner", "locals", "file", "name", "lines")
+        text = PYTHON_HEADER + (24 if at["minor"] >= 12 else 32)
+        version, position = _DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
+        return [
+            *(at.get(name, _ABSENT) for name in names),
+            text,
+            version,
+            position,
+            at["locals"],
+            at["code_bytes"],
+        ]
+
+    def _as_operand(self, slot: int, name: str, python_object: int) -> Operand | None:
+        handle = torch.python_handle(self._process, python_object)
+        if handle is None:
+            return None
+        found = self.reader.one(slot, handle)
+        if found.view:
+            self._process.memory.add_storage(found.view.address, found.view.allocation_size or 0)
+        return self._effects.described(found)._replace(name=name)
+
+    def _native_origin(self, addresses: list[int]) -> Origin:
+        if not all(map(self._process.module_at, filter(None, addresses))):
+            self._process.refresh_modules()
+        return self._origins.native(cast(Frame, _Caller(address - 1)) for address in addresses if address)
+
+    def locate(
+        self, site: int, thread: Thread, op: str, node: str | None, addresses: list[int]
+    ) -> Callable[[], list[Operand]]:
+        """`node` is None outside the backward pass. Gives the model's inputs, if a step begins here."""
+        stack = self._origins.python_stack(thread) if not addresses else []
+        in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
+        position = (
+            self.modules.locate(thread, stack, op, in_backward) if self.modules and stack else Position()
+        )
+        origin = self._origins.in_python(stack) if stack else self._native_origin(addresses)
+        origin = origin._replace(scope=position.scope, phase=position.phase)
+        if in_backward or node is not None:
+            scope = position.scope or (node or "").partition("<")[0].rpartition("::")[2] or None
+            origin = origin._replace(scope=scope, phase="backward")
+        if len(self._recent) >= _MOST_SITES:
+            self._older, self._recent = self._recent, {}
+        shows = any(displays(each.code.file, each.code.name) for each in stack[:4])
+        self._recent[site] = Site(origin, shows, node is not None and not position.scope)
+        return position.model_inputs
+
+    def treatment(self, site: int, schema: OperatorSchema) -> Treatment:
+        """It errs towards sending more than the recorder will ask for."""
+        origin, limits = self[site].origin, self._writer.options.limits
+        no_arguments: dict[str, Any] = {}
+        is_setup, allocates = (
+            origin.phase == "setup",
+            operators.kind_of(schema, no_arguments) is Kind.ALLOCATION,
+        )
+        chosen = Treatment(0)
+        if marker_for(schema.op.partition(".")[0], {}, {}):
+            chosen |= Treatment.WAITS_AT_END
+        if is_setup and (allocates or schema.may_return_a_view):
+            return chosen
+        if not self._writer.recorder.is_wanted(schema.op, origin.scope):
+            return chosen
+        chosen |= Treatment.RECORDED | (0 if allocates else Treatment.MEASURED)
+        if schema.op == "lift_fresh":  # its input counts as made by no operator
+            chosen |= Treatment.SHOWS_INPUTS
+        if limits.hashes or not (limits.stats_only or is_setup):
+            chosen |= Treatment.VALUES
+        if is_setup:
+            return chosen | Treatment.WAITS_AT_START
+        # What is made outside a module may yet become a weight, which is described by its values.
+        lasts = origin.scope and origin.phase == "forward" and limits.keep_steps is None
+        return chosen | Treatment.KNOWN | (Treatment.KNOWN_FOR_GOOD if lasts else 0)

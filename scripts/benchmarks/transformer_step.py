@@ -1,0 +1,58 @@
+"""Prints the best time of a step of SmolLM2-135M at each length. The weights are random.
+
+usage: transformer_step.py (bare | debugmode | msprobe) ROUNDS LENGTH...
+"""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+tool, rounds, *lengths = sys.argv[1:]
+torch.set_num_threads(1)
+with torch.device("meta"):
+    config = LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **SIZES)
+    model = LlamaForCausalLM(config).eval()
+model.to_empty(device="cpu").tie_weights()
+with torch.no_grad():
+    some = torch.randn(576 * 64) * 0.03
+    for weight in [*model.parameters(), *model.buffers()]:
+        weight.view(-1, min(weight.numel(), len(some))).copy_(some[: weight.numel()])
+if tool == "msprobe":
+    from msprobe.pytorch import PrecisionDebugger
+
+    settings = {"task": "statistics", "dump_path": "msprobe", "level": "L1", "statistics": {}}
+    Path("msprobe.json").write_text(json.dumps(settings))
+    probe = PrecisionDebugger(config_path="msprobe.json")
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    if tool == "debugmode":
+        from torch.utils._debug_mode import DebugMode
+
+        with DebugMode(), DebugMode.log_tensor_hashes():
+            yield
+    elif tool == "msprobe":
+        probe.start(model)
+        yield
+        probe.stop()
+        probe.step()
+    else:
+        yield
+
+
+for length in map(int, lengths):
+    tokens, times = torch.arange(length)[None], []
+    for _ in range(int(rounds)):
+        start = time.perf_counter()
+        with torch.no_grad(), watched():
+            model(tokens, use_cache=False)
+        times.append(time.perf_counter() - start)
+    print("seconds", min(times), *times, flush=True)

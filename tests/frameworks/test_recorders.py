@@ -1,0 +1,177 @@
+"""The recorder inside the process writes the same run as the debugger's, and leaves the program alone."""
+
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import DBGEXT, PROGRAMS, ROOT, TIMEOUT, cold_cache, dbgext, need_package, results
+from tracing import assert_same_run, bare, outputs, record
+
+from dbgext import open_run
+from dbgext.inprocess.survey import Survey
+from dbgext.runs.gaps import GapCode
+from dbgext.support.procfs import descendants_of
+
+CASES = [sys.executable, PROGRAMS / "torch_recorders.py"]
+GRAPH = [sys.executable, PROGRAMS / "torch_graph.py"]
+CALLS = [sys.executable, PROGRAMS / "torch_cases.py"]
+
+
+@pytest.fixture(autouse=True)
+def torch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return need_package("torch")
+
+
+def with_both(program, *flags, status=0):
+    done = [
+        dbgext("run", "--recorder", name, "-o", name, *flags, "--", *program)
+        for name in ("inprocess", "debugger")
+    ]
+    assert [each.returncode for each in done] == [status, status], done[0].stderr
+    assert results(done[0].stdout) == results(done[1].stdout)
+    assert_same_run(run := open_run("inprocess"), open_run("debugger"))
+    assert run.complete and run.info["recorder"] == "inprocess", run.gaps
+    return run, done[0]
+
+
+def start(*words, **options):
+    command = [*DBGEXT, "run", "-o", "run", *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def codes(run):
+    return {gap.code for gap in run.gaps}
+
+
+@pytest.mark.parametrize("flags", [["--stats-only"], []])
+def test_every_type_and_repeated_steps(tmp_path, flags):
+    run, done = with_both([*CASES, "types_and_strides", "steps"], *flags)
+    assert run.records[-1].step == 8 and len(run.graph.step_outputs) == 18
+    if flags:
+        assert results(done.stdout) == bare(tmp_path, *CASES, "types_and_strides", "steps")
+
+
+def test_inputs_hashes_and_a_budget_for_some_steps():
+    done = [
+        dbgext("run", f"--recorder={name}", f"-o{name}", "--inputs", "--hash", "--step=5:7", "--budget=20K",
+               "--", *CASES, "steps")
+        for name in ("inprocess", "debugger")
+    ]  # fmt: skip
+    assert_same_run(run := open_run("inprocess"), open_run("debugger"))
+    assert {each.step for each in run} == {5, 6} and codes(run) == {GapCode.NO_SPACE}
+    assert len(results(done[0].stdout)) == 1
+
+
+def test_every_kind_of_call():
+    with_both([*CALLS, "shapes_of_results", "partly_written", "checkpointed_and_scripted"])
+
+
+def test_random_views_and_writes_under_a_filter():
+    flags = ["--stats-only", "--op", "full,zeros,clone,t,slice,select,detach,add_,copy_", "--max-ops", 400]
+    assert len(with_both([*GRAPH, "random_programs"], *flags)[0].graph.operators) == 400
+
+
+def test_a_nan_in_a_long_job():
+    flags = ["--stop-on", "nan", "--stats-only", "--keep-last", 2]
+    run, done = with_both([*CASES, "steps", "nan_later"], *flags, status=66)
+    assert (run.info["finding"]["op"], run.info["finding"]["step"]) == ("log_", 15)
+    assert "erased by nan_to_num" in done.stderr and "result finished" not in done.stdout
+    assert run.load(next(each for each in run if each.role == "input" and each.file)).max() < -99
+
+
+def test_replacing_outputs(tmp_path):
+    program = [sys.executable, PROGRAMS / "torch_faults.py"]
+    _, healthy = record(tmp_path, program, debugger=None)
+    (tmp_path / "inprocess").rename("good")
+    run, done = with_both([*program, "faulty"], "--replace-from", "good")
+    assert results(done.stdout) == healthy and any(each.replaced for each in run)
+
+
+def test_a_libtorch_program(build, libtorch):
+    assert outputs(with_both([build("libtorch_model.cc", *libtorch)])[0], phase="backward")
+
+
+def test_children_of_a_script_without_ptrace(tmp_path, build):
+    (tmp_path / "run.sh").write_text(f"{CASES[0]} {CASES[1]} children\nexit 7\n")
+    command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--", "bash", "run.sh"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    job = open_run("run")
+    assert done.returncode == 7 and job.complete, done.stderr
+    assert [outputs(part, op="add.Tensor")[-1].max for part in job.ranks.values()] == [2, 4, 6, 8]
+    assert job.ranks[0].info["notes"] == ["data loader workers left unrecorded: 1"]
+
+
+def test_a_crash_keeps_all_that_came_before():
+    done = dbgext("run", "-o", "run", "--", *CASES, "crash")
+    run = open_run("run")
+    assert done.returncode == -signal.SIGSEGV and codes(run) == {GapCode.UNFINISHED}
+    assert run.load(outputs(run, op="add.Tensor")[-1]).tolist() == [201] * 4096
+
+
+def test_a_program_that_closes_every_descriptor():
+    done = dbgext("run", "-o", "run", "--stats-only", "--", *CASES, "close_descriptors")
+    assert (done.returncode, results(done.stdout)[-1]) == (3, "result 50001.0")
+    assert not open_run("run").complete
+
+
+def test_a_full_disk(tmp_path):
+    with start("--", *CASES, "wait_for_a_file") as process:
+        process.stdout.readline()
+        for pid in descendants_of(process.pid):
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
+        (tmp_path / "go").touch()
+        assert (process.stdout.read(), process.wait()) == ("result 50001.0\n", 0)
+    run = open_run("run")
+    assert codes(run) == {GapCode.NO_SPACE} and 200 < len(run) < 1000
+
+
+def test_the_program_outlives_dbgext(tmp_path):
+    with start("--stats-only", "--", *CASES, "wait_for_a_file") as process:
+        assert process.stdout.readline() == "result 201.0\n"
+        process.kill()
+        deadline = time.monotonic() + TIMEOUT
+        while "dbgext was killed" not in (tmp_path / "run/run.json").read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        (tmp_path / "go").touch()
+        assert process.stdout.read() == "result 50001.0\n"
+    assert len(outputs(open_run("run"), op="add.Tensor")) == 200
+
+
+def test_what_went_unseen_is_a_gap():
+    need_package("ncnn")
+    code = "import ncnn, os, torch; torch.ones(1); os.spawnve(os.P_WAIT, '/bin/true', ['true'], {})"
+    dbgext("run", "--recorder", "inprocess", "-o", "run", "--", sys.executable, "-c", code)
+    first, second = open_run("run").gaps
+    assert "loaded ncnn" in first and "true started without LD_PRELOAD" in second
+
+
+def test_auto_says_why_it_takes_a_debugger(tmp_path):
+    program = ["--", sys.executable, "-c", "exit(); import torch"]
+    assert "debugger, since --fpe needs one" in dbgext("run", "--fpe", *program).stderr
+    without = {**cold_cache(tmp_path / "cache"), "PATH": "", "DBGEXT_GDB": "/usr/bin/gdb"}
+    assert "since no C++ compiler is installed" in dbgext("run", *program, env=without).stderr
+    for flags, env in ((["--fpe"], None), ([], without)):
+        refused = dbgext("run", "--recorder", "inprocess", *flags, *program, env=env)
+        assert refused.returncode == 125 and "--recorder debugger" in refused.stderr
+
+
+def test_the_survey_follows_scripts_and_imports(tmp_path):
+    for name, text in {
+        "app/__main__.py": "from . import model",
+        "app/model.py": "import os, torch.nn as nn",
+        "export.py": "import app.model\nif True: from onnxruntime import InferenceSession",
+        "run.sh": f'# python export.py\nX=1 "{sys.executable}" -m app "$@"',
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert Survey(["bash", "run.sh"]).runtimes == {"torch"}
+    assert Survey(["bash", "run.sh"]).libraries["torch"].name == "libtorch_cpu.so"
+    assert Survey([sys.executable, "export.py"]).runtimes == {"torch", "onnxruntime"}
+    assert Survey([sys.executable, "-c", "import json"]).runtimes == set()
+    assert Survey(["env", "LD_PRELOAD=x.so", "bash", "run.sh"]).obstacle
