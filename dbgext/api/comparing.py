@@ -124,6 +124,22 @@ def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
             )
 
 
+def _remark_on_the_nearer_side(first: Pair, actual: Run, reference: Run) -> None:
+    if first.rank is not None:
+        actual, reference = actual.ranks[first.rank], reference.ranks[first.rank]
+    has_inputs = any(
+        each.role == "input" and each.op != "input" for run in (actual, reference) for each in run
+    )
+    if not (has_inputs and first.basis == "values" and first.actual_record.role == "output"):
+        return
+    from dbgext.replay.nearer import Output, nearer_side  # most comparisons need none of its many modules
+
+    counterpart = None if first.seen_in else Output(reference, first.reference_record)
+    is_same_layout = not (first.arrangement and first.arrangement.reorders)
+    if remark := nearer_side(Output(actual, first.actual_record), counterpart, is_same_layout):
+        first.remarks.append(remark)
+
+
 def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     _check_patterns(options, (actual, reference))
     if "onednn" in (tool_of(actual), tool_of(reference)):
@@ -135,6 +151,8 @@ def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     else:
         actual, reference = _sole_rank(actual), _sole_rank(reference)
         result = compare_dumps(actual, reference, options)
+    if result.first:
+        _remark_on_the_nearer_side(result.first, actual, reference)
     if result.pairs:
         return result
     if result.incomplete:

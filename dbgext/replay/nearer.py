@@ -21,6 +21,11 @@ _MOST_MEMORY = 256 << 20  # which also keeps it quick
 _CLEARLY = 2  # times nearer
 
 
+class Output(NamedTuple):
+    run: Run
+    record: Record
+
+
 class _Side(NamedTuple):
     exact: Array
     error: float
@@ -50,10 +55,6 @@ def _replayed(run: Run, record: Record) -> _Side | None:
         return None
 
 
-def _error_against(side: _Side, run: Run, record: Record) -> float | None:
-    return _error(run.load(record), side.exact) if record.file and record.shape == side.exact.shape else None
-
-
 def _off_by(side: _Side) -> str:
     judgement = f"beyond rounding, cause: {side.cause}" if side.cause else "within rounding"
     return f"{side.error:.1e} ({judgement})"
@@ -70,10 +71,11 @@ def _of_both(actual: _Side, reference: _Side) -> str:
     return f"each recomputed in float64 from its own inputs, {errors}: {verdict}"
 
 
-def _of_one(name: str, side: _Side, other: str, other_error: float | None) -> str:
+def _of_one(name: str, side: _Side, other: str, output: Output | None) -> str:
     text = f"recomputed in float64 from the {name}'s inputs, the {name} is off by {_off_by(side)}"
-    if other_error is None:
+    if output is None or output.record.file is None or output.record.shape != side.exact.shape:
         return text
+    other_error = _error(output.run.load(output.record), side.exact)
     text += f" and the {other} by {other_error:.1e}"
     if side.error * _CLEARLY < other_error:
         return (
@@ -82,15 +84,16 @@ def _of_one(name: str, side: _Side, other: str, other_error: float | None) -> st
     return f"{text}: the {other} is nearer the exact result" if other_error * _CLEARLY < side.error else text
 
 
-def nearer_side(actual: Run, actual_record: Record, reference: Run, reference_record: Record) -> str | None:
-    """A sentence. None if neither run has the operator's inputs, or it is large or cannot be replayed."""
+def nearer_side(actual: Output, reference: Output | None, is_same_layout: bool) -> str | None:
+    """A sentence. None if neither run has the operator's inputs, or it is large or cannot be replayed.
+
+    `reference` is None if the operator has no counterpart.
+    """
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        ours, theirs = _replayed(actual, actual_record), _replayed(reference, reference_record)
+        ours, theirs = _replayed(*actual), _replayed(*reference) if reference else None
         if ours and theirs:
             return _of_both(ours, theirs)
         if ours:
-            return _of_one("actual", ours, "reference", _error_against(ours, reference, reference_record))
-        if theirs:
-            return _of_one("reference", theirs, "actual", _error_against(theirs, actual, actual_record))
-    return None
+            return _of_one("actual", ours, "reference", reference if is_same_layout else None)
+        return _of_one("reference", theirs, "actual", actual if is_same_layout else None) if theirs else None

@@ -14,7 +14,7 @@ from llama_file import write_llama
 from shell import shell_fixture  # noqa: F401
 from tracing import record
 
-from dbgext import open_run
+from dbgext import RunWriter, compare, open_run
 from dbgext.replay.checking import check
 from dbgext.report.check import check_text
 from dbgext.tensor.source import ArrayTensor
@@ -173,13 +173,36 @@ def test_onednn_primitives(tmp_path, build, onednn):
     assert_judges_all(recorded(tmp_path, build("onednn_graph.cc", *onednn)), 9)
 
 
-def test_onednn_saturates(tmp_path, build, onednn3):
-    program, avx2 = build("onednn_int8.cc", *onednn3), {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    full, halved = (
-        check(record(tmp_path, [program, mode], "--inputs", env=avx2)[0]) for mode in ("int8", "int7")
-    )
+def test_onednn_saturates_and_diff_says_which_side_is_right(tmp_path, build, onednn3):
+    program, runs = build("onednn_int8.cc", *onednn3), {}
+    for mode in ("int8", "int7"):
+        (folder := tmp_path / mode).mkdir()
+        capped = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+        runs[mode] = record(folder, [program, mode], "--inputs", env=capped)[0]
+    full, halved = check(runs["int8"]), check(runs["int7"])
     assert [(each.record.op, each.cause) for each in full.faults] == [("convolution", "saturation")]
     assert not halved.faults and halved.share == 1
+
+    wrong = full.faults[0].record
+    image, filters = (
+        runs["int8"].load(each).astype(int) for each in runs["int8"].records[wrong.seq - 2 :][:2]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(image, [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), (2, 3)
+    )
+    sums = ArrayTensor(np.einsum("nchwij,ocij->nohw", windows, filters).astype("i4"))
+    mended = dataclasses.replace(
+        runs["int8"], opener=lambda each: sums if each is wrong else runs["int8"].opener(each)
+    )
+    with RunWriter(tmp_path / "numpy") as written:
+        written.add(wrong.name, sums.read(), op=wrong.op)
+    for actual, reference, nearer in (
+        (runs["int8"], mended, "reference"),
+        (mended, runs["int8"], "actual"),
+        (runs["int8"], tmp_path / "numpy", "reference"),
+    ):
+        remark = compare(actual, reference).first.remarks[-1]
+        assert remark.endswith(f"the {nearer} is nearer the exact result") and "cause: saturation" in remark
 
 
 def test_paddle(tmp_path, shell):
