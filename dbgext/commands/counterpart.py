@@ -169,7 +169,10 @@ def counterpart(run: Run, live: Live) -> Choice:
     if position and position.step not in steps and (run.graph or len(steps) > 1):
         raise DbgextError(f"{run.path} has no step {position.step}", "name a tensor as RUN:NAME")
     records = [each for each in run if not position or len(steps) == 1 or each.step == position.step]
-    for name in [*(own_names(live.named.operand) if live.named else []), live.text]:
+    names = own_names(live.named.operand) if live.named else []
+    if not (live.named and any(each.call is not None for each in run)):
+        names.append(live.text)  # in a trace, "input" is the model's and not this operator's parameter
+    for name in names:
         if found := [each for each in records if _is_called(each, name)]:
             return among(run, live, found, "by name")
     ours = live.tensor()

@@ -87,11 +87,13 @@ def operand_named(session: Session, process: Process, text: str) -> tuple[Operat
     if stop is None:
         return None
     named = stop.find(name)
+    if not is_marked and named is None and not re.fullmatch(r"[\w./]+", name):
+        return None  # it may have side effects, so it is evaluated only once
     if not is_marked and (named is None or "this" in variables) and _is_expression(process, text):
         return None
-    if named is None and (is_marked or re.fullmatch(r"[\w./]+", name)):
+    if named is None:
         raise _no_such_tensor(stop, name)
-    return (stop, named) if named else None
+    return stop, named
 
 
 def find_tensor(

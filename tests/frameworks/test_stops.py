@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, ROOT, assert_same_bits, need_package
+from harness import PROGRAMS, ROOT, Debugger, assert_same_bits, need_package
 from llama_file import write_llama
 from tracing import bare, record
 
@@ -52,6 +52,15 @@ def test_onednn(debugger, build, onednn, tmp_path, monkeypatch):
     assert "overwritten" in out["tensor-print in0"] and (tmp_path / "out.png").exists()  # relu is in place
     assert_same_bits(open_run(tmp_path / "all").load("dst"), tmp_path / "expected_1_eltwise.npy")
     assert "not stopped in an operator" in out["tensor-print op:out0"]
+
+
+def test_a_primitive_in_a_core_file(debugger, build, onednn3, tmp_path):
+    program = build("onednn_model.cc", *onednn3)
+    commands = ["break dnnl_primitive_execute", "run", "continue", "continue", "gcore core"]
+    Debugger("gdb", tmp_path).run(program, commands, env={"OMP_NUM_THREADS": "1"})
+    out = debugger.run(program, ["tensor-dump src src.npy", "tensor-print"], core=tmp_path / "core")
+    assert_same_bits(tmp_path / "src.npy", np.sin(np.arange(1280.0) ** 2).astype("f4").reshape(1, 20, 8, 8))
+    assert "strides = [1, 1]" in out["tensor-print"], out
 
 
 def test_ggml(debugger, build, llama, tmp_path):
