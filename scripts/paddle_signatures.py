@@ -30,6 +30,7 @@ def main() -> None:
 
     by_op: dict[str, list[list[str]]] = {}
     by_kernel: dict[str, list[list[str]]] = {}
+    namesakes: set[str] = set()  # operators that have their kernel's name
     symbols = [each.name for each in ElfFile(path).matching(r"_ZN6paddle\w*7dialect\w+Op9GetOpInfoB5cxx11Ev")]
     for symbol in sorted(symbols, key=lambda name: ("onednn" in name, name)):
         if re.search("Sp_?Op9", symbol):  # sparse operators reuse the dense ones' names
@@ -41,13 +42,19 @@ def main() -> None:
         tensors = [name for name, item in zip(operands, items) if not memory.integer(item + IS_ATTRIBUTE, 1)]
         inputs = [name for name in parameters if name in tensors]
         attributes = [name for name in parameters if name not in tensors]
-        fields = [inputs, attributes, names(OUTPUTS, OUTPUT_SIZE), [] if inputs == tensors else tensors]
+        types = [read_string(memory, item + STRING_SIZE) for item in items]
+        scalars = [name for name, kind in zip(operands, types) if kind.endswith("::ScalarAttribute")]
+        outputs = names(OUTPUTS, OUTPUT_SIZE)
+        fields = [inputs, attributes, outputs, [] if inputs == tensors else tensors, scalars]
         if kernel:
             by_op.setdefault(f"onednn_op.{op}" if "onednn" in symbol else op, [*fields, names(EXTRAS)])
-            by_kernel.setdefault(kernel, [*fields, []])
+            if "onednn" not in symbol and (op == kernel or kernel not in namesakes):
+                by_kernel[kernel] = [*fields, []]
+                namesakes |= {op} & {kernel}
     print(f"# Paddle {paddle.__version__}, written by scripts/paddle_signatures.py. See signatures.py.")
-    for name, fields in sorted({**by_kernel, **by_op}.items()):
-        if not name.startswith("onednn_op.") or fields != by_op.get(name.partition(".")[2]):
+    table = {**by_op, **{f"kernel.{name}": fields for name, fields in by_kernel.items()}}
+    for name, fields in sorted(table.items()):
+        if "." not in name or fields != by_op.get(name.partition(".")[2]):  # else the plain name serves
             print("|".join([name, *map(" ".join, fields)]))
 
 

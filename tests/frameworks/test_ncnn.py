@@ -29,11 +29,37 @@ def check_blobs(run, folder):
             assert_same_bits(run.load(each), expected[blob])
 
 
+def check_graph(run, folder):
+    """Against the net's own files."""
+    layers = {line.split()[1]: line.split() for line in (folder / "net.param").read_text().splitlines()[3:]}
+    records, named = {each.seq: each for each in run}, {}
+    for operator in run.graph:
+        made = records[operator.outputs[0]]
+        if made.depth == 0:
+            named[made.name], (_, _, count, _, *words) = operator, layers[made.name]
+            sources = [records[each.producer] for each in operator.inputs if not each.is_weight]
+            assert [each.extra.get("tensor", each.name) for each in sources] == words[: int(count)]
+            assert {each.step for each in sources} == {operator.step}
+    assert [(records[seq].step, records[seq].name) for seq in sorted(run.graph.step_outputs)] == [
+        (0, "soft"),
+        (1, "soft"),
+    ]
+    kinds = {"conv": "convolution", "fork": "view", "dense": "matmul", "soft": "softmax", "custom": "other"}
+    assert {name: named[name].kind for name in kinds} == kinds
+    wanted = {"num_output": 48, "kernel_w": 3, "stride_h": 1, "pad_bottom": 1, "weight_data_size": 1296}
+    assert wanted.items() <= named["conv"].arguments.items()
+    assert named["dense"].arguments["weight_data_size"] == 13440 and named["relu"].arguments == {"slope": 0}
+    bias = next(each for each in named["conv"].inputs if each.parameter == "bias_data")
+    stored = np.fromfile(folder / "net.bin", "f4")[1 + 1296 :][:48]
+    assert (bias.name, bias.min, bias.max) == ("conv.bias_data", stored.min(), stored.max())
+
+
 def test_trace(tmp_path):
     untraced = bare(tmp_path, *MODEL, "bf16", "save")
     run, printed = record_in_both(tmp_path, [*MODEL, "bf16"])
     assert printed == untraced
     check_blobs(run, tmp_path)
+    check_graph(run, tmp_path)
     first = {each.name: each for each in outputs(run, step=0)}
     assert [first[name].op for name in ("conv", "slice:2", "custom")] == ["Convolution", "Slice", "Doubling"]
     assert (first["relu"].dtype, first["custom"].dtype) == ("bfloat16", "float32")
@@ -47,6 +73,7 @@ def test_other_storage(tmp_path, storage, flags):
     run, printed = record(tmp_path, [*MODEL, storage], *flags)
     assert run.complete and printed == untraced
     check_blobs(run, tmp_path)
+    check_graph(run, tmp_path)
     expected = np.load(tmp_path / "expected_0.npz")
     if storage == "fp16":
         assert_same_bits(run.load("relu:in0"), expected["wide"])  # before it was overwritten in place

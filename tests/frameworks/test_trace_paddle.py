@@ -56,10 +56,15 @@ def test_predictor(folder, environment, flags, layers):
     run, printed = record_in_both(folder, program, env=environment)
     assert printed == bare(folder, *program, env={**os.environ, **environment})
     expected = np.load(folder / "expected.npz")
+    inputs = [each for operator in run.graph for each in operator.inputs]
+    assert all(each.is_weight or each.producer is not None for each in inputs)
+    assert "linear_0.b_0" in {each.name for each in inputs}
     assert {each.step for each in run} == {0, 1} and run.records[0].op == "input"
     for step in (0, 1):
         (image,) = outputs(run, step=step, role="input")
         assert_same_bits(run.load(image), expected[f"{step} input"])
+        (result,) = (each for each in outputs(run, step=step) if each.seq in run.graph.step_outputs)
+        np.testing.assert_allclose(run.load(result), expected[f"{step} softmax"], atol=1e-5)
         for op, layer in layers.items():
             (found,) = outputs(run, step=step, op=op, slot=0)
             np.testing.assert_allclose(run.load(found), expected[f"{step} {layer}"], atol=1e-5)

@@ -65,14 +65,11 @@ def dtype_name(process: Process, code: int) -> str:
     return facts_for(process, paddle.SCHEMA).names("phi::DataType").get(code, "UNDEFINED")
 
 
-def _tensor_values(process: Process, tensor: int) -> Any:
+def _tensor_values(process: Process, tensor: int) -> list[Any]:
     view = paddle.tensor_view(process, tensor)
     if view.size > _MOST_ITEMS:
         raise DbgextError("the attribute is too long")
-    values = ViewTensor(view, process.memory)
-    items = [each for box in values.tiles(in_order=True) for each in values.read(box).ravel().tolist()]
-    # Shapes and axes are lists of integers, and other attributes that come as tensors are single numbers.
-    return items[0] if len(items) == 1 and (not view.shape or isinstance(items[0], float)) else items
+    return list(ViewTensor(view, process.memory).read().ravel().tolist())
 
 
 def read_value(process: Process, kind: str, address: int) -> Any:

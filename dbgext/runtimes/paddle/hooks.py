@@ -124,12 +124,13 @@ class Hooks(RuntimeHooks):
             self.feed.on_leave(thread, frames[1], loaded)
             return False
         is_nested = bool(self._runs) and any(map(_CONTROL_FLOW.search, names))
-        origin = self._runs[-1] if is_nested else self._origins.of(thread, frames[1])
+        # Dygraph may call a static model as a layer, and then runs its gradient as another program.
+        eager, position = (self._runs[-1], Position()) if is_nested else self._position(thread, "run")
+        origin = eager if is_nested else self._origins.of(thread, frames[1])
+        origin = origin._replace(phase="backward") if eager.phase == "backward" else origin
         self._runs.append(origin)
         self._run_threads |= set() if is_nested else {thread.id}
-        # Dygraph may call a static model as a layer.
-        position = Position() if is_nested else self._position(thread, "run")[1]
-        is_inner = is_nested or position.scope is not None
+        is_inner = is_nested or position.scope is not None or origin.phase == "backward"
         self._inner_runs += is_inner
 
         def ended() -> None:
@@ -192,7 +193,7 @@ class Hooks(RuntimeHooks):
         inputs = list(map(self._as_input, self._operands(operator.inputs, is_legacy)))
         reads_garbage = any(each.uninitialized for each in inputs[:1])
         call.inputs, call.arguments = lambda: inputs, operator.arguments
-        call.kind, call.depth = kind_of(call.op, call.arguments), self._depths[thread.id]
+        call.kind, call.depth = kind_of(call.op, call.arguments, is_legacy), self._depths[thread.id]
         self.feed.on_leave(thread, self.feed.caller(thread), left)
         self._depths[thread.id] += 1
         return self.feed.enter(thread, call)
@@ -209,10 +210,10 @@ class Hooks(RuntimeHooks):
             fed.insert(0, ports[0])
         fresh = [
             each._replace(parameter=None, alias=None if is_legacy else port.variable)
-            for port in fed
+            for port in (fed if origin.phase != "backward" else [])
             for each in self._fresh.among(self._operands([port], is_legacy))
         ]
-        origin = origin._replace(phase="backward" if re.search("_grad_?$", op) else "forward")
+        origin = origin._replace(phase="backward") if re.search("_grad_?$", op) else origin
         return Call(op, thread.id, origin, model_inputs=lambda: fresh)
 
     def _instruction(self, thread: Thread) -> bool:

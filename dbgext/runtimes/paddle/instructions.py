@@ -103,7 +103,9 @@ def _attributes(
     for name, address in zip(signature.attributes, context.attributes()):
         kind = variant_type(process, address, KERNEL_VARIANT)
         with contextlib.suppress(DbgextError):
-            values[name] = read_value(process, kind, address)
+            value = read_value(process, kind, address)
+            is_number = kind == "TensorRef" and name in signature.scalars and len(value) == 1
+            values[name] = value[0] if is_number else value
         if kind.startswith("TensorRef"):
             places = vector_items(memory, address, 8) if kind.endswith("[]") else [address]
             ports += [Port(memory.pointer(each), name, Role.COMPUTED) for each in places]

@@ -69,7 +69,7 @@ def _value(process: Process, thread: Thread, parameter: _Parameter) -> Any:
 def kernel_operator(process: Process, thread: Thread, op: str, cxx_signature: str) -> Operator:
     """At the kernel's first instruction."""
     inputs, attributes, outputs = _parameters(cxx_signature)
-    signature = signature_of(op, len(inputs), len(attributes), len(outputs))
+    signature = signature_of(f"kernel.{op}", len(inputs), len(attributes), len(outputs))
 
     def ports(parameters: list[_Parameter], names: tuple[str, ...] | None) -> list[Port]:
         return [

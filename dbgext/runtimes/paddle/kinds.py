@@ -84,9 +84,9 @@ _GRADIENTS = {
 }
 
 
-def kind_of(op: str, arguments: dict[str, object]) -> Kind:
+def kind_of(op: str, arguments: dict[str, object], is_legacy: bool) -> Kind:
     """A gradient has the kind of its operator."""
-    name = plain_name(op)
+    name = "add_n" if is_legacy and op == "sum" else plain_name(op)
     forward = name.removesuffix("_grad")
     if name == "dropout" and (arguments.get("is_test") or arguments.get("p") == 0):
         return Kind.ELEMENTWISE

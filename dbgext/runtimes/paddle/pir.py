@@ -36,6 +36,7 @@ _SOURCES = {  # the attribute with the name of the tensor that it gives
     "pd_op.data": (Role.FED, "name"),
     "pd_op.feed": (Role.FED, "name"),
 }
+_FOLDED = "constant_folding@"  # followed by the time, so it is no name that another run would have
 _PASSES_ON = ("pd_op.shadow_feed", "pd_op.shadow_feed_tensors")
 _SINKS = ("pd_op.fetch", "builtin.shadow_output")
 _MOST_USES = 1 << 12
@@ -100,7 +101,8 @@ class Operation:
         name = maker.name
         if name in _SOURCES:
             role, attribute = _SOURCES[name]
-            return [(role, maker.attributes(attribute).get(attribute))]
+            variable = maker.attributes(attribute).get(attribute, "")
+            return [(role, None if variable.startswith(_FOLDED) else variable or None)]
         if name == "builtin.combine" or name in _PASSES_ON:
             return [each for group in maker.sources() for each in group]
         return [(Role.COMPUTED, None)]

@@ -14,6 +14,7 @@ class Signature(NamedTuple):
     attributes: tuple[str, ...]
     outputs: tuple[str, ...]
     operands: tuple[str, ...]  # the operator's input tensors, of which the kernel may take only some
+    scalars: tuple[str, ...]  # attributes that are one number even when they come as a tensor
     extras: tuple[str, ...]  # attributes that a oneDNN kernel gets through its context
 
 
@@ -33,6 +34,9 @@ def _signatures() -> dict[str, Signature]:
 
 
 def signature_of(op: str, inputs: int, attributes: int, outputs: int) -> Signature | None:
-    """None unless the kernel that is running takes as many of each as the table says."""
+    """None unless the running kernel takes as many of each as the table says.
+
+    `op` has its dialect in front, or "kernel." if only the kernel's name is known.
+    """
     found = _signatures().get(op.rstrip("_")) or _signatures().get(plain_name(op))
     return found if found and tuple(map(len, found[:3])) == (inputs, attributes, outputs) else None
