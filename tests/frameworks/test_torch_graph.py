@@ -60,6 +60,8 @@ def check_against_dispatch_mode(cases, name):
             edge = inputs[parameter]
             if isinstance(source, str):
                 assert (edge.name, edge.is_weight, len(edge.projections)) == (source, True, 16)
+            elif operator.op == "lift_fresh":  # a literal
+                assert edge.producer is None and edge.hash
             elif source is None:
                 assert cases.records[edge.producer].op == "input", operator
             else:
