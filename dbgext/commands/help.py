@@ -120,11 +120,12 @@ Examples:
 TENSOR_TRACE = """Record every operator's tensors into a run folder.
 Usage: tensor-trace [torch|paddle|onednn|ggml|onnxruntime|ncnn|...] [-o DIR] [FLAGS]
        tensor-trace --at LOCATION [--name EXPR] [--in TENSOR]... [--out TENSOR]... [--at ...]...
-       tensor-trace off | status
+       tensor-trace off | status | skip
 
 With no runtime named, it follows whichever the program loads. With --at it records any
 function: expressions are resolved on entry, and --out data is read on return. At FILE:LINE
 all is read before that line runs. Each --at takes the flags after it, or else the next one's.
+After a finding of --stop-on, `skip` passes over it, so that `continue` goes on to the next.
 
 Examples:
   tensor-trace -o good

@@ -36,6 +36,14 @@ def execute(session: Session, words: list[str]) -> None:
 
     arguments = parser_for("tensor-trace", with_view_flags=False).parse(attach_view_flags(words))
     tracer = session.trace if session.trace and session.trace.is_on else None
+    if arguments.what == "skip":
+        if not (tracer and tracer.recorder and tracer.recorder.hunt.scanner.finding):
+            raise DbgextError(
+                "there is no finding to pass over", "look for one with `tensor-trace --stop-on nan`"
+            )
+        tracer.recorder.hunt.pass_over_finding()
+        tracer.has_finding = False
+        return
     if arguments.what == "off" and tracer:
         tracer.stop()
         tracer = None

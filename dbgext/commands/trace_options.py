@@ -85,6 +85,8 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
+    text = "go on at a NaN or Inf from these operators, scopes or FILE:LINE"
+    add("--pass-over", action="append", default=[], metavar="PATTERN", help=text)
     add("--replace-from", metavar="RUN", help="after recording each output, overwrite it with this run's")
     for flag, metavar, text in (
         ("--at", "LOCATION", "trace this function or line instead of a known runtime; may be repeated"),
@@ -116,6 +118,8 @@ def check_trace_flags(arguments: argparse.Namespace, runtime: str | None) -> Non
         _share_flags(arguments.at)
     if arguments.at is not None and runtime is not None:
         raise DbgextError(f"--at and {runtime} both say what to trace", "use one of them")
+    if arguments.pass_over and not (arguments.stop_on or getattr(arguments, "fpe", False)):
+        raise DbgextError("--pass-over has no scan to apply to", "add --stop-on nan")
     if arguments.output:
         arguments.output = os.path.expanduser(arguments.output)
     if arguments.replace_from and os.path.realpath(arguments.output or "") == os.path.realpath(

@@ -27,6 +27,7 @@ _FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dn
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")
 _DATA_WORKER = re.compile(r"/(torch/utils/data/_utils|paddle/.*/dataloader)/worker\.py$")
 _LINKED_IN = ("ncnn::", "onnxruntime::", "OrtApis::")  # their sources may be anywhere
+_LOSS_SCALER = "/amp/grad_scaler.py"  # in PyTorch and in Paddle
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,7 +64,8 @@ class Origins:
         called_from = self.python.source(own) if own and own is not outside[0] else None
         in_worker = any(at.code.name == "_worker_loop" and _DATA_WORKER.search(at.code.file) for at in stack)
         source = self.python.source((outside or stack)[0])
-        return Origin(source, called_from=called_from, in_data_worker=in_worker)
+        scales_loss = stack[0].code.file.endswith(_LOSS_SCALER)
+        return Origin(source, called_from=called_from, in_data_worker=in_worker, scales_loss=scales_loss)
 
     def _native_origin(self, pc: int) -> Origin | None:
         """None for code of the framework, also where its headers were compiled into the program."""

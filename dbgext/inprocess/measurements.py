@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 from dbgext.record.calls import Operand
-from dbgext.record.scan import Input
+from dbgext.record.held import Input
 from dbgext.tensor.memory import BufferMemory, Memory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.stats import Statistics

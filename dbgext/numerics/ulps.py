@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dbgext.tensor.decode import Array
+from dbgext.tensor.decode import FLOAT4_MAGNITUDES, Array
 from dbgext.tensor.dtypes import DType
 
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+# The top bit of their byte is no sign.
+_LISTED = {**FLOAT4_MAGNITUDES, "float8_e8m0fnu": tuple(2.0**power for power in range(-127, 128))}
 
 
 @functools.cache
@@ -32,8 +34,17 @@ def _bits(values: Array, element: np.dtype[Any]) -> Array:
     return values.astype(element, copy=False).view(f"i{element.itemsize}")
 
 
+def _positions(values: Array, magnitudes: tuple[float, ...]) -> Array:
+    """How many of a type's values lie between zero and each element, with its sign."""
+    return np.asarray(
+        np.sign(values) * np.rint(np.interp(np.abs(values), magnitudes, range(len(magnitudes))))
+    )
+
+
 def max_ulps(actual: Array, reference: Array, dtype: DType) -> int:
     """The most values of `dtype` that lie between two finite elements, once both are rounded to it."""
+    if magnitudes := _LISTED.get(dtype.name):
+        return int(np.abs(_positions(actual, magnitudes) - _positions(reference, magnitudes)).max())
     element = numpy_float(dtype.name)
     ours, theirs = _bits(actual, element), _bits(reference, element)
     # Floats of one sign are ordered as their bits are; across zero the two magnitudes add up.

@@ -64,6 +64,7 @@ class Origin(NamedTuple):
     called_from: str | None = None  # the user's own line, when `source` is in an installed package
     forward: Forward | None = None
     in_data_worker: bool = False  # a data loader's process, whose batches are recorded where they are used
+    scales_loss: bool = False  # a loss scaler, such as GradScaler, called it
 
 
 @dataclass

@@ -73,10 +73,11 @@ class DataFlow:
                 history.buffer_of(region, memory)
             history.aliased(region, found.handle, seq, is_setup)
 
-    def producer(self, found: Operand, memory: Memory) -> int | None:
+    def edge(self, found: Operand, memory: Memory) -> Input:
+        """Only what made it, with no description."""
         given = Input(found.slot)
         self._find_edges(given, found, _region(found), memory)
-        return given.producer
+        return given
 
     def _find_edges(
         self, given: Input, found: Operand, region: Region | None, memory: Memory

@@ -26,6 +26,7 @@ class RecordOptions:
     max_ops: int | None = None
     limits: Limits = field(default_factory=Limits)
     stop_on: tuple[str, ...] = ()
+    pass_over: tuple[str, ...] = ()
     replace_from: str | None = None
     at: list[str] = field(default_factory=list)  # the only functions and lines that are traced
 
@@ -43,6 +44,7 @@ class RecordOptions:
             max_ops=flags.max_ops,
             limits=Limits(flags.stats_only, flags.hash, flags.keep_last, flags.budget),
             stop_on={None: (), "nonfinite": ("nan", "inf")}.get(flags.stop_on, (flags.stop_on,)),
+            pass_over=tuple(flags.pass_over),
             replace_from=flags.replace_from,
             at=[each["location"] for each in flags.at or ()],
         )

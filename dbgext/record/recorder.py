@@ -69,7 +69,7 @@ class Recorder:
         self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
         self.calls = 0  # those that were recorded
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
-        self.hunt = Hunt(self.recording, activity, options.stop_on, say)
+        self.hunt = Hunt(self.recording, activity, options, say)
 
     @property
     def is_full(self) -> bool:
@@ -94,7 +94,7 @@ class Recorder:
         self.recording.info.update(
             operators=self.calls, operators_that_threw=self._thrown, filters=self._options.filters()
         )
-        self.hunt.store_finding()
+        self.hunt.finish()
         self.recording.finish([*(Gap(text, GapCode.MISSED) for text in texts), *gaps])
 
     def status(self) -> str:
@@ -121,9 +121,10 @@ class Recorder:
         memory, found_now = program.memory, False
         if model_inputs := call.model_inputs():
             written = self._record(program, call, "input", model_inputs, is_model_input=True)
-            for found, record, _ in written:
+            for found, record, tensor in written:
+                if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
+                    found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
                 self.flow.model_input(found, record.seq, memory)
-            found_now = any(self.hunt.model_input(*each) for each in _with_values(written))
         if not self._is_recorded(call):
             return found_now
         try:
@@ -156,7 +157,7 @@ class Recorder:
         )
         self.latest = operator, [record for _, record, _ in written]
         self._add_operator(operator, [record.seq for found, record, _ in written if found.is_step_output])
-        found_now = not self._is_out_of_space and self.hunt.operator_left(call, _with_values(written))
+        found_now = not self._is_out_of_space and self.hunt.operator_left(call, inputs, _with_values(written))
         if self._replacer:
             self._replacer.apply(program)
         for found, record, _ in written:
@@ -173,7 +174,7 @@ class Recorder:
     def step_returned(self, program: Program, step: int, results: list[Operand]) -> None:
         """For runtimes that learn a step's outputs only after the operators that made them."""
         if self._options.has_step(step):
-            seqs = (self.flow.producer(each, program.memory) for each in results)
+            seqs = (self.flow.edge(each, program.memory).producer for each in results)
             with self._minding_the_disk():
                 self.recording.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
 

@@ -2,99 +2,86 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
-import re
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from dbgext.record.activity import Running
-from dbgext.record.calls import Call, Operand
+from dbgext.record.aftermath import Aftermath
+from dbgext.record.births import Birth, Births, Cause, count, is_a_mask
+from dbgext.record.calls import Call, matches
+from dbgext.record.held import Input
 from dbgext.record.traps import TrapCount
+from dbgext.runs.kinds import Kind
 from dbgext.runs.nonfinite import LABELS, Finding, describe_record
 from dbgext.runs.record import Record
-from dbgext.support.errors import DbgextError
-from dbgext.tensor.memory import Memory
-from dbgext.tensor.npy import stored_bytes
-from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
+from dbgext.tensor.source import Tensor, ViewTensor
 
-if TYPE_CHECKING:
-    from dbgext.tensor.stats import Statistics
-
-_COPY_BYTES = 32 << 20  # larger inputs are measured on entry instead
-_OPERATORS_FOLLOWED = 8  # to see whether a NaN is erased
-_MAX_TRACKED = 4096
 _FLOAT16_MAX = 65504
 _MAX_WARNINGS = 5
-# An infinity that one of these writes was asked for, as in an attention mask.
-_WRITES_A_CONSTANT = re.compile(
-    r"(\w+_op\.)?(new_)?(full|fill|masked_fill|where|scalar_tensor|lift_fresh|assign|set_value|index_put|"
-    r"constant_pad|pad|diag_mask)",
-    re.IGNORECASE,
-)
-_BRINGS_DATA_IN = re.compile(r"lift_fresh|set_\.")
-_WRITES_ONLY_A_PART = re.compile(r"_?(index_put|index_copy|scatter|masked_fill|masked_scatter)\w*_($|\.)")
+_ORIGINS = {Cause.CAME_IN: "weights", Cause.SPREAD: "placeholder", Cause.MADE: "made"}
 
 
-@dataclass
-class Input:
-    """As it was on entry."""
-
-    operand: Operand
-    tensor: Tensor
-    is_a_copy: bool
-    is_saved: bool = False
-
-    @cached_property
-    def statistics(self) -> Statistics:
-        from dbgext.tensor.stats import statistics_of
-
-        return statistics_of(self.tensor)
-
-    @property
-    def address(self) -> int:
-        return self.operand.view.address if self.operand.view else 0
-
-    def still_there(self) -> Tensor | None:
-        try:
-            unchanged = (
-                self.is_a_copy or Input(self.operand, self.tensor, False).statistics == self.statistics
-            )
-        except DbgextError:
-            return None
-        return self.tensor if unchanged else None
-
-
-def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> list[Input]:
-    """An operator may overwrite or free its inputs."""
-    held = []
-    for operand in operands:
-        if operand.view is not None:
-            tensor = ViewTensor(operand.view, operand.memory or memory)
-            is_small = stored_bytes(tensor) <= _COPY_BYTES
-            values = ArrayTensor(tensor.read(), tensor.dtype) if is_small else tensor
-            held.append(Input(operand, values, is_small, operand.slot in saved))
-            if not is_small:
-                _ = held[-1].statistics
-    return held
+def _names(pattern: str, record: Record) -> bool:
+    """A glob on its operator, scope or name, or on the end of a FILE:LINE that it comes from."""
+    places = filter(None, (record.source, record.called_from, record.forward_source))
+    return (
+        matches(pattern, record.op, record.scope)
+        or fnmatch.fnmatchcase(record.name, pattern)
+        or any(fnmatch.fnmatchcase(f"/{place}", f"*/{pattern.lstrip('/')}") for place in places)
+    )
 
 
 class Scanner:
-    def __init__(self, kinds: tuple[str, ...], say: Callable[[str], None]) -> None:
-        """With no kinds, only an operator that trapped can be a finding."""
+    """Methods that return a bool give True when they have made the finding."""
+
+    def __init__(self, kinds: tuple[str, ...], patterns: tuple[str, ...], say: Callable[[str], None]) -> None:
+        """With no kinds, only an operator that trapped can be a finding. `patterns` are passed over."""
         self._kinds = kinds
+        self._patterns = patterns
         self._say = say
-        self._inf_makers: dict[int, tuple[Record, bool]] = {}  # by address; True if it was asked for
+        self._births = Births()
         self._warned: set[str] = set()
+        self._skipped: set[tuple[str | None, str | None]] = set()  # names and sources
+        self._passed: Counter[Cause] = Counter()
+        self._loss_is_scaled = False
         self.finding: Finding | None = None
-        self._followed = 0
+        self._found: list[Birth] = []  # of the finding's record
+        self._aftermath: Aftermath | None = None
 
     @property
     def is_settled(self) -> bool:
         """Whether going on would add nothing to the finding."""
-        finding = self.finding
-        return finding is not None and bool(finding.erased_by or self._followed >= _OPERATORS_FOLLOWED)
+        return self.finding is not None and (self._aftermath is None or self._aftermath.is_settled)
+
+    def pass_over_finding(self) -> None:
+        """And over what comes of it, and later ones from the same place."""
+        assert self.finding is not None
+        self._skipped.add((self.finding.name, self.finding.source))
+        self._passed[Cause.PASSED_OVER] += 1
+        for birth in self._found:
+            birth.cause = Cause.PASSED_OVER
+        self._say(f"passing over {self.finding.name or 'the trap'}, now and from here on; `continue` goes on")
+        self.finding, self._found, self._aftermath = None, [], None
+
+    def finish(self) -> list[str]:
+        """Says, and returns, how much was passed over."""
+        if self._aftermath and not self._aftermath.is_settled:
+            self._aftermath.conclude(backward_is_over=True)
+            self._tell_fate()
+        texts = {
+            Cause.PASSED_OVER: "tensors with a new NaN or Inf were passed over on request",
+            Cause.SCALED: "overflows in the backward pass were left to the loss scaler",
+        }
+        notes = [f"{texts[cause]}: {number}" for cause, number in self._passed.items()]
+        for note in notes:
+            self._say(note)
+        return notes
+
+    def _tell_fate(self) -> None:
+        if self.finding and self.finding.fate:
+            self._say(f"the {LABELS[self.finding.kind]} was {self.finding.fate}")
 
     def stray_trap(self, tally: TrapCount, has_operators: bool) -> bool:
         """No output shows a NaN that is folded into the weights, or made in a program with no operators."""
@@ -106,129 +93,128 @@ class Scanner:
             return False
         kind = "nan" if "invalid" in trap.kinds else "inf"
         source = trap.user_line or trap.sites[trap.culprit].place.source
+        if self._is_passed_over(Record(0, "", "", source=source)) or (None, source) in self._skipped:
+            self._passed[Cause.PASSED_OVER] += 1
+            return False
         self.finding = Finding(kind, "loading" if is_loading else "trap", source=source, details=[str(trap)])
         return True
 
-    def model_input(self, record: Record, tensor: Tensor) -> bool:
-        kind = next((kind for kind in self._kinds if _count(record, kind, masks=False)), None)
-        if self.finding or kind is None:
+    def _is_passed_over(self, record: Record) -> bool:
+        is_skipped = (record.name, record.source) in self._skipped
+        return is_skipped or any(_names(each, record) for each in self._patterns)
+
+    def _note(self, record: Record, kind: str, birth: Birth) -> None:
+        if birth.is_a_fault and birth.record is record:
+            overflows = birth.cause is Cause.MADE and kind == "inf" and record.phase == "backward"
+            if self._is_passed_over(record):
+                birth.cause = Cause.PASSED_OVER
+            elif overflows and self._loss_is_scaled:
+                birth.cause = Cause.SCALED
+            self._passed.update([birth.cause] if birth.is_expected else [])
+        self._births.note(record, kind, birth)
+
+    def model_input(self, record: Record, tensor: Tensor, producers: tuple[int, ...]) -> bool:
+        births = {}
+        for kind in (kind for kind in LABELS if count(record, kind)):
+            birth = self._births.among(producers, kind)
+            if birth is None and is_a_mask(record, kind):
+                birth = Birth(Cause.ASKED, None)
+            elif birth is None or (
+                birth.cause is Cause.ASKED and kind == "inf" and not is_a_mask(record, kind)
+            ):
+                birth = Birth(Cause.CAME_IN, record)
+            self._note(record, kind, birth)
+            births[kind] = birth
+        found = next((kind for kind in self._kinds if kind in births and births[kind].is_a_fault), None)
+        if self.finding or found is None:
             return False
-        self.finding = Finding.at(record, kind, "input")
-        self.finding.details.append(_where(tensor, kind))
+        self.finding = Finding.at(record, found, "input")
+        self.finding.details.append(_where(tensor, found))
+        self._found, self._aftermath = list(births.values()), Aftermath(self.finding, record)
         return True
 
     def _warn_of_float16(self, record: Record) -> None:
         ends = [abs(end) for end in (record.min, record.max) if end is not None and end != -_FLOAT16_MAX]
         is_close = record.dtype == "float16" and max(ends, default=0) > _FLOAT16_MAX / 2
-        if is_close and record.name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+        is_meant = self._loss_is_scaled and record.phase == "backward"
+        if (
+            is_close
+            and not is_meant
+            and record.name not in self._warned
+            and len(self._warned) < _MAX_WARNINGS
+        ):
             self._warned.add(record.name)
             self._say(f"{describe_record(record)} reaches {max(ends):g}, close to float16's limit of 65504")
 
-    def _inf_maker(self, call: Call, inputs: list[Input], record: Record) -> tuple[Record, bool]:
-        with_inf = [each for each in inputs if each.statistics.inf and not each.operand.uninitialized]
-        known = [self._inf_makers[each.address] for each in with_inf if each.address in self._inf_makers]
-        only_masks = bool(with_inf) and all(
-            each.statistics.inf == each.statistics.negative_inf for each in with_inf
-        )
-        if known:
-            return min(known, key=lambda maker: maker[1])
-        return record, only_masks or bool(_WRITES_A_CONSTANT.match(call.op))
-
-    def _bad_kind(self, running: Running, inputs: list[Input], record: Record, address: int) -> str | None:
-        call, kinds = running.call, self._kinds or (("nan", "inf") if running.traps else ())
-        maker = self._inf_maker(call, inputs, record) if record.inf else None
-        self._inf_makers.pop(address, None)
-        if maker:
-            self._inf_makers[address] = maker
-            if len(self._inf_makers) > _MAX_TRACKED:
-                del self._inf_makers[next(iter(self._inf_makers))]
-        keeps_garbage = inputs and inputs[0].operand.uninitialized and _WRITES_ONLY_A_PART.match(call.op)
-        if keeps_garbage or (call.is_view and not _BRINGS_DATA_IN.match(call.op)):
-            return None
-        if record.nan and "nan" in kinds:
-            return "nan"
-        return "inf" if maker and not maker[1] and "inf" in kinds else None
+    def _judge(
+        self, call: Call, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
+    ) -> list[tuple[Record, Tensor, str, Birth]]:
+        """Each kind of value that each output has. Inputs are measured only if there is any."""
+        judged: list[tuple[Record, Tensor, str, Birth]] = []
+        for record, tensor in outputs:
+            if call.kind is not Kind.VIEW:
+                self._warn_of_float16(record)
+            for kind in (kind for kind in LABELS if count(record, kind)):
+                if birth := self._births.of_output(call, inputs, record, tensor, kind):
+                    self._note(record, kind, birth)
+                    judged.append((record, tensor, kind, birth))
+        return judged
 
     def operator_left(
         self, running: Running, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
-    ) -> Record | None:
-        """The output that has become the finding, if any. Also gives each of its traps a verdict."""
-        makers = {each.address: self._inf_makers.get(each.address) for each in inputs}
-        bad = []
-        for record, tensor in outputs:
-            self._warn_of_float16(record)
-            if kind := self._bad_kind(running, inputs, record, tensor.view.address):
-                bad.append((record, tensor, kind))
-        unsound = any(
-            record.nan or (record.inf and not self._inf_makers.get(tensor.view.address, (record, True))[1])
-            for record, tensor in outputs
-        )
+    ) -> bool:
+        """Also gives each of its traps a verdict."""
+        call = running.call
+        self._loss_is_scaled |= call.origin.scales_loss
+        judged = [] if call.displays else self._judge(call, inputs, outputs)
+        faults = [each for each in judged if each[3].is_a_fault]
+        innocent = "ignored" if any(each[3].is_expected for each in judged) else "harmless"
         for tally in running.traps:
-            tally.verdict = "guilty" if unsound else "harmless" if outputs else "unjudged"
-        if self.finding is not None:
-            self._follow(self.finding, inputs, [record for record, _ in outputs])
-        if self.finding is not None or not bad:
-            return None
-        record, tensor, kind = bad[0]
-        self.finding = _explain(running, inputs, makers, record, kind)
-        self.finding.details.insert(0, f"{record.dtype} {list(tensor.shape)}: {_where(tensor, kind)}")
-        return record
+            tally.verdict = "guilty" if faults else innocent if outputs else "unjudged"
+        if self._aftermath and not (self._aftermath.is_settled or call.displays):
+            self._aftermath.operator_left(call, inputs, [record for record, _ in outputs])
+            if self._aftermath.is_settled:
+                self._tell_fate()
+        kinds = self._kinds or (tuple(LABELS) if running.traps else ())
+        wanted = [each for each in faults if each[2] in kinds]
+        if self.finding is not None or not wanted:
+            return False
+        record, tensor, kind, birth = wanted[0]
+        self.finding = self._explain(running, inputs, record, kind, birth)
+        where = "; ".join(filter(None, [_where(tensor, kind), birth.new if birth.record is record else None]))
+        self.finding.details.insert(0, f"{record.dtype} {list(tensor.shape)}: {where}")
+        self._found, self._aftermath = [each[3] for each in faults], Aftermath(self.finding, record)
+        return True
 
-    def _follow(self, finding: Finding, inputs: list[Input], outputs: list[Record]) -> None:
-        self._followed += 1
-        if finding.erased_by or finding.op is None or self._followed > _OPERATORS_FOLLOWED or not outputs:
-            return
-        took_it = any(
-            getattr(each.statistics, finding.kind) for each in inputs if not each.operand.uninitialized
-        )
-        is_float = all("float" in (record.dtype or "") for record in outputs)
-        if took_it and is_float and not any(record.nan or record.inf for record in outputs):
-            finding.erased_by = describe_record(outputs[0])
-            self._say(f"the {LABELS[finding.kind]} was erased by {finding.erased_by}")
+    def _describe_input(self, given: Input) -> str:
+        if given.operand.uninitialized:
+            return "was allocated but never written"
+        found, texts = given.statistics, []
+        for kind in (kind for kind in LABELS if count(found, kind)):
+            birth, text = self._births.among(given.producers, kind), f"{count(found, kind)} {LABELS[kind]}"
+            if birth and birth.record:
+                asked = "a mask from" if kind == "inf" else "a placeholder from"
+                verb = {Cause.ASKED: asked, Cause.CAME_IN: "first seen at"}.get(birth.cause, "made by")
+                text += f", {verb} {describe_record(birth.record)}"
+            texts.append(text)
+        if texts:
+            return f"{'already had' if found.nan else 'had'} {' and '.join(texts)}"
+        return f"was finite, from {found.min:.6g} to {found.max:.6g}" if found.finite else "had no values"
 
-
-def _count(record: Record, kind: str, masks: bool) -> int:
-    return (
-        (record.nan or 0) if kind == "nan" else (record.inf or 0) - (0 if masks else record.negative_inf or 0)
-    )
+    def _explain(
+        self, running: Running, inputs: list[Input], record: Record, kind: str, birth: Birth
+    ) -> Finding:
+        is_known = birth.record is record and (inputs or not running.inputs or birth.cause is not Cause.MADE)
+        finding = Finding.at(record, kind, _ORIGINS[birth.cause] if is_known else "unknown")
+        for each in inputs:
+            name = f" ({each.operand.name})" if each.operand.name else ""
+            finding.details.append(f"input {each.operand.slot}{name} {self._describe_input(each)}")
+        traps = {each.first.pc: f"trap: {each.first}" for each in reversed(running.traps)}
+        finding.details += list(traps.values())[::-1][:3]
+        return finding
 
 
 def _where(tensor: Tensor, kind: str) -> str:
     from dbgext.tensor.nonfinite import where_they_lie
 
     return where_they_lie(tensor, kind)
-
-
-def _explain(
-    running: Running,
-    inputs: list[Input],
-    inf_makers: dict[int, tuple[Record, bool] | None],
-    record: Record,
-    kind: str,
-) -> Finding:
-    written = [each for each in inputs if not each.operand.uninitialized]
-    carriers = [each for each in written if getattr(each.statistics, kind)]
-    came_in = bool(_BRINGS_DATA_IN.match(running.call.op)) or bool(carriers)
-    finding = Finding.at(
-        record, kind, "weights" if came_in else "made" if inputs or not running.inputs else "unknown"
-    )
-    for each in inputs:
-        found, label = each.statistics, f"input {each.operand.slot}"
-        label += f" ({each.operand.name})" if each.operand.name else ""
-        maker = inf_makers.get(each.address)
-        if each.operand.uninitialized:
-            text = "was allocated but never written"
-        elif each in carriers:
-            text = f"already had {getattr(found, kind)} {LABELS[kind]}"
-        elif found.inf:
-            text = f"had {found.inf} Inf"
-            text += (
-                f", {'a mask from' if maker[1] else 'made by'} {describe_record(maker[0])}" if maker else ""
-            )
-        else:
-            text = f"was finite, from {found.min:.6g} to {found.max:.6g}" if found.finite else "had no values"
-        finding.details.append(f"{label} {text}")
-    finding.details += list(
-        {each.first.pc: f"trap: {each.first}" for each in reversed(running.traps)}.values()
-    )[::-1][:3]
-    return finding

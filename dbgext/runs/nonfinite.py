@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dbgext.runs.checked_json import split_fields
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import argument_value
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 
 LABELS = {"nan": "NaN", "inf": "Inf"}
+# These compute nothing, so each value that they write was in an input or an argument.
+MOVES = (Kind.VIEW, Kind.COPY, Kind.CAST, Kind.GATHER, Kind.REARRANGE, Kind.CONSTANT, Kind.DECISION)
+# Each element of their output comes from the same element of each input.
+BY_ELEMENT = (Kind.ELEMENTWISE, Kind.ACTIVATION, Kind.CAST, Kind.RANDOM)
 _ORIGINS = {
     "made": "was made by",
     "input": "came in with the model's input, at",
     "weights": "came in with weights or other data that no operator made, at",
+    "placeholder": "spread from a placeholder, at",
     "loading": "was made while the model loaded",
     "trap": "was made outside any operator",
     "unknown": "first shows at",
@@ -32,6 +40,8 @@ class Finding:
     source: str | None = None
     erased_by: str | None = None
     details: list[str] = field(default_factory=list)
+    hidden_by: str | None = None  # what kept it out of the forward result, if it reached a gradient anyway
+    gradient: str | None = None  # the first operator of the backward pass that it spoiled, if it reached one
 
     @classmethod
     def at(cls, record: Record, kind: str, origin: str) -> Finding:
@@ -51,32 +61,74 @@ class Finding:
             f" {subject}, step {self.step}" if subject else "",
             f", {self.source}" if self.source else "",
         ]
-        erased = (
-            [f"erased later by {self.erased_by}, so the result may be finite and wrong"]
-            if self.erased_by
-            else []
-        )
         heading = f"{LABELS[self.kind]} {_ORIGINS[self.origin]}{''.join(place)}"
-        return [heading, *(f"  {line}" for line in (*self.details, *erased))]
+        return [heading, *(f"  {line}" for line in filter(None, (*self.details, self.fate)))]
+
+    @property
+    def fate(self) -> str | None:
+        """What became of the value, if that is known."""
+        if self.gradient:
+            hidden = f"hidden from the forward result by {self.hidden_by}, but " if self.hidden_by else ""
+            return f"{hidden}passed on to the gradients by {self.gradient}"
+        return self.erased_by and f"erased by {self.erased_by}, so the result may be finite and wrong"
 
 
 def describe_record(record: Record) -> str:
     return record.name + (f" at {record.source}" if record.source else "")
 
 
-def _from_records(records: list[Record]) -> Finding | None:
+def asks_for(kind: str, arguments: Mapping[str, object]) -> bool:
+    """Whether an operator was given a NaN, or an Inf, as a plain number."""
+    texts = ("nan",) if kind == "nan" else ("inf", "-inf")
+    values = argument_value(list(arguments.values()))
+    return any(each in texts for value in values for each in (value if type(value) is list else [value]))
+
+
+def _first_unasked(run: Run) -> Record | None:
+    """The first record with a NaN that is no placeholder."""
+    nans = {each.seq: each.nan for each in run if each.nan}
+    readers = {edge.record: edge for each in run.graph for edge in each.inputs}
+    for record in (each for each in run if each.nan):
+        maker = run.graph.maker(record)
+        edges = maker.inputs if maker else [readers[record.seq]] if record.seq in readers else []
+        inherited = sum(nans.get(seq, 0) for edge in edges for seq in edge.producers)
+        if maker is None:
+            is_asked = bool(inherited)
+        elif maker.kind in MOVES:
+            is_literal = maker.kind is Kind.CONSTANT and record.shape == ()
+            is_asked = bool(inherited) or is_literal or asks_for("nan", maker.arguments)
+        else:
+            is_asked = maker.kind in BY_ELEMENT and (
+                nans[record.seq] <= inherited or asks_for("nan", maker.arguments)
+            )
+        if not is_asked:
+            return record
+    return None
+
+
+def _origin(run: Run, first: Record) -> str:
+    if first.role == "input":
+        return "input" if first.op == "input" else "weights"
+    maker, nans = run.graph.maker(first), {each.seq: each.nan for each in run}
+    if maker and any(nans.get(seq) for edge in maker.inputs for seq in edge.producers):
+        return "unknown"  # a placeholder may have spread, or a new NaN may lie beside it
+    had_inputs = any(each.call == first.call and each.role == "input" for each in run)
+    edges = maker.inputs if maker else []
+    were_seen = edges and all(edge.producer is not None and nans.get(edge.producer) == 0 for edge in edges)
+    return "made" if had_inputs or were_seen else "unknown"
+
+
+def _from_records(run: Run) -> Finding | None:
     """What can be told without the scan, which also sees inputs that were not recorded."""
-    position = next((number for number, record in enumerate(records) if record.nan), None)
-    if position is None:
+    first = _first_unasked(run) if any(each.nan for each in run) else None
+    if first is None:
         return None
-    first = records[position]
-    had_inputs = any(each.call == first.call and each.role == "input" for each in records[:position])
-    origin = "input" if first.op == "input" else "weights" if first.role == "input" else "made"
-    finding = Finding.at(first, "nan", "unknown" if origin == "made" and not had_inputs else origin)
-    rest = [each for each in records[position:] if each.step == first.step and each.nan is not None]
+    finding = Finding.at(first, "nan", _origin(run, first))
+    rest = run.records[run.records.index(first) :]
+    rest = [each for each in rest if each.step == first.step and each.nan is not None]
     last = max(number for number, each in enumerate(rest) if each.nan)
     after = [each for each in rest[last + 1 :] if each.role == "output" and each.call != rest[last].call]
-    if after:
+    if after := [each for each in after if not ((maker := run.graph.maker(each)) and maker.displays)]:
         finding.details.append(f"no later tensor of the step has one, from {describe_record(after[0])} on")
     return finding
 
@@ -88,4 +140,4 @@ def finding_of(run: Run) -> Finding | None:
         finding = Finding(**split_fields(Finding, run.info.get("finding"))[0])
         if finding.kind in LABELS and finding.origin in _ORIGINS:
             return finding
-    return _from_records(run.records)
+    return _from_records(run)

@@ -14,7 +14,7 @@ from dbgext.tensor.view import TensorView
 
 Array = NDArray[Any]
 
-_FLOAT4_MAGNITUDES = {
+FLOAT4_MAGNITUDES = {
     "float4_e2m1fn": (0, 0.5, 1, 1.5, 2, 3, 4, 6),
     "float4_e3m0": (0, 0.25, 0.5, 1, 2, 4, 8, 16),
 }
@@ -65,8 +65,8 @@ def decode(raw: Array, dtype: DType) -> Array:
     if dtype in GGML_BLOCKS:
         with np.errstate(all="ignore"):
             return _dequantised(raw, dtype)
-    if dtype.name in _FLOAT4_MAGNITUDES:
-        magnitudes = np.array(_FLOAT4_MAGNITUDES[dtype.name], np.float32)
+    if dtype.name in FLOAT4_MAGNITUDES:
+        magnitudes = np.array(FLOAT4_MAGNITUDES[dtype.name], np.float32)
         return np.asarray(np.concatenate([magnitudes, -magnitudes])[_unpacked(raw, 4)])
     if dtype.group > 1:
         return _unpacked(raw, 8 // dtype.group, dtype.stored)

@@ -55,3 +55,26 @@ def where_they_lie(tensor: Tensor, kind: str) -> str:
     return f"{count} of {tensor.size} values, first at {shape_text(first)}" + (
         f"; {pattern}" if pattern else ""
     )
+
+
+def beside_inherited(output: Tensor, kind: str, sources: list[Tensor]) -> str | None:
+    """Which NaNs or Infs of an elementwise result lie where none of `sources` had either.
+
+    None if there are none, or if the sources do not broadcast to the result.
+    """
+    rank, count = len(output.shape), 0
+    first: tuple[int, ...] | None = None
+    for source in sources:
+        pairs = zip(source.shape[::-1], output.shape[::-1])
+        if len(source.shape) > rank or any(size not in (1, whole) for size, whole in pairs):
+            return None
+    for box in output.tiles(in_order=True):
+        new = np.asarray((np.isnan if kind == "nan" else np.isinf)(output.read(box)))
+        for source in sources:
+            parts = zip(box[rank - len(source.shape) :], source.shape)
+            values = source.read(tuple(part if size > 1 else slice(0, 1) for part, size in parts))
+            new = np.asarray(new & np.isfinite(values))
+        if new.any():
+            count += int(np.count_nonzero(new))
+            first = first_index(new, box) if first is None else first
+    return None if first is None else f"{count} of them new, first at {shape_text(first)}"

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, ROOT, dbgext, line_of, need_package, results
+from harness import PROGRAMS, ROOT, Debugger, dbgext, line_of, need_package, results
 from llama_file import write_llama
 from tracing import bare
 
@@ -82,6 +82,60 @@ def test_an_overflow_is_a_finding_but_a_mask_is_not(tmp_path):
     assert finding is None and "harmless" in done.stderr and results(done.stdout) == ["result finished"]
 
 
+@pytest.mark.parametrize(
+    ("case", "kind", "op", "marker"),
+    [
+        ("selected_away", "nan", "sqrt", "the hidden root"),
+        ("hidden_infinity", "inf", "log", "the hidden logarithm"),
+    ],
+)
+def test_what_a_selection_hides_is_followed_to_the_gradients(tmp_path, case, kind, op, marker):
+    need_package("torch")
+    done, finding = hunt(tmp_path, [*TORCH, case], kind=kind)
+    assert finding["op"] == op and finding["erased_by"] is None and "erased" not in done.stderr
+    assert finding["hidden_by"].startswith("where") and finding["gradient"] in done.stderr
+    assert re.search(f"the gradient of {op} at .*{torch_line(marker)}$", finding["gradient"])
+
+
+def test_looking_at_a_nan_does_not_erase_it(tmp_path):
+    need_package("torch")
+    done, finding = hunt(tmp_path, [*TORCH, "printed"])
+    assert finding["op"] == "log" and finding["erased_by"] is None and "erased" not in done.stderr
+
+
+def test_what_is_expected_is_passed_over_and_the_scan_goes_on(tmp_path):
+    need_package("torch")
+    flags = ["--pass-over", "log", "--pass-over", torch_line("the division")]
+    done, finding = hunt(tmp_path, [*TORCH, "expected"], *flags, kind="nonfinite")
+    assert finding["source"].endswith(torch_line("the backward call")), done.stderr
+    assert "passed over on request: 2" in done.stderr and "left to the loss scaler" in done.stderr
+    # Without the scan's finding, the graph still tells placeholders from the rest.
+    info = json.loads((tmp_path / "run/run.json").read_text())
+    del info["finding"]
+    (tmp_path / "run/run.json").write_text(json.dumps(info))
+    assert json.loads(dbgext("show", tmp_path / "run", "--json").stdout)["finding"]["op"] == "log"
+
+
+def test_skipping_from_one_finding_to_the_next(tmp_path):
+    need_package("torch")
+    expected = {
+        "the cast": "Inf was made by to.dtype.*input 0 was finite",
+        "upwards beside": r"Inf was made by mul.*1 of them new, first at \[0\].*a mask from",
+        "downwards beside": "Inf was made by mul",
+        "in a product beside": "Inf was made by baddbmm",
+        "beside a placeholder": "NaN was made by div.*1 of them new",
+        "the spreading": "NaN spread from a placeholder, at sum.*from full at .*"
+        + torch_line("the placeholder"),
+        "over a placeholder": "NaN was made by div",
+    }
+    commands = ["tensor-trace --stop-on nonfinite", "run", *["tensor-trace skip", "continue"] * len(expected)]
+    out = Debugger("gdb", tmp_path).run([*TORCH, "one_after_another"], commands)
+    *stops, end = [out["run"], *out.all("continue")]
+    for stop, (marker, text) in zip(stops, expected.items()):
+        assert re.search(text, stop, re.DOTALL) and torch_line(marker) in stop, stop
+    assert "passed over on request: 8" in end and results(out.text) == ["result finished"]
+
+
 def test_paddle(tmp_path):
     need_package("paddle")
     bare(tmp_path, *PADDLE, "export")
@@ -118,9 +172,13 @@ def test_interactively_it_stops_at_the_trap_and_at_the_operator(debugger, build)
     program = build(ROOT / "examples/executor.cc")
     trace = "tensor-trace --at run_operator --name name --in x --out y --stop-on nan"
     commands = [trace, "fpe-trap on", "run", "fpe-trap off", "continue", "tensor-print b"]
+    commands += ["tensor-trace skip", "tensor-trace skip", "continue"]
     out = debugger.run([program, "grey"], commands)
     assert "in operator share at" in out["run"] and "NaN was made by share" in out["continue"]
     assert "NaN 1024" in out["tensor-print b"]
+    first, second = out.all("tensor-trace skip")
+    assert "passing over share" in first and "there is no finding" in second
+    assert "passed over on request" in out.all("continue")[1]
 
 
 def test_a_memory_operand_is_named_as_an_element(debugger, build):

@@ -58,6 +58,77 @@ def erased():
     return torch.nan_to_num(torch.log(-x) + 1)  # the erasure
 
 
+def selected_away():
+    weight = nn.Parameter(x - 1.5)
+    root = weight.sqrt()  # the hidden root
+    print(root)
+    chosen = torch.where(weight > 0, root, 0)  # the selection
+    for _ in range(40):
+        chosen = chosen * 1.01
+    chosen.sum().backward()
+    assert weight.grad.isnan().any()
+
+
+def hidden_infinity():
+    weight = nn.Parameter(torch.tensor([0.0, 1.0]))
+    logarithm = weight.log()  # the hidden logarithm
+    torch.where(weight > 0, logarithm, 0).sum().backward()
+    assert weight.grad.isnan().any()
+
+
+def printed():
+    logarithm = torch.log(x - 1.5)  # the printed logarithm
+    print(logarithm, logarithm.isnan().any(), torch.zeros_like(logarithm))
+
+
+def one_after_another():
+    for _ in range(2):
+        half = (x * 1e5).half()  # the cast
+        half.float() * 0
+    scores = torch.tensor([[1e4, 1e4], [-1e4, 1]]).half() + torch.tensor([0, -torch.inf]).half()
+    scores[0] * 1e3  # upwards beside a mask
+    scores[1] * 1e3  # downwards beside a mask
+    torch.baddbmm(scores[None], *torch.full((2, 1, 2, 2), 300).half())  # in a product beside a mask
+    table = torch.full((3,), torch.nan)  # the placeholder
+    table[0] = 0
+    table / table  # beside a placeholder
+    table.sum()  # the spreading
+    torch.div(torch.zeros(3), torch.zeros(3), out=torch.full((3,), torch.nan))  # over a placeholder
+
+
+def placeholders():
+    scores = torch.full((3,), torch.nan)
+    scores[0] = x.sum().item()
+    scores[1] = float("nan")
+    print(scores, (scores.half().float() * 2).nanmean())
+    padded = nn.functional.pad(x, (0, 1), value=torch.nan).masked_fill(x.new_ones(17).bool(), torch.nan)
+    torch.stack([padded, torch.ones(4, 17) * torch.nan]).nan_to_num().sum()
+    (x - x.new_full((16,), -torch.inf)).clamp(max=1)
+
+
+def scaled_training():
+    model, scaler = nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 2)), torch.amp.GradScaler("cpu", 2.0**16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(4):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x).float().mean() * 2
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        scaler.step(optimizer)
+        scaler.update()
+    assert 2**12 < scaler.get_scale() < 2**16  # some steps were skipped, and some taken
+
+
+def expected():
+    placeholders()
+    log().sum()
+    division().sum()
+    scaled_training()
+    backward()
+
+
 def healthy():
     garbage = torch.empty(3, 4096)
     garbage.numpy()[:] = np.nan

@@ -7,6 +7,7 @@ import pytest
 from dbgext.numerics.pair import compare_tensors
 from dbgext.report.pair import pair_text
 from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import ArrayTensor
 
@@ -63,6 +64,20 @@ def test_ulps_count_steps_in_the_original_type(dtype, start):
     for _ in range(3):
         low, high = np.nextafter(low, np.array([-99], dtype)), np.nextafter(high, np.array([99], dtype))
     assert diff(low, high).metrics.max_ulps == 6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "steps"),
+    [
+        ("float4_e2m1fn", -0.5, 1, 3),
+        ("float4_e2m1fn", -6, 6, 14),
+        ("float4_e3m0", -0.25, 1, 4),
+        ("float8_e8m0fnu", 0.5, 4, 3),
+    ],
+)
+def test_ulps_of_types_whose_top_bit_is_no_sign(dtype, low, high, steps):
+    pair = (ArrayTensor(np.float32([each]), dtype_named(dtype)) for each in (low, high))
+    assert compare_tensors(*pair).metrics.max_ulps == steps
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-6, 1, 1e4, 1e30])

@@ -19,7 +19,7 @@ from dbgext.inprocess.torch.sites import Sites, Treatment
 from dbgext.inprocess.writer import Writer
 from dbgext.native.lifecycle import Lifecycle
 from dbgext.record.calls import Call, Operand
-from dbgext.record.scan import hold_inputs
+from dbgext.record.held import hold_inputs
 from dbgext.runtimes.torch.autograd import ForwardOperators
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.python_side import is_no_operator
