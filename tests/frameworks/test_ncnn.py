@@ -33,7 +33,7 @@ def check_graph(run, folder):
     """Against the net's own files."""
     layers = {line.split()[1]: line.split() for line in (folder / "net.param").read_text().splitlines()[3:]}
     records, named = {each.seq: each for each in run}, {}
-    for operator in run.graph:
+    for operator in (each for each in run.graph if each.outputs):  # an inner layer may be given an empty Mat
         made = records[operator.outputs[0]]
         if made.depth == 0:
             named[made.name], (_, _, count, _, *words) = operator, layers[made.name]

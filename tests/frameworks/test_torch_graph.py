@@ -62,6 +62,8 @@ def check_against_dispatch_mode(cases, name):
                 assert (edge.name, edge.is_weight, len(edge.projections)) == (source, True, 16)
             elif operator.op == "lift_fresh":  # a literal
                 assert edge.producer is None and edge.hash
+            elif 0 in edge.shape:  # it lies nowhere in memory
+                assert edge.producer is None
             elif source is None:
                 assert cases.records[edge.producer].op == "input", operator
             else:
