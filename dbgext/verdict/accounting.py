@@ -11,12 +11,12 @@ import numpy as np
 from dbgext.numerics.derived import LOADABLE_ELEMENTS
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
+from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.result import Pair, Reason, Unmatched
 from dbgext.verdict.side import Side, dtype_of, size_of
 
 LEADS_TO_A_PAIR = "no counterpart, but what is computed from it was compared"
 NOTHING_NEW = "it holds nothing new"
-OUTSIDE_THE_MODEL = "outside the model, so not judged"
 NO_COUNTERPART = "no counterpart"
 
 
@@ -58,16 +58,6 @@ class Ledger:
                 if record.seq in leading:
                     leading.update(each.seq for each in side.parents(record))
         return leading
-
-    @functools.cached_property
-    def _in_the_model(self) -> set[int]:
-        side = self._side
-        ends = side.outputs or [each for each in side.subjects if each.scope] or side.subjects
-        needed = {each.seq for each in ends}
-        for record in reversed(side.subjects):
-            if record.seq in needed:
-                needed.update(each.seq for each in (record, *side.parents(record)))
-        return needed
 
     def _changes_its_input(self, record: Record) -> bool:
         """Whether a view, copy or cast gives other values, or another order."""
@@ -116,7 +106,7 @@ class Ledger:
                 reasons[record.seq] = LEADS_TO_A_PAIR
             elif record.error or self._holds_nothing_new(record):
                 reasons[record.seq] = NOTHING_NEW
-            elif not self._is_strict and record.seq not in self._in_the_model:
+            elif not self._is_strict and record.seq not in side.in_the_model:
                 reasons[record.seq] = OUTSIDE_THE_MODEL
             else:
                 reasons[record.seq] = NO_COUNTERPART
@@ -152,7 +142,7 @@ class Ledger:
         """Those in which the model computed something, and none of it has a pair."""
         side, lone = self._side, []
         for step, records in side.steps.items():
-            computed = [each for each in records if each.seq in self._in_the_model and not side.moves(each)]
+            computed = [each for each in records if each.seq in side.in_the_model and not side.moves(each)]
             computed = [each for each in computed if each.scope] or computed
             if computed and not any(each.seq in self.answered for each in computed):
                 lone.append(step)
@@ -197,7 +187,7 @@ class Ledger:
             lead = [
                 each
                 for each in self._unaccounted()
-                if each.step == step - 1 and each.seq in self._in_the_model
+                if each.step == step - 1 and each.seq in side.in_the_model
             ]
             return [self._absence(first, "step")._replace(place=self._place_of(lead[0] if lead else first))]
         if self._is_strict or self._ends_otherwise():

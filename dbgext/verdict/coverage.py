@@ -12,7 +12,7 @@ from dbgext.verdict.accounting import Absence, Ledger
 from dbgext.verdict.graphless.endings import early_endings
 from dbgext.verdict.pairing.links import Pairing
 from dbgext.verdict.result import Outputs, Pair, Unmatched
-from dbgext.verdict.side import Side, share_a_runtime
+from dbgext.verdict.side import Side
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _parts_note(pairing: Pairing) -> list[str]:
 
 
 def check_coverage(ours: Side, theirs: Side, pairing: Pairing, pairs: Sequence[Pair]) -> Coverage:
-    is_strict = share_a_runtime(ours, theirs) and not pairing.placements
+    is_strict = pairing.is_strict(ours, theirs)
     ledgers = [
         Ledger(label, side, other, pairs, left_out, is_strict)
         for label, side, other, left_out in zip(

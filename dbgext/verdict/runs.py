@@ -24,7 +24,7 @@ from dbgext.verdict.measuring import Measured, Opener, measure_link
 from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.false_pairs import false_pairs
-from dbgext.verdict.pairing.links import Link, Pairing
+from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL, Link, Pairing
 from dbgext.verdict.pairing.pair import pair_runs
 from dbgext.verdict.pairing.probing import Prober
 from dbgext.verdict.result import ORIGIN, Comparison, Pair
@@ -81,9 +81,9 @@ def _retry(
     )
 
 
-def _false_pairs(budget: Budget, ours: Side, theirs: Side) -> dict[tuple[int, int], str]:
+def _false_pairs(budget: Budget, pairing: Pairing, ours: Side, theirs: Side) -> dict[tuple[int, int], str]:
     if ours.has_graph and theirs.has_graph:
-        return false_pairs(budget.judged, ours, theirs)
+        return false_pairs(budget.judged, ours, theirs, pairing.is_strict(ours, theirs))
     places = false_pairs_in_order(budget.judged, ours, theirs) if budget.judged else {}
     return {budget.judged[place].measured.link.key: reason for place, reason in places.items()}
 
@@ -124,7 +124,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     pairing = pairing.without({link.key: cause for link, cause in unread})
     noise = _noise(theirs, options)
     budget = judge_all(measured, ours, theirs, options, noise)
-    if dropped := _false_pairs(budget, ours, theirs):
+    if dropped := _false_pairs(budget, pairing, ours, theirs):
         pairing = pairing.without(dropped)
         budget = judge_all(
             [each for each in measured if each.link.key not in dropped], ours, theirs, options, noise
@@ -136,10 +136,11 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         cause for link, cause in unread if not (link.ours.error or link.theirs.error)
     ]:  # the others are gaps
         result.incomplete.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
-    if dropped:
-        name = next(each.ours.name for each in measured if each.link.key in dropped)
+    doubtful = [each for each in measured if dropped.get(each.link.key) not in (None, OUTSIDE_THE_MODEL)]
+    if doubtful:
+        name = doubtful[0].ours.name
         result.notes.append(
-            f"{counted(len(dropped), 'doubtful pair')} differed although what follows agrees, "
+            f"{counted(len(doubtful), 'doubtful pair')} differed although what follows agrees, "
             f"and went unmatched; the first is '{name}'"
         )
     return result

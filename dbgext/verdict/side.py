@@ -119,6 +119,16 @@ class Side:
         """What the steps gave as their results, as far as the run says."""
         return [self._by_seq[seq] for seq in sorted(self.run.graph.step_outputs) if seq in self._by_seq]
 
+    @functools.cached_property
+    def in_the_model(self) -> set[int]:
+        """The seq of each tensor that the model's results are computed from."""
+        ends = self.outputs or [each for each in self.subjects if each.scope] or self.subjects
+        needed = {each.seq for each in ends}
+        for record in reversed(self.subjects):
+            if record.seq in needed:
+                needed.update(each.seq for each in self.parents(record))
+        return needed
+
     def operator(self, record: Record) -> Operator | None:
         return self.run.graph.maker(record)
 

@@ -129,7 +129,8 @@ def test_adam_magnifies_a_few_gradients_and_the_weights_keep_that(write):
     few = np.arange(3000) < 100
 
     def training(name, noise, update, then):
-        rows = [("lerp_", noisy(gradient, noise)), ("addcdiv_", (weights + update).astype("f4"))]
+        lost = np.where(few, 1e-8 * normal(3 + bool(noise), (3000,)), noisy(gradient, noise)).astype("f4")
+        rows = [("lerp_", lost), ("addcdiv_", (weights + update).astype("f4"))]
         rows += [("relu", noisy(later, noise), {"step": 1, "scope": "a"})] * 100
         return write(name, traced(*rows, ("linear", noisy(later, then), {"step": 1, "scope": "b"})))
 

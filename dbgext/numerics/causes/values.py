@@ -188,7 +188,8 @@ def approximate(suspect: Suspect) -> Diagnosis | None:
             return Diagnosis("precision", (text,))
         return None
     is_spread = metrics.abs_error <= 200 * metrics.rms_error and metrics.size >= 4
-    if metrics.relative_l2 > _LARGEST_APPROXIMATION or not is_spread or suspect.errors.region():
+    is_confined = suspect.errors.region() and _rest_is_noise(suspect)
+    if metrics.relative_l2 > _LARGEST_APPROXIMATION or not is_spread or is_confined:
         return None
     bits = -np.log2(metrics.relative_l2)
     evidence = (

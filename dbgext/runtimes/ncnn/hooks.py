@@ -178,7 +178,8 @@ class _Library:
     def _with_members(self, call: Call, address: int, first_slot: int) -> Call:
         """Add the layer's own parameters, and its weights as inputs after its blobs."""
         assert self._layout
-        blobs, (call.arguments, weights) = call.inputs, members(self._process, self._layout, address, call.op)
+        blobs = call.inputs
+        call.arguments, weights, call.rounds_to = members(self._process, self._layout, address, call.op)
         own = [
             Operand(
                 slot, view, parameter=name, is_weight=True, weight_name=call.name and f"{call.name}.{name}"

@@ -82,11 +82,25 @@ _FLOATS = frozenset(("alpha", "b", "beta", "eps", "max", "min", "pad_value", "sl
 class Members(NamedTuple):
     arguments: dict[str, Any]
     weights: dict[str, TensorView]  # without those that the layer has repacked and released
+    rounds_to: str | None = None
 
 
 def kind_of(layer_type: str, arguments: dict[str, Any]) -> Kind:
     rounds = layer_type == "UnaryOp" and arguments.get("op_type") in _ROUNDINGS
     return Kind.DECISION if rounds else _KINDS.get(layer_type, Kind.OTHER)
+
+
+def _has_half_weights(process: Process, layout: Layout, end: int, arguments: dict[str, Any]) -> bool:
+    """By default an InnerProduct packs its weights as float16, even where every blob is float32."""
+    if "weight_data_size" not in arguments or "kernel_w" in arguments:
+        return False
+    for scales in (2, 0):  # Mats that only a build with int8 has; a pointer to a helper layer follows
+        with contextlib.suppress(DbgextError):
+            place = end + scales * layout.mat_size + struct.calcsize("P")
+            packed = ncnn.mat_view(process, place, ncnn.offsets_for(layout.mat_size))
+            if packed.size == arguments["weight_data_size"]:
+                return packed.dtype.size == 2
+    return False
 
 
 def _read(process: Process, layout: Layout, place: int, names: list[str]) -> Members:
@@ -105,6 +119,8 @@ def _read(process: Process, layout: Layout, place: int, names: list[str]) -> Mem
             elif not view.dtype_choices:
                 found.weights[name] = view
         place += layout.mat_size
+    if _has_half_weights(process, layout, place, found.arguments):
+        return found._replace(rounds_to="float16")
     return found
 
 

@@ -25,6 +25,11 @@ _MAIN_KINDS = frozenset({Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION, Kind.NOR
 _PLAIN = MOVING | {Kind.CONSTANT}
 
 
+def _is_reordered(judged: Judged, within_an_axis: bool) -> bool:
+    order = judged.measured.link.arrangement or AS_IT_IS
+    return not order.is_part and bool(order.head or order.is_sorted if within_an_axis else order.reorders)
+
+
 class Inquiry:
     def __init__(self, ours: Side, theirs: Side, pairs: Sequence[Judged], retry: Retry) -> None:
         self._ours, self._theirs = ours, theirs
@@ -36,6 +41,9 @@ class Inquiry:
 
     def _is_one_operator(self, judged: Judged) -> bool:
         return self._is_one_runtime and judged.ours.op == judged.theirs.op
+
+    def _have_agreed(self, region: Region) -> bool:
+        return not region.is_open and all(self._by_seq[each.seq].same for each in region.anchors)
 
     def _arguments(self, judged: Judged, region: Region) -> list[arguments.Difference]:
         sides = self._ours, self._theirs
@@ -82,26 +90,33 @@ class Inquiry:
             return judged.refused("its error is within the noise, but a weight differs")
         return judged
 
+    def _source_of_order(self, judged: Judged) -> Judged:
+        """An operator's result keeps the channel order of its last input that has one, as attention keeps V's."""
+        while True:
+            parents = reversed(self._ours.parents(judged.ours))
+            earlier = (self._by_seq[each.seq] for parent in parents for each in self._regions.nearest(parent))
+            is_move = self._ours.moves(judged.ours)
+            source = next((each for each in earlier if _is_reordered(each, not is_move)), None)
+            if source is None:
+                return judged
+            judged = source
+
     def _misplaced_input(self, judged: Judged, region: Region) -> Suspect | None:
         """A twin in another order is harmless only as long as what reads it makes sense of that order."""
-        is_related = (judged.measured.link.arrangement or AS_IT_IS).reorders  # or no order would be chosen
-        if judged.measured.error < _UNRELATED or is_related:
+        if judged.measured.error < _UNRELATED or _is_reordered(judged, False):  # it is related in that order
             return None
-        anchors = [self._by_seq[each.seq] for each in region.anchors]
-        for anchor in anchors:
-            link, order = anchor.measured.link, anchor.measured.link.arrangement
-            is_one_shape = squeezed(link.ours.shape or ()) == squeezed(link.theirs.shape or ())
-            if not (order and order.reorders and is_one_shape) or order.is_part:
+        for anchor in (self._by_seq[each.seq] for each in region.anchors):
+            source = self._source_of_order(anchor) if _is_reordered(anchor, False) else None
+            if not source or squeezed(source.ours.shape or ()) != squeezed(source.theirs.shape or ()):
                 continue
-            found = self._retry(link.ours, link.theirs, anchor)
-            if not found or found.same:
-                continue
-            before = self._regions.of(link)
-            earlier = [self._by_seq[each.seq] for each in before.anchors]
-            anchors += earlier if self._ours.moves(link.ours) else []
-            if not any((each.measured.link.arrangement or AS_IT_IS).reorders for each in earlier):
+            found = self._retry(source.ours, source.theirs, source)
+            if found and not found.same:
                 text = f"it has the reference's values in another order, which '{judged.ours.name}' misreads"
-                return Suspect(found, (text,), self._reason(found, before)[0], inputs_agreed=True)
+                before = self._regions.of(source.measured.link)
+                reason = self._reason(found, before)[0]
+                if not reason and before.weights and self._ours.kind(source.ours) is Kind.MATMUL:
+                    reason = Reason("weights", "its weight gives the reference's channels in another order")
+                return Suspect(found, (text,), reason, inputs_agreed=True)
         return None
 
     def _only_on_one_side(self, judged: Judged, region: Region) -> Suspect | None:
@@ -167,7 +182,13 @@ class Inquiry:
 
     def _other_inputs(self, judged: Judged) -> Reason | None:
         """Of one operator whose inputs have the reference's values."""
-        for one, other in zip(self._ours.given(judged.ours), self._theirs.given(judged.theirs)):
+        ours, theirs = self._ours.given(judged.ours), self._theirs.given(judged.theirs)
+        names = [{each.parameter or each.slot for each in side} for side in (ours, theirs)]
+        if lone := names[0] ^ names[1]:
+            name = min(lone, key=str)
+            which = "the reference" if name in names[0] else "the actual run"
+            return Reason("input", f"its input {name} is absent in {which}")
+        for one, other in zip(ours, theirs):
             label = f"its input {one.parameter or one.slot}"
             source, wanted = self._ours.source_of(one), self._theirs.source_of(other)
             partner = source and self._by_seq.get(source.seq)
@@ -204,11 +225,26 @@ class Inquiry:
             return worst.reason, worst.record
         if self._is_one_operator(judged) and (reason := self._other_inputs(judged)):
             return reason, None
+        is_unrelated = judged.measured.error > _UNRELATED and Kind.MATMUL in region.kinds
+        if is_unrelated and not self._is_one_runtime and self._have_agreed(region):
+            if square := weights.square_twin(region.our_weights, region.their_weights):
+                return square.reason, square.record
         return (
             (found[0].reason, found[0].record)
             if found and len(region.ours) == len(region.theirs)
             else (None, None)
         )
+
+    def _reason_left(self, judged: Judged) -> Reason | None:
+        """For an operator whose inputs, weights and arguments showed nothing."""
+        kind = self._ours.kind(judged.ours)
+        if kind is Kind.CONSTANT:
+            return Reason("input", "these values came from outside the runtime")
+        if kind is Kind.RANDOM or not self._is_one_operator(judged):
+            return None
+        if (judged.measured.link.arrangement or AS_IT_IS).is_part:
+            return Reason("input", "the shared part of its inputs agrees, but it reads the rest too")
+        return Reason("kernel", "its inputs, weights and arguments are the reference's")
 
     def suspect(self, judged: Judged) -> Suspect:
         """For a pair whose error is new."""
@@ -229,17 +265,8 @@ class Inquiry:
             # What follows a product in one runtime, such as its bias, is a part of it in another.
             main = [each for each in unpaired if ours.kind(each) in _MAIN_KINDS & their_kinds]
             culprit = main[0] if len(main) == 1 == len(unpaired) else None
-        has_all = not region.is_open and all(self._by_seq[each.seq].same for each in region.anchors)
-        is_alone = not unpaired and has_all
-        if reason is None and is_alone and ours.kind(judged.ours) is Kind.CONSTANT:
-            reason = Reason("input", "these values came from outside the runtime")
-        elif (
-            reason is None
-            and is_alone
-            and self._is_one_operator(judged)
-            and ours.kind(judged.ours) is not Kind.RANDOM
-        ):
-            reason = Reason("kernel", "its inputs, weights and arguments are the reference's")
+        is_alone = not unpaired and self._have_agreed(region)
+        reason = reason or (self._reason_left(judged) if is_alone else None)
         culprit = None if culprit is judged.ours else culprit
         remarks = Suspect.remarks_on_unpaired(unpaired) if unpaired and not (culprit or reason) else ()
         return Suspect(judged, remarks, reason, culprit, is_alone and bool(region.anchors))

@@ -114,3 +114,17 @@ def differences(
             distance, how = min(filter(None, found))
             kind = "weights" if weight.is_weight or not is_one_operator else "input"
             yield Difference(record, distance, Reason(kind, f"{_label(weight)} {how}", weight.name))
+
+
+def square_twin(
+    ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record, Input]]
+) -> Difference | None:
+    """A square matrix that both sides hold. If equal inputs give unrelated results, one reads it transposed."""
+    for record, weight in ours:
+        shape = squeezed(weight.shape or ())
+        for _, other in theirs if len(shape) == 2 and shape[0] == shape[1] else ():
+            bar = _rounding(weight, other, 0)
+            if min(_distance(weight, other, flag) for flag in (False, True)) <= bar:
+                text = f"{_label(weight)} is the reference's, but seems to be read transposed"
+                return Difference(record, 1.0, Reason("weights", text, weight.name))
+    return None

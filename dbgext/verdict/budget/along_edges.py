@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.verdict.budget.judged import Allowed, Judged, held_against
-from dbgext.verdict.budget.noise import CODES, Noise, exact, noise_of, systematic_error
+from dbgext.verdict.budget.noise import CODES, FEW, Noise, exact, noise_of, systematic_error
 from dbgext.verdict.budget.precision import AS_COARSE_AS, Precision
 from dbgext.verdict.budget.propagation import TOUCHY, Term, terms
 from dbgext.verdict.budget.unstable import tipped_ties, unstable_elements
@@ -50,7 +50,9 @@ def _with_level(noise: Noise, level: float) -> Noise:
 class EdgeBudget:
     """Takes the pairs in the actual run's order."""
 
-    def __init__(self, regions: Regions, precision: Precision) -> None:
+    def __init__(self, regions: Regions, precision: Precision, outputs: Collection[int]) -> None:
+        """`outputs` has the seq of each of the model's results."""
+        self._outputs = outputs
         self._regions = regions
         self._precision = precision
         self._region: Region
@@ -113,6 +115,8 @@ class EdgeBudget:
         level = min(
             growth * worst.level, max(usual_ceiling, ceiling, 2 * worst.level * (worst.level > before))
         )
+        if measured.ours.seq in self._outputs and metrics.size >= FEW and ceiling < math.inf:
+            level = min(level, usual_ceiling)  # nothing further on could show a fault
         why = worst.why if level > fresh.level * length else f"of {dtype}'s rounding"
         level = level + fresh.level * length
         peak = max(fresh.peak, _PEAK_PER_LEVEL * level, *(growth * each.peak for each in inputs))

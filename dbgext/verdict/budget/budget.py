@@ -58,11 +58,9 @@ def judge_all(
 ) -> Budget:
     """`noise` has a healthy run's pairs, by the reference's seq."""
     precision, drift = Precision(pairs, ours, theirs), Drift()
-    edges = (
-        EdgeBudget(Regions(ours, theirs, [each.link for each in pairs]), precision)
-        if ours.has_graph
-        else None
-    )
+    regions = Regions(ours, theirs, [each.link for each in pairs])
+    outputs = {ours.original(each).seq for each in ours.outputs if each.phase != "backward"}
+    edges = EdgeBudget(regions, precision, outputs) if ours.has_graph else None
     is_noisy = not all(each.is_exact for each in pairs)
     judged = []
     for done, measured in enumerate(pairs):

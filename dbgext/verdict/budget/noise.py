@@ -26,6 +26,7 @@ class Noise(NamedTuple):
     mean: float = 0.0
     largest: float = 0.0
     size: int = 0
+    is_float: bool = False
 
 
 def offset_of(metrics: Metrics) -> float:
@@ -59,7 +60,7 @@ def noise_of(measured: Measured, flips: int) -> Noise:
     if metrics is None or metrics.nonfinite_mismatches:
         return Noise(math.inf, math.inf, math.inf, math.inf)
     largest, offset = largest_value(metrics), offset_of(metrics)
-    values = metrics.scale, offset, metrics.mean, largest, metrics.size
+    values = metrics.scale, offset, metrics.mean, largest, metrics.size, measured.dtype.eps > 0
     if not metrics.error_norm:
         return Noise(0.0, 0.0, 0.0, 0.0, *values)
     if not measured.dtype.eps and measured.ours.dtype not in CODES:  # another index picks an unrelated value

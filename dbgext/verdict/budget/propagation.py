@@ -15,6 +15,11 @@ _KEEP_ABSOLUTE_ERROR = _UNKNOWN | {
     Kind.VIEW, Kind.COPY, Kind.CAST, Kind.REARRANGE, Kind.GATHER, Kind.ACTIVATION, Kind.POOLING,
     Kind.RESAMPLING, Kind.REDUCTION, Kind.COLLECTIVE, Kind.ROPE, Kind.DECISION,
 }  # fmt: skip
+_RESCALE = _PRODUCTS | {
+    Kind.NORMALIZATION,
+    Kind.ATTENTION,
+    Kind.SOFTMAX,
+}  # so absolute errors do not carry over
 _EXPONENTIATE = frozenset({Kind.SOFTMAX, Kind.LOSS})
 _REMOVE_THE_MEAN = _UNKNOWN | {Kind.NORMALIZATION, Kind.ELEMENTWISE, Kind.REDUCTION, Kind.DEQUANTIZE}
 # Each hides a softmax, or divides by a deviation that is small in some channels.
@@ -52,6 +57,17 @@ def _terms_summed(given: Noise, result: Noise) -> float:
     return 1 if is_mean else max(given.size / result.size, 1)
 
 
+def _of_attention(inputs: Sequence[Noise], result: Noise, eps: float) -> Iterator[Term]:
+    """The two loudest inputs are taken for Q and K, and the quietest for V."""
+    ordered = sorted((each for each in inputs if each.scale), key=lambda each: each.scale)
+    if len(ordered) > 1:
+        level = max(eps / 4, *(each.level for each in ordered[-2:]))
+        scores = min(ordered[-1].scale * ordered[-2].scale / 2, _MOST_LUCK)
+        yield Term(level * scores, "its softmax turns the scores' absolute error into relative error")
+        values = max(ordered[0].level, eps / 4) * ordered[0].scale
+        yield Term(values / result.scale, "it averages values that are larger than its result")
+
+
 def terms(
     kinds: frozenset[Kind],
     inputs: Sequence[Noise],
@@ -67,6 +83,8 @@ def terms(
     """
     may_cancel = Kind.ELEMENTWISE in kinds and _may_cancel(inputs, result)
     is_product, is_layer = not _PRODUCTS.isdisjoint(kinds), Kind.NORMALIZATION in kinds
+    keeps = not _KEEP_ABSOLUTE_ERROR.isdisjoint(kinds) and _RESCALE.isdisjoint(kinds)
+    keeps |= not _UNKNOWN.isdisjoint(kinds)
     for given in inputs:
         absolute = max(given.absolute, eps * given.scale / 4)
         kept = absolute / result.scale
@@ -77,7 +95,7 @@ def terms(
             yield Term(given.absolute / result.scale, "it adds a tensor that holds only rounding")
             continue
         yield Term(given.level, "its input carries an error")
-        if may_cancel or (given.scale and not _KEEP_ABSOLUTE_ERROR.isdisjoint(kinds) and given.absolute):
+        if may_cancel or (keeps and given.scale and given.absolute):
             yield Term(kept, "its result is smaller than its input, whose absolute error stays")
         if (is_sum or Kind.REDUCTION in kinds) and given.size > result.size:
             yield Term(kept * math.sqrt(_terms_summed(given, result)), "it is a sum whose terms cancel")
@@ -97,3 +115,5 @@ def terms(
         length = math.sqrt(first.size * second.size / result.size)  # exact for two matrices
         spill = max(first.level, second.level, eps / 4) * first.scale * second.scale * math.sqrt(length)
         yield Term(spill / result.scale / 2, "its products cancel, and their errors do not")
+    if Kind.ATTENTION in kinds:
+        yield from _of_attention([each for each in inputs if each.is_float], result, eps)

@@ -28,6 +28,11 @@ def tipped_ties(judged: Judged, noise: float) -> str | None:
     return None
 
 
+def _unstable_above(level: float) -> float:
+    """In a tensor that holds only rounding, even an element that agrees does so by luck."""
+    return 0.0 if level > _LOST else min(_UNSTABLE * level, _LOST)
+
+
 def unstable_elements(judged: Judged, inputs: Sequence[Measured]) -> str | None:
     """The excuse, if an elementwise result is wrong only where, and as far as, an input has lost its digits.
 
@@ -38,7 +43,7 @@ def unstable_elements(judged: Judged, inputs: Sequence[Measured]) -> str | None:
         return None
     actual, reference = measured.open()
     noisy = [each for each in inputs if each.basis == "values" and each.metrics and each.metrics.error_norm]
-    sources = [(*each.open(), min(_UNSTABLE * each.level, _LOST)) for each in noisy]
+    sources = [(*each.open(), _unstable_above(each.level)) for each in noisy]
     sources = [each for each in sources if each[0].shape == actual.shape]
     count, squares = 0, 0.0
     with np.errstate(all="ignore"):

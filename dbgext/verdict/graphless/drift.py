@@ -131,9 +131,11 @@ class Drift:
             not dtype.eps and judged.ours.dtype not in CODES
         ):
             return
+        shelf = self._by_shape.setdefault(judged.ours.shape, collections.deque(maxlen=_RECENT // 2))
         if metrics.error_norm:
-            shelf = self._by_shape.setdefault(judged.ours.shape, collections.deque(maxlen=_RECENT // 2))
             shelf.append(measured)
+        else:  # another computation of this shape has begun
+            shelf.clear()
         if judged.excuse and metrics.relative_l2 > rounding_of(dtype).ceiling > 0:
             return  # it holds only rounding, which says nothing about the tensors around it
         self._recent.append(_Earlier(metrics, dtype.eps))

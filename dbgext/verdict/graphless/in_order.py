@@ -43,8 +43,7 @@ def _with_twins(
     prober = Prober(ours.run, theirs.run)
 
     def holds(link: Link) -> bool:
-        is_named = link.ours.call is not None or link.ours.name == link.theirs.name or not link.arrangement
-        if link.is_mapped or (link.is_firm and is_named and link.ours.op == link.theirs.op):
+        if link.is_mapped or (link.is_firm and link.ours.op == link.theirs.op):
             return True
         is_probed = link.arrangement and link.ours.file and link.theirs.file and size_of(link.ours) > 0
         if not (link.arrangement and is_probed):

@@ -188,7 +188,8 @@ class EdgePairer:
         has_same_weights = self._have_same_weights(ours, theirs)
         if not (is_related or (likeness.distance == 0 and our_kind == their_kind)):
             if ours.op == "input":
-                is_plausible = is_same_name or self._are_used_alike(ours, theirs)
+                is_spoken_for = self._theirs.original(theirs).seq in self._taken
+                is_plausible = is_same_name or (self._are_used_alike(ours, theirs) and not is_spoken_for)
             elif self._is_one_runtime:
                 is_plausible = is_same_op and (is_same_name or is_direct)
             else:

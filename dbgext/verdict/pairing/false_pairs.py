@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from dbgext.runs.kinds import Kind
 from dbgext.verdict.budget.judged import Judged
+from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.pairing.probing import Prober
 from dbgext.verdict.pairing.regions import Regions
 from dbgext.verdict.side import Side, size_of, walk
@@ -15,6 +16,8 @@ ANOTHER_WAY = "a step that the other side does differently"
 UNUSED_SEED = "a random number that no operator uses"
 
 _FAR_MORE = 30  # no operator shrinks both the relative and the absolute error by as much
+_STEADY = 4  # rounding seldom multiplies an error by more between two pairs
+_UNRELATED = 0.7  # a relative L2 error
 _MOST_VISITED = 256
 
 
@@ -44,37 +47,49 @@ def _is_unused_seed(judged: Judged, ours: Side) -> bool:
     return not walk(judged.ours, ours.children, lambda each: not ours.moves(each), _MOST_VISITED)[0]
 
 
-def false_pairs(pairs: Sequence[Judged], ours: Side, theirs: Side) -> dict[tuple[int, int], str]:
-    """The keys of their links, each with its reason."""
+def _is_untouched(later: Judged, wrong: Judged) -> bool:
+    """Whether a later pair shows that the wrong one's error did not reach it. Passing alone does not."""
+    allowed = later.allowed
+    is_as_before = later.measured.error <= _STEADY * max(allowed.error_before, allowed.dtype.eps)
+    return (later.same and is_as_before) or _is_far_smaller(later, wrong)
+
+
+def _is_another_way(judged: Judged, later: Sequence[Judged], ours: Side, prober: Prober) -> bool:
+    link = judged.measured.link
+    if link.is_firm:
+        is_reordered = ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
+        return all(each.same for each in later) and is_reordered and ours.kind(link.ours) is not Kind.CAST
+    if judged.measured.error > _UNRELATED:  # its first reader would show that, whatever goes wrong further on
+        later = [min(later, key=lambda each: each.ours.seq)]
+    return all(_is_untouched(each, judged) for each in later)
+
+
+def false_pairs(
+    pairs: Sequence[Judged], ours: Side, theirs: Side, is_strict: bool
+) -> dict[tuple[int, int], str]:
+    """The keys of their links, each with its reason. With `is_strict`, what is outside the model counts."""
     found: dict[tuple[int, int], str] = {}
     if all(each.same for each in pairs):
         return found
-    regions, prober = (
-        Regions(ours, theirs, [each.measured.link for each in pairs]),
-        Prober(ours.run, theirs.run),
-    )
+    regions = Regions(ours, theirs, [each.measured.link for each in pairs])
+    prober = Prober(ours.run, theirs.run)
     # For each paired tensor, the nearest pairs from it on that are evidence: itself, unless it is false.
     evidence: dict[int, list[Judged]] = collections.defaultdict(list)
     outputs = {ours.original(each).seq for each in ours.outputs}
     for judged in reversed(pairs):
-        link = judged.measured.link
+        link, seq = judged.measured.link, judged.ours.seq
         if judged.same and _shows_agreement(judged):
-            evidence[link.ours.seq].append(judged)
+            evidence[seq].append(judged)
             continue
-        later = list({each: None for record in regions.after(link) for each in evidence[record.seq]})[
-            :_MOST_VISITED
-        ]
-        if not judged.same and _is_unused_seed(judged, ours):
-            found[link.key] = UNUSED_SEED
-        elif not judged.same and later and not link.is_mapped and link.ours.seq not in outputs:
-            all_agree = all(each.same for each in later)
-            if link.is_firm:
-                is_false = all_agree and (
-                    ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
-                )
-                is_false &= ours.kind(link.ours) is not Kind.CAST
-            else:
-                is_false = all(each.same or _is_far_smaller(each, judged) for each in later)
-            found.update({link.key: ANOTHER_WAY} if is_false else {})
-        evidence[link.ours.seq] += later if judged.same or link.key in found else [judged]
+        after = {each: None for record in regions.after(link) for each in evidence[record.seq]}
+        later = list(after)[:_MOST_VISITED]
+        if not (judged.same or link.is_mapped or seq in outputs):
+            is_outside = seq not in ours.in_the_model or link.theirs.seq not in theirs.in_the_model
+            if _is_unused_seed(judged, ours):
+                found[link.key] = UNUSED_SEED
+            elif is_outside and not (is_strict or judged.measured.dtype.eps):
+                found[link.key] = OUTSIDE_THE_MODEL
+            elif later and _is_another_way(judged, later, ours, prober):
+                found[link.key] = ANOTHER_WAY
+        evidence[seq] += later if judged.same or link.key in found else [judged]
     return found

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.arrangement import AS_IT_IS, Arrangement
 from dbgext.verdict.pairing.windows import Offsets
+from dbgext.verdict.side import Side, share_a_runtime
 
 LEFT_OUT = "left out by the mapping"
+OUTSIDE_THE_MODEL = "outside the model, so not judged"
 
 
 class Link(NamedTuple):
@@ -42,6 +44,10 @@ class Pairing:
     placements: tuple[Placement, ...] = ()
     # For each side, by seq: why a record has no pair although it might have had one.
     left_out: tuple[Mapping[int, str], Mapping[int, str]] = field(default_factory=lambda: ({}, {}))
+
+    def is_strict(self, ours: Side, theirs: Side) -> bool:
+        """Whether the two runs should compute the same things, outside the model too."""
+        return share_a_runtime(ours, theirs) and not self.placements
 
     def without(self, reasons: Mapping[tuple[int, int], str]) -> Pairing:
         """Less some links, each given by its key."""

@@ -38,8 +38,10 @@ def _place(prober: Prober, ours: Record, theirs: Record, before: Placement | Non
         return None
     options = windows(ours.shape or (), theirs.shape or (), _ANYWHERE, True)
     options = tuple(each for each in options if not each.axes)
-    ends = {stop for _, stop in _cut_of(before.link.arrangement or Arrangement()) or ()} if before else set()
-    following = tuple(each for each in options if any(start in ends for start, _ in _cut_of(each) or ()))
+    last = (_cut_of(before.link.arrangement or Arrangement()) if before else None) or ()
+    following = tuple(
+        each for each in options if any(now[0] == then[1] for now, then in zip(_cut_of(each) or (), last))
+    )
     for candidates in (following, options):
         likeness = prober.among(ours, theirs, candidates)
         if likeness.distance <= (_EQUAL if dtype_of(ours).eps else 0):

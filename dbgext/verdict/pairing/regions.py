@@ -69,6 +69,13 @@ class Regions:
             is_open,
         )
 
+    def nearest(self, record: Record) -> list[Record]:
+        """The actual run's tensor itself if it is paired, or else the nearest paired ones that it comes from."""
+        paired = self._paired[0]
+        if record.seq in paired:
+            return [record]
+        return walk(record, self._ours.parents, lambda each: each.seq in paired, _MOST_OPERATORS)[0]
+
     def after(self, link: Link) -> list[Record]:
         """The actual run's nearest paired tensors that are computed from this one."""
         ours, paired = self._ours, self._paired[0]
