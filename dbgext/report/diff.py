@@ -13,8 +13,8 @@ from dbgext.support.errors import printable
 from dbgext.support.wording import MOST_LISTED, counted, finite, first_few
 from dbgext.vendors.infinitrain.log import MD5
 from dbgext.verdict.accounting import LEADS_TO_A_PAIR, NOTHING_NEW
-from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.environment import Difference
+from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Outputs, Pair
 
 _MOST_DIFFERENCES = 8

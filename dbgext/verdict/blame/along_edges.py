@@ -91,7 +91,7 @@ class Inquiry:
         return judged
 
     def _source_of_order(self, judged: Judged) -> Judged:
-        """An operator's result keeps the channel order of its last input that has one, as attention keeps V's."""
+        """A result keeps the channel order of its last input that has one, as attention keeps V's."""
         while True:
             parents = reversed(self._ours.parents(judged.ours))
             earlier = (self._by_seq[each.seq] for parent in parents for each in self._regions.nearest(parent))
@@ -226,9 +226,9 @@ class Inquiry:
         if self._is_one_operator(judged) and (reason := self._other_inputs(judged)):
             return reason, None
         is_unrelated = judged.measured.error > _UNRELATED and Kind.MATMUL in region.kinds
-        if is_unrelated and not self._is_one_runtime and self._have_agreed(region):
-            if square := weights.square_twin(region.our_weights, region.their_weights):
-                return square.reason, square.record
+        is_unexplained = is_unrelated and not self._is_one_runtime and self._have_agreed(region)
+        if is_unexplained and (square := weights.square_twin(region.our_weights, region.their_weights)):
+            return square.reason, square.record
         return (
             (found[0].reason, found[0].record)
             if found and len(region.ours) == len(region.theirs)

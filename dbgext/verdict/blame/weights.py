@@ -119,7 +119,7 @@ def differences(
 def square_twin(
     ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record, Input]]
 ) -> Difference | None:
-    """A square matrix that both sides hold. If equal inputs give unrelated results, one reads it transposed."""
+    """A square matrix of both sides. If equal inputs give unrelated results, one reads it transposed."""
     for record, weight in ours:
         shape = squeezed(weight.shape or ())
         for _, other in theirs if len(shape) == 2 and shape[0] == shape[1] else ():

@@ -16,6 +16,7 @@ from dbgext.verdict.pairing.mapping import Rule
 from dbgext.verdict.pairing.probing import TWIN, Prober
 from dbgext.verdict.pairing.twins import find_twins
 from dbgext.verdict.side import Side, size_of
+from dbgext.verdict.summaries import with_statistics
 
 
 def _arrangement(sides: tuple[Side, Side], link: Link, conventions: Conventions) -> Arrangement | None:
@@ -34,6 +35,15 @@ def _arrangement(sides: tuple[Side, Side], link: Link, conventions: Conventions)
                 Arrangement(reference.shape if axes else (), axes) if arranged.shape == actual.shape else None
             )
     return AS_IT_IS if is_aligned or ((is_free or is_covered) and size_of(ours) == size_of(theirs)) else None
+
+
+def _measured(side: Side, records: Sequence[Record], sizes: set[int]) -> list[Record]:
+    """Those of some sizes, with the statistics that a plain file lacks."""
+    found = []
+    for record in (each for each in records if size_of(each) in sizes):
+        with contextlib.suppress(DbgextError):  # it is reported when the pair is measured
+            found.append(with_statistics(record, side.run.tensor(record)))
+    return found
 
 
 def _with_twins(
@@ -59,12 +69,13 @@ def _with_twins(
         )
         return [each for each in rest if each.file and not side.moves(each)]
 
-    twins = find_twins(
-        prober, free(ours, taken[0], ignored[0]), free(theirs, taken[1], ignored[1]), False, lambda: None
-    )
+    seekers, offers = free(ours, taken[0], ignored[0]), free(theirs, taken[1], ignored[1])
+    sizes = set(map(size_of, seekers)) & set(map(size_of, offers))
+    own = {each.seq: each for each in seekers}, {each.seq: each for each in offers}
+    twins = find_twins(prober, _measured(ours, seekers, sizes), _measured(theirs, offers, sizes), False)
     # The same shape in another order is a wrong layout, and only later tensors could show otherwise.
     found = [
-        Link(one, other, likeness.arrangement, is_firm=False)
+        Link(own[0][one.seq], own[1][other.seq], likeness.arrangement, is_firm=False)
         for one, other, likeness in twins
         if likeness.arrangement.head
         or not likeness.arrangement.reorders

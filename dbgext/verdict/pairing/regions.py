@@ -70,7 +70,7 @@ class Regions:
         )
 
     def nearest(self, record: Record) -> list[Record]:
-        """The actual run's tensor itself if it is paired, or else the nearest paired ones that it comes from."""
+        """The actual run's tensor if it is paired, or else the nearest paired ones that it comes from."""
         paired = self._paired[0]
         if record.seq in paired:
             return [record]

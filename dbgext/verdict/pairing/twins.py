@@ -81,7 +81,7 @@ def find_twins(
     ours: Sequence[Record],
     theirs: Sequence[Record],
     keeps_steps: bool,
-    advance: Callable[[], None],
+    advance: Callable[[], None] = lambda: None,
 ) -> list[Twin]:
     """One to one. With `keeps_steps`, a twin must lie in the same step."""
     by_size = collections.defaultdict(list)
