@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dbgext.numerics.causes import channels, layout, values
-from dbgext.numerics.causes.suspect import Diagnosis, Suspect
+from dbgext.numerics.causes.suspect import UNRELATED, Diagnosis, Suspect
 from dbgext.numerics.derived import loaded
 from dbgext.numerics.metrics import Metrics
 from dbgext.numerics.tolerance import Allowance, Tolerance
@@ -34,7 +34,7 @@ def _unknown(suspect: Suspect) -> Diagnosis:
     share = f"{suspect.errors.count:,} of {counted(suspect.metrics.size, 'element')}"
     evidence = [f"no reordering, scale or clipping explains it; wrong: {share}", *suspect.errors.where()]
     if suspect.metrics.size >= 64 and abs(suspect.metrics.cosine) < 0.2:
-        evidence.append("the values are unrelated: check that both sides had the same input and weights")
+        evidence.append(UNRELATED)
     return Diagnosis("unknown", tuple(evidence))
 
 

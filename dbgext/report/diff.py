@@ -18,6 +18,7 @@ from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Outputs, Pair
 
 _MOST_DIFFERENCES = 8
+_LONGEST_ARGUMENTS = 240
 _NEAR_MISS = 0.05  # beyond this relative L2 error, a tolerance that passes is no advice
 
 
@@ -120,7 +121,7 @@ def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     if ours.forward:
         rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
     rows += [("called from", ours.called_from)] if ours.called_from else []
-    rows += [("note", remark) for remark in pair.remarks]
+    rows += [("note", remark) for remark in pair.remarks] + _arguments_rows(pair)
     rows += [("first wrong token", f"position {pair.token}")] if pair.token is not None else []
     rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
     if result.is_across_runtimes and theirs.called_from:
@@ -181,7 +182,7 @@ def _unmatched_texts(result: Comparison) -> list[str]:
     for side in ("actual", "reference"):
         items = [item for item in result.unmatched if item.side == side]
         if passed := sum(item.reason in (LEADS_TO_A_PAIR, NOTHING_NEW) for item in items):
-            texts.append(f"{passed:,} in the {side} run are steps to compared tensors, or views of them")
+            texts.append(f"{passed:,} in the {side} run: on the way to a compared tensor, or nothing new")
         for label, is_outside in (("", False), (" lie outside the model, and are not judged", True)):
             rest = (item for item in items if item.reason not in (LEADS_TO_A_PAIR, NOTHING_NEW))
             if names := [item.name for item in rest if (item.reason == OUTSIDE_THE_MODEL) == is_outside]:
@@ -189,6 +190,19 @@ def _unmatched_texts(result: Comparison) -> list[str]:
                     f"{len(names):,} in the {side} run{label}: {first_few(list(dict.fromkeys(names)))}"
                 )
     return texts
+
+
+def _is_near_miss(result: Comparison, first: Pair, atol: float) -> bool:
+    """Whether a looser tolerance is worth offering: it would still mean something, and no reason is known."""
+    is_small = first.result.metrics is not None and atol < _NEAR_MISS * first.result.metrics.scale
+    is_explained = first.reason is not None and first.reason.kind != "kernel"
+    return is_small and not is_explained and max(pair.error for pair in result.pairs) < _NEAR_MISS
+
+
+def _arguments_rows(pair: Pair) -> list[tuple[str, str]]:
+    """Where the other runtime names them differently, the reader can still check them."""
+    text = ", ".join(f"{name}={value}" for name, value in pair.arguments.items())
+    return [("arguments", text[:_LONGEST_ARGUMENTS])] if text and not pair.reason else []
 
 
 def overview_rows(result: Comparison) -> list[tuple[str, str]]:
@@ -205,10 +219,9 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
             3,
         )
         atol, rtol = passing_tolerance(result)
-        if atol is not None and max(pair.error for pair in result.pairs) < _NEAR_MISS:
-            rows.append(
-                ("all would pass", f"with --atol {atol:g}" + (f", or --rtol {rtol:g}" if rtol else ""))
-            )
+        if atol is not None and _is_near_miss(result, result.first, atol):
+            other = f", or --rtol {rtol:g}" if rtol and rtol < _NEAR_MISS else ""
+            rows.append(("all would pass", f"with --atol {atol:g}{other}"))
     rows += _listed("incomplete", result.incomplete)
     rows += _listed("unmatched", _unmatched_texts(result))
     notes = list(result.notes)

@@ -65,7 +65,7 @@ class Ledger:
         sources = [each for each in side.parents(record) if size_of(each) == size_of(record)]
         if side.kind(record) is Kind.REARRANGE:
             return bool(sources) and len(side.parents(record)) == 1
-        if not sources or record.phase == "backward":
+        if not sources or record.phase == "backward" or self._returns_to_its_input_type(record):
             return False
         source = sources[-1]
         if not (record.file and source.file and size_of(record) <= LOADABLE_ELEMENTS):
@@ -74,6 +74,15 @@ class Ledger:
         return not np.array_equal(
             first, second, equal_nan=first.dtype.kind in "fc" and second.dtype.kind in "fc"
         )
+
+    def _returns_to_its_input_type(self, record: Record) -> bool:
+        """A float16 model whose kernels compute in float32 ends with such a cast."""
+        is_float_cast = self._side.kind(record) is Kind.CAST and dtype_of(record).eps > 0
+        return is_float_cast and record.dtype in self._input_types
+
+    @functools.cached_property
+    def _input_types(self) -> set[str | None]:
+        return {each.dtype for each in self._side.subjects if each.op == "input"}
 
     def _holds_nothing_new(self, record: Record) -> bool:
         side, kind = self._side, self._side.kind(record)

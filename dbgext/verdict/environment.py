@@ -84,6 +84,8 @@ def implementation_differences(pairs: Iterable[tuple[Record, Record]]) -> list[D
         (ours.op, ours.implementation, theirs.implementation)
         for ours, theirs in pairs
         if ours.role == "output" and ours.implementation and theirs.implementation
+        if ours.op == theirs.op
+        or ours.implementation != ours.op  # or it only repeats that the operators differ
     )
     return [
         Difference(f"{op} kernel" + (f" (x{count})" if count > 1 else ""), actual, reference)

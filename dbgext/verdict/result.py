@@ -63,6 +63,7 @@ class Pair:
     token: int | None = None  # the first position of the sequence that is wrong
     number: int | None = None  # of its operator among those that were recorded, where that is not its `call`
     reason: Reason | None = None
+    arguments: dict[str, Any] = field(default_factory=dict, repr=False)  # of a diagnosed pair's own operator
     edges_agreed: bool = False  # the graph shows that all that the operator read was right
     seen_in: Record | None = None  # the later tensor that was measured, if this one has no counterpart
     allowed: Allowed | None = field(default=None, repr=False)
@@ -167,13 +168,14 @@ class Comparison:
 
     @property
     def distinct_origins(self) -> list[Pair]:
-        """Without the same operator's errors in later steps."""
+        """Without the same operator's other results, and its errors in later steps."""
         steps: dict[tuple[str, str], int] = {}
-        return [
-            pair
-            for pair in self.origins
-            if steps.setdefault((pair.actual, pair.op), pair.actual_record.step) == pair.actual_record.step
-        ]
+        calls: dict[object, Pair] = {}
+        for pair in self.origins:
+            record = pair.actual_record
+            if steps.setdefault((pair.actual, pair.op), record.step) == record.step:
+                calls.setdefault(pair if record.call is None else (pair.rank, record.call), pair)
+        return list(calls.values())
 
     @property
     def largest_jump(self) -> Pair | None:

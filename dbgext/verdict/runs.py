@@ -138,9 +138,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         result.incomplete.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
     doubtful = [each for each in measured if dropped.get(each.link.key) not in (None, OUTSIDE_THE_MODEL)]
     if doubtful:
-        name = doubtful[0].ours.name
+        name, why = doubtful[0].ours.name, dropped[doubtful[0].link.key]
+        count = counted(len(doubtful), "doubtful pair")
         result.notes.append(
-            f"{counted(len(doubtful), 'doubtful pair')} differed although what follows agrees, "
-            f"and went unmatched; the first is '{name}'"
+            f"{count} differed with no effect, and went unmatched; the first is '{name}', {why}"
         )
     return result

@@ -375,6 +375,56 @@ def test_runs_with_no_graph_find_twins_in_other_layouts(recorded, reference):
     theirs = {each.name: dbgext.open_run(reference).load(each) for each in dbgext.open_run(reference)}
     wanted = ["n/NORM", "q/ROPE", "k/ROPE", "mix/ATTN", "out/MULADD"]
     result = dbgext.compare(
-        {f"t{n}": ours[name] for n, name in enumerate(wanted)}, dict(itertools.islice(theirs.items(), 14))
+        {f"y{n}": ours[name] for n, name in enumerate(wanted)}, dict(itertools.islice(theirs.items(), 14))
     )
     assert result.same and [pair.reference for pair in result.pairs][1:3] == ["q/rope", "k/rope"]
+
+
+def test_a_model_converted_to_float16_keeps_its_weights_and_arguments(recorded, reference):
+    def converted(run):
+        halves = {name: each.astype("f2").astype("f4") for name, each in WEIGHTS.items()}
+        transformer(run, weights=halves, scale=float(np.float16(0.35)))
+
+    assert dbgext.compare(recorded(converted, {"dtype": "f2"}), reference).same
+
+
+def test_a_wrong_rope_is_no_false_pair_in_a_narrow_type(recorded, reference):
+    assert dbgext.compare(recorded(port, {"dtype": "f2"}), reference).same
+    assert dbgext.compare(recorded(port, {"dtype": "f2"}, base=110.0), reference).first.actual == "q/ROPE"
+
+
+def test_a_wrong_channel_order_is_followed_to_its_source(recorded, reference):
+    order = np.arange(WIDTH).reshape(HEADS, 2, -1).swapaxes(1, 2).ravel()
+    assert blamed(dbgext.compare(recorded(port, weights={"v": WEIGHTS["v"][:, order]}), reference))[0] in (
+        "qkv/MUL",
+        "v/VIEW",
+    )
+
+
+def test_a_square_weight_that_another_runtime_reads_transposed(recorded, reference):
+    first = dbgext.compare(recorded(port, weights={"o": WEIGHTS["o"].T}), reference).first
+    assert first.actual == "out/MULADD" and "transposed" in first.reason.text
+
+
+def test_a_repeated_token_is_placed_after_the_one_before(recorded):
+    ids = np.array([[5, 9, 2, 9, 17, 30, 9, 2]])
+
+    def steps(run):
+        cache = transformer(run, ids[:, :6])
+        for run.step in (1, 2):
+            cache = transformer(run, ids[:, 5 + run.step : 6 + run.step], cache=cache, start=5 + run.step)
+
+    assert dbgext.compare(recorded(steps), recorded(ids=ids)).same
+
+
+def test_a_variance_that_cancels_is_named_and_no_other_cause_is_guessed(recorded):
+    def norm(run, is_one_pass):
+        def layer_norm(x):
+            mean = x.mean(-1, keepdims=True)
+            variance = (x * x).mean(-1, keepdims=True) - mean**2 if is_one_pass else x.var(-1, keepdims=True)
+            return (x - mean) / np.sqrt(variance)
+
+        run("norm", "normalization", layer_norm, run.input(100 + normal(0, 64, 64) / 3))
+
+    first = dbgext.compare(recorded(norm, is_one_pass=True), recorded(norm, is_one_pass=False)).first
+    assert "cancels" in first.evidence[-1] and not any("epsilon" in each for each in first.evidence)

@@ -18,6 +18,10 @@ from dbgext.tensor.source import Tensor
 
 _SAMPLE_ELEMENTS = 1 << 18
 
+# Advice that two tensors alone give, and that a run's graph may overrule.
+UNRELATED = "the values are unrelated: check that both sides had the same input and weights"
+APPROXIMATE = "an approximate function, a different epsilon or a narrower type in the operator would do this"
+
 
 @dataclass(frozen=True)
 class Diagnosis:

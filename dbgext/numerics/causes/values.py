@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dbgext.numerics.causes.regions import map_nonfinite
-from dbgext.numerics.causes.suspect import Diagnosis, Suspect
+from dbgext.numerics.causes.suspect import APPROXIMATE, Diagnosis, Suspect
 from dbgext.numerics.derived import Mapped
 from dbgext.numerics.metrics import FLOAT16_MAX
 from dbgext.numerics.tolerance import rounding_of
@@ -194,6 +194,6 @@ def approximate(suspect: Suspect) -> Diagnosis | None:
     bits = -np.log2(metrics.relative_l2)
     evidence = (
         f"a small error all over: about {bits:.0f} bits are right",
-        "an approximate function, a different epsilon or a narrower type inside the operator would do this",
+        APPROXIMATE,
     )
     return Diagnosis("precision", evidence)

@@ -47,16 +47,18 @@ class Inquiry:
 
     def _arguments(self, judged: Judged, region: Region) -> list[arguments.Difference]:
         sides = self._ours, self._theirs
-        if not self._is_one_operator(judged):
-            return list(arguments.across_runtimes(*sides, region.ours, region.theirs))
-        found = list(arguments.of_one_operator(*sides, judged.ours, judged.theirs))
-        is_part = judged.measured.link.arrangement and judged.measured.link.arrangement.is_part
-        return [each for each in found if each.is_smooth or not is_part]
+        if self._is_one_operator(judged):
+            is_part = (judged.measured.link.arrangement or AS_IT_IS).is_part
+            own = arguments.of_one_operator(*sides, judged.ours, judged.theirs)
+            found = [each for each in own if each.is_smooth or not is_part]
+        else:
+            found = list(arguments.across_runtimes(*sides, region.ours, region.theirs))
+        return [each for each in found if not each.is_rounding(judged.allowed.dtype.eps)]
 
     def _weights(self, judged: Judged, region: Region) -> list[weights.Difference]:
         is_one = self._is_one_operator(judged) and len(region.our_weights) == len(region.their_weights)
         is_one &= all(record.seq == judged.ours.seq for record, _ in region.our_weights)
-        narrowest = 0 if is_one else judged.allowed.dtype.eps
+        narrowest = judged.allowed.dtype.eps
         return list(weights.differences(region.our_weights, region.their_weights, is_one, narrowest))
 
     def _has_effect(self, difference: arguments.Difference, region: Region) -> bool:
@@ -189,7 +191,7 @@ class Inquiry:
             which = "the reference" if name in names[0] else "the actual run"
             return Reason("input", f"its input {name} is absent in {which}")
         for one, other in zip(ours, theirs):
-            label = f"its input {one.parameter or one.slot}"
+            label = f"its input {one.parameter or one.slot}".replace("input input", "input")
             source, wanted = self._ours.source_of(one), self._theirs.source_of(other)
             partner = source and self._by_seq.get(source.seq)
             if (
@@ -225,10 +227,6 @@ class Inquiry:
             return worst.reason, worst.record
         if self._is_one_operator(judged) and (reason := self._other_inputs(judged)):
             return reason, None
-        is_unrelated = judged.measured.error > _UNRELATED and Kind.MATMUL in region.kinds
-        is_unexplained = is_unrelated and not self._is_one_runtime and self._have_agreed(region)
-        if is_unexplained and (square := weights.square_twin(region.our_weights, region.their_weights)):
-            return square.reason, square.record
         return (
             (found[0].reason, found[0].record)
             if found and len(region.ours) == len(region.theirs)
@@ -257,6 +255,10 @@ class Inquiry:
             found := self._misplaced_input(judged, region) or self._only_on_one_side(judged, region)
         ):
             return found
+        is_unrelated = judged.measured.error > _UNRELATED and Kind.MATMUL in region.kinds
+        is_unexplained = is_unrelated and not (reason or self._is_one_runtime) and self._have_agreed(region)
+        if is_unexplained and (square := weights.square_twin(region.our_weights, region.their_weights)):
+            reason, culprit = square.reason, square.record
         unpaired = sorted(
             (each for each in region.ours[1:] if ours.kind(each) not in _PLAIN), key=lambda each: each.seq
         )

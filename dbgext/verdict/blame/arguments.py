@@ -45,6 +45,11 @@ class Difference(NamedTuple):
         """Whether its effect can be as small as rounding, unlike that of another axis or stride."""
         return isinstance(self.actual, (float, str)) or isinstance(self.reference, float)
 
+    def is_rounding(self, eps: float) -> bool:
+        """Whether converting the model to a type of this epsilon would explain it."""
+        are_floats = isinstance(self.actual, float) and isinstance(self.reference, float)
+        return are_floats and math.isclose(self.actual, self.reference, rel_tol=eps / 2)
+
     @property
     def reason(self) -> Reason:
         text = f"{self.name} is {_text(self.actual)}, and {_text(self.reference)} in the reference"

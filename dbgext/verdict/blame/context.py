@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from dbgext.numerics.causes.suspect import Diagnosis
+from dbgext.numerics.causes.suspect import APPROXIMATE, UNRELATED, Diagnosis
 from dbgext.numerics.derived import box_around
 from dbgext.numerics.metrics import FLOAT16_MAX
 from dbgext.runs.kinds import Kind
@@ -17,6 +17,7 @@ from dbgext.verdict.environment import why_no_vnni
 from dbgext.verdict.result import Pair
 from dbgext.verdict.side import Side, size_of
 
+_LARGE_MEAN = 4  # times the range of the values
 _SAMPLED = 1 << 18
 _INT8_KERNEL = re.compile(r"x8s8|u8s8|s8s8|int8", re.IGNORECASE)
 
@@ -52,10 +53,37 @@ def _int8_saturation(pair: Pair, ours: Side) -> Diagnosis | None:
     return Diagnosis("saturation", evidence)
 
 
+def _cancellation(pair: Pair, ours: Side) -> str | None:
+    record = pair.actual_record
+    source = next(iter(ours.parents(record)), None)
+    if ours.kind(record) not in (Kind.NORMALIZATION, Kind.REDUCTION) or not source or source.mean is None:
+        return None
+    extent = (source.max or 0) - (source.min or 0)
+    if not 0 < _LARGE_MEAN * extent < abs(source.mean):
+        return None
+    span = f"its input spans only {extent:.2g} around a mean of {source.mean:.3g}"
+    return f"{span}, where a variance that is taken in one pass cancels"
+
+
+def _without_guesses(pair: Pair, diagnosis: Diagnosis, ours: Side) -> Diagnosis:
+    """Two tensors alone can only suggest causes. The graph has settled some of them."""
+    is_named = pair.reason is not None and pair.reason.kind in ("argument", "weights", "extra", "missing")
+    cancellation = None if is_named or diagnosis.cause == "nonfinite" else _cancellation(pair, ours)
+    settled = {UNRELATED: "the values are unrelated"} if pair.reason or pair.edges_agreed else {}
+    if is_named or cancellation:
+        settled[APPROXIMATE] = ""
+    elif pair.reason:
+        settled[APPROXIMATE] = "an approximate function or a narrower type inside the operator would do this"
+    evidence = [settled.get(each, each) for each in diagnosis.evidence]
+    return Diagnosis(diagnosis.cause, tuple(filter(None, (*evidence, cancellation))))
+
+
 def add_context(pair: Pair, ours: Side) -> None:
-    diagnosis, record = pair.result.diagnosis, pair.actual_record
-    if diagnosis is None:
+    record, operator = pair.actual_record, ours.operator(pair.actual_record)
+    if pair.result.diagnosis is None:
         return
+    diagnosis = pair.result.diagnosis = _without_guesses(pair, pair.result.diagnosis, ours)
+    pair.arguments = operator.arguments if operator else {}
     if record.op == "lift_fresh":
         pair.remarks.append("PyTorch only took these values from Python or NumPy: check preprocessing")
     elif is_random(record) and "dropout" not in record.op.lower():

@@ -138,17 +138,21 @@ class Drift:
             shelf.clear()
         if judged.excuse and metrics.relative_l2 > rounding_of(dtype).ceiling > 0:
             return  # it holds only rounding, which says nothing about the tensors around it
+        worst = metrics.max_abs if metrics.scale and metrics.size >= FEW else None
+        peak = metrics.abs_error / (abs(worst.reference) + metrics.loud_scale) if worst else 0
+        if worst and judged.excuse and not (judged.ours.scope or judged.ours.replaced):
+            kept = map(min, (metrics.relative_l2, peak), _MOST_STORED)
+            self._stored = Allowance(*map(max, self._stored, kept))
+        is_far_out = judged.excuse and dtype.eps and metrics.relative_l2 > judged.allowed.allowance.level
+        if is_far_out and not judged.ours.scope:
+            return  # unstable elements excuse their own tensor, and not whatever happens to follow it
         self._recent.append(_Earlier(metrics, dtype.eps))
         if metrics.max_abs and metrics.scale:
             is_pure = metrics.size >= FEW and systematic_error(measured)
             self._slope = max(self._slope * _FADE, 0 if is_pure else metrics.relative_l2)
-        if metrics.max_abs and metrics.scale and metrics.size >= FEW:
-            peak = metrics.abs_error / (abs(metrics.max_abs.reference) + metrics.loud_scale)
+        if worst:
             self._level = max(metrics.relative_l2, _FADE * self._level)
             self._peak = max(peak, _FADE * self._peak)
-            if judged.excuse and not (judged.ours.scope or judged.ours.replaced):
-                kept = map(min, (metrics.relative_l2, peak), _MOST_STORED)
-                self._stored = Allowance(*map(max, self._stored, kept))
 
     def _noise_floor(self, record: Record, metrics: Metrics, dtype: DType) -> float:
         """Below this, a sum holds only its terms' rounding. So does the gradient of a bias before a norm."""
