@@ -297,7 +297,7 @@ def test_an_update_may_be_wrong_only_where_its_gradient_is_rounding(recorded, ha
         gradient = run("mm", "matmul", lambda x: np.where(is_lost, 1e-8 * normal(seed, 3000), x), x)
         size = run("abs", "elementwise", np.abs, gradient)
         weights = run(
-            "update", "elementwise", lambda w, g, s: spoil(w - 1e-3 * g / s), normal(1, 3000), gradient, size
+            "update", "elementwise", lambda w, g, s: spoil(w - 3e-4 * g / s), normal(1, 3000), gradient, size
         )
         run("next/mul", "elementwise", lambda w, x: w * x * np.float32(later), weights, x)
 
