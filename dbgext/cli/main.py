@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -14,6 +15,8 @@ from typing import NamedTuple, NoReturn
 from dbgext import __version__
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a long run is millions of objects, and none of them is garbage
 
 
 class _Command(NamedTuple):
@@ -65,6 +68,7 @@ def _execute(name: str, words: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     module.configure(parser)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status: int = module.execute(parser.parse_args(getattr(module, "prepare", list)(words)))
     sys.stdout.flush()
     return status

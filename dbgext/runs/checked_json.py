@@ -70,11 +70,23 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
 }
 
 
+@functools.lru_cache(maxsize=1024)
+def _one_copy(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape
+
+
+def _keeper(field: dataclasses.Field[Any]) -> Callable[[Any], Any] | None:
+    """What turns a field's JSON value into the one that is kept."""
+    if field.name == "shape":
+        return lambda sizes: _one_copy(tuple(sizes))
+    return tuple if str(field.type).startswith("tuple") else sys.intern if field.name in _REPEATED else None
+
+
 @functools.cache
-def _schema(kind: type) -> tuple[dict[str, Callable[[Any], bool]], set[str]]:
+def _schema(kind: type) -> tuple[dict[str, tuple[Callable[[Any], bool], Any]], set[str]]:
     fields = dataclasses.fields(kind)
     return (
-        {each.name: _CHECKS[str(each.type).removesuffix(" | None")] for each in fields},
+        {each.name: (_CHECKS[str(each.type).removesuffix(" | None")], _keeper(each)) for each in fields},
         {each.name for each in fields if each.default is each.default_factory is dataclasses.MISSING},
     )
 
@@ -83,15 +95,16 @@ def split_fields(kind: type, data: object) -> tuple[dict[str, Any], dict[str, An
     """The arguments for a dataclass, and the keys that it does not know. A null counts as absent."""
     if not isinstance(data, dict):
         raise ValueError("not an object")
-    checks, required = _schema(kind)
+    rules, required = _schema(kind)
     known, unknown = {}, {}
     for key, value in data.items():
-        if key not in checks:
+        if key not in rules:
             unknown[key] = value
         elif value is not None:
-            if not checks[key](value):
+            check, keep = rules[key]
+            if not check(value):
                 raise ValueError(f"'{key}' has the wrong type or is out of range")
-            known[key] = sys.intern(value) if key in _REPEATED else value
+            known[key] = keep(value) if keep else value
     if missing := required - known.keys():
         raise ValueError(f"no '{min(missing)}'")
     return known, unknown

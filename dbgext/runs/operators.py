@@ -70,7 +70,6 @@ class Input:
         if not isinstance(data, dict):
             raise ValueError("an input is not an object")
         known, _ = split_fields(cls, {**data, "producer": data.get("from")})
-        known.update({key: tuple(value) for key, value in known.items() if type(value) is list})
         return cls(**known)
 
 
@@ -114,5 +113,4 @@ class Operator:
         known, _ = split_fields(cls, data)
         known["kind"] = Kind(known.get("kind"))
         known["inputs"] = [Input.from_json(each) for each in known.get("inputs", ())]
-        known["outputs"] = tuple(known.get("outputs", ()))
         return cls(**known)

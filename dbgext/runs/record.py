@@ -17,9 +17,9 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
 RUN_INFO = "run.json"
 
-_ALWAYS_WRITTEN = frozenset(
-    ("seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",
-     "source", "file")
+_ALWAYS_WRITTEN = (
+    "seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",
+    "source", "file",
 )  # fmt: skip
 
 
@@ -80,9 +80,8 @@ class Record:
         self.first_nan, self.negative_inf = statistics.first_nan, statistics.negative_inf or None
 
     def to_json(self) -> dict[str, Any]:
-        written = {
-            key: value for key, value in vars(self).items() if value is not None or key in _ALWAYS_WRITTEN
-        }
+        written = {key: getattr(self, key) for key in _ALWAYS_WRITTEN}
+        written.update((key, value) for key, value in vars(self).items() if value is not None)
         written.update(written.pop("extra"))
         return written
 
@@ -92,9 +91,12 @@ class Record:
         known, extra = split_fields(cls, data)
         if "extra" in known:  # to a manifest it is a key like any other
             extra["extra"] = known.pop("extra")
-        known.update({key: tuple(known[key]) for key in ("shape", "first_nan") if key in known})
         try:
             check_shape(known.get("shape", ()))
         except DbgextError as error:
             raise ValueError(error.cause) from None
-        return cls(**known, extra=extra)
+        # Absent keys fall back on the class's defaults. Setting them all would take five times the memory.
+        record = cls.__new__(cls)
+        for key, value in (*known.items(), ("extra", extra)):
+            setattr(record, key, value)
+        return record

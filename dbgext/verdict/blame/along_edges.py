@@ -71,12 +71,21 @@ class Inquiry:
         variance = min((each.spread**2 for each in sources if each and each.spread), default=0.0)
         return bool(abs(difference.actual - difference.reference) > 2 * _NO_EFFECT * variance)
 
+    def _has_the_same_arguments(self, judged: Judged) -> bool:
+        """A quick answer for most pairs of a long run."""
+        ours, theirs = self._ours.operator(judged.ours), self._theirs.operator(judged.theirs)
+        if not (ours and theirs and self._is_one_operator(judged) and ours.arguments == theirs.arguments):
+            return False
+        return all(each.producer is not None or size_of(each) != 1 for each in ours.inputs)
+
     def under_the_noise(self, judged: Judged) -> Judged:
         """Refuse a pair that passed only because noise hides the effect of another argument or weight."""
         measured = judged.measured
         if not (judged.same and measured.level and measured.dtype.eps) or measured.override:
             return judged
         if self._ours.kind(judged.ours) in (*_PLAIN, Kind.GATHER, Kind.RANDOM):
+            return judged
+        if measured.level <= _VISIBLE and self._has_the_same_arguments(judged):
             return judged
         region = self._regions.of(measured.link)
         if any(self._has_effect(each, region) for each in self._arguments(judged, region)):

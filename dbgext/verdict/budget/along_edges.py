@@ -56,15 +56,15 @@ class EdgeBudget:
         self._regions = regions
         self._precision = precision
         self._region: Region
-        self._exact: dict[int, Measured] = {}
+        self._quiet: dict[int, Measured] = {}
         self._carried: dict[
             int, list[_Carried]
         ] = {}  # by the actual seq; several if it was compared in parts
 
     def _sources(self, region: Region, measured: Measured) -> list[_Carried]:
-        for seq in (each.seq for each in region.anchors if each.seq in self._exact):
-            noise = noise_of(equal := self._exact.pop(seq), 0)
-            self._carried.setdefault(seq, []).append(_Carried(equal, noise, noise, False, False))
+        for seq in (each.seq for each in region.anchors if each.seq in self._quiet):
+            noise = noise_of(quiet := self._quiet.pop(seq), 0)
+            self._carried.setdefault(seq, []).append(_Carried(quiet, noise, noise, False, False))
         step = measured.theirs.step
         found = [self._carried.get(each.seq, []) for each in region.anchors]
         return [
@@ -198,9 +198,9 @@ class EdgeBudget:
             allowed = max(allowed, fallback(), key=lambda each: each.allowance.level)
         return self._judged(region, measured, allowed, sources)
 
-    def take_exact(self, judged: Judged) -> Judged:
-        """Take a pair of equal tensors, which needs no budget and carries no error."""
-        self._exact[judged.ours.seq] = judged.measured
+    def take_quiet(self, judged: Judged) -> Judged:
+        """Take a pair that passes whatever its inputs carry. Its noise is worked out if it is needed."""
+        self._quiet[judged.ours.seq] = judged.measured
         return judged
 
     def carry(self, judged: Judged) -> Judged:

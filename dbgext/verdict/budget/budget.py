@@ -18,6 +18,7 @@ from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.regions import Regions
 from dbgext.verdict.side import Side
 
+_FLOAT32_EPS = DTYPES["float32"].eps
 _NOISE_MARGIN = 3  # two healthy runs' errors at one place differ by less
 _NOISE_PEAK_MARGIN = 5  # a largest error varies more than a mean
 
@@ -29,8 +30,17 @@ class Budget:
 
 
 @functools.cache
-def _for_equal_tensors(dtype: DType) -> Allowed:
+def _own_rounding(dtype: DType) -> Allowed:
     return Allowed(rounding_of(dtype).fresh, dtype, f"of {dtype}'s rounding")
+
+
+def _is_quiet(measured: Measured) -> bool:
+    """Whether a wide type's own rounding explains the error, so that no edge has to be followed."""
+    metrics, dtype = measured.metrics, measured.dtype
+    if measured.basis != "values" or not metrics or measured.override or not 0 < dtype.eps <= _FLOAT32_EPS:
+        return False
+    fresh = _own_rounding(dtype).allowance
+    return measured.error <= fresh.level / 2 and metrics.abs_error <= fresh.peak * metrics.scale
 
 
 def _by_noise_run(usual: Judged, healthy: Measured | None) -> Judged:
@@ -42,9 +52,7 @@ def _by_noise_run(usual: Judged, healthy: Measured | None) -> Judged:
     is_luck = (
         metrics.size < FEW or measured.basis != "values" or healthy.level < usual.allowed.dtype.eps / FEW
     )
-    if (
-        is_luck or usual.allowed.dtype.eps <= DTYPES["float32"].eps
-    ):  # in a wide type the usual bar is tight already
+    if is_luck or usual.allowed.dtype.eps <= _FLOAT32_EPS:  # in a wide type the usual bar is tight already
         level, peak = map(max, (level, peak), usual.allowed.allowance if usual.same or is_luck else (0, 0))
     why = f"the healthy run's error there is {healthy.level:.2g}"
     again = held_against(
@@ -65,9 +73,9 @@ def judge_all(
     judged = []
     for done, measured in enumerate(pairs):
         options.progress("judging", done, len(pairs))
-        if measured.is_exact and (edges or not is_noisy):
-            one = held_against(measured, _for_equal_tensors(measured.dtype))
-            one = edges.take_exact(one) if edges else one
+        if (measured.is_exact and (edges or not is_noisy)) or (edges and _is_quiet(measured)):
+            one = held_against(measured, _own_rounding(measured.dtype))
+            one = edges.take_quiet(one) if edges else one
         else:
             dtype = precision.judged_type(measured, has_edges=False)
             fallback = functools.partial(drift.allowed, measured, dtype)
