@@ -18,6 +18,7 @@ _MAX_CONTAINER_DEPTH = 4
 _MAX_INPUTS = 64
 _MOST_ROOTS = 4096
 _WEIGHT_TABLES = ("_parameters", "_buffers")
+_COMPILED = "_orig_mod"  # torch.compile wraps a module in another, which has it as this child
 # As "file:function". What runs under these makes weights, and nothing else.
 _MAKES_WEIGHTS = re.compile(
     r"/torch/(nn/modules/module\.py:(load_state_dict|_apply)$|nn/init\.py:|serialization\.py:load$)"
@@ -85,6 +86,9 @@ class Modules:
             self._children[module] = self._tables(module, self._style.children)
         return self._children[module]
 
+    def _unwrapped(self, module: int) -> int:
+        return dict(self._children_of(module)).get(_COMPILED, module)
+
     def _name_weights(self, root: int, names: WeightNames) -> None:
         """Again only after a sign of change, and on the second call: the first may make lazy weights."""
         attributes = self._objects.instance_dict(root)
@@ -95,7 +99,7 @@ class Modules:
         if len(self._named) > _MOST_ROOTS:
             self._named.clear()
         self._named[root] = state, walks + 1
-        waiting, seen = [("", root)], set()
+        waiting, seen = [("", self._unwrapped(root))], set()
         while waiting:
             prefix, module = waiting.pop()
             if module not in seen:
@@ -103,19 +107,23 @@ class Modules:
                 for name, value in self._tables(module, *_WEIGHT_TABLES):
                     if (found := self._style.as_operand(0, name, value)) and found.view:
                         names.add(found.view, prefix + name)
-                waiting += [(f"{prefix}{name}.", child) for name, child in self._children_of(module)[::-1]]
+                children = self._children_of(module)[::-1]
+                waiting += [(f"{prefix}{name}.", self._unwrapped(child)) for name, child in children]
 
     def _name_under(self, parent: int, wanted: int) -> str | None:
         """Containers such as ModuleList are never called, so the child may lie deeper."""
         level = [("", parent)]
         for _ in range(_MAX_CONTAINER_DEPTH):
             level = [(f"{path}.{name}", child) for path, at in level for name, child in self._children_of(at)]
+            level = [(path, self._unwrapped(child)) for path, child in level]
             if path := next((path for path, child in level if child == wanted), None):
                 return path[1:]
         return None
 
     def _path(self, chain: tuple[int, ...]) -> str:
         """As in named_modules(). An outermost module goes by its class."""
+        if chain not in self._paths and (plain := tuple(dict.fromkeys(map(self._unwrapped, chain)))) != chain:
+            self._paths[chain] = self._scopes[chain[-1]] = self._path(plain)
         if chain not in self._paths:
             name = self._name_under(chain[-2], chain[-1]) if len(chain) > 1 else None
             name = name or self._objects.type_name(chain[-1])

@@ -16,6 +16,7 @@ from dbgext.support.demangle import short_name
 from dbgext.support.errors import DbgextError
 from dbgext.values.libraries import owner_of
 
+GENERATED_FILE = re.compile(r"/c[a-z2-7]{51}\.py$")  # by torch.compile, in a folder of any name
 _FRAMEWORK_FILE = re.compile(
     r"/onnxruntime/capi/|/ncnn/model_zoo/|"
     r"-packages/(torch|paddle|decorator\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
@@ -31,11 +32,11 @@ _LOSS_SCALER = "/amp/grad_scaler.py"  # in PyTorch and in Paddle
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_framework_file(path: str) -> bool:
-    return _FRAMEWORK_FILE.search(path) is not None
+def is_framework_file(path: str) -> bool:
+    return bool(_FRAMEWORK_FILE.search(path) or GENERATED_FILE.search(path))
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return "/site-packages/" in path or "/dist-packages/" in path or path.startswith("<string")
 
 
@@ -59,8 +60,8 @@ class Origins:
         """A model from a package has its line there, and is called from one of the user's own."""
         if not (self.python and stack):
             return Origin()
-        outside = [each for each in stack if not _is_framework_file(each.code.file)]
-        own = next((each for each in outside if not _is_installed(each.code.file)), None)
+        outside = [each for each in stack if not is_framework_file(each.code.file)]
+        own = next((each for each in outside if not is_installed(each.code.file)), None)
         called_from = self.python.source(own) if own and own is not outside[0] else None
         in_worker = any(at.code.name == "_worker_loop" and _DATA_WORKER.search(at.code.file) for at in stack)
         source = self.python.source((outside or stack)[0])

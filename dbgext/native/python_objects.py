@@ -62,15 +62,25 @@ class PythonObjects:
     def cell_contents(self, address: int) -> int:
         return self._field(address, 0)
 
-    def text(self, address: int) -> str:
+    def text(self, address: int, longest: int = _MAX_ITEMS) -> str:
         length, _, state = self._memory.unpack("qqH", address + self.header)
         state >>= 8 if self._is_free_threaded and self._minor >= 14 else 2  # past the `interned` field
         width, is_compact, is_ascii = state & 7, state & 8, state & 16
-        if not is_compact or width not in (1, 2, 4) or not 0 <= length <= _MAX_ITEMS:
+        if not is_compact or width not in (1, 2, 4) or not 0 <= length <= longest:
             return "?"
         start = (24 if is_ascii else 40) if self._minor >= 12 else (32 if is_ascii else 56)
         encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
         return self._memory.read(address + self.header + start, length * width).decode(encoding, "replace")
+
+    def number(self, address: int) -> int | float | None:
+        """None for any other type."""
+        name = self.type_name(address)
+        if name != "int":
+            return self._memory.unpack("d", address + self.header)[0] if name == "float" else None
+        size = self._memory.integer(address + self.header)
+        count, sign = (size >> 3, 1 - (size & 3)) if self._minor >= 12 else (abs(size), -1 if size < 0 else 1)
+        digits = self._memory.unpack(f"{count}I", address + self.header + 8)
+        return sign * int(sum(digit << 30 * place for place, digit in enumerate(digits)))
 
     def raw_bytes(self, address: int) -> bytes:
         return self._memory.read(address + self.header + 16, self._size(address))

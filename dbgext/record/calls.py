@@ -32,6 +32,7 @@ class Operand(NamedTuple):
     is_weight: bool = False
     weight_name: str | None = None
     is_step_output: bool = False
+    sources: tuple[str, ...] = ()  # the lines that a fused kernel computed it from, ending with its own
     memory: Memory | None = None  # where `view` lies if not in the program: a weight's kept original
     # The rest refine an edge that is found from memory.
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()

@@ -27,6 +27,8 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     record.error, record.uninitialized = found.error, found.uninitialized or None
     record.extra = {"caller": origin.caller} if origin.caller else {}
     record.extra.update({"tensor": found.alias} if found.alias else {})
+    record.source = found.sources[-1] if found.sources else record.source
+    record.extra.update({"fused_sources": list(found.sources)} if len(found.sources) > 1 else {})
     record.called_from = origin.called_from
     record.forward, record.forward_source = origin.forward or (None, None)
     if view := found.view:

@@ -24,20 +24,29 @@ from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators
 from dbgext.runtimes.torch.boxed import boxed
 from dbgext.runtimes.torch.calls import Dispatch
+from dbgext.runtimes.torch.compiled.launches import (
+    GENERATED_LIBRARY,
+    Launch,
+    Launches,
+    is_compiling,
+    unseen_kernels_in,
+)
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.frame import SavedArguments
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays, is_no_operator
-from dbgext.runtimes.torch.schemas import load_schemas
+from dbgext.runtimes.torch.schemas import load_schemas, parse_schema
 from dbgext.runtimes.torch.threads import DispatchingThreads
 from dbgext.runtimes.torch.unboxed import Signature, signature_of, unboxed
 from dbgext.support.demangle import demangle, short_name
+from dbgext.support.errors import DbgextError
 
 _CHOKE_POINT = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
 _OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
 _UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
 _BOXED = "_ZNK3c1010Dispatcher9callBoxed"
 _SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
+_KERNEL_BINDING = r"_ZL9kernel_pyP7_objectS0_"  # (self, arguments)
 _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
 
 
@@ -67,8 +76,12 @@ class Hooks(RuntimeHooks):
         self.hook(module, EVALUATES_A_NODE, self._evaluating)
 
     def other_module_loaded(self, module: Module) -> None:
-        if "torchinductor" in module.path:
-            self.sink.missed("torch.compile's generated kernels bypass the dispatcher")
+        if not GENERATED_LIBRARY.fullmatch(module.name):
+            return
+        if gap := unseen_kernels_in(module):
+            self.sink.missed(gap)
+        elif module.find("PyInit_kernel") and not self.hook(module, _KERNEL_BINDING, self._launching):
+            self.sink.missed("a kernel of torch.compile is stripped of its symbols")
 
     @functools.cached_property
     def _schemas(self) -> dict[str, str]:
@@ -90,6 +103,10 @@ class Hooks(RuntimeHooks):
 
         style = ModuleStyle(*STYLE, as_operand, weights=self._effects.weights)
         return Modules(self.feed, python, style)
+
+    @functools.cached_property
+    def _launches(self) -> Launches | None:
+        return self._origins.python and Launches(self._origins.python, self.sink.missed)
 
     def _mute(self, muted: bool) -> None:
         if muted != self._is_muted:
@@ -136,11 +153,45 @@ class Hooks(RuntimeHooks):
                 where = short_name(demangle(name)) or "a function with no symbol"
                 self.sink.missed(f"an operator was called in a way that cannot be read, from {where}")
             return False
-        caller = frame.caller()
+        caller, stack = frame.caller(), self._origins.python_stack(thread)
+        if is_compiling(stack):
+            return self._pass_over(thread, caller, depth)
         dispatch = self._read_call(thread, function, (frame, caller))
         if is_no_operator(dispatch.schema.op):
             return False
-        return self._follow(thread, dispatch, caller, depth)
+        launch = self._launches.library_call(stack) if self._launches and depth == 0 else None
+        return self._follow(thread, dispatch, caller, stack, launch)
+
+    def _pass_over(self, thread: Thread, caller: Frame | None, depth: int) -> bool:
+        """Leaves out an operator and all that it calls."""
+
+        def left(thread: Thread, returned: bool) -> bool:
+            self._depths[thread.id] = depth
+            self._mute(False)
+            return False
+
+        self.feed.on_leave(thread, caller, left)
+        self._depths[thread.id] = self.sink.max_depth + 1
+        self._mute(self._threads.is_alone(thread))
+        return False
+
+    def _launching(self, thread: Thread) -> bool:
+        """A generated kernel, which is called past the dispatcher."""
+        python, stack = self._origins.python, self._origins.python_stack(thread)
+        if self._depths[thread.id] > self.sink.max_depth or is_compiling(stack):
+            return False
+        if not (python and self._launches):
+            raise DbgextError("a generated kernel ran in a Python that cannot be read")
+        launch, objects = self._launches.kernel(stack), python.objects
+        given = list(zip(launch.parameters, objects.sequence(argument(self.process, thread, 1))))
+        sizes = {each.name: objects.number(at) for each, at in given if not each.is_tensor}
+        tensors = [
+            (each.name, torch.python_handle(self.process, at, objects.header))
+            for each, at in given
+            if each.is_tensor
+        ]
+        dispatch = Dispatch(parse_schema(launch.schema), sizes, tensors, lambda thread: [])
+        return self._follow(thread, dispatch, self.feed.caller(thread), stack, launch)
 
     def _read_call(self, thread: Thread, function: Symbol, frames: tuple[Frame, Frame | None]) -> Dispatch:
         name, process = function.name, self.process
@@ -196,15 +247,24 @@ class Hooks(RuntimeHooks):
         scope = position.scope or self._custom_node(stack, name == "PyNode") or name
         return origin._replace(scope=scope, phase="backward", forward=forward), position
 
-    def _follow(self, thread: Thread, dispatch: Dispatch, caller: Frame | None, depth: int) -> bool:
-        schema, stack = dispatch.schema, self._origins.python_stack(thread)
+    def _follow(
+        self,
+        thread: Thread,
+        dispatch: Dispatch,
+        caller: Frame | None,
+        stack: list[PythonFrame],
+        launch: Launch | None,
+    ) -> bool:
+        schema, depth = dispatch.schema, self._depths[thread.id]
         origin, position = self._position(thread, schema.op, caller, stack)
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
         inputs = self._effects.began(call, schema, self._operands.all(dispatch.inputs))
         lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
-        call.inputs = lambda: inputs + lost
+        call.inputs = lambda: (launch.inputs(inputs) if launch else inputs) + lost
+        if launch:
+            launch.describe(call)
 
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
@@ -212,7 +272,7 @@ class Hooks(RuntimeHooks):
             outputs = self._outputs(thread, call, dispatch, inputs) if returned else []
             if depth == 0:
                 self._forward.returned(call, [each.handle for each in outputs])
-            call.outputs = lambda: outputs
+            call.outputs = lambda: launch.outputs(outputs) if launch else outputs
             return self.feed.leave(thread, call, returned)
 
         self.feed.on_leave(thread, caller, left)

@@ -1,0 +1,82 @@
+"""The graph that Inductor compiled, from the text that it keeps beside the generated code."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import read_text
+
+_PLACE = re.compile(r"# .*?File: (.+?):(\d+) in \S+, code: (.*)")
+_ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
+_OPERATOR = re.compile(r"(?:torch\.ops\.\w+\.(\w+)|[\w.]*?(\w+))(?:\.\w+)?\(")
+_VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_]\w*(?![\w.(]| =)")
+_ITEM = "getitem"
+_VIEWS = (
+    _ITEM, "alias", "as_strided", "detach", "diagonal", "expand", "permute", "reshape", "select", "slice",
+    "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view",
+)  # fmt: skip
+
+
+@dataclass(eq=False)
+class Node:
+    place: int  # in the graph's order
+    op: str  # empty for one of the graph's inputs
+    inputs: list[Node]
+    source: str | None = None
+
+    @property
+    def is_view(self) -> bool:
+        return self.op in _VIEWS
+
+    @property
+    def base(self) -> Node:
+        """What it is a view of, or a result of."""
+        node = self
+        while node.inputs and node.is_view:
+            node = node.inputs[0]
+        return node
+
+
+class Graph(NamedTuple):
+    nodes: dict[str, Node]  # by name, in order; sizes are left out
+    outputs: list[Node | None]
+
+
+def _lines_of(file: str) -> list[str]:
+    try:
+        return [line.strip() for line in read_text(Path(file)).splitlines()]
+    except (DbgextError, OSError):
+        return []
+
+
+def _present_place(file: str, lines: list[str], number: int, code: str) -> str | None:
+    """The cache of compiled code outlives edits that move a line."""
+    if not (code and lines) or lines[number - 1 : number] == [code]:
+        return f"{file}:{number}"
+    return f"{file}:{lines.index(code) + 1}" if lines.count(code) == 1 else None
+
+
+def parse_graph(text: str) -> Graph:
+    nodes: dict[str, Node] = {}
+    source, lines_of = None, functools.cache(_lines_of)
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith("def forward("):
+            names = re.findall(r'(\w+): "(?!Sym\()', line)
+            nodes = {name: Node(place, "", []) for place, name in enumerate(names)}
+        elif found := _PLACE.match(line):
+            source = _present_place(found[1], lines_of(found[1]), int(found[2]), found[3].strip())
+        elif line.startswith("# No stacktrace"):
+            source = None
+        elif line.startswith("return "):
+            return Graph(nodes, [nodes.get(name) for name in re.findall(r"[^\s,()\[\]]+", line)[1:]])
+        elif (found := _ASSIGNMENT.match(line)) and not (found[2] or "").startswith("Sym("):
+            inputs = [nodes[name] for name in _VARIABLE.findall(found[3]) if name in nodes]
+            called = _OPERATOR.match(found[3])
+            op = (called[1] or called[2]) if called else _ITEM if inputs else ""
+            nodes[found[1]] = Node(len(nodes), op, inputs, source)
+    return Graph(nodes, [])

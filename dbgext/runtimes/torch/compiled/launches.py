@@ -1,0 +1,177 @@
+"""Launch: what one line of a generated module runs, as a recorder needs to know it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from dbgext.hooks.origins import GENERATED_FILE, is_framework_file, is_installed
+from dbgext.native.process import Module
+from dbgext.native.python import Python, PythonFrame
+from dbgext.record.calls import Call, Operand
+from dbgext.runs.kinds import Kind
+from dbgext.runtimes.torch.compiled.graph import Node, parse_graph
+from dbgext.runtimes.torch.compiled.lineage import Lineage
+from dbgext.runtimes.torch.compiled.wrapper import Parameter, Statement, Wrapper
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import read_text
+
+GENERATED_LIBRARY = re.compile(r"c[a-z2-7]{51}\..*so")
+_COMPILER = re.compile(
+    r"/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph|backends/common)"
+    r"|_inductor/(compile_fx|codecache|graph|scheduler|lowering)|_subclasses/fake_tensor)\.py$"
+)
+_RUNS_A_GRAPH = ("_inductor/output_code.py", "__call__")
+_GRAPH_TEXT = "inductor_post_grad_graph_str"
+_LONGEST_GRAPH = 1 << 28
+_MOST_MODULES = 256
+# Libraries by what they export.
+_CALLED_FROM_NATIVE_CODE = {
+    "PyInit_inductor_entry_cpp": "torch.compile's C++ wrapper",
+    "AOTInductorModelContainerRun": "an AOTInductor model",
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_the_compilers(file: str) -> bool:
+    return _COMPILER.search(file) is not None
+
+
+def is_compiling(stack: list[PythonFrame]) -> bool:
+    """Whether an operator only serves the compiler, as those on fake tensors do."""
+    return any(_is_the_compilers(each.code.file) for each in stack)
+
+
+def unseen_kernels_in(module: Module) -> str | None:
+    """The gap, if a library runs generated kernels where no hook sees them."""
+    for symbol, what in _CALLED_FROM_NATIVE_CODE.items():
+        if module.find(symbol):
+            return f"the generated kernels of {what} cannot be seen"
+    return None
+
+
+def _sources(nodes: list[Node]) -> tuple[str, ...]:
+    """The user's lines, ending with that of the last node that computes something."""
+    lines = [each.source for each in nodes if not each.is_view and each.source]
+    lines = lines or [each.source for each in nodes if each.source][-1:]
+    return tuple(each for each in dict.fromkeys(reversed(lines)) if not is_framework_file(each))[::-1]
+
+
+class Launch(NamedTuple):
+    """A generated kernel, or a library call, which has no `parameters`."""
+
+    op: str
+    source: str | None
+    parameters: tuple[Parameter, ...] = ()
+    fused: tuple[str, ...] = ()
+    # For each tensor that is written, in the graph's order: its place among those, and its lines.
+    results: tuple[tuple[int, tuple[str, ...]], ...] = ()
+
+    @property
+    def schema(self) -> str:
+        """Of a kernel, as if it were an operator that writes its arguments."""
+        types = [
+            "Tensor(a!)" if each.written else "Tensor" if each.is_tensor else "Scalar"
+            for each in self.parameters
+        ]
+        declared = ", ".join(f"{kind} {each.name}" for kind, each in zip(types, self.parameters))
+        return f"{self.op}({declared}) -> ()"
+
+    def describe(self, call: Call) -> None:
+        """Gives a call its line, and a kernel's its kind and the operators in it."""
+        origin = call.origin
+        if self.source:
+            own = (origin.called_from or origin.source) if is_installed(self.source) else None
+            call.origin = origin._replace(source=self.source, called_from=own)
+        if self.parameters:
+            call.kind, call.arguments = Kind.COMPILED, {**call.arguments, "fused": list(self.fused)}
+
+    def inputs(self, given: list[Operand]) -> list[Operand]:
+        """Without the memory that it is given only to write to, which may hold anything."""
+        if not self.parameters:
+            return [each for each in given if each.parameter != "out"]
+        parameters, found = {each.name: each for each in self.parameters}, dict[object, Operand]()
+        for each in given:
+            if (parameter := parameters[each.parameter or ""]).read and each.handle not in found:
+                is_unwritten = each.uninitialized or parameter.is_unfinished
+                found[each.handle] = each._replace(slot=len(found), uninitialized=is_unwritten)
+        return list(found.values())
+
+    def outputs(self, written: list[Operand]) -> list[Operand]:
+        if len(written) != len(self.results):
+            return written
+        return [
+            written[at]._replace(slot=slot, sources=lines) for slot, (at, lines) in enumerate(self.results)
+        ]
+
+
+def _launch(statement: Statement, lineage: Lineage) -> Launch:
+    if not statement.is_kernel:
+        node = lineage.called.get(statement)
+        return Launch(statement.op, next(iter(_sources([node] if node else [])), None))
+    computed = [lineage.computed(statement, each) for each in statement.writes]
+    order = sorted(
+        range(len(computed)), key=lambda at: computed[at][-1].place if computed[at] else float("inf")
+    )
+    # One that only changes a tensor's layout has the line of the library call that it serves.
+    served = [lineage.readers.get(each, []) for each in statement.writes]
+    results = tuple((at, _sources(computed[at] or served[at])) for at in order)
+    nodes = sorted({node for each in computed for node in each}, key=lambda node: node.place)
+    source = next((lines[-1] for _, lines in results if lines), None)
+    fused = tuple(dict.fromkeys(node.op for node in nodes if not node.is_view))
+    return Launch(statement.op, source, tuple(statement.parameters), fused, results)
+
+
+class Launches:
+    def __init__(self, python: Python, missed: Callable[[str], None]) -> None:
+        self._python = python
+        self._missed = missed
+        self._modules: dict[tuple[str, int], dict[int, Launch]] = {}
+
+    def _graph_text(self, compiled: int) -> str:
+        objects = self._python.objects
+        items = objects.dict_items(objects.instance_dict(compiled) or 0) if compiled else []
+        return next(
+            (objects.text(text, _LONGEST_GRAPH) for key, text in items if objects.text(key) == _GRAPH_TEXT),
+            "",
+        )
+
+    def _read(self, file: str, compiled: int) -> dict[int, Launch]:
+        try:
+            wrapper = Wrapper(read_text(Path(file)))
+        except (DbgextError, OSError, SyntaxError):
+            return {}
+        for kind in wrapper.other_kernels:
+            self._missed(f"torch.compile's {kind} kernels cannot be seen")
+        lineage = Lineage(parse_graph(self._graph_text(compiled)), wrapper)
+        return {line: _launch(statement, lineage) for line, statement in wrapper.statements.items()}
+
+    def _at(self, stack: list[PythonFrame]) -> Launch | None:
+        # Calls of torch.ops, and a few of `extern_kernels`, go through a Python function.
+        generated = next((each for each in stack[:3] if GENERATED_FILE.search(each.code.file)), None)
+        if generated is None:
+            return None
+        file, name = _RUNS_A_GRAPH
+        runner = next(
+            (each for each in stack if each.code.name == name and each.code.file.endswith(file)), None
+        )
+        key = generated.code.file, self._python.local(runner, 0) if runner else 0
+        if key not in self._modules:
+            if len(self._modules) >= _MOST_MODULES:
+                self._modules.clear()
+            self._modules[key] = self._read(*key)
+        return self._modules[key].get(int(self._python.source(generated).rpartition(":")[2]))
+
+    def library_call(self, stack: list[PythonFrame]) -> Launch | None:
+        """For an operator that the dispatcher runs; None unless a generated module calls it."""
+        launch = self._at(stack)
+        return launch if launch and not launch.parameters else None
+
+    def kernel(self, stack: list[PythonFrame]) -> Launch:
+        launch = self._at(stack)
+        if not (launch and launch.parameters):
+            raise DbgextError("a generated kernel was called from code that cannot be read")
+        return launch
