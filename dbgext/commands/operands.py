@@ -5,21 +5,26 @@ from __future__ import annotations
 import argparse
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import fields, replace
+from typing import TypeVar
 
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.commands.words import split_words
 from dbgext.native.process import Process
 from dbgext.probes.stops import Moment, Named, OperatorStop, Use
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
+from dbgext.values.devices import CUDA_DRIVER, CopiedView, OnDevice, copy_from_cuda
 from dbgext.values.expressions import TensorExpression
 from dbgext.values.resolve import Pointer, ViewFlags, apply_flags, check_readable
 from dbgext.values.search import Found, FrameSearch
 
 _PREFIX = "op:"
+_UNSEEN = "while a command copied device memory, no thread was traced"
+_Found = TypeVar("_Found")
 _COULD_BE_NAME = re.compile(r"[A-Za-z_/]")
 
 
@@ -43,8 +48,42 @@ def parse_tensor(text: str) -> TensorExpression:
 
 
 def readable(process: Process, view: TensorView) -> ViewTensor:
+    if isinstance(view, CopiedView):
+        return ViewTensor(view, view.memory)
     check_readable(process, view)
     return ViewTensor(view, process.memory)
+
+
+def _copied(session: Session, copy: Callable[[], CopiedView]) -> CopiedView:
+    view = copy()
+    session.host.write(
+        f"copied from the device by {view.copier}, in a call that let the program's other threads run"
+    )
+    if (
+        session.trace
+        and session.trace.recorder
+        and _UNSEEN not in session.trace.recorder.recording.info.get("notes", ())
+    ):
+        session.trace.remark(_UNSEEN)
+    return view
+
+
+def found_anywhere(session: Session, find: Callable[[], _Found]) -> _Found | CopiedView:
+    """For commands that may call into the process, to copy a tensor that is on a device."""
+    try:
+        return find()
+    except OnDevice as found:
+        return _copied(session, found.copy)
+
+
+def readable_anywhere(session: Session, process: Process, view: TensorView) -> ViewTensor:
+    """Likewise, for a bare pointer that only CUDA can read."""
+    try:
+        return readable(process, view)
+    except UnreadableMemory:
+        if not (process.is_local and process.module_named(CUDA_DRIVER)):
+            raise
+    return readable(process, _copied(session, lambda: copy_from_cuda(process, view)))
 
 
 def _variable_names(process: Process) -> set[str]:
@@ -112,7 +151,11 @@ def view_of(session: Session, process: Process, tensor: TensorExpression, use: U
 def live_tensor(
     session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ
 ) -> ViewTensor:
-    return readable(process, view_of(session, process, tensor, use))
+    if use is Use.WRITE:
+        return readable(process, view_of(session, process, tensor, use))
+    flags = tensor.resolved_flags(process.host.evaluate)
+    found = found_anywhere(session, lambda: find_tensor(session, process, tensor, flags))
+    return readable_anywhere(session, process, apply_flags(found, flags))
 
 
 def tensors_here(process: Process, stop: OperatorStop | None) -> tuple[list[Found], FrameSearch | None]:

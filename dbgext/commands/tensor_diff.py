@@ -18,7 +18,14 @@ from dbgext.commands.counterpart import (
     records_named,
     split_member,
 )
-from dbgext.commands.operands import find_tensor, operand_named, readable, tensor_expression
+from dbgext.commands.operands import (
+    find_tensor,
+    found_anywhere,
+    operand_named,
+    readable,
+    readable_anywhere,
+    tensor_expression,
+)
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
@@ -64,7 +71,10 @@ class _Side:
         if not _is_file(word, self._path):
             try:
                 process = Process(session.host)
-                self.found, self._process = find_tensor(session, process, tensor, self.flags), process
+                self.found = found_anywhere(
+                    session, lambda: find_tensor(session, process, tensor, self.flags)
+                )
+                self._process = process
                 return
             except DbgextError:
                 if not os.path.isdir(self._path):  # a variable hides a folder of the same name
@@ -177,7 +187,7 @@ class _Side:
 
     def tensor(self) -> Tensor:
         if self._process is not None:
-            return readable(self._process, apply_flags(self.found, self.flags))
+            return readable_anywhere(self._session, self._process, apply_flags(self.found, self.flags))
         assert self._file is not None
         if replace(self.flags, runtime=None) == ViewFlags():
             return self._file

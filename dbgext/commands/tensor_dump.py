@@ -7,7 +7,14 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dbgext.commands.operands import has_view_flags, live_tensor, readable, tensor_expression, tensors_here
+from dbgext.commands.operands import (
+    found_anywhere,
+    has_view_flags,
+    live_tensor,
+    readable,
+    tensor_expression,
+    tensors_here,
+)
 from dbgext.commands.session import Session
 from dbgext.commands.syntax import parser_for
 from dbgext.native.process import Process
@@ -78,7 +85,7 @@ def _dump_all(session: Session, process: Process, folder: str | None) -> None:
         for found in tensors:
             record = _record(session, process, run, found.name)
             try:
-                tensor = readable(process, found.view())
+                tensor = readable(process, found_anywhere(session, found.view))
                 outcome = _wrote(tensor, _add(run, record, tensor))
             except DiskFull:
                 raise

@@ -20,6 +20,7 @@ from dbgext.runs.operators import argument_value
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.view import TensorView, shape_text
+from dbgext.values.devices import CopiedView
 from dbgext.values.search import Found
 
 
@@ -91,5 +92,6 @@ def execute(session: Session, words: list[str]) -> None:
     tensor = live_tensor(session, Process(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
-    heading = f"{arguments.tensor}: {heading_of(tensor.view)}, at {tensor.view.byte_range()[0]:#x}"
+    place = "" if isinstance(tensor.view, CopiedView) else f", at {tensor.view.byte_range()[0]:#x}"
+    heading = f"{arguments.tensor}: {heading_of(tensor.view)}{place}"
     session.host.write(tensor_text(heading, tensor))

@@ -16,6 +16,10 @@ class OperatorSink:
     def step_began(self, thread: Thread) -> bool:
         return False
 
+    def wants_step(self, step: int) -> bool:
+        """Whether its operators are worth the cost of copying their tensors from a device."""
+        return False
+
     def step_returned(self, step: int, results: list[Operand]) -> None:
         """An eager model has returned these tensors."""
 

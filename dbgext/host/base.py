@@ -6,7 +6,7 @@ import enum
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from dbgext.host.parts import Formatter
@@ -127,6 +127,15 @@ def cannot_write(address: int) -> DbgextError:
     return DbgextError(f"cannot write memory at {address:#x}", "it may be a file that is mapped read-only")
 
 
+def call_expression(function: int, arguments: Sequence[int]) -> str:
+    types, values = ", ".join(["long"] * len(arguments)), ", ".join(f"{each}L" for each in arguments)
+    return f"((unsigned long (*)({types})) {function:#x})({values})"
+
+
+def call_failed(reason: str) -> DbgextError:
+    return DbgextError(f"the program could not make a call here: {reason}", "stop somewhere else")
+
+
 def is_source_line(location: str) -> bool:
     return re.fullmatch(r"(.*[^:]:)?\d+", location) is not None
 
@@ -196,6 +205,13 @@ class Host(ABC):
 
     @abstractmethod
     def write_memory(self, address: int, data: bytes) -> None: ...
+
+    @abstractmethod
+    def call(self, function: int, arguments: Sequence[int], seconds: float) -> int:
+        """Has the selected thread call a function, while the others run and no breakpoint stops.
+
+        After that time the thread is put back as it was, and this raises. Not for a breakpoint's callback.
+        """
 
     @abstractmethod
     def loaded_files(self) -> dict[int, str]:

@@ -6,7 +6,7 @@ import contextlib
 import re
 import signal
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import gdb
@@ -23,10 +23,12 @@ from dbgext.host.base import (
     Source,
     Thread,
     Watchpoint,
+    call_expression,
     cannot_write,
     error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
+from dbgext.host.gdb_calls import call_function
 from dbgext.host.gdb_printers import DapFilter, Printers
 from dbgext.host.gdb_scopes import inlined_at, scope
 from dbgext.host.gdb_values import GdbType, evaluate, frame_variables, function_argument
@@ -188,6 +190,9 @@ class GdbHost(Host):
             gdb.selected_inferior().write_memory(address, data)
         except gdb.error:
             raise cannot_write(address) from None
+
+    def call(self, function: int, arguments: Sequence[int], seconds: float) -> int:
+        return call_function(self._breakpoints, call_expression(function, arguments), seconds)
 
     def loaded_files(self) -> dict[int, str]:
         try:

@@ -184,10 +184,10 @@ class Breakpoints:
         self._pausing: GdbBreakpoint | None = None
         self._wants_stop = False
         self._is_stepping = False
-        self.defer_deletion = False
+        self.defer_deletion = self.are_ignored = False
 
     def dispatch(self, breakpoint: GdbBreakpoint) -> bool:
-        if breakpoint.is_deleted:
+        if breakpoint.is_deleted or self.are_ignored:
             return False
         self._current = thread = GdbThread(gdb.selected_thread())
         try:

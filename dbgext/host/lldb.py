@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import lldb
@@ -21,6 +21,8 @@ from dbgext.host.base import (
     OnSignal,
     Thread,
     Watchpoint,
+    call_expression,
+    call_failed,
 )
 from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
 from dbgext.host.lldb_console import ALIVE, GROUP, LldbConsole
@@ -254,6 +256,20 @@ class LldbHost(LldbConsole):
             if process is not None and self._listener:
                 self._ended_id = process.GetUniqueID()
                 self._listener.program_ended(ending)
+
+    def call(self, function: int, arguments: Sequence[int], seconds: float) -> int:
+        options = lldb.SBExpressionOptions()
+        options.SetLanguage(lldb.eLanguageTypeC_plus_plus)
+        options.SetSuppressPersistentResult(True)
+        options.SetIgnoreBreakpoints(True)
+        options.SetUnwindOnError(True)
+        options.SetStopOthers(False)
+        options.SetTimeoutInMicroSeconds(min(int(seconds * 1e6), 1 << 31))
+        frame = self._process.GetSelectedThread().GetFrameAtIndex(0)
+        value = frame.EvaluateExpression(call_expression(function, arguments), options)
+        if value.GetError().Fail():
+            raise call_failed(str(value.GetError().GetCString()).strip().partition("\n")[0].rstrip("."))
+        return int(value.GetValueAsUnsigned())
 
     def resume(self) -> None:
         if self._unattended and has_ended(self._process.GetProcessID()):

@@ -206,6 +206,9 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             self.stop()
         return self._should_stop(False)
 
+    def wants_step(self, step: int) -> bool:
+        return self.is_on and self._options.has_step(step)
+
     def step_returned(self, step: int, results: list[Operand]) -> None:
         if self.recorder and self._lifecycle.process:
             self.recorder.step_returned(self._lifecycle.process, step, results)

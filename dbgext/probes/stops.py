@@ -14,6 +14,7 @@ from dbgext.native.process import Process
 from dbgext.record.calls import Call, Operand
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
+from dbgext.values.devices import OnDevice
 
 _CHUNK = 1 << 18
 
@@ -130,6 +131,9 @@ class OperatorStop:
 
     def view(self, named: Named, use: Use = Use.READ) -> TensorView:
         name, view = named.names[0], named.operand.view
+        is_there = self.moment is (Moment.ENTRY if named.role == "input" else Moment.RETURN)
+        if is_there and isinstance(named.operand.failure, OnDevice):
+            raise named.operand.failure
         if view is None:
             raise DbgextError(f"`{name}` cannot be read: {named.operand.error or 'it has no values'}")
         if named.role == "input" and self.moment is not Moment.ENTRY:

@@ -25,6 +25,7 @@ class Operand(NamedTuple):
     uninitialized: bool = False  # allocated but never written
     alias: str | None = None  # the graph's name for the tensor, where the record is named after its node
     error_code: str | None = None  # see DbgextError.code
+    failure: DbgextError | None = None  # which may tell a command how to copy it from a device
     parameter: str | None = None  # the runtime's name for this argument, such as "bias"
     # A graph runtime's own identity for the value. An input comes from the latest output that had the same.
     # Without one, the edge is found from where the tensor lies in memory.
@@ -33,7 +34,7 @@ class Operand(NamedTuple):
     weight_name: str | None = None
     is_step_output: bool = False
     sources: tuple[str, ...] = ()  # the lines that a fused kernel computed it from, ending with its own
-    memory: Memory | None = None  # where `view` lies if not in the program: a weight's kept original
+    memory: Memory | None = None  # where `view` lies if not in the program: a device's copy, or a kept weight
     # The rest refine an edge that is found from memory.
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
@@ -41,12 +42,16 @@ class Operand(NamedTuple):
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 
+def unreadable(slot: int, error: DbgextError, name: str | None = None) -> Operand:
+    return Operand(slot, None, name, error.cause, error_code=error.code, failure=error.with_traceback(None))
+
+
 def operand(slot: int, find: Callable[[], TensorView], name: str | None = None) -> Operand:
     try:
         view = find()
         view.check_extent()
     except DbgextError as error:
-        return Operand(slot, None, name, error.cause, error_code=error.code)
+        return unreadable(slot, error, name)
     return Operand(slot, view, name)
 
 

@@ -36,18 +36,19 @@ class DataFlow:
 
     def __init__(self) -> None:
         self._history = MemoryHistory()
-        self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and place
+        self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and layout
         self.kept_from = 0  # records before this seq may be dropped from the run
 
     def _identified(self, found: Operand, seq: int | None) -> None:
         self._identities.pop(found.identity, None)
         if seq is not None:
             region = _region(found)
-            self._identities[found.identity] = seq, region and region.place
+            self._identities[found.identity] = seq, region and region.place[2:]  # a copy lies elsewhere
             if len(self._identities) > _MOST_IDENTITIES:
                 self._identities.popitem(last=False)
 
     def model_input(self, found: Operand, seq: int, memory: Memory) -> None:
+        memory = found.memory or memory
         if found.identity is not None:
             self._identified(found, seq)
         elif region := _region(found):
@@ -59,6 +60,7 @@ class DataFlow:
     def output(self, call: Call, found: Operand, seq: int | None, memory: Memory) -> None:
         """`seq` is None if the output was not recorded; whoever reads it then has no known producer."""
         history, region, is_setup = self._history, _region(found), call.origin.phase == "setup"
+        memory = found.memory or memory
         is_alias = call.is_view or call.kind is Kind.VIEW if found.is_alias is None else found.is_alias
         if found.identity is not None:
             self._identified(found, seq)
@@ -84,7 +86,7 @@ class DataFlow:
     ) -> Buffer | None:
         if found.identity is not None and found.identity in self._identities:
             given.producer, place = self._identities[found.identity]
-            given.is_part = bool(region and place and place != region.place) or None
+            given.is_part = bool(region and place and place != region.place[2:]) or None
             return None
         if region is None or found.is_foreign:
             return None

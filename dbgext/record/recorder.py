@@ -214,7 +214,7 @@ class Recorder:
             for found in [] if self._is_out_of_space else operands:
                 record = record_for(call, role, found, is_model_input)
                 if self._replacer:
-                    self._replacer.plan(record, found.view, call.is_view)
+                    self._replacer.plan(record, found.view, call.is_view, is_a_copy=found.memory is not None)
                 may_share = role == "input" or (call.is_view if found.is_alias is None else found.is_alias)
                 tensor = write_record(self.recording, program.memory, record, found, may_share)
                 written.append(_Written(found, record, tensor))

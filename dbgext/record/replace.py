@@ -61,7 +61,7 @@ class Replacer:
         self.replaced = 0
         self.skipped: Counter[str] = Counter()
 
-    def plan(self, record: Record, view: TensorView | None, is_view: bool) -> None:
+    def plan(self, record: Record, view: TensorView | None, is_view: bool, is_a_copy: bool) -> None:
         """Mark an output's record, before it is written, if the output can be replaced."""
         if view is None or not _has_values(record):
             return
@@ -69,6 +69,8 @@ class Replacer:
         if is_view or view.size == 0:  # writing to a view would change the operator's input
             return
         try:
+            if is_a_copy:
+                raise DbgextError("they are in a device's memory")
             if place is None or self._outputs[place].file is None:
                 raise DbgextError("the reference has no values for the same operator at the same place")
             values = self._run.tensor(self._outputs[place])

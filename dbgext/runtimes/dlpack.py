@@ -8,6 +8,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
 from dbgext.values.adapter import Adapter, NotAllocated, garbage, on_device
+from dbgext.values.devices import on_cuda
 
 _TENSOR = "Qi4xiBBHQQQ"  # data, device, rank, type code, bits, lanes, sizes, strides, byte offset
 _VERSIONED_HEAD = 32
@@ -18,7 +19,8 @@ _BYTE_TYPES = {
     14: "float8_e8m0fnu",
 }  # fmt: skip
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
-_DEVICES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 13: "CUDA managed", 14: "oneAPI"}
+_CUDA_DEVICES = (2, 13)  # its own memory, and managed memory
+_DEVICES = {4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 _LAST_DEVICE = 63
 
 
@@ -39,7 +41,7 @@ def tensor_view(process: Process, address: int) -> TensorView:
     data, device, rank, code, bits, lanes, sizes, steps, offset = memory.unpack(_TENSOR, address)
     if not (0 <= rank <= MAX_RANK and 0 < device <= _LAST_DEVICE and lanes):
         raise garbage("DLPack", address, f"rank {rank} on device {device}")
-    if device not in _HOST_DEVICES:
+    if device not in (*_HOST_DEVICES, *_CUDA_DEVICES):
         raise on_device(_DEVICES.get(device, "accelerator"))
     shape = memory.unpack(f"{rank}q", sizes)
     strides = memory.unpack(f"{rank}q", steps) if steps else ()
@@ -47,7 +49,10 @@ def tensor_view(process: Process, address: int) -> TensorView:
         raise NotAllocated
     if lanes > 1:
         shape, strides = (*shape, lanes), strides and (*(lanes * stride for stride in strides), 1)
-    return TensorView(data + offset, shape, _dtype(code, bits), strides, type_name="DLTensor")
+    view = TensorView(data + offset, shape, _dtype(code, bits), strides, type_name="DLTensor")
+    if device in _CUDA_DEVICES:
+        raise on_cuda(process, view)
+    return view
 
 
 def _capsule_view(process: Process, address: int) -> TensorView:

@@ -37,7 +37,7 @@ bool list(ggml_tensor* node, bool, void* file) {
 int main(int argc, char** argv) {
   llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
   llama_model_params model_options = llama_model_default_params();
-  model_options.n_gpu_layers = 0;
+  model_options.n_gpu_layers = getenv("GGML_VK_VISIBLE_DEVICES") ? 99 : 0;
   llama_model* model = llama_model_load_from_file(argv[1], model_options);
   llama_context_params options = llama_context_default_params();
   options.n_ctx = 64;

@@ -8,14 +8,17 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from dbgext.native.errands import errand_aside, function_in
 from dbgext.native.facts import Facts, Schema, facts_for, headers_beside, known_facts
 from dbgext.native.process import Module, Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, NotDense, garbage, on_device, version_in
+from dbgext.values.adapter import Adapter, NotAllocated, NotDense, garbage, version_in
+from dbgext.values.devices import CopiedView, OnDevice, run_copy
 
 BASE_LIBRARY = r"libggml-base\.so"
+OTHER_BACK_ENDS = re.compile(r"libggml-(?!base|cpu|blas)(\w+)")
 _MEMBERS = (
     "type",
     "buffer",
@@ -173,24 +176,39 @@ def is_among_weights(process: Process, node: Node) -> bool:
     return bool(offset and node.buffer) and process.memory.integer(node.buffer + offset, 4) == _USAGE_WEIGHTS
 
 
-def _check_buffer(process: Process, node: Node) -> None:
-    """A buffer starts with its back end's functions, and only the CPU's keep ggml's own layout."""
+def device_of(process: Process, node: Node) -> str | None:
+    """A buffer starts with its back end's functions, and the process can read only the CPU's."""
     if not node.buffer:
-        return
+        return None
     key = ("ggml buffer", process.memory.pointer(node.buffer + 8))  # get_base
     if key not in process.cache:
         module = process.module_at(key[1])
-        name = module.name.partition(".")[0].removeprefix("libggml-") if module else "base"
-        process.cache[key] = (
-            name if name in ("cuda", "hip", "vulkan", "sycl", "opencl", "rpc", "cann") else None
-        )
-    if process.cache[key]:
-        raise on_device(process.cache[key])
-    if node.extra:
-        raise NotDense("ggml has repacked these weights for the CPU", "load the model with --no-repack")
+        found = OTHER_BACK_ENDS.match(module.name) if module else None
+        process.cache[key] = found and found[1]
+    device: str | None = process.cache[key]
+    return device
+
+
+def _copy_to_host(process: Process, node: Node, view: TensorView) -> CopiedView:
+    errand, (low, high) = errand_aside(process), view.byte_range()
+    # The copy may outlast the header, if it times out.
+    header = errand.data(process.memory.read(node.address, _facts(process)["ggml_tensor."]))
+    target = errand.reserve(high - low)
+    errand.call(function_in(process, BASE_LIBRARY, "ggml_backend_tensor_get"), header, target, 0, high - low)
+    return run_copy(process, errand, target, view, "ggml, which does not wait for work that is queued")
 
 
 def node_view(process: Process, node: Node) -> TensorView:
+    view = layout_of(process, node)
+    if device := device_of(process, node):
+        raise OnDevice(device, lambda: _copy_to_host(process, node, view))
+    if node.buffer and node.extra:
+        raise NotDense("ggml has repacked these weights for the CPU", "load the model with --no-repack")
+    return view
+
+
+def layout_of(process: Process, node: Node) -> TensorView:
+    """In whatever memory holds it."""
     name = type_name(process, node.type)
     if min(node.sizes) < 0 or not 0 <= node.type < 256:
         raise garbage("ggml", node.address, "impossible type or sizes")
@@ -202,7 +220,6 @@ def node_view(process: Process, node: Node) -> TensorView:
         raise garbage("ggml", node.address, f"its strides do not fit {dtype}")
     if not node.data and 0 not in node.sizes:
         raise NotAllocated
-    _check_buffer(process, node)
     strides = [stride // dtype.size * dtype.group for stride in node.byte_strides]
     strides[0] //= dtype.group
     rank = max((axis + 1 for axis, size in enumerate(node.sizes) if size != 1), default=1)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,9 +23,12 @@ from dbgext.runtimes.ggml.operators import FAMILIES, FLOAT16_TABLES, KINDS, ROUN
 from dbgext.runtimes.ggml.repacked import RepackedWeights
 from dbgext.runtimes.ggml.rows import written_rows
 from dbgext.support.errors import DbgextError
+from dbgext.tensor.memory import Memory
 
 _FLAG_INPUT, _FLAG_OUTPUT, _FLAG_PARAMETER, _FLAG_COMPUTE = 1, 2, 4, 16
 _GRAPH_NODES = "iiixxxxQ"  # size, n_nodes, n_leafs, nodes
+_GRAPH_LEAFS = "8xi28xQ"  # n_leafs, leafs
+_SCHEDULERS_COPY = re.compile(r"[^#]+#(.*)#\d+")  # a back end, the original's name, and a number
 _FLOAT_TYPES = {"F32": None, "F16": "float16", "BF16": "bfloat16"}
 _DESTINATIONS = {"CPY": 1, "SET_ROWS": 2}  # sources that are only written
 
@@ -37,6 +40,7 @@ class Step:
     number: int
     outputs: set[int]
     written_in_place: set[int]
+    original_of: Callable[[Node], Node]  # of a copy that the scheduler made for another back end
     inputs_seen: set[int] = field(default_factory=set)
     serial: int = field(default_factory=itertools.count().__next__)  # the user's steps may span many graphs
 
@@ -47,11 +51,17 @@ class Graph:
     def __init__(self, process: Process, address: int, repacked: RepackedWeights) -> None:
         self._process = process
         self._repacked = repacked
+        self._address = address
         self._node = functools.cache(functools.partial(ggml.read_node, process))
         size, count, _, table = process.memory.unpack(_GRAPH_NODES, address)
         if not 0 <= count <= 1 << 20 or 0 < size < count:
             raise DbgextError("this ggml's graph layout is not supported")
         self._nodes = [self._node(each) for each in process.memory.unpack(f"{count}Q", table)]
+        # For a device: a node as it lies in a copy, given whether it is an output.
+        self.located: Callable[[Node, bool], tuple[Node, Memory | None]] = lambda node, is_output: (
+            node,
+            None,
+        )
 
     def _family(self, node: Node) -> str:
         return ggml.name_in(self._process, "GGML_OP_NAME", node.op)
@@ -70,7 +80,27 @@ class Graph:
         """Its outputs are the nodes that compute what is flagged as one. With no such flag, the last node."""
         flagged = [node for node in self._nodes if node.flags & _FLAG_OUTPUT]
         outputs = {self._chain(node)[-1].address for node in flagged or self._nodes[-1:]}
-        return Step(number, outputs, {node.viewed for node in self.computing_nodes()})
+        return Step(number, outputs, {node.viewed for node in self.computing_nodes()}, self._original_of)
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Node]]:
+        count, table = self._process.memory.unpack(_GRAPH_LEAFS, self._address)
+        found: dict[str, list[Node]] = {}
+        for node in [*self._nodes, *map(self._node, self._process.memory.unpack(f"{count}Q", table))]:
+            found.setdefault(node.name, []).append(node)
+        return found
+
+    def _original_of(self, node: Node) -> Node:
+        """Only its name tells. The node itself if it is no copy, or if the name fits several."""
+        named = _SCHEDULERS_COPY.fullmatch(node.name) if self.op(node) == "NONE" else None
+        alike = self._by_name.get(named[1], []) if named else []
+        found = [each for each in alike if (each.type, each.sizes) == (node.type, node.sizes)]
+        # Its header is read again, since the graph may have been allocated meanwhile.
+        return ggml.read_node(self._process, found[0].address) if len(found) == 1 else node
+
+    def _source_of(self, node: Node, step: Step) -> Node:
+        """What computed a node's values, or was given them."""
+        return self.base_of(step.original_of(self.base_of(node)))
 
     def _identity(self, base: Node, step: Step) -> Hashable | None:
         is_lasting = base.address in step.outputs or (
@@ -90,11 +120,33 @@ class Graph:
                 return chain
             chain.append(self._node(viewed))
 
-    def _operand(self, slot: int, node: Node) -> Operand:
-        return operand(slot, lambda: ggml.node_view(self._process, node), node.name or None)
+    def base_of(self, node: Node) -> Node:
+        return self._chain(node)[-1]
+
+    def bases_of_sources(self, node: Node) -> list[Node]:
+        return [self.base_of(self._node(at)) for at in node.sources if at]
+
+    def sources_from_outside(self, node: Node, group: set[int]) -> list[Node]:
+        sources = (self._node(at) for at in node.sources if at)
+        return [each for each in sources if self.base_of(each).address not in group]
+
+    def ranges(self, last_nodes: list[Node]) -> list[tuple[int, int]]:
+        """Parts of the list of nodes that end with these, and together take all of it."""
+        places = {node.address: place for place, node in enumerate(self._nodes)}
+        cuts = [places[node.address] + 1 for node in last_nodes[:-1]]
+        return list(zip([0, *cuts], [*cuts, len(self._nodes)]))
+
+    def _operand(self, slot: int, node: Node, is_output: bool = False) -> Operand:
+        node, memory = self.located(node, is_output)
+        return operand(slot, lambda: ggml.node_view(self._process, node), node.name or None)._replace(
+            memory=memory
+        )
 
     def _input(self, slot: int, parameter: str, node: Node, step: Step) -> Operand:
-        found, base = self._repacked.operand(slot, node) or self._operand(slot, node), self._chain(node)[-1]
+        found, base = (
+            self._repacked.operand(slot, node) or self._operand(slot, node),
+            self._source_of(node, step),
+        )
         found = found._replace(parameter=parameter, identity=self._identity(base, step))
         if self.op(base) != "NONE":
             return found
@@ -103,21 +155,24 @@ class Graph:
 
     def _output(self, node: Node) -> tuple[Operand, bool]:
         """And whether it also has values that the node did not write."""
-        whole = self._operand(0, node)
+        whole = self._operand(0, node, is_output=True)
         if self.op(node) != "SET_ROWS" or whole.view is None:
             return whole, False
-        indices = self._operand(0, self._node(node.sources[1])).view
-        rows = written_rows(self._process, whole.view, indices) if indices else whole.view
+        indices = self._operand(0, self._node(node.sources[1]))
+        memory = indices.memory or self._process.memory
+        rows = written_rows(memory, whole.view, indices.view) if indices.view else whole.view
         return whole._replace(view=rows), rows is whole.view
 
     def _sources(self, nodes: list[Node], reads_destination: bool) -> dict[str, Node]:
         """By their names as parameters: `src0`, or `MUL.src1` for a later node of a fused group."""
         own, found = {node.address for node in nodes}, {}
-        for node in nodes:
-            op = self.op(node)
-            prefix = "" if node is nodes[0] else f"{op}."
+        ops = list(map(self.op, nodes))
+        for place, (node, op) in enumerate(zip(nodes, ops)):
+            repeats = ops[1:place].count(op)
+            prefix = f"{op}{repeats + 1 if repeats else ''}." if place else ""
             for number, at in enumerate(node.sources):
-                if at and at not in own and (reads_destination or number != _DESTINATIONS.get(op)):
+                is_outside = at and self.base_of(self._node(at)).address not in own
+                if is_outside and (reads_destination or number != _DESTINATIONS.get(op)):
                     found[f"{prefix}src{number}"] = self._node(at)
         return found
 
@@ -153,6 +208,11 @@ class Graph:
         types = {_FLOAT_TYPES.get(self._type(each), "int8") for each in sources}
         return next((each for each in ("int8", "bfloat16", "float16") if each in types), None)
 
+    def _rounds_on_a_device(self, nodes: list[Node]) -> str | None:
+        """Its products may take even float32 operands as float16, or as TF32."""
+        products = [node for node in nodes if self.op(node) in ROUNDS_LIKE]
+        return (self._rounds_to(products[0]) or "float16") if products else None
+
     def call(
         self, nodes: list[Node], thread: int, origin: Origin, step: Step, implementation: str | None = None
     ) -> Call:
@@ -162,10 +222,12 @@ class Graph:
             is_step_output=nodes[-1].address in step.outputs, identity=self._identity(nodes[-1], step)
         )
         sources = self._sources(nodes, reads_destination=is_merged)
-        bases = dict.fromkeys(self._chain(each)[-1] for each in sources.values())
+        bases = dict.fromkeys(self._source_of(each, step) for each in sources.values())
         fresh = [each for each in bases if each.flags & _FLAG_INPUT and each.address not in step.inputs_seen]
         step.inputs_seen.update(each.address for each in fresh)
-        layer = re.search(r"-(\d+)( |$)", nodes[-1].name)
+        rounds_to = None if implementation else self._rounds_to(nodes[-1])
+        rounds_to = self._rounds_on_a_device(nodes) if output.memory else rounds_to
+        layer = next(filter(None, (re.search(r"-(\d+)( |$)", each.name) for each in nodes[::-1])), None)
         return Call(
             "+".join(map(self.op, nodes)),
             thread,
@@ -174,7 +236,7 @@ class Graph:
             outputs=lambda: [output],
             model_inputs=lambda: [self._input(slot, "", each, step) for slot, each in enumerate(fresh)],
             implementation=implementation,
-            rounds_to=None if implementation else self._rounds_to(nodes[-1]),
+            rounds_to=rounds_to,
             kind=self._kind(nodes[0]),
             arguments=self._arguments(nodes),
             has_outputs_on_entry=True,

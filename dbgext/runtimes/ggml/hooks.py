@@ -1,4 +1,4 @@
-"""ggml's graph nodes, on the CPU and BLAS back ends.
+"""ggml's graph nodes, on the CPU and BLAS back ends; `devices.py` has the others.
 
 All threads work on one node between two barriers. So when the first thread reaches a node, the one before
 is complete, and no thread has yet begun to overwrite it.
@@ -7,8 +7,8 @@ is complete, and no thread has yet begun to overwrite it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import re
 from dataclasses import dataclass, field
 
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
@@ -20,10 +20,9 @@ from dbgext.record.calls import Call, Operand, Origin
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.calls import Graph, Step
+from dbgext.runtimes.ggml.devices import DeviceGraphs
 from dbgext.runtimes.ggml.repacked import SET_TENSOR, RepackedWeights
 from dbgext.support.errors import DbgextError
-
-_OTHER_BACK_ENDS = re.compile(r"libggml-(?!base|cpu|blas)(\w+)")
 
 
 @dataclass(eq=False)
@@ -46,6 +45,8 @@ class Hooks(RuntimeHooks):
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._repacked = RepackedWeights(process)
+        self._devices = DeviceGraphs(feed, process)
+        self._stripped_devices: set[str] = set()
         self._computations: list[_Computation] = []
         self._scheduled_steps: dict[int, Step] = {}  # by thread
         self._blas_computations: dict[int, _Computation] = {}  # likewise
@@ -64,13 +65,21 @@ class Hooks(RuntimeHooks):
                 raise self.unsupported("ggml", ggml.version(module), "ggml_cpu_extra_compute_forward")
 
     def other_module_loaded(self, module: Module) -> None:
-        if found := _OTHER_BACK_ENDS.match(module.name):
+        if found := ggml.OTHER_BACK_ENDS.match(module.name):
+            computing = functools.partial(self._device_graph, found[1])
+            if not self.hook(module, r"_ZL\d+ggml_backend_\w+_graph_computeP.*", computing):
+                self._stripped_devices.add(found[1])
 
-            def computing(thread: Thread) -> bool:
-                self.sink.missed(f"a part of the graph ran on the {found[1]} back end")
-                return False
-
-            self.hook(module, r"_ZL\d+ggml_backend_\w+_graph_computeP.*", computing)
+    def _device_graph(self, device: str, thread: Thread) -> bool:
+        if self._devices.is_under_way(thread):
+            return False
+        if not self.sink.reads_weights:
+            self.sink.missed(f"a part of the graph ran on the {device} back end")
+            return False
+        work, stop = self._begin(thread, argument(self.process, thread, 1))
+        if not stop and self.sink.wants_step(work.step.number):
+            self._devices.begin(thread, work.graph, work.origin, work.step, device)
+        return stop
 
     def _begin_step(self, thread: Thread, graph: Graph) -> tuple[Step, bool]:
         stop = self.feed.begin_step(thread)
@@ -84,6 +93,11 @@ class Hooks(RuntimeHooks):
 
         self.feed.follow_run(thread, ended)
         self._scheduled_steps[scheduler], stop = self._begin_step(thread, graph)
+        if self._stripped_devices:
+            for device in self._stripped_devices & {
+                ggml.device_of(self.process, each) for each in graph.computing_nodes()
+            }:
+                self.sink.missed(f"the {device} back end is stripped, so its nodes cannot be seen")
         return stop
 
     def _begin(self, thread: Thread, address: int) -> tuple[_Computation, bool]:

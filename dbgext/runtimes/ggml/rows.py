@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dbgext.native.process import Process
+from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
 
 
@@ -21,12 +21,12 @@ def _grid(indices: Sequence[int]) -> list[tuple[int, int]] | None:
     return [(count // length, outer), (length, inner)]
 
 
-def written_rows(process: Process, table: TensorView, indices: TensorView) -> TensorView:
+def written_rows(memory: Memory, table: TensorView, indices: TensorView) -> TensorView:
     """The whole table if the rows lie in no regular pattern."""
     if len(table.shape) != 2 or len(indices.shape) != 1 or not indices.is_dense:
         return table
     code = {"int64": "q", "int32": "i"}.get(indices.dtype.name)
-    rows = process.memory.unpack(f"{indices.size}{code}", indices.address) if code else ()
+    rows = memory.unpack(f"{indices.size}{code}", indices.address) if code else ()
     if not (rows and (grid := _grid(rows)) and min(rows) >= 0 and max(rows) < table.shape[0]):
         return table
     axes = [(count, step * table.strides[0]) for count, step in grid] + [(table.shape[1], table.strides[1])]

@@ -12,7 +12,8 @@ from dbgext.native.stl import vector_items
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, garbage, on_device
+from dbgext.values.adapter import Adapter, NotAllocated, garbage
+from dbgext.values.devices import on_cuda
 
 MODULE_CALL = r"_ZN12infini_train2nn6ModuleclERKSt6vector.*"
 # For builds without debug info. The library is static and installs no headers to compile against.
@@ -75,8 +76,6 @@ def tensor_view(process: Process, address: int) -> TensorView:
     device = buffer + offsets["device_"]
     if process.class_at(device) != _DEVICE_CLASS:
         raise garbage("InfiniTrain", address, "its buffer has no device")
-    if memory.integer(device + offsets["type_"], 1):
-        raise on_device("GPU")
     sizes = vector_items(memory, address + offsets["dims_"], 8)
     code = memory.integer(address + offsets["dtype_"], 1)
     if len(sizes) > MAX_RANK or code not in dtypes:
@@ -85,13 +84,16 @@ def tensor_view(process: Process, address: int) -> TensorView:
     if math.prod(shape) != memory.integer(address + offsets["num_elements_"]):
         raise garbage("InfiniTrain", address, "its sizes contradict its element count")
     start = memory.integer(address + offsets["offset_"])
-    return TensorView(
+    view = TensorView(
         memory.pointer(buffer + offsets["data_"]) + start,
         shape,
         dtype_named(dtypes[code]),
         allocation_size=memory.integer(buffer + offsets["size_"]) - start,
         type_name="infini_train::Tensor",
     )
+    if memory.integer(device + offsets["type_"], 1):
+        raise on_cuda(process, view)
+    return view
 
 
 def function_that_made(process: Process, address: int) -> int:

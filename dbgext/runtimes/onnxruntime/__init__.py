@@ -15,6 +15,7 @@ from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
 from dbgext.values.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
+from dbgext.values.devices import on_cuda
 
 LIBRARY = r"libonnxruntime\.so|onnxruntime_pybind11_state"
 LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"
@@ -86,7 +87,7 @@ def _tensor_view(process: Process, address: int, type_name: str) -> TensorView:
         raise NotAllocated
     allocator = process.memory.c_string(place, 64) if view.size else "Cpu"
     if not any(word in allocator.lower() for word in ("cpu", "pinned")):
-        raise on_device(allocator)
+        raise on_cuda(process, view) if allocator == "Cuda" else on_device(allocator)
     return view
 
 

@@ -21,6 +21,7 @@ from dbgext.values.adapter import (
     on_device,
     version_in,
 )
+from dbgext.values.devices import on_cuda
 
 LIBRARIES = r"libphi_core\.so|libphi\.so|libpaddle(_inference|_framework|_fluid)?\.so|core_(no)?avx\.so"
 _MAX_RANK = 9
@@ -163,7 +164,7 @@ def dense_view(process: Process, tensor: int) -> TensorView:
         return TensorView(0, shape, _dtype(dtype_name, code), type_name="phi::DenseTensor")
     holder = _holder(process, tensor + facts[_HOLDER])
     place = facts.names("phi::AllocationType").get(memory.integer(holder + facts[_PLACE], 1), "device")
-    if place != "CPU" and not place.endswith("PINNED"):
+    if place not in ("CPU", "GPU") and not place.endswith("PINNED"):
         raise on_device(place)
     data, offset = memory.pointer(holder + facts[_DATA]), memory.pointer(tensor + facts[_OFFSET])
     if not data:
@@ -184,6 +185,8 @@ def dense_view(process: Process, tensor: int) -> TensorView:
         allocation_size=size - misaligned,
         type_name="phi::DenseTensor",
     )
+    if place == "GPU":
+        raise on_cuda(process, view)
     return _with_descriptor(process, facts, tensor, view) if is_onednn else view
 
 

@@ -8,8 +8,10 @@ import struct
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER, class_names
+from dbgext.runtimes.torch.devices import copy_to_host
+from dbgext.runtimes.torch.enums import enum_name
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
 from dbgext.values.adapter import (
     Adapter,
@@ -17,13 +19,14 @@ from dbgext.values.adapter import (
     NotDense,
     behind_handle,
     garbage,
-    on_device,
     version_in,
 )
+from dbgext.values.devices import OnDevice
 
 _PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
 INLINE_RANK = 5
 _DTYPE_TO_FLAGS, _IS_A_WRAPPED_NUMBER = 5, 0x80  # a bit field has no offset to ask the compiler for
+_DTYPE_TO_DEVICE = 2
 _RANK = "c10::TensorImpl.sizes_and_strides_.size_"
 _SIZES = "c10::TensorImpl.sizes_and_strides_.inlineStorage_"
 _STORAGE = "c10::TensorImpl.storage_"
@@ -49,6 +52,7 @@ _ENUMS = {
     "c10::DispatchKey": ("Conjugate", "Negative", "ZeroTensor", "Python"),
     "c10::BackendComponent": ("EndOfBackendKeys",),
 }
+_PLAIN_CLASSES = ("c10::TensorImpl", "at::QTensorImpl")
 # Subclasses of TensorImpl, and how to get a plain tensor from each.
 _NOT_DENSE = {
     "Sparse": ("sparse", "read its .values() or .to_dense()"),
@@ -99,10 +103,28 @@ def _has_key(facts: Facts, keys: int, name: str) -> bool:
 def _check_class(name: str) -> None:
     if name == "c10::UndefinedTensorImpl":
         raise Undefined("the tensor is undefined", "stop after it has been assigned")
-    if name not in ("c10::TensorImpl", "at::QTensorImpl"):
+    if name not in _PLAIN_CLASSES:
         unknown = (f"a wrapper ({name})", "read the tensor that it wraps")
         what, hint = next((text for part, text in _NOT_DENSE.items() if part in name), unknown)
         raise NotDense(f"the tensor is {what}", hint)
+
+
+def _scalar_type(facts: Facts, code: int) -> str:
+    if (name := facts.names("c10::ScalarType").get(code)) is None:
+        raise DbgextError(f"torch dtype {code} is not supported", "read a .view(torch.uint8)")
+    return name
+
+
+def _check_device(process: Process, impl: int) -> None:
+    """A device may have a class of its own, with no storage."""
+    facts = facts_for(process, SCHEMA)
+    kind, _, is_set = process.memory.unpack("bb?", impl + facts[_DTYPE] + _DTYPE_TO_DEVICE)
+
+    def dtype_of(code: int) -> DType:
+        return DTYPES[_DTYPES[_scalar_type(facts, code)]]
+
+    if is_set and (device := enum_name("DeviceType", kind)) not in ("cpu", "meta"):
+        raise OnDevice(device, lambda: copy_to_host(process, impl, dtype_of))
 
 
 def tensor_view(process: Process, address: int, found: tuple[int, str] | None = None) -> TensorView:
@@ -112,8 +134,10 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
         process.memory.pointer(address)
         raise garbage("torch", address, "no TensorImpl vtable")
     impl, class_name = found
-    _check_class(class_name)
     facts, memory = facts_for(process, SCHEMA), process.memory
+    if class_name not in _PLAIN_CLASSES and not any(part in class_name for part in _NOT_DENSE):
+        _check_device(process, impl)
+    _check_class(class_name)
     header = memory.read(impl, max(facts[_KEYS], facts[_DTYPE], facts[_COUNT]) + 8)
 
     def word(query: str) -> int:
@@ -136,14 +160,11 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
     if device == "Meta" or _has_key(facts, keys, "ZeroTensor"):
         raise NoData("the tensor is a meta or zero tensor, which has no data", "read a real one")
     if device != "CPU":
-        raise on_device(device)
+        _check_device(process, impl)
+        raise NotDense("the tensor only stands in for one on another device", "read a real one")
     if math.prod(shape) != word(_COUNT):
         raise garbage("torch", impl, "its sizes and element count disagree")
-    scalar_type = facts.names("c10::ScalarType").get(word(_DTYPE) & 0xFFFF)
-    if scalar_type is None:
-        raise DbgextError(
-            f"torch dtype {word(_DTYPE) & 0xFFFF} is not supported", "read a .view(torch.uint8)"
-        )
+    scalar_type = _scalar_type(facts, word(_DTYPE) & 0xFFFF)
     data = memory.pointer(storage + facts[_DATA])
     if not data and word(_COUNT):
         if _has_key(facts, keys, "Python"):

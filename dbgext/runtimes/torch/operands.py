@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Process
-from dbgext.record.calls import Operand
+from dbgext.record.calls import Operand, unreadable
 from dbgext.runtimes import torch
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.view import TensorView
@@ -58,8 +58,7 @@ class OperandReader:
         except torch.NoData:
             return Operand(slot, None, uninitialized=True, parameter=parameter, handle=impl)
         except DbgextError as error:
-            failed = Operand(slot, None, error=error.cause, error_code=error.code)
-            return failed._replace(parameter=parameter, handle=impl)
+            return unreadable(slot, error)._replace(parameter=parameter, handle=impl)
         return Operand(slot, view, parameter=parameter, handle=impl, is_foreign=is_number)
 
     def all(self, tensors: Sequence[tuple[str | None, int | None]]) -> list[Operand]:

@@ -1,0 +1,164 @@
+"""Tracing a back end that has its own memory: it computes a graph in pieces, and copies out their tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+from dbgext.hooks.feed import OperatorFeed
+from dbgext.host.base import Thread
+from dbgext.native.errands import Detour, Errand, Place, function_in, mark_of
+from dbgext.native.process import Process
+from dbgext.native.stack import argument
+from dbgext.record.calls import Origin
+from dbgext.runtimes import ggml
+from dbgext.runtimes.ggml import Node
+from dbgext.runtimes.ggml.calls import Graph, Step
+from dbgext.runtimes.ggml.pieces import Piece, pieces_of
+from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.tensor.memory import Memory
+
+_GRAPH_BYTES = 512  # more than any ggml_cgraph
+# Each device buffer gets addresses that no process has, since those of two buffers may be the same.
+_DEVICE_SPACE, _BUFFER_SPACE = 1 << 62, 1 << 48
+_REMARK = (
+    "tensors on the {} back end were copied by ggml, which computed each graph in pieces; the usual fusions "
+    "were kept, and any other was undone"
+)
+
+
+class _Copy(Memory):
+    """One range of a device's memory, as it was copied into the process."""
+
+    def __init__(self, memory: Memory, low: int, size: int, at: int) -> None:
+        self._memory, self._low, self._size, self._at = memory, low, size, at
+
+    def read_into(self, address: int, buffer: memoryview) -> None:
+        if not 0 <= address - self._low <= self._size - len(buffer):
+            raise UnreadableMemory(address)
+        self._memory.read_into(self._at + address - self._low, buffer)
+
+
+@dataclass
+class _Copies:
+    """Of one piece. By the address of a node's header: where its copy starts in the scratch, and its size."""
+
+    before: dict[int, tuple[int, int]] = field(default_factory=dict)
+    after: dict[int, tuple[int, int]] = field(default_factory=dict)
+    size: int = 0
+
+
+@dataclass
+class _Work:
+    graph: Graph
+    origin: Origin
+    step: Step
+    device: str
+    pieces: list[tuple[Piece, _Copies]]
+    scratch: Place
+    detour: Detour
+    base: int = 0
+    done: int = 0
+
+
+class DeviceGraphs:
+    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+        self._feed, self._process = feed, process
+        self._work: dict[int, _Work] = {}  # by thread
+        self._buffers: dict[int, int] = {}
+        self._devices: set[str] = set()
+
+    def is_under_way(self, thread: Thread) -> bool:
+        return thread.id in self._work
+
+    def _size(self, node: Node) -> int:
+        with contextlib.suppress(DbgextError):  # its record will say why
+            if ggml.device_of(self._process, node):
+                low, high = ggml.layout_of(self._process, node).byte_range()
+                return high - low
+        return 0
+
+    def _plan(self, graph: Graph, piece: Piece) -> _Copies:
+        copies, own = _Copies(), {node.address for node in piece.nodes}
+        sources = [each for node in piece.nodes for each in graph.sources_from_outside(node, own)]
+        for table, nodes in ((copies.before, sources), (copies.after, [group[-1] for group in piece.groups])):
+            for node in nodes:
+                if node.address not in table and (size := self._size(node)):
+                    table[node.address] = copies.size, size
+                    copies.size += size
+        return copies
+
+    def begin(self, thread: Thread, graph: Graph, origin: Origin, step: Step, device: str) -> None:
+        """On entry to the back end's own graph_compute."""
+        process, compute, errand = self._process, thread.register("pc"), Errand()
+        backend, whole = (argument(process, thread, number) for number in range(2))
+        get, synchronize, view_of = (
+            function_in(process, ggml.BASE_LIBRARY, f"ggml_{name}")
+            for name in ("backend_tensor_get", "backend_synchronize", "graph_view")
+        )
+        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, step.outputs)]
+        if not pieces:
+            return
+        part, scratch = errand.reserve(_GRAPH_BYTES), errand.reserve(max(each.size for _, each in pieces))
+
+        def copy(table: dict[int, tuple[int, int]]) -> None:
+            for node, (start, size) in table.items():
+                errand.call(get, node, Place(scratch.offset + start), 0, size)
+
+        errand.call(synchronize, backend)
+        for (_, copies), (start, end) in zip(pieces, graph.ranges([each.nodes[-1] for each, _ in pieces])):
+            copy(copies.before)
+            errand.call(view_of, part, whole, start, end)
+            errand.call(compute, backend, part, checked=True)
+            errand.call(synchronize, backend)
+            copy(copies.after)
+            errand.call(mark_of(process))
+        if not self._devices:
+            self._feed.break_at(mark_of(process), self._marked)
+        if device not in self._devices:
+            self._devices.add(device)
+            self._feed.sink.remark(_REMARK.format(device))
+        self._feed.on_leave(thread, self._feed.caller(thread), self._left)
+        detour = Detour(process, thread, errand, (backend, whole))
+        self._work[thread.id] = _Work(graph, origin, step, device, pieces, scratch, detour)
+
+    def _left(self, thread: Thread, returned: bool) -> bool:
+        work = self._work.pop(thread.id, None)
+        if work and work.done < len(work.pieces):
+            self._feed.sink.missed(f"a part of the graph ran unseen on the {work.device} back end, or failed")
+        return False
+
+    def _copied(self, work: _Work, node: Node, owner: Node, place: tuple[int, int]) -> tuple[Node, Memory]:
+        """`owner` is the node whose copy holds it."""
+        shift = _DEVICE_SPACE + _BUFFER_SPACE * self._buffers.setdefault(node.buffer, len(self._buffers))
+        start, size = place
+        memory = _Copy(
+            self._process.memory, shift + owner.data, size, work.base + work.scratch.offset + start
+        )
+        return node._replace(data=shift + node.data, buffer=0, extra=0), memory
+
+    def _marked(self, thread: Thread) -> bool:
+        work, stop = self._work.get(thread.id), False
+        if work is None:
+            return False
+        if not work.base:
+            work.base = argument(self._process, thread, 0)
+            work.detour.adopt(work.base)
+            return False
+        graph, (piece, copies) = work.graph, work.pieces[work.done]
+        work.done += 1
+
+        def located(node: Node, is_output: bool) -> tuple[Node, Memory | None]:
+            if not is_output and node.address in copies.before:
+                return self._copied(work, node, node, copies.before[node.address])
+            owner = node if is_output else graph.base_of(node)
+            if owner.address in copies.after:
+                return self._copied(work, node, owner, copies.after[owner.address])
+            return node, None
+
+        graph.located = located
+        for group in piece.groups:
+            call = graph.call(group, thread.id, work.origin, work.step, work.device)
+            stop |= self._feed.enter(thread, call, work.step.number)
+            stop |= self._feed.leave(thread, call)
+        return stop

@@ -1,0 +1,44 @@
+"""Has PyTorch copy a tensor from any device, through its C interface, which lets no exception out."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+
+from dbgext.native.errands import errand_aside, function_in, run_aside
+from dbgext.native.process import Process
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DType
+from dbgext.tensor.view import MAX_RANK, TensorView
+from dbgext.values.devices import CopiedView, run_copy
+
+_CPU = (0, 0)  # a device's type and index
+_ANY_ADDRESS = 4096
+
+
+def copy_to_host(process: Process, impl: int, dtype_of: Callable[[int], DType]) -> CopiedView:
+    def shim(name: str) -> int:
+        return function_in(process, r"libtorch_cpu\.so", f"aoti_torch_{name}")
+
+    # A device's own class of tensor may work out its sizes only when it is asked.
+    handle, query = struct.pack("<Q", impl), errand_aside(process)
+    answers, source = {name: query.reserve() for name in ("dim", "sizes", "dtype")}, query.data(handle)
+    for name, place in answers.items():
+        query.call(shim(f"get_{name}"), source, place, checked=True)
+    with run_aside(process, query) as (base, status):
+        rank, sizes, code = (process.memory.pointer(base + place.offset) for place in answers.values())
+    if status or rank > MAX_RANK:
+        raise DbgextError("PyTorch cannot tell the tensor's shape", "copy it to the CPU in the program")
+    view = TensorView(
+        _ANY_ADDRESS, process.memory.unpack(f"{rank}q", sizes), dtype_of(code), type_name="at::Tensor"
+    )
+    errand = errand_aside(process)
+    target, wrapped = errand.reserve(view.size * view.dtype.size), errand.reserve()
+    shape, strides = (errand.data(struct.pack(f"<{rank}q", *each)) for each in (view.shape, view.strides))
+    errand.call(shim("grad_mode_set_enabled"), False)
+    errand.call(
+        shim("create_tensor_from_blob"), target, rank, shape, strides, 0, code, *_CPU, wrapped, checked=True
+    )
+    errand.call(shim("copy_"), wrapped.value, errand.data(handle), False, checked=True)
+    errand.call(shim("delete_tensor_object"), wrapped.value, always=True)
+    return run_copy(process, errand, target, view, "PyTorch")
