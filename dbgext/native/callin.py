@@ -14,9 +14,8 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.native.elf import PT_LOAD
 from dbgext.native.process import Module
-from dbgext.support.errors import DbgextError
+from dbgext.native.room import HEADER_BYTES, spare_room, with_header
 
 Read = Callable[[int, int], bytes]
 Write = Callable[[int, bytes], None]
@@ -59,9 +58,6 @@ _CALL = """
 _SKIP_RED_ZONE, _UNSKIP = bytes.fromhex("488d642480"), bytes.fromhex("488da42488000000")
 _JUMP, _CALL_NEAR, _PUSH = b"\xe9", b"\xe8", b"\x6a"
 _SITE_BYTES = 5  # each site is instructions of just this length, which run as well anywhere else
-_MAGIC = b"dbgext"
-_PAGE, _REACH = 4096, 1 << 30
-_EXECUTABLE = 1  # PF_X
 
 _C_LIBRARY = re.compile(r"libc[.-]")
 _LOADER = re.compile(r"ld-(linux|[0-9])")
@@ -119,40 +115,24 @@ class Planter:
         if start and (found := re.match(pattern, self._read(start, 16))):
             self._plant({start + found.end(): Occasion.LOADED})
 
-    def _room(self, near: int, size: int) -> int:
-        """The rest of the last page of a file's code is mapped, and never used."""
-        code = [
-            module.bias + segment.address + segment.size
-            for module in self._modules
-            for segment in module.segments
-            if segment.type == PT_LOAD and segment.flags & _EXECUTABLE
-        ]
-        for end in sorted((end for end in code if abs(end - near) < _REACH), key=lambda end: abs(end - near)):
-            start, limit = end, end + -end % _PAGE
-            while start + size <= limit and (header := self._read(start, 8)).startswith(_MAGIC):
-                start += int.from_bytes(header[len(_MAGIC) :], "little")
-            if start + size <= limit:
-                return start
-        raise DbgextError("its code has no room to spare")
-
     def _code(self, start: int, sites: dict[int, Occasion]) -> tuple[bytes, dict[int, int]]:
         """What goes at `start`, and where in it each site jumps to."""
         address = struct.pack("<H", socket.AF_UNIX) + os.fsencode(self._answerer.path) + b"\0"
         numbers = {"pid": self._answerer.pid, "length": len(address)}
         text = _CALL.format(**{name: struct.pack("<I", value).hex() for name, value in numbers.items()})
-        body, entries = start + len(_MAGIC) + 2, {}
+        body, entries = start + HEADER_BYTES, {}
         code = bytes.fromhex(re.sub("#.*", "", text)) + address
         for site, occasion in sites.items():
             entries[site] = body + len(code)
             code += _SKIP_RED_ZONE + _PUSH + bytes([occasion])
             code += _branch(_CALL_NEAR, body + len(code), body) + _UNSKIP + self._read(site, _SITE_BYTES)
             code += _branch(_JUMP, body + len(code), site + _SITE_BYTES)
-        return _MAGIC + struct.pack("<H", body - start + len(code)) + code, entries
+        return with_header(code), entries
 
     def _plant(self, sites: dict[int, Occasion]) -> None:
         if sites:
             near = min(sites)
-            start = self._room(near, len(self._code(near, sites)[0]))
+            start = spare_room(self._modules, self._read, near, self._code(near, sites)[0])
             code, entries = self._code(start, sites)
             self._write(start, code)
             for site, entry in entries.items():

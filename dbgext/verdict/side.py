@@ -92,9 +92,10 @@ class Side:
     def has_uninitialized_before(self, record: Record) -> bool:
         return self._first_uninitialized < record.seq
 
-    @property
+    @functools.cached_property
     def runtimes(self) -> object:
-        return self.run.info.get("runtimes")
+        """A compiler counts as one more, since its kernels are none of the runtime's own operators."""
+        return self.run.info.get("runtimes"), any(each.kind is Kind.COMPILED for each in self.run.graph)
 
     @property
     def is_filtered(self) -> bool:

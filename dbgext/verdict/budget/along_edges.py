@@ -41,6 +41,7 @@ class _Carried(NamedTuple):
     actual: Noise
     is_tainted: bool  # it is wrong, or comes from something that is
     is_cancelled: bool  # it is healthy, and holds little but rounding
+    ceiling: float = 0.0  # of the narrowest type on its way, whose rounding no later operator removes
 
 
 def _with_level(noise: Noise, level: float) -> Noise:
@@ -191,6 +192,7 @@ class EdgeBudget:
         ceiling = max(
             (_CANCELLED_GROWTH * each.healthy.level for each in sources if each.is_cancelled), default=0
         )
+        ceiling = max([ceiling, *(each.ceiling for each in sources)])
         allowed = self._allowed(region, measured, [each.healthy for each in sources], ceiling)
         if region.is_open or any(
             each.basis != "values" for each in (measured, *(s.measured for s in sources))
@@ -219,9 +221,10 @@ class EdgeBudget:
             healthy = _with_level(actual, max(level, allowed.dtype.eps / 4))
         if measured.ours.replaced:  # the program went on with the reference's values
             healthy = actual = _with_level(actual, 0.0)
-        is_cancelled = judged.same and healthy.level > rounding_of(judged.allowed.dtype).ceiling / 2
+        ceiling = max([rounding_of(judged.allowed.dtype).ceiling, *(each.ceiling for each in sources)])
+        is_cancelled = judged.same and healthy.level > ceiling / 2
         is_tainted = (is_tainted or not judged.same) and bool(actual.level)
         self._carried.setdefault(measured.ours.seq, []).append(
-            _Carried(measured, healthy, actual, is_tainted, is_cancelled)
+            _Carried(measured, healthy, actual, is_tainted, is_cancelled, ceiling)
         )
         return judged

@@ -19,6 +19,7 @@ _MOST_UNPAIRED = 48  # operators that one fused kernel may stand for, views incl
 _MOST_AHEAD = 12
 _SOURCE_REACH = 48  # records around the latest pair, among which one with no inputs is looked for
 _SAME_WEIGHTS = 0.01  # their norms, which no layout changes
+_FUSIBLE = frozenset(Kind) - {Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION}  # a compiler calls libraries
 
 
 class _Option(NamedTuple):
@@ -128,7 +129,31 @@ class EdgePairer:
         for option in sorted(options, key=lambda each: -each.score):
             if not any(self._is_better(later, option) for later in ahead):
                 return option.link
+        if Kind.COMPILED in (self._ours.kind(record), *map(self._theirs.kind, candidates)) and (
+            on_its_line := [each for each in candidates if each.source and each.source == record.source]
+        ):
+            return self._by_line(record, on_its_line)
         return self._last_resort(record, candidates, ahead)
+
+    def _by_line(self, record: Record, candidates: Sequence[Record]) -> Link | None:
+        """A generated kernel's result stands for the last operator of its line, however wrong it is."""
+
+        def ends_its_line(side: Side, one: Record) -> bool:
+            users, _ = walk(one, side.children, lambda each: side.kind(each) is not Kind.VIEW, _MOST_AHEAD)
+            return side.kind(one) is Kind.COMPILED or not (
+                side.kind(one) is Kind.VIEW
+                or any(
+                    (each.source, each.shape, side.kind(each) in _FUSIBLE) == (one.source, one.shape, True)
+                    for each in users
+                )
+            )
+
+        for other in candidates if ends_its_line(self._ours, record) else ():
+            is_generated = Kind.COMPILED in (self._ours.kind(record), self._theirs.kind(other))
+            is_alike = (size_of(other), other.dtype) == (size_of(record), record.dtype)
+            if is_generated and is_alike and ends_its_line(self._theirs, other):
+                return Link(record, other, self._prober.whole(record, other).arrangement, is_firm=False)
+        return None
 
     def _is_better(self, later: Record, option: _Option) -> bool:
         """Whether an operator further on has the better claim, as a bias's add has after its matmul."""

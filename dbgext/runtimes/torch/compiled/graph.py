@@ -6,7 +6,7 @@ import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
@@ -15,11 +15,14 @@ _PLACE = re.compile(r"# .*?File: (.+?):(\d+) in \S+, code: (.*)")
 _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
 _OPERATOR = re.compile(r"(?:torch\.ops\.\w+\.(\w+)|[\w.]*?(\w+))(?:\.\w+)?\(")
 _VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_]\w*(?![\w.(]| =)")
+_ONLY_NUMBERS = re.compile(r"\(\w+((?:, -?\d+)+)\)$")
 _ITEM = "getitem"
 _VIEWS = (
     _ITEM, "alias", "as_strided", "detach", "diagonal", "expand", "permute", "reshape", "select", "slice",
     "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view",
 )  # fmt: skip
+
+Index = tuple[Union[int, slice], ...]
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Node:
     op: str  # empty for one of the graph's inputs
     inputs: list[Node]
     source: str | None = None
+    numbers: tuple[int, ...] = ()  # its other arguments, if all are whole numbers
 
     @property
     def is_view(self) -> bool:
@@ -40,6 +44,16 @@ class Node:
         while node.inputs and node.is_view:
             node = node.inputs[0]
         return node
+
+    @property
+    def cuts(self) -> list[Index]:
+        """The indices that take it from its base, one after another; none if it is any other view."""
+        node, found = self, list[Index]()
+        while node.op in ("slice", "select") and len(node.numbers) > 1 and node.numbers[0] >= 0:
+            axis, *bounds = node.numbers
+            part = bounds[0] if node.op == "select" else slice(*[*bounds, None][:3])
+            node, found = node.inputs[0], [(*[slice(None)] * axis, part), *found]
+        return [] if node.is_view else found
 
 
 class Graph(NamedTuple):
@@ -76,7 +90,9 @@ def parse_graph(text: str) -> Graph:
             return Graph(nodes, [nodes.get(name) for name in re.findall(r"[^\s,()\[\]]+", line)[1:]])
         elif (found := _ASSIGNMENT.match(line)) and not (found[2] or "").startswith("Sym("):
             inputs = [nodes[name] for name in _VARIABLE.findall(found[3]) if name in nodes]
+            listed = _ONLY_NUMBERS.search(found[3])
+            numbers = tuple(map(int, listed[1].split(",")[1:])) if listed else ()
             called = _OPERATOR.match(found[3])
             op = (called[1] or called[2]) if called else _ITEM if inputs else ""
-            nodes[found[1]] = Node(len(nodes), op, inputs, source)
+            nodes[found[1]] = Node(len(nodes), op, inputs, source, numbers)
     return Graph(nodes, [])

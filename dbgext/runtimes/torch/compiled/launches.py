@@ -13,11 +13,12 @@ from dbgext.native.process import Module
 from dbgext.native.python import Python, PythonFrame
 from dbgext.record.calls import Call, Operand
 from dbgext.runs.kinds import Kind
-from dbgext.runtimes.torch.compiled.graph import Node, parse_graph
+from dbgext.runtimes.torch.compiled.graph import Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage
 from dbgext.runtimes.torch.compiled.wrapper import Parameter, Statement, Wrapper
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
+from dbgext.tensor.view import TensorView
 
 GENERATED_LIBRARY = re.compile(r"c[a-z2-7]{51}\..*so")
 _COMPILER = re.compile(
@@ -60,6 +61,12 @@ def _sources(nodes: list[Node]) -> tuple[str, ...]:
     return tuple(each for each in dict.fromkeys(reversed(lines)) if not is_framework_file(each))[::-1]
 
 
+class _Result(NamedTuple):
+    place: int  # among the tensors that are written
+    sources: tuple[str, ...]
+    cuts: list[Index]
+
+
 class Launch(NamedTuple):
     """A generated kernel, or a library call, which has no `parameters`."""
 
@@ -67,8 +74,7 @@ class Launch(NamedTuple):
     source: str | None
     parameters: tuple[Parameter, ...] = ()
     fused: tuple[str, ...] = ()
-    # For each tensor that is written, in the graph's order: its place among those, and its lines.
-    results: tuple[tuple[int, tuple[str, ...]], ...] = ()
+    results: tuple[_Result, ...] = ()  # in the graph's order
 
     @property
     def schema(self) -> str:
@@ -103,9 +109,17 @@ class Launch(NamedTuple):
     def outputs(self, written: list[Operand]) -> list[Operand]:
         if len(written) != len(self.results):
             return written
-        return [
-            written[at]._replace(slot=slot, sources=lines) for slot, (at, lines) in enumerate(self.results)
-        ]
+        found = []
+        for slot, (place, sources, cuts) in enumerate(self.results):
+            view = written[place].view and functools.reduce(TensorView.sliced, cuts, written[place].view)
+            found.append(written[place]._replace(slot=slot, view=view, sources=sources))
+        return found
+
+
+def _changed_part(nodes: list[Node], parameter: Parameter) -> list[Index]:
+    """Of one of the graph's inputs, as in `cache[1:] = x`. Without a compiler, only that is recorded too."""
+    changes = [each for each in nodes if each.op.endswith("_") and each.inputs]
+    return changes[0].inputs[0].cuts if len(changes) == 1 and parameter.is_a_whole_input else []
 
 
 def _launch(statement: Statement, lineage: Lineage) -> Launch:
@@ -118,9 +132,10 @@ def _launch(statement: Statement, lineage: Lineage) -> Launch:
     )
     # One that only changes a tensor's layout has the line of the library call that it serves.
     served = [lineage.readers.get(each, []) for each in statement.writes]
-    results = tuple((at, _sources(computed[at] or served[at])) for at in order)
+    parts = list(map(_changed_part, computed, [each for each in statement.parameters if each.written]))
+    results = tuple(_Result(at, _sources(computed[at] or served[at]), parts[at]) for at in order)
     nodes = sorted({node for each in computed for node in each}, key=lambda node: node.place)
-    source = next((lines[-1] for _, lines in results if lines), None)
+    source = next((each.sources[-1] for each in results if each.sources), None)
     fused = tuple(dict.fromkeys(node.op for node in nodes if not node.is_view))
     return Launch(statement.op, source, tuple(statement.parameters), fused, results)
 

@@ -34,6 +34,7 @@ class Parameter(NamedTuple):
     read: Value | None = None
     written: Value | None = None
     is_unfinished: bool = False  # the kernel itself fills a part of it before reading it
+    is_a_whole_input: bool = False  # of the graph
 
 
 @dataclass(eq=False)
@@ -190,5 +191,7 @@ class Wrapper:
         for place, (each, buffer) in enumerate(zip(declarations, buffers)):
             if buffer and each.is_written:
                 written = self._write(buffer, statement)
-                statement.parameters[place] = statement.parameters[place]._replace(written=written)
+                statement.parameters[place] = statement.parameters[place]._replace(
+                    written=written, is_a_whole_input=ast.unparse(call.args[place]) == buffer.name
+                )
         return statement
