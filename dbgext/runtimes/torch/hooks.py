@@ -106,7 +106,7 @@ class Hooks(RuntimeHooks):
 
     @functools.cached_property
     def _launches(self) -> Launches | None:
-        return self._origins.python and Launches(self._origins.python, self.sink.missed)
+        return Launches(self._origins.python, self.sink.missed) if self._origins.python else None
 
     def _mute(self, muted: bool) -> None:
         if muted != self._is_muted:

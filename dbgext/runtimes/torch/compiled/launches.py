@@ -111,8 +111,10 @@ class Launch(NamedTuple):
             return written
         found = []
         for slot, (place, sources, cuts) in enumerate(self.results):
-            view = written[place].view and functools.reduce(TensorView.sliced, cuts, written[place].view)
-            found.append(written[place]._replace(slot=slot, view=view, sources=sources))
+            each = written[place]._replace(slot=slot, sources=sources)
+            if cuts and (whole := each.view):
+                each = each._replace(view=functools.reduce(TensorView.sliced, cuts, whole), measured=None)
+            found.append(each)
         return found
 
 

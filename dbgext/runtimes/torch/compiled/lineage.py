@@ -93,7 +93,7 @@ class Lineage:
         )
         results = [node for value in kernel.writes for node in self._held[value]]
         for value in [each for each in kernel.reads if each.writers and not self._held[each]]:
-            sources, found = self._sources_of(value), []
+            sources, found = self._sources_of(value), list[Node]()
 
             def ends_at(node: Node, sources: set[Node] = sources, found: list[Node] = found) -> bool:
                 if node in given or node in self._landmarks:

@@ -116,7 +116,7 @@ class Wrapper:
         for each in body:
             if isinstance(each, ast.Return) and isinstance(each.value, ast.Tuple):
                 buffers = map(self._buffer, each.value.elts)
-                self.results = [buffer and buffer.value for buffer in buffers]
+                self.results = [buffer.value if buffer else None for buffer in buffers]
             elif isinstance(each, ast.Assign) and isinstance(target := each.targets[0], ast.Name):
                 self._assign(target.id, each.value, self._lines[each.lineno - 1])
             elif isinstance(each, ast.Expr) and isinstance(each.value, ast.Call):
