@@ -19,6 +19,7 @@ from dbgext.values.adapter import (
     NotDense,
     behind_handle,
     garbage,
+    on_device,
     version_in,
 )
 from dbgext.values.devices import OnDevice
@@ -161,7 +162,7 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
         raise NoData("the tensor is a meta or zero tensor, which has no data", "read a real one")
     if device != "CPU":
         _check_device(process, impl)
-        raise NotDense("the tensor only stands in for one on another device", "read a real one")
+        raise on_device(device)
     if math.prod(shape) != word(_COUNT):
         raise garbage("torch", impl, "its sizes and element count disagree")
     scalar_type = _scalar_type(facts, word(_DTYPE) & 0xFFFF)
