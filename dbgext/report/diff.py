@@ -121,8 +121,8 @@ def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     if ours.forward:
         rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
     rows += [("called from", ours.called_from)] if ours.called_from else []
-    rows += [("note", remark) for remark in pair.remarks] + _arguments_rows(pair)
-    rows += [("first wrong token", f"position {pair.token}")] if pair.token is not None else []
+    rows += [("note", remark) for remark in pair.remarks] + _arguments_rows(pair, result)
+    rows += [("first wrong token", f"position {pair.token}")] if pair.token else []
     rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
     if result.is_across_runtimes and theirs.called_from:
         rows.append(("", f"called from {theirs.called_from}"))
@@ -199,10 +199,14 @@ def _is_near_miss(result: Comparison, first: Pair, atol: float) -> bool:
     return is_small and not is_explained and max(pair.error for pair in result.pairs) < _NEAR_MISS
 
 
-def _arguments_rows(pair: Pair) -> list[tuple[str, str]]:
+def _arguments_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     """Where the other runtime names them differently, the reader can still check them."""
     text = ", ".join(f"{name}={value}" for name, value in pair.arguments.items())
-    return [("arguments", text[:_LONGEST_ARGUMENTS])] if text and not pair.reason else []
+    return (
+        [("arguments", text[:_LONGEST_ARGUMENTS])]
+        if text and result.is_across_runtimes and not pair.reason
+        else []
+    )
 
 
 def overview_rows(result: Comparison) -> list[tuple[str, str]]:
@@ -245,12 +249,14 @@ def comparison_text(result: Comparison, is_coloured: bool = False) -> str:
             "",
         ]
         stack = result.first.stack or stack_of(result.first.actual_record)
-        if result.is_across_runtimes and not result.first.actual_record.scope:
+        if result.is_across_runtimes and len({pair.source for pair in result.pairs} - {None}) <= 1:
             stack = stack_of(result.first.reference_record) or stack  # `session.run` tells the user nothing
         if any(line.code for line in stack):
             lines += [*stack_lines(stack, is_coloured), ""]
     if result.is_by_layer:
         lines += [*layer_lines(result), ""]
-    differences = [difference_text(difference)[:200] for difference in result.environment]
+    # That two runtimes load different libraries is no news.
+    shown = (each for each in result.environment if all(each) or not result.is_across_runtimes)
+    differences = [difference_text(difference)[:200] for difference in shown]
     lines += rows_text(overview_rows(result) + _listed("environment", differences, _MOST_DIFFERENCES))
     return "\n".join(lines).rstrip()

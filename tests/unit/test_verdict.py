@@ -428,3 +428,22 @@ def test_a_variance_that_cancels_is_named_and_no_other_cause_is_guessed(recorded
 
     first = dbgext.compare(recorded(norm, is_one_pass=True), recorded(norm, is_one_pass=False)).first
     assert "cancels" in first.evidence[-1] and not any("epsilon" in each for each in first.evidence)
+
+
+@pytest.mark.parametrize(
+    "order", [np.arange(WIDTH).reshape(4, 2, 4).swapaxes(1, 2).ravel(), np.arange(WIDTH)[::-1]]
+)
+def test_a_result_with_the_right_values_in_another_order_is_wrong(recorded, reference, order):
+    def reordered(run):
+        transformer(run, weights={"d": WEIGHTS["d"][:, order]})
+
+    assert dbgext.compare(recorded(reordered, {"runtime": "other"}), reference).first.actual == "d/linear"
+
+
+def test_one_massive_value_makes_no_twin_of_a_wrong_tensor(recorded):
+    def loud(run, error):
+        values = normal(0, 16, 64) * (1 + error * normal(1, 16, 64))
+        values[0, 0] = 1e5
+        run("op", "other", lambda _: values, run.input(normal(2, 16, 64)), is_output=True)
+
+    assert not dbgext.compare(recorded(loud, {"runtime": "other"}, error=0.2), recorded(loud, error=0)).same

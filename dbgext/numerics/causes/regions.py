@@ -126,7 +126,7 @@ class ErrorMap:
 
     def where(self) -> tuple[str, ...]:
         region = self.region()
-        return (f"wrong only in {region[1]}",) if region else ()
+        return (f"wrong only in {region[1]}",) if region and math.prod(self.shape) > 1 else ()
 
 
 def map_errors(actual: Tensor, reference: Tensor, metrics: Metrics, tolerance: Tolerance) -> ErrorMap:

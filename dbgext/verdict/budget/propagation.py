@@ -22,8 +22,8 @@ _RESCALE = _PRODUCTS | {
 }  # so absolute errors do not carry over
 _EXPONENTIATE = frozenset({Kind.SOFTMAX, Kind.LOSS})
 _REMOVE_THE_MEAN = _UNKNOWN | {Kind.NORMALIZATION, Kind.ELEMENTWISE, Kind.REDUCTION, Kind.DEQUANTIZE}
-# Each hides a softmax, or divides by a deviation that is small in some channels.
-TOUCHY = _UNKNOWN | {Kind.ATTENTION, Kind.NORMALIZATION, Kind.SOFTMAX}
+# Each exponentiates, or divides by a deviation that is small in some channels.
+TOUCHY = _UNKNOWN | {Kind.NORMALIZATION, Kind.SOFTMAX}
 
 _COMPARABLE = 4  # only terms within this factor of each other can cancel
 _MOST_LUCK = 64  # how far a lone sum may come out below its usual size

@@ -107,11 +107,11 @@ class EdgePairer:
             )
             found.update((each.seq, each) for each in after)
         if not anchors or self._is_one_runtime or record.op == "input":
-            is_input = record.op == "input"
+            needs_no_name = record.op == "input" or not (anchors or self._offsets)
             found.update(
                 (each.seq, each)
                 for each in nearby
-                if each.op == record.op and (is_input or not anchors or each.name == record.name)
+                if each.op == record.op and (needs_no_name or each.name == record.name)
             )
         return [each for each in found.values() if each.seq not in taken]
 

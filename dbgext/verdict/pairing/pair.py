@@ -16,6 +16,7 @@ from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
 from dbgext.verdict.pairing.mapping import resolve
 from dbgext.verdict.pairing.parts import find_placements
 from dbgext.verdict.pairing.probing import Prober
+from dbgext.verdict.pairing.regions import Regions
 from dbgext.verdict.pairing.twins import find_twins
 from dbgext.verdict.side import Side, share_a_runtime, size_of
 
@@ -77,7 +78,20 @@ class _GraphPairing:
             [each for each in theirs if each.step not in their_steps],
             forced,
         )
-        return links + [link for each in self.placements for link in self._part(each, ours, theirs)]
+        links += [link for each in self.placements for link in self._part(each, ours, theirs)]
+        regions = Regions(self._ours, self._theirs, links)
+        return [self._with_proven_order(link, regions) for link in links]
+
+    def _with_proven_order(self, link: Link, regions: Regions) -> Link:
+        """Only later tensors can show that another order is harmless, unless the shapes announce it."""
+        order, shapes = link.arrangement, (link.ours.shape or (), link.theirs.shape or ())
+        if not (order and order.reorders) or order.is_part:
+            return link
+        is_announced = squeezed(shapes[0]) != squeezed(shapes[1]) and not (order.head or order.is_sorted)
+        if is_announced or regions.after(link):
+            return link
+        plain = order._replace(head=0) if order.head else AS_IT_IS
+        return link._replace(arrangement=plain if squeezed(shapes[0]) != squeezed(shapes[1]) else AS_IT_IS)
 
 
 def pair_runs(ours: Side, theirs: Side, options: Options) -> Pairing:

@@ -119,7 +119,7 @@ class Prober:
             best = self._with_interleavings(
                 ours, theirs, transpositions(ours.shape or (), theirs.shape or ())
             )
-        if best.distance > TWIN and self.are_shuffled(ours, theirs):
+        if best.distance > RELATED and self.are_shuffled(ours, theirs):
             return Likeness(_SORTED_TWIN, Arrangement(is_sorted=True), is_telling=True)
         return best
 
@@ -178,8 +178,10 @@ class Prober:
             first, second = np.sort(_plain(self._ours.flat(ours))), np.sort(_plain(self._theirs.flat(theirs)))
         except DbgextError:
             return False
-        is_varied = np.count_nonzero(np.diff(second)) >= _FEWEST_DISTINCT
+        if np.count_nonzero(np.diff(second)) < _FEWEST_DISTINCT:
+            return False
         with np.errstate(all="ignore"):
-            return bool(
-                is_varied and np.sqrt(np.square(first - second).mean()) <= _SORTED_TWIN * second.std()
-            )
+            # Not the deviation, which one massive value would set.
+            typical = np.median(np.abs(second[second != second[len(second) // 2]] - np.median(second)))
+            errors = (first - second) / (np.abs(second - np.median(second)) + typical)
+            return bool(np.sqrt(np.square(errors).mean()) <= _SORTED_TWIN)
