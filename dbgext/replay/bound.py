@@ -25,6 +25,7 @@ _NARROW_RESULT = 2  # four roundings of the result, as in an operator that is ma
 _NARROW_OPERANDS = 3  # ten standard deviations of the effect of rounding each operand
 _WIDE_RESULT = 8  # vectorised elementary functions are good to a few units
 _WIDE_OPERANDS = 16
+_SLOPE_ERROR = 32  # in a slope near 0 that is built on 1 - tanh(x)^2
 _ONE_ROUNDING = 0.51
 _MOST_GROWTH = 1024  # a longer sum is expected to be done in blocks
 _MOST_GROWTH_IN_A_NORM = 256
@@ -97,6 +98,18 @@ def _growth_of_shared_factor(case: Case, kind: Kind) -> float:
     return _growth(max(shape, default=1)) if kind in (Kind.SOFTMAX, Kind.LOSS) else 0.0
 
 
+def _effect_of_positions(case: Case) -> float:
+    """A pixel's position is a rounded float too, and its neighbours may differ by the whole range."""
+    records = [given.record for given in case.inputs.values()]
+    longest = max((size for each in (*records, *case.outputs) for size in (each.shape or ())[2:]), default=0)
+    return longest * max((each.max or 0) - (each.min or 0) for each in (*records[:1], *case.outputs))
+
+
+def _largest_gradient(case: Case) -> float:
+    gradients = (given.record for name, given in case.inputs.items() if "grad" in name)
+    return max((abs(end or 0) for each in gradients for end in (each.min, each.max)), default=0)
+
+
 @dataclass(frozen=True)
 class Bound:
     relative: float
@@ -122,10 +135,14 @@ class Bound:
         step = max(narrowest.eps, _SMALLEST_STEP)
         sensitive = narrow * _NARROW_OPERANDS + wide * _WIDE_OPERANDS + summing
         if exact.dtype.kind not in "fc":
-            return Bound(0, 0, sensitive, step, largest)
+            return Bound(0, int(kind is Kind.RESAMPLING), sensitive, step, largest)  # pixels are rounded
         in_wide = wide * (_WIDE_RESULT + _growth_of_shared_factor(case, kind)) + summing
         relative = narrow * _NARROW_RESULT + in_wide
         absolute = smallest if dtype.eps else 0.5 + _FINEST_CODE_ERROR  # an integer output is rounded
+        if kind is Kind.RESAMPLING:
+            absolute += wide * _effect_of_positions(case)
+        if kind is Kind.ACTIVATION and computation.is_backward:
+            absolute += wide * _SLOPE_ERROR * _largest_gradient(case)
         if kind in _JUDGED_BY_TYPICAL_SIZE or decodes or (computation.is_backward and kind in _BUILT_ON_EXP):
             absolute += relative * typical_size(exact)
         elif kind in _BUILT_ON_EXP and (kind is not Kind.SOFTMAX or "log" in case.op.lower()):

@@ -99,8 +99,8 @@ def reproduced(shell, run, *flags):
 def test_torch_forward_and_backward(tmp_path):
     need_package("torch")
     run = recorded(tmp_path, sys.executable, TORCH, "healthy")
-    # The sum's terms cancel, and the last norm's inputs are 3000 times their spread.
-    assert_judges_all(run, 100, lenient=["sum", "layer_norm"])
+    # The sum's terms cancel, the last norm's inputs are 3000 times their spread, and the comparison is a tie.
+    assert_judges_all(run, 100, lenient=["sum", "layer_norm", "eq.Scalar"])
 
 
 def test_torch_faults_from_the_program_alone(tmp_path, shell):
@@ -119,10 +119,11 @@ def test_torch_faults_from_the_program_alone(tmp_path, shell):
     assert all(each["error"] > each["bound"] for each in result["faults"][1:])
     (loss,) = result["losses"]
     assert loss["source"].endswith(line_of(TORCH.name, "# one-pass")) and 5 < loss["digits"] < 6
-    assert {each["reason"]: list(each["ops"]) for each in result["skips"]} == {
-        "random": ["randn", "rand"],
-        "unknown": ["own::twice"],
-    }
+    assert sorted((each["reason"], *each["ops"]) for each in result["skips"]) == [
+        ("random", "randn", "rand"),
+        ("unknown", "own::twice"),
+        ("unknown", "quantize_per_tensor", "relu"),
+    ]
     assert "group_norm" in (tmp_path / "page.html").read_text()
     run = open_run("dbgext-run-1")
     error = reproduced(shell, run, "--op", "group_norm")  # which is wrong only on these strides

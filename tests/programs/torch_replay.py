@@ -32,6 +32,15 @@ def healthy():
     terms = torch.randn(4000)
     torch.cat([terms, -terms.flip(0)]).sum()
     F.layer_norm(torch.randn(4, 512) + 3000, [512])
+    F.interpolate(torch.randn(1, 1, 30, 470), (22, 224), mode="bilinear", antialias=True)  # positions round
+    F.interpolate(torch.randn(1, 1, 1, 45), (1, 129))  # float64 takes another pixel
+    F.log_softmax(torch.tensor([7.0, 0.0], dtype=torch.bfloat16), 0)  # its sum is kept in bfloat16
+    torch.add(torch.full([3], 0.1) == 0.1, 1, out=torch.empty(0))
+    x = torch.linspace(-6, 6, 4096, requires_grad=True)
+    F.gelu(x, approximate="tanh").backward(torch.where(x < -4.5, 100.0, 1.0))  # large where the slope is 0
+    codes = torch.randint(-63, 64, (32, 32), dtype=torch.int8)
+    torch._int_mm(codes, codes)
+    torch._weight_int8pack_mm(torch.randn(2, 32), codes, torch.rand(32))
 
 
 def faulty():
@@ -43,6 +52,9 @@ def faulty():
     ones.new_zeros(1).index_add_(0, torch.zeros(2000, dtype=torch.long), ones)  # accumulator
     x = torch.randn(4, 100) + 500
     x.square().mean(1) - x.mean(1).square()  # one-pass variance
+    torch.quantize_per_tensor(
+        torch.linspace(-1, 1, 9), 0.1, 128, torch.quint8
+    ).relu()  # not that of its codes
     library = torch.library.Library("own", "DEF")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CPU")

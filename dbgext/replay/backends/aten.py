@@ -5,13 +5,26 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dbgext.replay.case import Case, Computation, Reason, Skipped, Split, Values, missing_framework, unknown
+from dbgext.replay.case import (
+    Case,
+    Computation,
+    Compute,
+    Reason,
+    Skipped,
+    Split,
+    Values,
+    missing_framework,
+    unknown,
+)
+from dbgext.replay.kernels.products import matmul, offset_matmul
 from dbgext.replay.sample import dtype_of
 from dbgext.runs.aten_kinds import listed_kind
+from dbgext.runs.graph import Graph
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
@@ -39,6 +52,9 @@ _BY_COLUMN = {
     "linear": {"weight": 0, "bias": 0}, "mm": {"mat2": -1}, "addmm": {"mat2": -1, "self": -1},
     "matmul": {"other": -1}, "bmm": {"mat2": -1},
 }  # fmt: skip
+_ON_INT8 = ("_int_mm", "_weight_int8pack_mm")
+_EQUALITIES = ("eq", "ne", "not_equal", "isin")
+_NO_SCALES = "a run does not hold the scales of PyTorch's quantised tensors"
 _BY_SAMPLE = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution")
 
 
@@ -191,7 +207,8 @@ def _call(
         if not isinstance(value, Loaded):
             return value
         array, given = values[value.name], case.inputs[value.name]
-        tensor = torch.from_numpy(array.copy() if is_written or not array.flags.writeable else array)
+        is_copied = is_written or not array.flags.writeable  # an `out` may also be resized
+        tensor = torch.tensor(array) if is_copied else torch.from_numpy(array)
         tensor = tensor.to(getattr(torch, dtype_of(given.record).name)) if keeps_types else tensor
         return _strided(tensor, given.strides) if keeps_strides and given.strides else tensor
 
@@ -218,9 +235,51 @@ def _split(case: Case) -> Split | None:
     return None
 
 
+def _is_quantised(op: str) -> bool:
+    return "quantize" in op and "fake_quantize" not in op
+
+
+@functools.lru_cache(maxsize=1)
+def _quantises(graph: Graph) -> bool:
+    return any(_is_quantised(each.op) for each in graph)
+
+
+def _may_read_codes(case: Case) -> bool:
+    """A quantised tensor is recorded as its codes, and then looks like any tensor of 8-bit integers."""
+    has_bytes = any(each.record.dtype in ("int8", "uint8") for each in case.inputs.values())
+    return has_bytes and (bool(case.run.info.get("filters")) or _quantises(case.run.graph))
+
+
+def _alternative(case: Case, overload: Any, arguments: dict[str, Any]) -> Compute | None:
+    """For a choice that is right in the operator's own type, although float64 chooses otherwise."""
+    if "upsample_nearest" in case.op:  # which pixel is nearest, at an exact tie
+        return lambda values: _call(case, overload, arguments, {n: v.astype("f4") for n, v in values.items()})
+    if case.operator.kind is Kind.DECISION and listed_kind(case.op)[1] in _EQUALITIES:  # as in x == 0.1
+        return functools.partial(_call, case, overload, arguments, keeps_types=True)
+    return None
+
+
+def _product_of_int8(case: Case) -> Computation:
+    """In NumPy, since torch has no wider kernel for these."""
+
+    def compute(values: Values, saturates: bool = False) -> list[Array]:
+        if case.op == "_int_mm":
+            return [offset_matmul(values["self"], 0, values["mat2"], 0, saturates).astype(np.int64)]
+        return [matmul(values["self"], values["mat2"].T) * values["scales"]]
+
+    saturating = functools.partial(compute, saturates=True) if case.op == "_int_mm" else None
+    return Computation(compute, Kind.MATMUL, saturating=saturating)
+
+
 def computation(case: Case) -> Computation:
+    if _is_quantised(case.op):
+        raise unknown(_NO_SCALES)
     overload = overload_of(case.op)
     arguments, kind = recorded_arguments(case, overload), case.operator.kind
+    if case.op in _ON_INT8:
+        return _product_of_int8(case)
+    if _may_read_codes(case):
+        raise unknown(_NO_SCALES)
     drops = arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train"))
     if drops or (case.op.startswith("rrelu") and arguments.get("training")):
         raise Skipped(Reason.RANDOM, "it is random")
@@ -229,7 +288,7 @@ def computation(case: Case) -> Computation:
     if "as_strided" in case.op:
         raise unknown("its result depends on the memory around its input")
     wide, is_backward = in_float64(case, arguments), "backward" in case.op
-    return Computation(
+    found = Computation(
         functools.partial(_call, case, overload, wide),
         kind,
         is_backward,
@@ -239,3 +298,5 @@ def computation(case: Case) -> Computation:
         as_recorded=functools.partial(_call, case, overload, arguments, keeps_types=True),
         with_strides=functools.partial(_call, case, overload, wide, keeps_strides=True),
     )
+    other = _alternative(case, overload, arguments)
+    return replace(found, alternative=replace(found, compute=other)) if other else found
