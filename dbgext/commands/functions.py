@@ -16,7 +16,7 @@ from dbgext.values.resolve import apply_flags, locate
 def _view(session: Session, process: Process, tensor: Value | str, flags: str) -> TensorView:
     if isinstance(tensor, str):
         return view_of(session, process, parse_tensor(f"{tensor} {flags}"))
-    resolved = parse_tensor(f"_ {flags}").resolved_flags(process.host.evaluate)
+    resolved = parse_tensor(f"_ {flags}").resolved_flags(process.host, process.host.evaluate)
     return apply_flags(locate(process, tensor, resolved), resolved)
 
 

@@ -144,7 +144,7 @@ def find_tensor(
 
 
 def view_of(session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ) -> TensorView:
-    flags = tensor.resolved_flags(process.host.evaluate)
+    flags = tensor.resolved_flags(process.host, process.host.evaluate)
     return apply_flags(find_tensor(session, process, tensor, flags, use), flags)
 
 

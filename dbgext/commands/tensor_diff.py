@@ -61,7 +61,7 @@ class _Side:
     def __init__(self, session: Session, tensor: TensorExpression) -> None:
         self._session = session
         self.word = word = tensor.text
-        self.flags = tensor.resolved_flags(session.host.evaluate)
+        self.flags = tensor.resolved_flags(session.host, session.host.evaluate)
         self._process: Process | None = None
         self._file: Tensor | None = None
         self._run: Run | None = None  # until one of its tensors has been chosen

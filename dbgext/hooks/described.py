@@ -17,7 +17,7 @@ from dbgext.record.calls import Call, Operand, operand
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 from dbgext.values import cxx
-from dbgext.values.expressions import Evaluate, TensorExpression
+from dbgext.values.expressions import Evaluate, TensorExpression, value_of
 from dbgext.values.resolve import apply_flags, library_at, locate
 
 _VARIABLE = re.compile(r"(?<![\w.])(?<!->)[A-Za-z_]\w*")
@@ -44,8 +44,8 @@ def _later(
     process: Process, evaluate: Evaluate, frame: range, tensor: TensorExpression
 ) -> Callable[[], TensorView]:
     """Resolve now what will be gone on return, and leave the rest until then."""
-    flags = tensor.resolved_flags(evaluate)
-    value = None if "@" in tensor.text else evaluate(tensor.text)
+    flags = tensor.resolved_flags(process.host, evaluate)
+    value = None if "@" in tensor.text else value_of(tensor.text, evaluate)
     if value is not None and value.type.kind in ("pointer", "int", "uint"):
         is_bare = value.type.size == 8 and (value.type.kind != "pointer" or value.type.target.kind == "void")
         if runtime := flags.runtime or (library_at(process, value.integer()) if is_bare else None):

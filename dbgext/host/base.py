@@ -117,10 +117,12 @@ def optimised_out(what: str) -> DbgextError:
 
 
 def cannot_evaluate(expression: str, reason: str) -> DbgextError:
-    return DbgextError(
-        f"cannot evaluate '{expression}': {reason.strip().rstrip('.')}",
-        "check the frame; without debug info, give a register with --as or --shape",
-    )
+    advice = "check the frame; without debug info, give a register with --as or --shape"
+    if re.search(r"operator\[\]|subscript", reason):
+        advice = "take a part of a tensor with --slice"
+    elif re.search(r"may be inlined|look ?up symbols", reason):
+        advice = "the function is inlined or unused, so name the member that it returns"
+    return DbgextError(f"cannot evaluate '{expression}': {reason.strip().rstrip('.:')}", advice)
 
 
 def cannot_write(address: int) -> DbgextError:

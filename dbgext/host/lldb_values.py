@@ -182,6 +182,20 @@ def frame_variables(frame: Any) -> list[Variable]:
     return found
 
 
+def _indexes_a_tensor(frame: Any, path: str) -> bool:
+    """As a path, `t[7]` would be whatever an IDE shows in the seventh place under `t`."""
+    for bracket in re.finditer(r"\[", path):
+        owner = frame.GetValueForVariablePath(path[: bracket.start()].lstrip("*&"), lldb.eNoDynamicValues)
+        provider = owner.GetTypeSynthetic()
+        if (
+            provider.IsValid()
+            and (provider.GetData() or "").startswith("dbgext.")
+            and not owner.TypeIsPointerType()
+        ):
+            return True
+    return False
+
+
 def _reason(error: Any) -> str:
     text = str(error.GetCString() or "unknown error")
     found = re.search(r"error: (?:<[^>]*>:\d+:\d+: )?(.*)", text)
@@ -193,7 +207,7 @@ def evaluate(frame: Any, target: Any, expression: str) -> Value:
     value = lldb.SBValue()
     if re.fullmatch(r"\$\w+", expression):
         value = frame.FindRegister(expression[1:])
-    elif _VARIABLE_PATH.fullmatch(expression):
+    elif _VARIABLE_PATH.fullmatch(expression) and not _indexes_a_tensor(frame, expression):
         value = frame.GetValueForVariablePath(expression, lldb.eNoDynamicValues)
         value = value if value.GetType().IsValid() else lldb.SBValue()
     if not value.IsValid() and re.fullmatch(r"\*\w+", expression):

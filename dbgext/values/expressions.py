@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from dbgext.host.base import Host
 from dbgext.host.values import Value
 from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.view import MAX_RANK, TensorView
 from dbgext.values import cxx
 from dbgext.values.resolve import Pointer, ViewFlags, apply_flags, locate, view_as
 
@@ -33,11 +35,43 @@ def check_frame(process: Process) -> None:
         )
 
 
-def _number(item: int | str, evaluate: Evaluate) -> int:
+def _owner(text: str, accessor: str, evaluate: Evaluate) -> Value | None:
+    """The `v` of `v.size()` or `v->size()`."""
+    found = re.fullmatch(rf"([\w.\[\]>:-]+)(\.|->){accessor}\(\)", text)
+    if found is None:
+        return None
+    value = evaluate(found[1])
+    if found[2] == "->":
+        value = cxx.without_wrapper(value)
+    return value.dereference() if value.type.kind in ("reference", "pointer") else value
+
+
+def value_of(text: str, evaluate: Evaluate) -> Value:
+    """A container stands for its `data()`, and a smart pointer for its `get()`. Both are often inlined."""
+    if (owner := _owner(text, "data", evaluate)) and cxx.items_of(owner):
+        return owner
+    if (owner := _owner(text, "get", evaluate)) and cxx.is_smart_pointer(owner.type):
+        return owner
+    return evaluate(text)
+
+
+def _numbers(host: Host, item: int | str, evaluate: Evaluate) -> list[int]:
+    """One integer, or all those of a container."""
     if isinstance(item, int):
-        return item
+        return [item]
+    if (owner := _owner(item, "size", evaluate)) and (items := cxx.items_of(owner)):
+        return [items.length]
     value = evaluate(item)
-    return (value.dereference() if value.type.kind == "reference" else value).integer()
+    value = value.dereference() if value.type.kind == "reference" else value
+    if value.type.kind in ("int", "uint", "enum", "bool", "pointer"):
+        return [value.integer()]
+    items = cxx.items_of(value)
+    if items is None or items.element.kind not in ("int", "uint") or items.length > MAX_RANK:
+        raise DbgextError(
+            f"'{item}' is not an integer or a short list of them", "name each size, as in n,dims[1]"
+        )
+    first, length, element = items
+    return [host.value_at(first + n * element.size, element).integer() for n in range(length)]
 
 
 class TensorExpression(NamedTuple):
@@ -46,9 +80,9 @@ class TensorExpression(NamedTuple):
     shape: tuple[int | str, ...] | None = None
     strides: tuple[int | str, ...] | None = None
 
-    def resolved_flags(self, evaluate: Evaluate) -> ViewFlags:
+    def resolved_flags(self, host: Host, evaluate: Evaluate) -> ViewFlags:
         shape, strides = (
-            None if items is None else tuple(_number(item, evaluate) for item in items)
+            None if items is None else tuple(n for item in items for n in _numbers(host, item, evaluate))
             for items in (self.shape, self.strides)
         )
         return replace(self.flags, shape=shape, strides=strides)
@@ -58,11 +92,11 @@ class TensorExpression(NamedTuple):
             check_frame(process)
         first, at, count = self.text.rpartition("@")
         if at and '"' not in count:  # LLDB has no @ operator, and GDB's fails above 64 KiB
-            return cxx.repeated(evaluate(first), _number(count, evaluate))
-        return locate(process, evaluate(self.text), flags)
+            return cxx.repeated(evaluate(first), math.prod(_numbers(process.host, count, evaluate)))
+        return locate(process, value_of(self.text, evaluate), flags)
 
     def view(self, process: Process, evaluate: Evaluate) -> TensorView:
-        flags = self.resolved_flags(evaluate)
+        flags = self.resolved_flags(process.host, evaluate)
         return apply_flags(self.find(process, evaluate, flags), flags)
 
     @staticmethod

@@ -65,6 +65,23 @@ def test_every_container(debugger, build, name, tmp_path):
         assert "optimised out" in out[unused]
 
 
+def test_inlined_accessors_and_containers_of_sizes(debugger, program, tmp_path):
+    cases = [
+        "vector.data()",
+        "shared->data()",
+        "owned.get() --shape layer.weights.size()",
+        "pointer[0]@span.size()",
+    ]
+    shaped, refused = (
+        "tensor-dump pointer --shape pairs[1],count/3 shaped.npy",
+        "tensor-print pointer --shape unknown",
+    )
+    out = debugger.run(program, [*IN_MAIN, *dumps(cases), shaped, refused])
+    check_dumps(tmp_path, cases, out)
+    assert_same_bits(tmp_path / "shaped.npy", np.load(tmp_path / "expected_vector.npy").reshape(3, 4, 10))
+    assert "'unknown' is not an integer" in out[refused]
+
+
 def test_damaged_containers_are_refused(debugger, program):
     out = debugger.run(program, [*IN_MAIN, corrupting("vector", "shared", "span", "layer.weights")])
     assert "survived" in out

@@ -78,7 +78,8 @@ def test_dap(name, build, tmp_path):
 
 def test_print_and_members_are_as_before(debugger, build):
     commands = [DESCRIBE, f"break {line_of('ide.cc', 'the stop')}", "run", "print wide", "print small->pitch"]
-    out = debugger.run(build("ide.cc"), [*commands, "tensor-print wide.pixels[0]@3"])
+    out = debugger.run(build("ide.cc"), [*commands, "tensor-print wide.pixels[0]@3", "tensor-print wide[7]"])
+    assert "--slice" in out["tensor-print wide[7]"]  # which is no member, wherever an IDE lists those
     assert out["print wide"].endswith("= {0, 1, 2, 3, 4, 5, ...}") and out["print small->pitch"].endswith(
         "= 3"
     )
