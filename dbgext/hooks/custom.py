@@ -18,6 +18,7 @@ from dbgext.hooks.inlined import (
     inlined_calls_of,
 )
 from dbgext.hooks.origins import Origins
+from dbgext.hooks.witnesses import Witnesses
 from dbgext.host.base import Breakpoint, OnHit, Thread, is_source_line
 from dbgext.native.flow import function_around, is_in_loop
 from dbgext.native.lifecycle import LifecycleSubscriber
@@ -43,6 +44,8 @@ class _Site:
     inlined: InlinedCall | None = None
     entries: list[tuple[int, ...]] = field(default_factory=list)  # see Piece.entries
     exits: frozenset[int] = frozenset()
+    witnesses: dict[int, Witnesses] = field(default_factory=dict)  # by entry
+    was_unreadable: bool = False  # in some call, which the witnesses then did not see
 
 
 @dataclass(eq=False)
@@ -335,12 +338,22 @@ class CustomHooks(LifecycleSubscriber):
         if problem := next((each.error for each in operands if each.error), None):
             if not is_last_chance:
                 return False
+            site.was_unreadable = True
             self._feed.sink.missed(
                 f"{site.function} was inlined at {site.source}, where {problem}; "
                 f"name its caller's variables instead, or {_NO_INLINE}"
             )
         else:
             self._enter_only_at(site, pc)
+            if pc not in site.witnesses:
+                site.witnesses[pc] = Witnesses(self._process, pc, site.inlined.own)
+            views = [each.view for each in operands if each.view]
+            if site.witnesses[pc].contradict(thread, views, needs_proof=site.was_unreadable):
+                self._feed.sink.missed(
+                    f"{site.function} was inlined at {site.source}, and does not use the tensors "
+                    f"that the debug info gives it; {_NO_INLINE}"
+                )
+                return False
         frame = range(thread.register("sp") - _RED_ZONE, _frame_address(caller))
         if site.inlined.stray_frame_stores and any(
             each.view and each.view.address in frame for each in operands

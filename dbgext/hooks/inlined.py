@@ -16,6 +16,7 @@ class InlinedCall(NamedTuple):
     pieces: list[Piece]  # several when the compiler made copies of it
     has_calls: bool
     stray_frame_stores: bool  # so a tensor in the caller's own frame may not be complete at the exits
+    own: frozenset[int]  # its instructions
 
 
 def _lines(process: Process, addresses: Iterable[int]) -> frozenset[str | None]:
@@ -70,7 +71,10 @@ def inlined_call(process: Process, pc: int, depth: int, reads: bool, writes: boo
     if any(code[each].stores for each in body - own):
         raise DbgextError("the optimiser has mixed its code with its neighbours'")
     return InlinedCall(
-        pieces, any(code[each].calls for each in body), any(code[each].stores_in_frame for each in own ^ body)
+        pieces,
+        any(code[each].calls for each in body),
+        any(code[each].stores_in_frame for each in own ^ body),
+        frozenset(own),
     )
 
 

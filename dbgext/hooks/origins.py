@@ -28,7 +28,7 @@ _FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dn
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")
 _DATA_WORKER = re.compile(r"/(torch/utils/data/_utils|paddle/.*/dataloader)/worker\.py$")
 _LINKED_IN = ("ncnn::", "onnxruntime::", "OrtApis::")  # their sources may be anywhere
-_LOSS_SCALER = "/amp/grad_scaler.py"  # in PyTorch and in Paddle
+_LOSS_SCALER = "torch/amp/grad_scaler.py"
 
 
 @functools.lru_cache(maxsize=4096)

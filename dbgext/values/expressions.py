@@ -30,7 +30,7 @@ def check_frame(process: Process) -> None:
     caller = frame.caller() if frame and frame.sp == sp else None
     if caller and caller.sp != cfa:
         raise DbgextError(
-            f"{process.host.name} has misplaced this frame's variables by {abs(caller.sp - cfa)} bytes",
+            f"{process.host.name} has misplaced this frame's variables",
             "give an address, or use GDB or LLDB 21",
         )
 

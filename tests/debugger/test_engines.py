@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, TIMEOUT, clang, dbgext, line_of, need_program
+from harness import ROOT, TIMEOUT, assert_same_bits, clang, dbgext, line_of, need_program
 from tracing import outputs, record
 
 from dbgext import open_run
@@ -56,6 +56,19 @@ def test_what_the_optimiser_has_hidden_is_said(debugger, build):
     assert {each.op for each in run} == {"look"}
     assert any("bump was inlined" in gap and "-fno-inline" in gap for gap in run.gaps)
     assert "the hook at misspelt never fired" in run.gaps
+
+
+def test_debug_info_that_gives_every_call_the_first_row(debugger, build):
+    run = trace(debugger, build("inlined_rows.cc", "-O2"), "--at softmax --in x --shape n --out y --shape n")
+    values = [run.load(each) for each in run if not each.error]
+    assert len(values) == 6 or any("does not use the tensors" in gap for gap in run.gaps), run.gaps
+    assert len({x.tobytes() for x in values[::2]}) == len(values[::2])
+    if debugger.name == "gdb":  # LLDB 19 cannot find this frame's variables at first
+        assert_same_bits(values[0], np.sin(np.arange(5.0) ** 2).astype("f4"))
+    else:
+        assert len(values) in (0, 6) or not run.records[0].error
+    for x, y in zip(values[::2], values[1::2]):
+        np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(), 1e-5)
 
 
 def test_a_line_in_an_unrolled_loop_is_never_called_complete_without_all_its_turns(debugger, build):
