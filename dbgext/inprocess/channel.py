@@ -28,6 +28,8 @@ class Event(enum.IntEnum):
     LEAVE = 4
     STEP = 5
     RESULT = 6
+    STARTED = 7  # a collective's Work
+    WAITED = 8
 
 
 class ProgramGone(DbgextError):

@@ -7,6 +7,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
+from dbgext.runtimes.torch.collectives import reduction_name
 from dbgext.runtimes.torch.enums import device_name, enum_name
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
 from dbgext.support.demangle import demangle_type
@@ -66,6 +67,8 @@ def _tagged(value: dict[str, Any]) -> Any:
     if tag in ("real", "complex"):
         reals = struct.unpack(f"<{len(parts)}d", struct.pack(f"<{len(parts)}q", *parts))
         return complex(*reals) if tag == "complex" else reals[0]
+    if tag == "reduction":
+        return reduction_name(*parts)
     return device_name(*parts) if tag == "device" else _UNDEFINED if tag == "undefined" else _SYMBOLIC
 
 

@@ -71,6 +71,12 @@ inline Seen look_at(c10::TensorImpl* impl) {
   return seen.span && (!seen.data || offset + seen.span > seen.storage_bytes) ? Seen{impl} : seen;
 }
 
+// The C++ object behind an instance of a custom class.
+inline void* held_by(const c10::IValue& object) {
+  const auto& slots = object.toObjectRef().slots();
+  return !slots.empty() && slots[0].isCapsule() ? slots[0].toCapsule().get() : nullptr;
+}
+
 struct Description {
   std::string text;
   std::vector<Seen> tensors;
@@ -132,6 +138,8 @@ struct Description {
     else if (given.isDevice()) tagged("device", {int(given.toDevice().type()), given.toDevice().index()});
     else if (given.isComplexDouble()) tagged("complex", {bits(given.toComplexDouble().real()), bits(given.toComplexDouble().imag())});
     else if (given.isSymInt() || given.isSymFloat() || given.isSymBool()) tagged("symbolic", {});
+    else if (given.isObject() && given.toObjectRef().name() == "__torch__.torch.classes.c10d.ReduceOp")
+      tagged("reduction", {((const uint8_t*)held_by(given))[sizeof(c10::intrusive_ptr_target)]});
     else string(given.isGenerator() ? "generator" : given.isStorage() ? "storage" : "object");
   }
 };

@@ -20,7 +20,9 @@ from dbgext.inprocess.writer import Writer
 from dbgext.native.lifecycle import Lifecycle
 from dbgext.record.calls import Call, Operand
 from dbgext.record.held import hold_inputs
+from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.autograd import ForwardOperators
+from dbgext.runtimes.torch.collectives import InFlight
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.python_side import is_no_operator
 from dbgext.runtimes.torch.schemas import parse_schema
@@ -82,6 +84,8 @@ class ShimFeed:
         )  # for each thread's next event
         self._model_inputs: dict[int, Callable[[], list[Operand]]] = {}  # by thread
         self._step_of: dict[int, int] = {}  # by thread
+        self._in_flight = InFlight[None]()
+        self._works: defaultdict[int, list[int]] = defaultdict(list)  # those of each thread's open calls
         self._handlers: dict[int, Callable[[int, int, bool], int | None]] = {
             Event.BYTES: self._bytes,
             Event.WAIT: lambda start, end, waits: None,
@@ -90,12 +94,14 @@ class ShimFeed:
             Event.LEAVE: self._leave,
             Event.STEP: self._scripted_step,
             Event.RESULT: self._result,
+            Event.STARTED: self._started,
+            Event.WAITED: self._waited,
         }
         self._configure()
 
     @property
     def open_calls(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self._in_flight)
 
     def finish(self, libraries: list[str]) -> None:
         self._repeats.flush()
@@ -108,7 +114,7 @@ class ShimFeed:
         options = writer.options
         modes = _IDLE * (not options.has_step(self._steps.step)) | _INPUTS * options.inputs
         modes |= _HUNTS * bool(options.stop_on) | _ALWAYS_WAITS * bool(
-            writer.has_finding or options.replace_from
+            writer.has_finding or options.replace_from or self._in_flight
         )
         version = modules.structures if modules else 0
         self._channel.configure([self._steps.begun, writer.max_depth, modes, version, *self._python_layout])
@@ -186,6 +192,15 @@ class ShimFeed:
             results = self._repeats.catch_up_on(self._sites.modules.results.tensors_in(result))
             self._recorder.step_returned(self._process, self._step_of.pop(thread), results)
 
+    def _started(self, start: int, end: int, waits: bool) -> None:
+        thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        self._works[thread].append(work)
+
+    def _waited(self, start: int, end: int, waits: bool) -> None:
+        thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        self._show(thread, waits)
+        self._in_flight.waited(None, work)
+
     def _report(self, start: int, end: int, waits: bool) -> _Report:
         queue = self._channel.queue
         number, node, count, threw = _HEAD.unpack_from(queue, start)
@@ -228,8 +243,11 @@ class ShimFeed:
         call.step, call.number, call.displays = self._steps.step, report.number, site.displays
         if model_inputs := self._model_inputs.pop(report.thread, None):
             call.model_inputs = lambda: self._repeats.catch_up_on(model_inputs())
-        inputs = self._effects.began(call, entry.schema, self._operands(entry.inputs, report.tensors))
-        call.inputs = lambda: inputs
+        operands = self._operands(entry.inputs, report.tensors)
+        self._in_flight.before(None, entry.schema, call.arguments, operands)
+        inputs = self._effects.began(call, entry.schema, operands)
+        given = self._in_flight.veiled(inputs)
+        call.inputs = lambda: given
         self._open[call.number] = _Open(call, entry, report, inputs)
         if self._recorder.hunt.is_on:
             self._choose_holding(call, entry, report, inputs)
@@ -242,7 +260,7 @@ class ShimFeed:
             for slot, each in zip(entry.inputs, report.tensors)
             if slot.number in written
         }
-        if all(slot.layout for slot in entry.inputs):
+        if all(slot.layout for slot in entry.inputs) and call.kind is not Kind.COLLECTIVE:
             self._recorder.hunt.hold = lambda operands, saved, memory: hold_lazily(
                 operands, saved, memory, copies
             )
@@ -258,7 +276,12 @@ class ShimFeed:
         results, slots, may_have_changed = parse_exit(report.text)
         outputs: list[Operand] = []
         tensors = list(zip(results, report.tensors))
-        if not report.threw:
+        if call.op.startswith("c10d::") and not report.threw:  # the shim cannot tell what these write
+            written = [
+                (None, each.handle) for each in self._effects.changed_inputs(call, entry.schema, inputs)
+            ]
+            outputs = self._effects.ended(call, entry.schema, inputs, self._sites.reader.all(written))
+        elif not report.threw:
             changed = {each.handle for each in self._effects.changed_inputs(call, entry.schema, inputs)}
             further = [
                 each
@@ -270,8 +293,14 @@ class ShimFeed:
             outputs = self._effects.ended(call, entry.schema, inputs, outputs)
         if call.depth == 0:
             self._forward.made_nodes(call, report.node)
-        call.outputs = lambda: outputs
-        self._writer.recorded(self._recorder.left(self._process, call, not report.threw))
+        works = self._works[call.thread] if call.depth else self._works.pop(call.thread, [])
+        was_calm = not self._in_flight
+        self._in_flight.returned(
+            None, call.kind, works, outputs, lambda _, results: self._end(call, results, not report.threw)
+        )
+        if call.kind is Kind.COLLECTIVE or not was_calm:
+            self._repeats.forget([*inputs, *outputs])
+            return
         given = [
             Seen(slot.layout, each, found) for slot, each, found in zip(entry.inputs, entered.tensors, inputs)
         ]
@@ -281,3 +310,12 @@ class ShimFeed:
         self._repeats.learn(
             call, (entered.key, report.key) if is_repeatable else None, node_class, given, made
         )
+
+    def _end(self, call: Call, outputs: list[Operand], returned: bool) -> bool:
+        if call.kind is Kind.COLLECTIVE:
+            for view in (each.view for each in outputs if each.view):
+                self._memory.add_storage(view.address, view.allocation_size or 0)
+            self._repeats.forget(outputs)
+        call.outputs = lambda: outputs
+        self._writer.recorded(self._recorder.left(self._process, call, returned))
+        return False

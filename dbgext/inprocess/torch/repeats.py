@@ -189,6 +189,11 @@ class Repeats:
             self._storages.pop(view.address, None)
         return operands
 
+    def forget(self, operands: list[Operand]) -> None:
+        """For the tensors of a call that is not given to `learn`, once their journals have been read."""
+        for view in (each.view for each in operands if each.view):
+            self._storages.pop(view.address, None)
+
     def _keep(self, address: int, storage: _Storage) -> _Storage:
         storages = self._storages
         if storages.pop(address, None) is None and len(storages) >= _MOST_STORAGES:

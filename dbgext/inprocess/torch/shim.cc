@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 #include <c10/util/ParallelGuard.h>
 #include <pthread.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <torch/csrc/autograd/variable.h>
 #if __has_include(<torch/csrc/autograd/node.h>)
@@ -19,6 +20,7 @@
 #include "preload.h"
 #include "python_stack.h"
 #include "storages.h"
+#include "works.h"
 
 namespace dbgext {
 namespace {
@@ -59,13 +61,20 @@ struct Frame {  // an operator under way
   std::vector<std::string> copies;
 };
 
+bool is_gloos_thread() {
+  char name[16] = "";
+  prctl(PR_GET_NAME, name);
+  return !strncmp(name, "pt_gloo", 7);
+}
+
 struct Thread {
   uint32_t id = syscall(SYS_gettid);
   std::vector<Frame> frames;
   std::vector<std::string> nodes;  // those of the backward pass that are being applied
   uint64_t root_call = 0;
   int scripted_calls = 0;
-  bool is_in_a_step = false;
+  bool is_in_a_step = false, is_waiting = false;  // the second for a collective
+  bool is_gloos = is_gloos_thread();
   Description description;
   std::vector<Reported> reported;
   std::vector<uint64_t> native;
@@ -76,6 +85,7 @@ struct State {
   std::mutex lock;  // whoever holds it must not take the GIL
   Channel channel;
   Storages storages;
+  Works works;
   std::unordered_map<std::string, Schema> schemas;
   std::unordered_map<uint64_t, uint64_t> sites;
   uint64_t sites_version = 0;
@@ -283,9 +293,37 @@ void keep_storages(Frame& frame, const c10::IValue& given) {
   for (const auto& item : given.isList() ? given.toListRef() : c10::ArrayRef<c10::IValue>()) keep_storages(frame, item);
 }
 
+// The operators that a Work runs meanwhile are a part of its collective.
+bool wait_for(void* work, int64_t timeout) {
+  Thread& thread = this_thread();
+  struct Waiting {
+    bool &flag, before;
+    ~Waiting() { flag = before; }
+  } waiting{thread.is_waiting, std::exchange(thread.is_waiting, true)};
+  bool is_done = Works::original(work)(work, timeout);
+  uint64_t head[] = {thread.id, uint64_t(work)};
+  guarded([&] {
+    if (state->settings().modes & AlwaysWaits) state->channel.emit(Waited | waits, {{(char*)head, sizeof head}});
+  });
+  return is_done;
+}
+
+// At any depth, since a functional collective is made of one of these.
+void collective_left(Thread& thread, const at::RecordFunction& function) {
+  const auto& results = function.outputs();
+  if (thread.frames.empty() || !thread.frames.front().is_reported || results.empty() || !results.back().isObject()) return;
+  void* work = held_by(results.back());
+  uint64_t head[] = {thread.id, uint64_t(work)};
+  guarded([&] {
+    if (work && !state->works.watch(work, wait_for)) state->channel.shared->failures++;
+    else if (work) state->channel.emit(Started, {{(char*)head, sizeof head}});
+  });
+}
+
 std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& function) {
   Thread& thread = this_thread();
   if (!is_recording() || thread.frames.size() > state->settings().max_depth) return nullptr;
+  if (thread.is_waiting || (thread.is_gloos && !innermost_frame(state->settings().python))) return nullptr;
   auto name = function.operator_name();  // a range such as "Torch-Compiled Region" has none
   if (!name || (thread.frames.empty() && c10::ParallelGuard::is_enabled())) return nullptr;
   if (innermost_frame(state->settings().python)) ModuleCalls::watch(module_returned);
@@ -306,6 +344,7 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
 
 void operator_left(const at::RecordFunction& function, at::ObserverContext*) {
   Thread& thread = this_thread();
+  if (!strncmp(function.name(), "c10d::", 6)) collective_left(thread, function);
   if (thread.frames.empty() || thread.frames.back().function != &function) return;
   Frame frame = std::move(thread.frames.back());
   thread.frames.pop_back();

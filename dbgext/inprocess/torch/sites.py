@@ -186,6 +186,10 @@ class Sites:
         chosen = Treatment(0)
         if marker_for(schema.op.partition(".")[0], {}, {}):
             chosen |= Treatment.WAITS_AT_END
+        if (
+            operators.kind_of(schema, no_arguments) is Kind.COLLECTIVE
+        ):  # its results are read when they arrive
+            return Treatment.RECORDED | Treatment.WAITS_AT_START | Treatment.WAITS_AT_END
         if is_setup and (allocates or schema.may_return_a_view):
             return chosen
         if not self._writer.recorder.is_wanted(schema.op, origin.scope):

@@ -35,6 +35,7 @@ class Effects:
     def began(self, call: Call, schema: OperatorSchema, inputs: list[Operand]) -> list[Operand]:
         """Completes a call that has its `arguments`, and gives its inputs as they are to be recorded."""
         call.arguments.pop("generator", None)  # it has no value to compare, and a debugger often loses it
+        call.arguments.pop("process_group", None)
         call.kind = operators.kind_of(schema, call.arguments)
         is_bookkeeping = call.origin.phase == "setup" and call.kind is Kind.ALLOCATION
         call.is_view = (

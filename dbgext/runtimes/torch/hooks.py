@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
@@ -20,10 +21,13 @@ from dbgext.native.process import Module, Process
 from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
 from dbgext.record.calls import Call, Operand, Origin
+from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators
 from dbgext.runtimes.torch.boxed import boxed
 from dbgext.runtimes.torch.calls import Dispatch
+from dbgext.runtimes.torch.collective_hooks import CollectiveHooks
+from dbgext.runtimes.torch.collectives import InFlight
 from dbgext.runtimes.torch.compiled.launches import (
     GENERATED_LIBRARY,
     Launch,
@@ -62,6 +66,8 @@ class Hooks(RuntimeHooks):
         self._forward = ForwardOperators(process)
         # The nodes being evaluated, by thread and stack depth, since passes nest.
         self._nodes: dict[tuple[int, int], int] = {}
+        self._in_flight = InFlight[Thread]()
+        self._works: defaultdict[int, list[int]] = defaultdict(list)  # those of each thread's open calls
         self._scripted_runs = 0
         self._is_muted = False
 
@@ -108,6 +114,26 @@ class Hooks(RuntimeHooks):
     def _launches(self) -> Launches | None:
         return Launches(self._origins.python, self.sink.missed) if self._origins.python else None
 
+    @functools.cached_property
+    def _collectives(self) -> CollectiveHooks:
+        def follow(thread: Thread, read: Callable[[], Dispatch]) -> bool:
+            if self._depths[thread.id] > self.sink.max_depth:
+                return False
+            return self._follow(
+                thread, read(), self.feed.caller(thread), self._origins.python_stack(thread), None
+            )
+
+        def waiting(thread: Thread) -> bool:
+            work, caller = argument(self.process, thread, 0), self.feed.caller(thread)
+            self.feed.on_leave(
+                thread, caller, lambda at, returned: returned and self._in_flight.waited(at, work)
+            )
+            return self._pass_over(
+                thread, caller, self._depths[thread.id]
+            )  # what it runs is the collective's
+
+        return CollectiveHooks(self, self._library, self._schemas, follow, waiting, self._works)
+
     def _mute(self, muted: bool) -> None:
         if muted != self._is_muted:
             self._is_muted = muted
@@ -146,7 +172,10 @@ class Hooks(RuntimeHooks):
         is_known = name.startswith(_BOXED) or _UNBOXED.match(name)
         if not is_known and thread.register("rsi") & 0xFF != _OPERATOR_SCOPE:
             return False
-        if depth == 0 and self._threads.is_inside_a_kernel(thread):
+        if depth == 0 and self._threads.is_inside_a_kernel(thread, self._origins):
+            return False
+        if frame and "4c10d" in name:
+            self._collectives.expect_a_kernel(thread, frame.caller())
             return False
         if not (frame and function and is_known):
             if not name.startswith("_ZN2at14RecordFunction"):
@@ -260,9 +289,14 @@ class Hooks(RuntimeHooks):
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
-        inputs = self._effects.began(call, schema, self._operands.all(dispatch.inputs))
+        operands, works = self._operands.all(dispatch.inputs), self._works[thread.id]
+        should_stop, first_work = self._in_flight.before(thread, schema, call.arguments, operands), len(works)
+        inputs = self._effects.began(call, schema, operands)
+        if call.kind is Kind.COLLECTIVE:
+            self._collectives.install()
         lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
-        call.inputs = lambda: (launch.inputs(inputs) if launch else inputs) + lost
+        given = self._in_flight.veiled(inputs)
+        call.inputs = lambda: (launch.inputs(given) if launch else given) + lost
         if launch:
             launch.describe(call)
 
@@ -272,14 +306,21 @@ class Hooks(RuntimeHooks):
             outputs = self._outputs(thread, call, dispatch, inputs) if returned else []
             if depth == 0:
                 self._forward.returned(call, [each.handle for each in outputs])
-            call.outputs = lambda: launch.outputs(outputs) if launch else outputs
-            return self.feed.leave(thread, call, returned)
+            started = works[first_work:]
+            if depth == 0:
+                works.clear()
+
+            def end(thread: Thread, outputs: list[Operand]) -> bool:
+                call.outputs = lambda: launch.outputs(outputs) if launch else outputs
+                return self.feed.leave(thread, call, returned)
+
+            return self._in_flight.returned(thread, call.kind, started, outputs, end)
 
         self.feed.on_leave(thread, caller, left)
         self._depths[thread.id] = depth + 1
         # Calls nest five deep. The breakpoint is shared, so it may rest only if no other thread needs it.
         self._mute(depth == self.sink.max_depth and self._threads.is_alone(thread))
-        return self.feed.enter(thread, call) or position.stop
+        return self.feed.enter(thread, call) or position.stop or should_stop
 
     def _outputs(
         self, thread: Thread, call: Call, dispatch: Dispatch, inputs: list[Operand]

@@ -46,6 +46,9 @@ def writes_nothing(schema: OperatorSchema, arguments: Mapping[str, Any]) -> bool
 def written_parameters(schema: OperatorSchema, arguments: Mapping[str, Any]) -> list[str]:
     if writes_nothing(schema, arguments):
         return []
+    if schema.op.startswith("c10d::"):  # their schemas do not say
+        written = ("output",) if schema.op == "c10d::send" else ("output", "tensors")
+        return [each.name for each in schema.arguments if each.name.startswith(written)]
     if condition := _UPDATES_STATISTICS_IF.get(plain_name(schema.op)):
         hidden = ["running_mean", "running_var"] if arguments.get(condition) else []
         return hidden + [

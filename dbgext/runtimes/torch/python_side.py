@@ -6,6 +6,10 @@ import functools
 
 # The first fields of a ModuleStyle.
 STYLE = ("nn/modules/module.py", "_wrapped_call_impl", "Module", "_modules")
+_NO_OPERATORS = (
+    "profiler::", "_backward", "c10d::barrier", "c10d::monitored_barrier", "_c10d_functional::wait_tensor",
+    "_c10d_functional::_wrap_tensor_autograd",
+)  # fmt: skip
 
 
 @functools.lru_cache(maxsize=4096)
@@ -17,5 +21,5 @@ def displays(file: str, function: str) -> bool:
 
 
 def is_no_operator(op: str) -> bool:
-    """These go through the dispatcher, but only mark a range or start the backward pass."""
-    return op.startswith(("profiler::", "_backward"))
+    """These go through the dispatcher, but only mark a range, start the backward pass or wait."""
+    return op.startswith(_NO_OPERATORS)

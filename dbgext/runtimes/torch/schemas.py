@@ -56,14 +56,16 @@ def _scan(file: ElfFile) -> dict[str, str]:
         if found := _SCHEMA.fullmatch(data[start:position]):
             key = b"_".join(filter(None, found.group(2, 3))).decode()
             text = found[0].decode().removeprefix("aten::")
-            if key not in schemas or (not found[1] and "Tensor" in text):
+            if "c10d.ProcessGroup" in text:
+                schemas[f"c10d::{key}"] = f"c10d::{text}"
+            elif key not in schemas or (not found[1] and "Tensor" in text):
                 schemas[key] = text
     return schemas
 
 
 def load_schemas(file: ElfFile) -> dict[str, str]:
     """By the name of the operator's struct in at::_ops."""
-    return dict(cached_json(f"facts/torch-schemas-{file.identity}", lambda: _scan(file)))
+    return dict(cached_json(f"facts/torch-operators-{file.identity}", lambda: _scan(file)))
 
 
 def schema_named(key: str, schemas: dict[str, str]) -> OperatorSchema:

@@ -6,12 +6,14 @@ import re
 from collections.abc import Callable
 
 from dbgext.hooks.feed import OperatorFeed
+from dbgext.hooks.origins import Origins, symbol_names
 from dbgext.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.native.stack import argument, innermost_frame
 
 _POOL = re.compile(r"lib(gomp|omp|iomp|.*openblas|mkl)")
 _TORCH = re.compile(r"libtorch_cpu|libc10")
+_GLOO_LOOP = "_ZN4c10d16ProcessGroupGloo7runLoop"
 
 
 class DispatchingThreads:
@@ -51,10 +53,14 @@ class DispatchingThreads:
         libraries = self._libraries(thread)
         return next((inner for inner, outer in zip(libraries, libraries[1:]) if _POOL.match(outer)), None)
 
-    def is_inside_a_kernel(self, thread: Thread) -> bool:
-        return thread.id != self._process.pid and bool(
-            _TORCH.match(self._parallel_region_owner(thread) or "")
-        )
+    def is_inside_a_kernel(self, thread: Thread, origins: Origins) -> bool:
+        """Or inside a collective, but for the program's own callbacks, which gloo's threads also run."""
+        if thread.id == self._process.pid:
+            return False
+        if _TORCH.match(self._parallel_region_owner(thread) or ""):
+            return True
+        names = symbol_names(self._process, innermost_frame(self._process, thread).outward())
+        return not origins.python_stack(thread) and any(name.startswith(_GLOO_LOOP) for name in names)
 
     def is_alone(self, thread: Thread) -> bool:
         if self._has_others or thread.id != self._process.pid:
