@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dbgext.api.opening import open_run
+from dbgext.api.ranks import compare_ranks
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
 from dbgext.runs.dump import tool_of
-from dbgext.runs.gaps import GapCode
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
@@ -23,9 +22,7 @@ from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
 from dbgext.vendors.onednn.kernels import compare_kernels
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
-from dbgext.verdict.result import INHERITED, ORIGIN, SAME, Comparison, Outputs, Pair
-
-_COLLECTIVES = ("allreduce", "all_reduce", "allgather", "all_gather", "reduce_scatter", "broadcast", "recv")
+from dbgext.verdict.result import ORIGIN, SAME, Comparison, Outputs, Pair
 
 
 def _as_run(operand: Any, label: str) -> Run:
@@ -63,47 +60,10 @@ def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comp
     )
 
 
-def _compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
-    merged = Comparison(str(actual.path), str(reference.path), [])
-    for label, run, other in (("actual", actual, reference), ("reference", reference, actual)):
-        merged.incomplete += [
-            f"the {label} run has no rank {rank}" for rank in other.ranks if rank not in run.ranks
-        ]
-        merged.incomplete += [
-            f"the {label} run is incomplete: {gap}" for gap in run.gaps if gap.code != GapCode.OF_A_RANK
-        ]
-    firsts = []
-    for rank in sorted(actual.ranks.keys() & reference.ranks.keys()):
-        noise = options.noise.ranks.get(rank) if options.noise is not None else None
-        part = compare_dumps(actual.ranks[rank], reference.ranks[rank], replace(options, noise=noise))
-        for pair in part.pairs:
-            pair.rank = rank
-        for unmatched in part.unmatched:
-            unmatched.rank = rank
-        merged.pairs += part.pairs
-        merged.unmatched += part.unmatched
-        merged.incomplete += [f"rank {rank}: {reason}" for reason in part.incomplete]
-        merged.incomplete += [] if part.pairs else [f"rank {rank}: no tensors could be paired"]
-        merged.notes += [f"rank {rank}: {note}" for note in part.notes]
-        merged.environment += [item for item in part.environment if item not in merged.environment]
-        merged.outputs = max(
-            merged.outputs,
-            part.outputs,
-            key=lambda each: (each.agree is False, each.error or 0, each.agree is not None),
-        )
-        firsts += [part.first] if part.first else []
-    # Collectives spread one rank's error to the others, so the earliest is the one that counts.
-    merged.first = min(
-        firsts, key=lambda pair: (pair.actual_record.step, pair.actual_record.seq), default=None
-    )
-    for pair in firsts:
-        if (
-            merged.first
-            and pair is not merged.first
-            and any(word in pair.op.lower() for word in _COLLECTIVES)
-        ):
-            pair.status = INHERITED
-    return merged
+def _is_by_rank(actual: Run, reference: Run) -> bool:
+    """Without a graph, a shard cannot be told from a fault."""
+    parts = [part for run in (actual, reference) for part in run.ranks.values() or [run]]
+    return bool(actual.ranks and reference.ranks) or (len(parts) > 2 and all(part.graph for part in parts))
 
 
 def _sole_rank(run: Run) -> Run:
@@ -126,7 +86,7 @@ def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
 
 def _remark_on_the_nearer_side(first: Pair, actual: Run, reference: Run) -> None:
     if first.rank is not None:
-        actual, reference = actual.ranks[first.rank], reference.ranks[first.rank]
+        actual, reference = actual.ranks.get(first.rank, actual), reference.ranks.get(first.rank, reference)
     has_inputs = any(
         each.role == "input" and each.op != "input" for run in (actual, reference) for each in run
     )
@@ -144,8 +104,8 @@ def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     _check_patterns(options, (actual, reference))
     if "onednn" in (tool_of(actual), tool_of(reference)):
         result = compare_kernels(actual, reference)
-    elif actual.ranks and reference.ranks:
-        result = _compare_ranks(actual, reference, options)
+    elif _is_by_rank(actual, reference):
+        result = compare_ranks(actual, reference, options)
     elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
         result = _compare_lone_tensors(actual, reference, options)
     else:

@@ -39,8 +39,11 @@ class Lifeline(threading.Thread):
         self._lock = threading.Lock()
         self._is_over = False
         self.reason: str | None = None  # why the recording must end now
-        # LLDB's server inherits this, though not the mask. A blocked signal stays pending even if ignored.
+        # LLDB's server inherits this, though not the mask. A blocked signal still arrives when it is
+        # ignored, but one that came while the debugger was starting would be dropped.
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+            if number in signal.sigpending():
+                self.reason = f"the debugger got signal {number}"
             with contextlib.suppress(ValueError):  # only the main thread may
                 signal.signal(number, signal.SIG_IGN)
         with signals_blocked():

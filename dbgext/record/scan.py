@@ -205,7 +205,9 @@ class Scanner:
         self, running: Running, inputs: list[Input], record: Record, kind: str, birth: Birth
     ) -> Finding:
         is_known = birth.record is record and (inputs or not running.inputs or birth.cause is not Cause.MADE)
-        finding = Finding.at(record, kind, _ORIGINS[birth.cause] if is_known else "unknown")
+        origin = _ORIGINS[birth.cause] if is_known else "unknown"
+        is_received = origin == "made" and running.call.kind is Kind.COLLECTIVE
+        finding = Finding.at(record, kind, "received" if is_received else origin)
         for each in inputs:
             name = f" ({each.operand.name})" if each.operand.name else ""
             finding.details.append(f"input {each.operand.slot}{name} {self._describe_input(each)}")

@@ -93,7 +93,12 @@ def _earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
     found = [(rank, finding) for rank, part in parts if (finding := finding_of(part))]
     return min(
         found,
-        key=lambda pair: (pair[1].step or 0, pair[1].origin == "weights", pair[1].seq or 0),
+        key=lambda pair: (
+            pair[1].origin == "received",
+            pair[1].step or 0,
+            pair[1].origin == "weights",
+            pair[1].seq or 0,
+        ),
         default=None,
     )
 
@@ -118,9 +123,9 @@ def run_json(run: Run) -> dict[str, Any]:
     tensors += [{**record.to_json(), "rank": rank} for rank, part in run.ranks.items() for record in part]
     earliest = _earliest_finding(run)
     with_nan = [record for record in tensors if record["nan"]]
-    first = (
-        min(with_nan, key=lambda record: (record["step"], record["seq"])) if with_nan and run.ranks else None
-    )
+    if run.ranks:
+        maker = earliest and earliest[0]
+        with_nan.sort(key=lambda record: (record["rank"] != maker, record["step"], record["seq"]))
     return {
         "tensors": tensors,
         "operators": [
@@ -128,7 +133,7 @@ def run_json(run: Run) -> dict[str, Any]:
             *({**each.to_json(), "rank": rank} for rank, part in run.ranks.items() for each in part.graph),
         ],
         "step_outputs": sorted(run.graph.step_outputs),
-        "first_nan": first or next(iter(with_nan), None),
+        "first_nan": next(iter(with_nan), None),
         "finding": {**earliest[1].to_json(), "rank": earliest[0]} if earliest else None,
         "complete": run.complete,
         "gaps": run.gaps,

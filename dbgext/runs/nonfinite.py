@@ -23,6 +23,7 @@ _ORIGINS = {
     "input": "came in with the model's input, at",
     "weights": "came in with weights or other data that no operator made, at",
     "placeholder": "spread from a placeholder, at",
+    "received": "came from other ranks, through",
     "loading": "was made while the model loaded",
     "trap": "was made outside any operator",
     "unknown": "first shows at",
@@ -112,6 +113,8 @@ def _origin(run: Run, first: Record) -> str:
     maker, nans = run.graph.maker(first), {each.seq: each.nan for each in run}
     if maker and any(nans.get(seq) for edge in maker.inputs for seq in edge.producers):
         return "unknown"  # a placeholder may have spread, or a new NaN may lie beside it
+    if maker and maker.kind is Kind.COLLECTIVE:
+        return "received"
     had_inputs = any(each.call == first.call and each.role == "input" for each in run)
     edges = maker.inputs if maker else []
     were_seen = edges and all(edge.producer is not None and nans.get(edge.producer) == 0 for edge in edges)

@@ -91,6 +91,16 @@ def test_an_idle_process_that_blocks_every_signal_is_let_go(run, signals):
         assert last_words(server) == (["result done"], 0) and was_cut()
 
 
+def test_a_signal_to_a_debugger_that_is_still_starting_is_not_lost(run, signals):
+    with started(signals, "serve") as server:
+        server.stdout.readline()
+        with started(*DBGEXT, *run, *ATTACH, server.pid) as process:
+            wait_until(lambda: children(process.pid))
+            os.kill(children(process.pid)[0], signal.SIGTERM)
+            assert process.wait(TIMEOUT) == 0
+        assert last_words(server) == (["result done"], 0) and was_cut()
+
+
 def test_a_program_that_dies_during_a_stop_ends_the_debugger(run, signals):
     """GDB's `continue` then fails for ever, without noticing the death."""
     pid = "gdb.selected_inferior().pid" if "gdb" in run else "lldb.debugger.GetSelectedTarget().process.id"

@@ -11,10 +11,12 @@ from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import dense_strides, shape_text
 from dbgext.verdict.blame import arguments, weights
+from dbgext.verdict.blame.shards import suspect_a_shard
 from dbgext.verdict.blame.suspects import Retry, Suspect
 from dbgext.verdict.budget.judged import Judged
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.regions import Region, Regions
+from dbgext.verdict.pairing.shards import are_sharded
 from dbgext.verdict.result import Reason
 from dbgext.verdict.side import MOVING, Side, share_a_runtime, size_of
 
@@ -38,6 +40,7 @@ class Inquiry:
         self._regions = Regions(ours, theirs, [each.measured.link for each in pairs])
         self._by_seq: Mapping[int, Judged] = {each.ours.seq: each for each in pairs}
         self._is_one_runtime = share_a_runtime(ours, theirs)
+        self._is_sharded = are_sharded(ours, theirs)
 
     def _is_one_operator(self, judged: Judged) -> bool:
         return self._is_one_runtime and judged.ours.op == judged.theirs.op
@@ -58,6 +61,10 @@ class Inquiry:
     def _weights(self, judged: Judged, region: Region) -> list[weights.Difference]:
         is_one = self._is_one_operator(judged) and len(region.our_weights) == len(region.their_weights)
         is_one &= all(record.seq == judged.ours.seq for record, _ in region.our_weights)
+        if self._is_sharded:  # a shard of a weight has other statistics than the whole
+            is_one &= all(
+                a.shape == b.shape for (_, a), (_, b) in zip(region.our_weights, region.their_weights)
+            )
         narrowest = judged.allowed.dtype.eps
         return list(weights.differences(region.our_weights, region.their_weights, is_one, narrowest))
 
@@ -250,6 +257,8 @@ class Inquiry:
         if kind is Kind.RANDOM or not self._is_one_operator(judged):
             return None
         if (judged.measured.link.arrangement or AS_IT_IS).is_part:
+            if self._is_sharded:
+                return None
             return Reason("input", "the shared part of its inputs agrees, but it reads the rest too")
         return Reason("kernel", "its inputs, weights and arguments are the reference's")
 
@@ -260,6 +269,12 @@ class Inquiry:
             return Suspect(judged, reason=Reason("input", "the model was given other values"))
         reason, culprit = self._reason(judged, region)
         is_settled = reason is not None and reason.kind in ("argument", "weights")
+        if (
+            self._is_sharded
+            and not is_settled
+            and (found := suspect_a_shard(judged, region, ours, self._theirs))
+        ):
+            return found
         if not is_settled and (
             found := self._misplaced_input(judged, region) or self._only_on_one_side(judged, region)
         ):

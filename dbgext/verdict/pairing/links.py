@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.arrangement import AS_IT_IS, Arrangement
+from dbgext.verdict.pairing.shards import are_sharded
 from dbgext.verdict.pairing.windows import Offsets
 from dbgext.verdict.side import Side, share_a_runtime
 
@@ -47,7 +48,7 @@ class Pairing:
 
     def is_strict(self, ours: Side, theirs: Side) -> bool:
         """Whether the two runs should compute the same things, outside the model too."""
-        return share_a_runtime(ours, theirs) and not self.placements
+        return share_a_runtime(ours, theirs) and not (self.placements or are_sharded(ours, theirs))
 
     def without(self, reasons: Mapping[tuple[int, int], str]) -> Pairing:
         """Less some links, each given by its key."""

@@ -17,6 +17,7 @@ from dbgext.verdict.pairing.mapping import resolve
 from dbgext.verdict.pairing.parts import find_placements
 from dbgext.verdict.pairing.probing import Prober
 from dbgext.verdict.pairing.regions import Regions
+from dbgext.verdict.pairing.shards import are_sharded, partial_results, shard_offsets
 from dbgext.verdict.pairing.twins import find_twins
 from dbgext.verdict.side import Side, share_a_runtime, size_of
 
@@ -46,7 +47,8 @@ class _GraphPairing:
         return links
 
     def _whole(self, ours: Sequence[Record], theirs: Sequence[Record], forced: list[Link]) -> list[Link]:
-        if not forced and (links := self._as_they_stand(ours, theirs)) is not None:
+        is_sharded = are_sharded(self._ours, self._theirs)
+        if not (forced or is_sharded) and (links := self._as_they_stand(ours, theirs)) is not None:
             return links
         sides = self._ours, self._theirs
         one_side, other_side = (
@@ -59,7 +61,9 @@ class _GraphPairing:
             Link(one, other, likeness.arrangement, likeness.is_mostly_equal and self._are_akin(one, other))
             for one, other, likeness in twins
         ]
-        return EdgePairer(self._prober, *sides, forced + links).pair(ours, theirs, self._advance)
+        offsets, partial = (shard_offsets(*sides), partial_results(self._ours)) if is_sharded else ((), set())
+        ours = [each for each in ours if each.seq not in partial]
+        return EdgePairer(self._prober, *sides, forced + links, offsets).pair(ours, theirs, self._advance)
 
     def _are_akin(self, ours: Record, theirs: Record) -> bool:
         return self._ours.kind(ours) == self._theirs.kind(theirs)
