@@ -62,15 +62,20 @@ def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comp
 
 def _is_by_rank(actual: Run, reference: Run) -> bool:
     """Without a graph, a shard cannot be told from a fault."""
-    parts = [part for run in (actual, reference) for part in run.ranks.values() or [run]]
-    return bool(actual.ranks and reference.ranks) or (len(parts) > 2 and all(part.graph for part in parts))
+    have_graphs = all(part.graph for part in (*actual.ranks.values(), reference))
+    return bool(actual.ranks and reference.ranks) or (len(actual.ranks) > 1 and have_graphs)
 
 
-def _sole_rank(run: Run) -> Run:
+def _sole_rank(run: Run, is_reference: bool = False) -> Run:
     if len(run.ranks) > 1:
         raise DbgextError(
             f"{run.path} has {len(run.ranks)} ranks, and the other run has none",
-            f"give one of them, such as {run.ranks[min(run.ranks)].path}",
+            f"give one of them, such as {run.ranks[min(run.ranks)].path}"
+            + (
+                ", or name it first, as the actual run"
+                if is_reference and run.ranks[min(run.ranks)].graph
+                else ""
+            ),
         )
     return run.ranks[min(run.ranks)] if run.ranks else run
 
@@ -86,7 +91,7 @@ def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
 
 def _remark_on_the_nearer_side(first: Pair, actual: Run, reference: Run) -> None:
     if first.rank is not None:
-        actual, reference = actual.ranks.get(first.rank, actual), reference.ranks.get(first.rank, reference)
+        actual, reference = actual.ranks[first.rank], reference.ranks.get(first.rank, reference)
     has_inputs = any(
         each.role == "input" and each.op != "input" for run in (actual, reference) for each in run
     )
@@ -109,7 +114,7 @@ def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
         result = _compare_lone_tensors(actual, reference, options)
     else:
-        actual, reference = _sole_rank(actual), _sole_rank(reference)
+        actual, reference = _sole_rank(actual), _sole_rank(reference, True)
         result = compare_dumps(actual, reference, options)
     if result.first:
         _remark_on_the_nearer_side(result.first, actual, reference)

@@ -82,24 +82,20 @@ def _add(merged: Comparison, rank: int, part: Comparison) -> None:
 
 def compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
     merged = Comparison(str(actual.path), str(reference.path), [])
-    sides = [actual.ranks, reference.ranks]
-    if not all(sides):
-        many = actual if actual.ranks else reference
-        ranks = _as_ranks(many)
-        sides = [ranks if run is many else dict.fromkeys(ranks, run) for run in (actual, reference)]
-        for number, other_process in many.ranks.items():
-            if number not in ranks:
-                matters = other_process.graph.step_outputs or not other_process.complete
-                text = f"process {number} is no rank, so it was not compared"
-                (merged.incomplete if matters else merged.notes).append(text)
+    ranks = actual.ranks if reference.ranks else _as_ranks(actual)
+    sides = ranks, reference.ranks or dict.fromkeys(ranks, reference)
+    for number, process in actual.ranks.items():
+        if number not in ranks:
+            matters = process.graph.step_outputs or not process.complete
+            text = f"process {number} is no rank, so it was not compared"
+            (merged.incomplete if matters else merged.notes).append(text)
     for label, run, own, other in (("actual", actual, *sides), ("reference", reference, *sides[::-1])):
         merged.incomplete += [f"the {label} run has no rank {rank}" for rank in other if rank not in own]
         gaps = [gap for gap in run.gaps if run.ranks and gap.code != GapCode.OF_A_RANK]
         merged.incomplete += [f"the {label} run is incomplete: {gap}" for gap in gaps]
     parts = {}
     for rank in sorted(sides[0].keys() & sides[1].keys()):
-        noise = options.noise
-        noise = noise.ranks.get(rank) if noise is not None and actual.ranks else noise
+        noise = options.noise.ranks.get(rank) if options.noise is not None else None
         parts[rank] = compare_dumps(sides[0][rank], sides[1][rank], replace(options, noise=noise))
         _add(merged, rank, parts[rank])
     merged.first = _choose_the_first(parts, sides[0])

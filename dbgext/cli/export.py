@@ -84,7 +84,7 @@ def _against_reference(actual: Run, reference: str, pattern: str | None) -> _Cho
             ours, theirs = pair.open()
             results[f"output_{record.slot}.npy"] = record, ours
             results[f"expected_{record.slot}.npy"] = pair.reference_record, theirs
-    run = actual if chosen.rank is None else actual.ranks.get(chosen.rank, actual)
+    run = actual if chosen.rank is None else actual.ranks[chosen.rank]
     return _Chosen(run, chosen.actual_record, chosen.cause, results)
 
 
@@ -101,7 +101,7 @@ def _against_exact(actual: Run, pattern: str | None) -> _Chosen:
         (run, record), cause = _first_match(actual, pattern), None
     elif fault := next(iter(check(actual).faults), None):
         run, record, cause = (
-            actual if fault.rank is None else actual.ranks.get(fault.rank, actual),
+            actual if fault.rank is None else actual.ranks[fault.rank],
             fault.record,
             fault.cause,
         )

@@ -14,15 +14,14 @@ def _number(side: Side, key: str, default: int) -> int:
 
 
 def are_sharded(ours: Side, theirs: Side) -> bool:
-    return _number(ours, "world_size", 1) != _number(theirs, "world_size", 1)
+    return _number(ours, "world_size", 1) > _number(theirs, "world_size", 1)
 
 
 def shard_offsets(ours: Side, theirs: Side) -> Offsets:
     """Of an axis that is split among all the ranks, rank N has part N. Other splits are found by value."""
-    fewer, more = sorted((ours, theirs), key=lambda side: _number(side, "world_size", 1))
-    parts = _number(more, "world_size", 1) // _number(fewer, "world_size", 1)
-    own = _number(more, "rank", 0) % parts
-    lengths = {length for record in more.subjects for length in record.shape or ()}
+    parts = _number(ours, "world_size", 1) // _number(theirs, "world_size", 1)
+    own = _number(ours, "rank", 0) % parts
+    lengths = {length for record in ours.subjects for length in record.shape or ()}
     return tuple(((length, length * parts), length * own) for length in sorted(lengths)) if parts > 1 else ()
 
 
