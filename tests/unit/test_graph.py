@@ -132,6 +132,13 @@ def test_dropped_steps_keep_the_files_that_later_ones_share(tmp_path):
     assert (oldest.producer, oldest.mean) == (None, -8)
 
 
+def test_errors_are_dropped_with_their_steps(tmp_path):
+    machine = Machine(tmp_path / "run", limits=Limits(keep_steps=1))
+    for step in range(3):
+        machine.run([], None, 0, step)
+    assert machine.finish().gaps == ["1 of 1 tensors could not be read"]
+
+
 def test_parts_reuse_and_unseen_writes(tmp_path):
     machine = Machine(tmp_path / "run")
     for part, value in ((slice(0, 4), 1), (slice(4, 8), 2)):
