@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import struct
 from typing import NamedTuple
 
+from dbgext.inprocess.process import RanOn
 from dbgext.record.calls import Operand
 from dbgext.record.held import Input
 from dbgext.tensor.memory import BufferMemory, Memory
@@ -70,7 +72,8 @@ def hold_lazily(
         low, high = view.byte_range()
         tensor, copy = ViewTensor(view, memory), overwritten.get(found.slot)
         if found.is_foreign and not view.shape:
-            tensor.memory = BufferMemory(memory.read(low, high - low), low)
+            with contextlib.suppress(RanOn):  # a number comes with the event; a literal is kept alive
+                tensor.memory = BufferMemory(memory.read(low, high - low), low)
         elif copy:
             tensor.view = dataclasses.replace(view, address=view.address + copy - low)
         held.append((_Lost if copy == 0 else Input)(found, tensor, True, found.slot in saved))
