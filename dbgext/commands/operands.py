@@ -153,7 +153,7 @@ def live_tensor(
 ) -> ViewTensor:
     if use is Use.WRITE:
         return readable(process, view_of(session, process, tensor, use))
-    flags = tensor.resolved_flags(process.host.evaluate)
+    flags = tensor.resolved_flags(process.host, process.host.evaluate)
     found = found_anywhere(session, lambda: find_tensor(session, process, tensor, flags))
     return readable_anywhere(session, process, apply_flags(found, flags))
 
