@@ -79,6 +79,7 @@ def test_a_tensor_parallel_model_is_the_same_as_in_one_process(tensor_parallel):
     for rank in (0, 1):
         cuts = {each.reference: each.arrangement.their_cut for each in healthy if each.rank == rank}
         assert cuts["blocks.0.up/linear"][-1] == (24 * rank, 24 * rank + 24)
+        assert cuts["blocks.0.qkv/linear"][-2:] == ((0, 3), (16 * rank, 16 * rank + 16))
         assert cuts["blocks.0/scaled_dot_product_attention"][1] == (2 * rank, 2 * rank + 2)
         assert cuts["blocks.1.down/linear"] is cuts["Model/softmax.int"] is None
 
@@ -94,6 +95,6 @@ def test_faults_of_tensor_parallelism_are_placed(tensor_parallel):
         (2, 0, "blocks.1.out/c10d::allreduce_", "argument"),
         (3, 1, "blocks.1.up/linear", None),
         (4, 0, "blocks.1.down/linear", None),
-        (5, 1, "blocks.1.v/linear", None),
+        (5, 1, "blocks.1.qkv/linear", None),
     ]
     assert tensor_parallel.first.source.endswith(line_of("torch_ranks.py", "y = nn.functional.linear"))

@@ -64,11 +64,14 @@ def nan():
 class Shard(nn.Module):
     """A linear layer that is split by its outputs (axis 0) or by its inputs (axis 1)."""
 
-    def __init__(self, inputs, outputs, axis):
+    def __init__(self, inputs, outputs, axis, fused=1):
         super().__init__()
         whole, self.axis, self.fault = nn.Linear(inputs, outputs), axis, None
-        self.weight = nn.Parameter(whole.weight.chunk(SIZE, axis)[RANK].clone())
-        self.bias = nn.Parameter(whole.bias if axis else whole.bias.chunk(SIZE)[RANK].clone())
+
+        def own_part(values):
+            return nn.Parameter(torch.cat([each.chunk(SIZE, axis)[RANK] for each in values.chunk(fused)]))
+
+        self.weight, self.bias = own_part(whole.weight), whole.bias if axis else own_part(whole.bias)
 
     def forward(self, x):
         if SIZE == 1 or self.axis == 0:
@@ -82,16 +85,11 @@ class Shard(nn.Module):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v, self.out = (
-            Shard(32, 32, 0),
-            Shard(32, 32, 0),
-            Shard(32, 32, 0),
-            Shard(32, 32, 1),
-        )
+        self.qkv, self.out = Shard(32, 96, 0, fused=3), Shard(32, 32, 1)
         self.norm, self.up, self.down = nn.LayerNorm(32), Shard(32, 48, 0), Shard(48, 32, 1)
 
     def forward(self, x):
-        q, k, v = (layer(x).unflatten(-1, (-1, 8)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        q, k, v = (each.unflatten(-1, (-1, 8)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
         x = x + self.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
@@ -120,7 +118,7 @@ def models():
         if RANK == 1 and fault in ("column", "row"):
             (block.up if fault == "column" else block.down).weight[3] *= 1.5
         if SIZE > 1 and fault == "shard":
-            dist.broadcast(block.v.weight, 0), dist.broadcast(block.v.bias, 0)
+            dist.broadcast(block.qkv.weight, 0), dist.broadcast(block.qkv.bias, 0)
         model(torch.randn(2, 5, 32))
 
 

@@ -40,7 +40,8 @@ def errors_by_token(pair: Pair, ours: Side, theirs: Side) -> tuple[int, Array] |
     axes = [axis for axis, size in enumerate(record.shape[:-1]) if size == tokens.shape[-1] > 1]
     if not axes or (pair.arrangement and pair.arrangement.is_sorted):
         return None
-    start, stop = cut[axes[-1]] if cut else (0, tokens.shape[-1])
+    is_cut = cut and pair.arrangement and not pair.arrangement.unmerged
+    start, stop = cut[axes[-1]] if cut and is_cut else (0, tokens.shape[-1])
     actual, reference = pair.open()
     own = [axis for axis, size in enumerate(actual.shape[:-1]) if size == stop - start]
     if stop - start == 1:

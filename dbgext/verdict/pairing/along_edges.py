@@ -12,6 +12,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.probing import RELATED, TWIN, UNLIKE, Likeness, Prober
+from dbgext.verdict.pairing.shards import are_sharded, merged_shards
 from dbgext.verdict.pairing.windows import Offsets
 from dbgext.verdict.side import MOVING, Side, dtype_of, share_a_runtime, size_of, walk
 
@@ -178,6 +179,10 @@ class EdgePairer:
         if not (self._offsets or is_fused) or (self._is_one_runtime and not is_same_op):
             return None
         likeness = self._prober.part(ours, theirs, self._offsets, self._is_one_runtime)
+        if likeness is not UNLIKE and likeness.distance > TWIN / 50 and are_sharded(self._ours, self._theirs):
+            options = merged_shards(self._ours, self._theirs, ours.shape or (), theirs.shape or ())
+            merged = self._prober.among(ours, theirs, options)
+            likeness = merged if merged.distance < min(RELATED, likeness.distance / 1.5) else likeness
         return None if likeness is UNLIKE else likeness
 
     def _kind(self, side: Side, record: Record, paired: Collection[int]) -> Kind:

@@ -75,6 +75,7 @@ class Arrangement(NamedTuple):
     our_cut: Cut = None
     their_cut: Cut = None
     is_sorted: bool = False  # the order is unknown, so both sides' values are sorted
+    unmerged: Shape = ()  # the shape that `their_cut` is of, if it cuts an axis that was merged into another
 
     @property
     def is_part(self) -> bool:
@@ -91,6 +92,7 @@ class Arrangement(NamedTuple):
                 ArrayTensor(np.sort(each.read(), None), each.dtype) for each in (actual, reference)
             )
             return ours, theirs
+        reference = _reshape(reference, self.unmerged) if self.unmerged else reference
         actual, reference = _cut(actual, self.our_cut), _cut(reference, self.their_cut)
         if self.axes:
             reference = permuted(_reshape(reference, self.split), self.axes)
@@ -111,12 +113,15 @@ class Arrangement(NamedTuple):
             strides = dense_strides(self.split)
             index = np.unravel_index(moved, [self.split[axis] for axis in self.axes])
             moved = np.dot([strides[axis] for axis in self.axes], index)
-        return _in_whole(positions, self.our_cut, ours), _in_whole(moved, self.their_cut, theirs)
+        return _in_whole(positions, self.our_cut, ours), _in_whole(
+            moved, self.their_cut, self.unmerged or theirs
+        )
 
     def describe(self, ours: Shape, theirs: Shape) -> str | None:
         if self.is_sorted:
             return "compared after sorting: both hold the same values, in another order"
-        steps = [cut_text(self.their_cut, theirs)] if self.their_cut else []
+        steps = [f".reshape({shape_text(self.unmerged)})"] if self.unmerged else []
+        steps += [cut_text(self.their_cut, self.unmerged or theirs)] if self.their_cut else []
         if self.axes and self.split != cut_shape(self.their_cut, theirs):
             steps.append(f".reshape({shape_text(self.split)})")
         steps += [f".transpose{self.axes}"] if self.axes else []
