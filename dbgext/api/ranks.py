@@ -68,6 +68,7 @@ def _add(merged: Comparison, rank: int, part: Comparison) -> None:
     for unmatched in part.unmatched:
         unmatched.rank = rank
     merged.pairs += part.pairs
+    merged.sides[rank] = part.sides[None]
     merged.unmatched += part.unmatched
     merged.incomplete += [f"rank {rank}: {reason}" for reason in part.incomplete]
     merged.incomplete += [] if part.pairs else [f"rank {rank}: no tensors could be paired"]

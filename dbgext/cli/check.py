@@ -108,10 +108,10 @@ def execute(arguments: argparse.Namespace) -> int:
     from dbgext.report.check import check_json, check_text
     from dbgext.report.source import wants_colour
 
-    progress = Progress("operators")
+    run, progress = open_run(folder), Progress("operators")
     try:
         result = check(
-            open_run(folder),
+            run,
             memory=arguments.memory or DEFAULT_MEMORY,
             progress=lambda done, total: progress("checking", done, total),
         )
@@ -119,7 +119,7 @@ def execute(arguments: argparse.Namespace) -> int:
         progress.close()
     print(check_json(result) if arguments.json else check_text(result, wants_colour(sys.stdout)))
     if arguments.html:
-        from dbgext.report.check_html import check_html
+        from dbgext.report.pages.check import check_html
 
-        write_text(arguments.html, check_html(result))
+        write_text(arguments.html, check_html(result, run))
     return 1 if result.faults else 0

@@ -166,7 +166,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.csv:
         write_text(arguments.csv, comparison_csv(result))
     if arguments.html:
-        from dbgext.report.diff_html import comparison_html  # Pygments is slow to import
+        from dbgext.report.pages.diff import comparison_html  # Jinja2 is slow to import
 
         write_text(arguments.html, comparison_html(result))
     return 0 if result.same else 1

@@ -74,7 +74,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise DbgextError(f"no tensor has an axis {arguments.axis}", "axes count from 0, or back from -1")
     print(analysis_json(analysis) if arguments.json else analysis_text(analysis))
     if arguments.html:
-        from dbgext.report.quant_html import analysis_html  # the plotting modules are slow to import
+        from dbgext.report.pages.quant import analysis_html  # Jinja2 is slow to import
 
         write_text(arguments.html, analysis_html(analysis))
     return 1 if analysis.flagged else 0

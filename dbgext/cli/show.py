@@ -2,6 +2,7 @@
 
 examples:
   dbgext show good
+  dbgext show stopped --html nan.html
   dbgext show good/000012_conv2d_out0.npy
   dbgext show output.bin --dtype f16 --shape 1,3,224,224
   dbgext show good --format md5 --md5-tolerance 1e-3 > good.log
@@ -17,6 +18,7 @@ import sys
 
 from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
+from dbgext.cli.report_paths import check_report_paths
 from dbgext.report.kernels import primitive_lines
 from dbgext.report.precision_log import log_lines
 from dbgext.report.run import run_json, run_lines
@@ -25,6 +27,7 @@ from dbgext.runs.dump import tool_of
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError, printable
+from dbgext.support.files import write_text
 from dbgext.tensor.stats import statistics_of
 from dbgext.tensor.view import shape_text
 
@@ -32,6 +35,7 @@ from dbgext.tensor.view import shape_text
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a folder of tensors, or a file")
     parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write a page on the first NaN or Inf")
     parser.add_argument("--no-graph", action="store_true", help="list only the tensors, one to a line")
     parser.add_argument("--format", choices=("simple", "md5"), help="print InfiniTrain's precision check log")
     parser.add_argument("--md5-tolerance", type=float, metavar="T", help="hash values rounded to steps of T")
@@ -41,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _measure(run: Run) -> None:
     """Plain files come without statistics."""
     for record in run.records:
-        if record.file is not None and record.nan is None:
+        if record.file is not None and record.nan is None and not record.error:
             try:
                 tensor = run.tensor(record)
                 record.describe(tensor, statistics_of(tensor))
@@ -68,7 +72,13 @@ def _print_log(run: Run, arguments: argparse.Namespace) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    check_report_paths([arguments.html], [arguments.path, arguments.prototxt])
     run = open_with(arguments.path, hints_from(arguments))
+    if arguments.html:
+        from dbgext.report.pages.nans import finding_html  # Jinja2 is slow to import
+
+        _measure(run)
+        write_text(arguments.html, finding_html(run))
     if arguments.format or arguments.md5_tolerance is not None:
         _print_log(run, arguments)
         return 0

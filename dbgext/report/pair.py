@@ -25,7 +25,7 @@ def passing_flags(abs_error: float, rel_error: float | None) -> str:
     return f"{flags}, or --rtol {rounded_up(rel_error):g}" if rel_error else flags
 
 
-def _values(actual: Any, reference: Any) -> str:
+def values_text(actual: Any, reference: Any) -> str:
     if isinstance(actual, int) and isinstance(reference, int):
         return f"{actual} against {reference}"
     digits = next((n for n in range(6, 17) if f"{actual:.{n}g}" != f"{reference:.{n}g}"), 17)
@@ -33,7 +33,7 @@ def _values(actual: Any, reference: Any) -> str:
 
 
 def _place(extreme: Extreme) -> str:
-    return f"at {shape_text(extreme.at)}: {_values(extreme.actual, extreme.reference)}"
+    return f"at {shape_text(extreme.at)}: {values_text(extreme.actual, extreme.reference)}"
 
 
 def _tolerance_text(tolerance: Tolerance) -> str:

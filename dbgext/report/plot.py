@@ -78,7 +78,18 @@ def _fractions(values: Array, low: float, high: float) -> Array:
     return np.asarray((values / 2 - low / 2) / (high / 2 - low / 2 or 1.0))
 
 
-def picture_of(tensor: Tensor, height: int, width: int, bins: int) -> Picture:
+def histogram_of(tensor: Tensor, low: float, high: float, bins: int) -> Array:
+    """Counts of the finite values, in equal bins from `low` to `high`."""
+    counts = np.zeros(bins, np.int64)
+    with np.errstate(all="ignore"):
+        for box in tensor.tiles():
+            values = _real(tensor.read(box))
+            places = (_fractions(values[np.isfinite(values)], low, high) * bins).astype(np.int64)
+            counts += np.bincount(places.clip(0, bins - 1), minlength=bins)
+    return counts
+
+
+def picture_of(tensor: Tensor, height: int, width: int, bins: int = 0) -> Picture:
     """All axes but the last are stacked as rows. Complex values are shown by magnitude."""
     if tensor.size == 0:
         raise DbgextError(
@@ -88,7 +99,7 @@ def picture_of(tensor: Tensor, height: int, width: int, bins: int) -> Picture:
     all_rows, all_columns = math.prod(shape[:-1]), shape[-1]
     height, width = min(height, all_rows), min(width, all_columns)
     lows, highs = np.full((height, width), np.inf), np.full((height, width), -np.inf)
-    statistics, counts = Statistics(), np.zeros(bins, np.int64)
+    statistics = Statistics()
     with np.errstate(all="ignore"):
         for box in tensor.tiles():
             stored = tensor.read(box)
@@ -100,10 +111,7 @@ def picture_of(tensor: Tensor, height: int, width: int, bins: int) -> Picture:
             _fold(lows, np.minimum, values, rows, columns)
             _fold(highs, np.maximum, values, rows, columns)
         low, high = float(statistics.min or 0), float(statistics.max or 0)
-        for box in tensor.tiles():
-            values = _real(tensor.read(box))
-            places = (_fractions(values[np.isfinite(values)], low, high) * bins).astype(np.int64)
-            counts += np.bincount(places.clip(0, bins - 1), minlength=bins)
+        counts = histogram_of(tensor, low, high, bins) if bins else np.zeros(0, np.int64)
         middle = 0.0 if low <= 0 <= high else statistics.mean or 0.0
         cells = np.where(highs - middle >= middle - lows, highs, lows)
     cells[~(np.isfinite(lows) & np.isfinite(highs))] = np.nan

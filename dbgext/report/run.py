@@ -37,9 +37,9 @@ def _shortened(texts: list[str], most: int) -> str:
     return ", ".join(texts[:most] + [f"and {len(texts) - most} more"] * (len(texts) > most))
 
 
-def _argument_text(value: object) -> str:
+def argument_text(value: object) -> str:
     if isinstance(value, list):
-        return f"[{_shortened(list(map(_argument_text, value)), _MOST_LISTED)}]"
+        return f"[{_shortened(list(map(argument_text, value)), _MOST_LISTED)}]"
     return value[:_MAX_WIDTH] if isinstance(value, str) else json.dumps(value)
 
 
@@ -57,7 +57,7 @@ def _operator_text(operator: Operator) -> str:
     given = [each for each in operator.inputs if each.parameter not in operator.arguments]
     parts = [_shortened(list(map(_input_text, given)), _MOST_INPUTS)]
     parts += [
-        f"{name}={_argument_text(value)}" for name, value in operator.arguments.items() if value is not None
+        f"{name}={argument_text(value)}" for name, value in operator.arguments.items() if value is not None
     ]
     text = f"{operator.kind.value}: {operator.op}({', '.join(filter(None, parts))})"
     return text + (", for display" if operator.displays else "")
@@ -87,7 +87,7 @@ def _listing(run: Run, with_graph: bool) -> Iterator[str]:
         yield from map(printable, finding.lines())
 
 
-def _earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
+def earliest_finding(run: Run) -> tuple[int | None, Finding] | None:
     """A rank that made a NaN comes before those that it sent it to."""
     parts: list[tuple[int | None, Run]] = [*run.ranks.items()] or [(None, run)]
     found = [(rank, finding) for rank, part in parts if (finding := finding_of(part))]
@@ -109,7 +109,7 @@ def run_lines(run: Run, with_graph: bool = True) -> Iterator[str]:
         yield from _listing(part, with_graph)
     if not run.ranks:
         yield from _listing(run, with_graph)
-    if run.ranks and (earliest := _earliest_finding(run)):
+    if run.ranks and (earliest := earliest_finding(run)):
         yield printable(f"across ranks, first on rank {earliest[0]}: {earliest[1].lines()[0]}")
     notes = run.info.get("notes")
     yield from (printable(f"note: {note}") for note in (notes if isinstance(notes, list) else []))
@@ -121,7 +121,7 @@ def run_json(run: Run) -> dict[str, Any]:
     """Under a launcher each record and operator also has its `rank`."""
     tensors = [record.to_json() for record in run.records]
     tensors += [{**record.to_json(), "rank": rank} for rank, part in run.ranks.items() for record in part]
-    earliest = _earliest_finding(run)
+    earliest = earliest_finding(run)
     with_nan = [record for record in tensors if record["nan"]]
     if run.ranks:
         maker = earliest and earliest[0]

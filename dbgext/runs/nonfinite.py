@@ -56,13 +56,25 @@ class Finding:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    @property
+    def label(self) -> str:
+        return LABELS[self.kind]
+
+    @property
+    def event(self) -> str:
+        """Such as "NaN was made by", which the subject completes."""
+        return f"{self.label} {_ORIGINS[self.origin]}"
+
+    @property
+    def subject(self) -> str | None:
+        return self.name if self.op is None or self.op in (self.name or "") else f"{self.name} ({self.op})"
+
     def lines(self) -> list[str]:
-        subject = self.name if self.op is None or self.op in (self.name or "") else f"{self.name} ({self.op})"
         place = [
-            f" {subject}, step {self.step}" if subject else "",
+            f" {self.subject}, step {self.step}" if self.subject else "",
             f", {self.source}" if self.source else "",
         ]
-        heading = f"{LABELS[self.kind]} {_ORIGINS[self.origin]}{''.join(place)}"
+        heading = self.event + "".join(place)
         return [heading, *(f"  {line}" for line in filter(None, (*self.details, self.fate)))]
 
     @property

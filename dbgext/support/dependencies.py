@@ -22,8 +22,9 @@ REQUIREMENTS = {
     "gguf": "gguf",
     "PIL": "pillow",
     "charset_normalizer": "charset-normalizer",
+    "jinja2": "jinja2",
 }
-_MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm"))  # gguf imports the last two
+_MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm", "markupsafe"))  # and what those import
 
 
 def private_folder(abi: str) -> str:

@@ -14,6 +14,7 @@ from dbgext.tensor.source import Tensor
 from dbgext.verdict.budget.judged import Allowed
 from dbgext.verdict.environment import Difference
 from dbgext.verdict.pairing.arrangement import Arrangement
+from dbgext.verdict.side import Side
 
 SAME, ORIGIN, INHERITED = "same", "origin", "inherited"
 HARMLESS = "harmless"  # an operator's input that differs although its output does not
@@ -146,6 +147,7 @@ class Comparison:
     is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
     outputs: Outputs = Outputs()  # noqa: RUF009 (it is immutable)
     is_across_runtimes: bool = False
+    sides: dict[int | None, tuple[Side, Side]] = field(default_factory=dict, repr=False)  # by rank
 
     @property
     def same(self) -> bool:

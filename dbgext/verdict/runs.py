@@ -103,6 +103,7 @@ def _comparison(ours: Side, theirs: Side, blame: Blame, coverage: Coverage) -> C
     result.unmatched, result.incomplete = list(coverage.unmatched), list(coverage.doubts)
     result.notes, result.outputs = list(coverage.notes), coverage.outputs
     result.is_across_runtimes = not share_a_runtime(ours, theirs)
+    result.sides = {None: (ours, theirs)}
     if absence := min(coverage.absences, key=lambda each: (each.place, each.side != "actual"), default=None):
         pair = _absent_pair(absence, (ours.run, theirs.run))
         later = (n for n, each in enumerate(result.pairs) if each.actual_record.seq >= absence.place)

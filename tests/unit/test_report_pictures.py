@@ -12,7 +12,7 @@ from harness import need_program
 
 import dbgext
 from dbgext import RunWriter
-from dbgext.report.diff_html import comparison_html
+from dbgext.report.pages.diff import comparison_html
 from dbgext.report.plot import NAN_COLOUR, picture_of, plot_text, save_plot
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.npy import open_npy

@@ -55,11 +55,17 @@ def errors_by_token(pair: Pair, ours: Side, theirs: Side) -> tuple[int, Array] |
     return start, errors / np.maximum(sizes, 1e-30)
 
 
+def are_wrong(pair: Pair, errors: Array) -> Array:
+    """Which of the errors by token stand out, in a pair that is wrong."""
+    level = pair.allowed.allowance.level if pair.allowed else 0.0
+    return np.asarray(errors > min(_CLEARLY * level, errors.max() / _CLEARLY))
+
+
 def first_wrong_token(pair: Pair, ours: Side, theirs: Side) -> int | None:
     """Its position, counted from 0."""
     found = errors_by_token(pair, ours, theirs) if pair.allowed else None
-    if found is None or pair.allowed is None:
+    if found is None:
         return None
     start, errors = found
-    wrong = np.flatnonzero(errors > min(_CLEARLY * pair.allowed.allowance.level, errors.max() / _CLEARLY))
+    wrong = np.flatnonzero(are_wrong(pair, errors))
     return start + int(wrong[0]) if len(wrong) else None
