@@ -48,6 +48,7 @@ def _long_run(scratch: Path) -> list[Ratio]:
             "run": (recorded, 0.0),
             "show": run_dbgext(0, "show", folder),
             "diff": run_dbgext(0, "diff", folder, folder),
+            "diff --html": run_dbgext(0, "diff", folder, folder, "--html", scratch / "report.html"),
         }
     return [
         Ratio(

@@ -176,6 +176,9 @@ def test_installed_from_a_wheel(tmp_path, bare_checkout):
     run("env/bin/python", "-m", "pip", "install", "--no-compile", *tmp_path.glob("dist/*.whl"))
     assert run("env/bin/dbgext", "setup").count("ready") == 2
     assert "problem" not in run("env/bin/dbgext", "doctor")
+    (tmp_path / "x.txt").write_text("1 2 3\n")
+    run("env/bin/dbgext", "diff", "x.txt", "x.txt", "--html", "page.html")
+    assert "The tensors are equal" in (tmp_path / "page.html").read_text("utf-8")
     check = ["-ex", f"source {bare_checkout}/dbgext.py", "-ex", "python import numpy; print(numpy.__file__)"]
     assert str(tmp_path / "env") not in run("gdb", "-batch", *check)
     assert "fpe-trap: off" in run("env/bin/dbgext", "gdb", "-batch", "-ex", "fpe-trap status")

@@ -151,10 +151,15 @@ def test_names_stay_text_in_every_report(shell):
     for command in (
         *("show run", "show run --json", "show run --format md5", "where 1 --graph-path run"),
         *("diff run good --json", "diff run good --csv out.csv --html out.html"),
-        *("quant run --html quant.html", "quant good run", "export run good -o case"),
+        *(
+            "show run --html nans.html",
+            "quant run --html quant.html",
+            "quant good run",
+            "export run good -o case",
+        ),
     ):
         assert_only_text(shell(*command.split())[1])
-    for name in ("out.html", "quant.html"):
+    for name in ("out.html", "nans.html", "quant.html"):
         assert_only_text(page := Path(name).read_text("utf-8"))
         assert ("img", {"src": "x"}) not in Tags(page).found and "default-src 'none'" in page
     assert_only_text(table := Path("out.csv").read_text("utf-8"))

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pygments.lexers
 from pygments.token import Comment, Keyword, Number, String
 from pygments.util import ClassNotFound
@@ -49,16 +50,22 @@ class Excerpt(NamedTuple):
     lines: list[tuple[int, list[tuple[str, str]]]]  # each one's number, and its words with their styles
 
 
+def _value_text(value: object) -> str:
+    """A number that was kept in float32 is given in the digits that it was typed in."""
+    with np.errstate(all="ignore"):
+        if isinstance(value, float) and float(np.float32(value)) == value:
+            value = float(str(np.float32(value)))
+    return argument_text(argument_value(value))
+
+
 def _arguments(side: Side, record: Record) -> dict[str, Cell]:
     operator = side.operator(record)
     given = itertools.islice(operator.arguments.items() if operator else (), _MOST_ARGUMENTS)
-    return {
-        name: Cell(name, argument_text(argument_value(value))) for name, value in given if value is not None
-    }
+    return {name: Cell(name, _value_text(value)) for name, value in given if value is not None}
 
 
 def _type_text(tensor: Record | Input) -> str:
-    return " ".join(filter(None, (tensor.dtype, tensor.shape is not None and shape_text(tensor.shape))))
+    return " ".join(filter(None, (tensor.dtype, None if tensor.shape is None else shape_text(tensor.shape))))
 
 
 def _input_cell(side: Side, given: Input) -> Cell:
@@ -67,8 +74,8 @@ def _input_cell(side: Side, given: Input) -> Cell:
     origin = given.name or (source and source.name) or ("a weight" if given.is_weight else "")
     details = [
         origin,
-        is_number and f"is {given.min:.7g}",
-        given.strides and f"strides {shape_text(given.strides)}",
+        f"is {given.min:.7g}" if is_number else "",
+        f"strides {shape_text(given.strides)}" if given.strides else "",
     ]
     return Cell(given.parameter or f"input {given.slot}", _type_text(given), ", ".join(filter(None, details)))
 
@@ -106,14 +113,18 @@ def calls_of(pair: Pair, ours: Side, theirs: Side) -> Call | None:
         }
     if reason and reason.kind == "argument" and reason.name:
         differing[reason.name] = reason.actual, reason.reference
-    rows = [
-        Row([Cell(name, argument_text(argument_value(value))) for value in values], differs=True)
-        for name, values in differing.items()
-    ]
-    rows += [Row([first[name], second[name]]) for name in first if name in second and name not in differing]
-    shown = {*differing, *(first.keys() & second.keys())}
-    rest = ([cell for name, cell in each.items() if name not in shown] for each in (first, second))
-    rows += map(Row, itertools.zip_longest(*rest))
+    rows = []
+    for name, (actual, reference) in differing.items():
+        wanted = _value_text(reference)
+        spellings = (
+            [name] if name in second else [key for key, cell in second.items() if cell.value == wanted]
+        )
+        their_name = spellings[0] if len(spellings) == 1 else name
+        rows.append(Row([Cell(name, _value_text(actual)), Cell(their_name, wanted)], differs=True))
+        first.pop(name, None)
+        second.pop(their_name, None)
+    rows += [Row([first.pop(name), second.pop(name)]) for name in list(first) if name in second]
+    rows += map(Row, itertools.zip_longest(first.values(), second.values()))
     return Call([one, other], rows, _tensor_rows((ours, one), (theirs, other)))
 
 
@@ -132,7 +143,7 @@ def _excerpt(role: str, place: str) -> Excerpt | None:
         """A line at a time, since an excerpt may begin inside a string."""
         return [
             (next((style for style, kind in _STYLES.items() if token in kind), ""), word.rstrip("\n"))
-            for token, word in lexer.get_tokens(code)
+            for _, token, word in lexer.get_tokens_unprocessed(f"{code}\n")
         ]
 
     codes = textwrap.dedent("\n".join(lines)).split("\n")

@@ -53,7 +53,8 @@ def check_html(check: Check, run: Run) -> str:
         call=first and call_of(side, first.record),
         excerpts=excerpts_of(places_of(first.record) if first else ()),
         tree=module_tree(
-            ((each, marks[each.seq]) for each in side.run if each.seq in marks), first and first.record
+            ((each, marks[each.seq]) for each in side.run if each.seq in marks),
+            first.record if first else None,
         ),
         faults=[fault_row(check, each) for each in check.faults[:MOST_ROWS]],
         losses=[

@@ -91,8 +91,8 @@ def _suspect(pair: Pair, result: Comparison) -> Suspect:
         graph = _graph(pair, _marks(result, pair.rank), *sides)
         is_alone = pair.basis == "absent"
         call = call_of(sides[_is_missing(pair)], pair.actual_record) if is_alone else calls_of(pair, *sides)
-    places = [("Source", line.place) for line in pair.stack if line.is_users]
-    places = [*places, *places_of(pair.actual_record), *places_of(pair.reference_record, "Reference")]
+    stack = [("Source", line.place) for line in pair.stack if line.is_users]
+    places = [*stack, *places_of(pair.actual_record), *places_of(pair.reference_record, "Reference")]
     figures = pair_figures(*pair.open()) if pair.basis == "values" else []
     return Suspect(pair, place_text(pair), facts, measures, graph, call, excerpts_of(places), figures)
 
@@ -166,7 +166,8 @@ def comparison_html(result: Comparison) -> str:
         depth=_depth_chart(marks),
         tokens=_token_charts(result, list(marks)),
         tree=module_tree(
-            ((pair.actual_record, mark) for pair, mark in marks.items()), first and first.actual_record
+            ((pair.actual_record, mark) for pair, mark in marks.items()),
+            first.actual_record if first else None,
         ),
         rows=[(pair, pair_fields(pair)) for pair in _listed(result)],
         unmatched=result.unmatched[:MOST_ROWS],

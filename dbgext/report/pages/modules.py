@@ -14,6 +14,7 @@ from dbgext.verdict.result import ORIGIN
 _DEEPEST = 12
 _MOST_CHILDREN = 200
 _MOST_LINES = 3000
+_OUTSIDE = "outside any module/"
 _PART = re.compile(r"(?<=[./])(?=[^./])")
 
 
@@ -40,11 +41,11 @@ class Module:
 
 
 def _path(name: str, scope: str | None, has_scopes: bool) -> list[str]:
-    """Each module's part keeps its separator. Where a run has no scopes, its names stand in for them."""
+    """Each module's part keeps its separator. In a dump with no scopes, the names stand in for them."""
     if name == scope or not has_scopes:
         return _PART.split(name, _DEEPEST)
     if not scope:
-        return ["outside any module/", name]
+        return [_OUTSIDE, name]
     return [*_PART.split(f"{scope}.", _DEEPEST), name.removeprefix(f"{scope}/")]
 
 
@@ -70,9 +71,10 @@ def _tidy(root: Module) -> None:
 def module_tree(marked: Iterable[tuple[Record, Mark]], first: Record | None) -> Module | None:
     """Open down to `first`. None if the names have no structure."""
     calls: dict[tuple[str, str | None, str], list[tuple[Mark, bool]]] = collections.defaultdict(list)
+    has_scopes = False
     for record, mark in marked:
         calls[record.name, record.scope, record.op].append((mark, record is first))
-    has_scopes = any(scope for _, scope, _ in calls)
+        has_scopes |= bool(record.scope or record.phase)  # a recorder gives a scope wherever there is one
     root = Module("", Mark(""), is_open=True)
     for (name, scope, op), marks in calls.items():
         *parts, leaf = _path(name, scope, has_scopes)
@@ -81,7 +83,7 @@ def module_tree(marked: Iterable[tuple[Record, Mark]], first: Record | None) -> 
             module = module.children.setdefault(part, Module(part, marks[0][0]))
             for mark, is_first in marks:
                 module.add(mark, is_first)
-    if not any(each.children for each in root.children.values()):
+    if not any(each.children for name, each in root.children.items() if name != _OUTSIDE):
         return None
     _tidy(root)
     return root

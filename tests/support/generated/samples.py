@@ -131,7 +131,7 @@ def reading(name, flags=""):
             "diff {0} {0}",
             "diff {0} {1} --csv out.csv --html out.html",
         ),
-        "quant {0} --html out.html",
+        *("quant {0} --html out.html", "show {0} --html out.html"),
     ]
     return [f"{command.format(f'bad/{name}', f'good/{name}')} {flags}" for command in commands]
 
