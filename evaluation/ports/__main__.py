@@ -5,8 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ports import known, unseen
 from ports.case import judge
-from ports.known import PORTS
+
+PORTS = {**known.PORTS, **unseen.PORTS}
 
 
 def main():

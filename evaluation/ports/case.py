@@ -17,6 +17,15 @@ def python(program, *words):
     return [sys.executable, str(PROGRAMS / program), *map(str, words)]
 
 
+def runs(program, *variants):
+    """Each variant's words, joined by `+`, are its program's arguments."""
+    return {variant: python(program, *variant.split("+")) for variant in variants}
+
+
+def preparing(program, *words):
+    return lambda folder: call(python(program, *words), folder)
+
+
 class Case(NamedTuple):
     """`place` has globs for either side's name, separated by `|`. With none, the port is healthy."""
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ports.case import ROOT, Case, Port, call, python
+from ports.case import ROOT, Case, Port, preparing, python, runs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is Paris and the"
@@ -43,15 +43,6 @@ def _llama(model, *flags, tokens=1):
     ]
 
 
-def _runs(program, *variants):
-    """Each variant's words, joined by `+`, are its program's arguments."""
-    return {variant: python(program, *variant.split("+")) for variant in variants}
-
-
-def _preparing(program, word):
-    return lambda folder: call(python(program, word), folder)
-
-
 WIDE_CACHE = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 PORTS = {
     "llama.cpp": Port(
@@ -80,7 +71,7 @@ PORTS = {
     ),
     "distilbert": Port(
         {
-            **_runs(
+            **runs(
                 "encoder.py",
                 "padded",
                 "one",
@@ -93,7 +84,7 @@ PORTS = {
                 "int8+again",
                 "int8+1.25",
             ),
-            **_runs(
+            **runs(
                 "encoder_onnx.py",
                 "legacy",
                 "legacy+epsilon",
@@ -145,10 +136,10 @@ PORTS = {
                 noise="int8",
             ),
         ],
-        _preparing("encoder.py", "export"),
+        preparing("encoder.py", "export"),
     ),
     "decoding": Port(
-        _runs(
+        runs(
             "causal.py",
             "smol+short+longer",
             "smol+short+generate",
@@ -172,7 +163,7 @@ PORTS = {
         ],
     ),
     "training": Port(
-        _runs("training.py", "1", "2", "2+slope", "2+foreach", "2+rate", "2+skip"),
+        runs("training.py", "1", "2", "2+slope", "2+foreach", "2+rate", "2+skip"),
         [
             Case("2", "1", "Ten AdamW steps, two threads against one"),
             Case("2+foreach", "1", "`foreach` AdamW"),
@@ -188,7 +179,7 @@ PORTS = {
         ],
     ),
     "convolutional": Port(
-        _runs(
+        runs(
             "convolutional.py",
             "torch",
             "onnx",
@@ -224,6 +215,6 @@ PORTS = {
             Case("ncnn+slope", "torch", "Fault: a relu leaks", "blocks.0.expand_act*|blocks.0/relu"),
             Case("ncnn+softmax", "torch", "Fault: a softmax is left on the end", "softmax"),
         ],
-        _preparing("convolutional.py", "export"),
+        preparing("convolutional.py", "export"),
     ),
 }
