@@ -1,0 +1,107 @@
+"""A public report: how to run its program, prove its bug, and ask dbgext about it."""
+
+import json
+import os
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(__file__).parent / "programs"
+LLAMA = ROOT / ".deps/llama"
+
+
+def installed(name, *requirements):
+    """A folder under .deps that holds these packages. Its last part makes dbgext count them as libraries."""
+    packages = ROOT / ".deps/reports" / name / "site-packages"
+    if not packages.exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, "--target", packages, *requirements], check=True)
+    return packages
+
+
+class Report(NamedTuple):
+    program: str
+    name: str
+    address: str
+    command: str  # diff, check or nan
+    place: str  # globs for the operator's name or type, separated by `|`
+    releases: tuple = ()  # older than those that the tests use
+
+
+class Trial:
+    """One report in its own folder. Whatever the folder holds already is used again."""
+
+    def __init__(self, report, folder):
+        self.report, self.folder = report, folder
+        self.paths = [installed(each.replace("==", "-"), "--no-deps", each) for each in report.releases]
+        if report.program == "exported" and not (folder / "x.npy").exists():
+            self.call(*self.program("prepare"))
+        if report.program == "ggml_graphs" and not (folder.parent / "ggml_graphs").exists():
+            linking = [f"-L{LLAMA}/lib", f"-Wl,-rpath,{LLAMA}/lib", "-lggml", "-lggml-base", "-lggml-cpu"]
+            self.call(
+                "g++", "-g", PROGRAMS / "ggml_graphs.cc", "-o../ggml_graphs", f"-I{LLAMA}/include", *linking
+            )
+
+    def program(self, variant):
+        if self.report.program == "ggml_graphs":
+            return ["../ggml_graphs", self.report.name, variant]
+        return [sys.executable, PROGRAMS / f"{self.report.program}.py", self.report.name, variant]
+
+    def call(self, *command, allowed=(0,), paths=()):
+        search = os.pathsep.join(map(str, [*self.paths, os.environ["PYTHONPATH"], *paths]))
+        done = subprocess.run(
+            command,
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": search},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode not in allowed:
+            sys.exit(f"{' '.join(map(str, command))} exited with {done.returncode}:\n{done.stderr[-4000:]}")
+        return done
+
+    def prove(self):
+        """How far the program's own result is off, without dbgext, and whether that shows the bug."""
+        good, bad = self._result("good"), self._result("bad")
+        if np.isnan(bad).any():
+            return f"{np.isnan(bad).sum()} of {bad.size} results are NaN", np.isfinite(good).all()
+        error = np.linalg.norm(bad - good) / np.linalg.norm(good)
+        return f"relative L2 error {error:.2g}", error > 1e-3
+
+    def _result(self, variant):
+        self.call(*self.program(variant))
+        if self.report.program == "ggml_graphs":
+            return np.fromfile(self.folder / f"{variant}.f32", "f4")
+        return np.load(self.folder / f"{variant}.npy")
+
+    def ask(self):
+        """What dbgext says, and whether it blames the right operator. `said.txt` gets all of it."""
+        if self.report.command == "diff":
+            words = ["diff", self._record("bad"), self._record("good")]
+        elif self.report.command == "check":
+            words = ["check", self._record("bad", "--inputs")]
+        else:
+            words = ["show", self._record("bad", "--stop-on", "nan")]
+        text = self._dbgext(*words)
+        (self.folder / "said.txt").write_text(text.stdout + text.stderr)
+        result = json.loads(self._dbgext(*words, "--json").stdout or "{}")
+        blamed = result.get("first") or result.get("finding") or {}
+        names = [blamed.get(key) or "" for key in ("actual", "reference", "name", "op")]
+        is_right = any(fnmatchcase(name, glob) for name in names for glob in self.report.place.split("|"))
+        lines = (text.stdout or text.stderr).splitlines()
+        return next((line for line in lines if line.startswith("NaN")), lines[0]), is_right
+
+    def _record(self, variant, *flags):
+        if not (self.folder / variant / "run.json").exists():
+            self._dbgext("run", "-o", variant, *flags, "--", *self.program(variant))
+        return variant
+
+    def _dbgext(self, *words):
+        return self.call(sys.executable, "-m", "dbgext", *words, allowed=(0, 1, 2, 66))
