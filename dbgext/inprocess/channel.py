@@ -30,6 +30,7 @@ class Event(enum.IntEnum):
     RESULT = 6
     STARTED = 7  # a collective's Work
     WAITED = 8
+    COPIED = 9  # from a device, for the first time
 
 
 class ProgramGone(DbgextError):

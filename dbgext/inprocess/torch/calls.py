@@ -89,9 +89,10 @@ def _slots(tensors: list[tuple[str, Any]]) -> list[Slot]:
 
 
 @functools.lru_cache(maxsize=4096)
-def parse_entry(text: bytes) -> Entry:
+def parse_entry(text: bytes, kernel: str | None = None) -> Entry:
+    """`kernel` is the schema of a generated kernel, which the shim does not know."""
     declaration, values, node = _decoded(text)
-    schema, arguments, tensors = parse_schema(declaration), {}, []
+    schema, arguments, tensors = parse_schema(kernel or declaration), {}, []
     for declared, value in zip(schema.arguments, values):
         is_absent = value is None and declared.type == "Tensor?"
         tensors += (found := _tensors_in(declared.name, _UNDEFINED if is_absent else value))

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "measure.h"
+#include "mirrors.h"
 
 namespace dbgext {
 
@@ -21,6 +22,7 @@ struct Seen {
   const char* first = nullptr;
   size_t span = 0;     // the bytes from the first element to the end of the last
   uint64_t layout = 0;  // a hash
+  c10::TensorImpl* original = impl;  // on a device, if `impl` is its mirror
 
   bool is_plain() const { return element != Element::Other; }
   size_t bytes() const { return impl->numel() * impl->itemsize(); }
@@ -80,6 +82,7 @@ inline void* held_by(const c10::IValue& object) {
 struct Description {
   std::string text;
   std::vector<Seen> tensors;
+  bool has_mirrors = false;  // it has ever had one
 
   template <class Integer>
   void number(Integer value) {
@@ -112,7 +115,9 @@ struct Description {
 
   void tensor(c10::TensorImpl* impl) {
     if (impl == c10::UndefinedTensorImpl::singleton()) return tagged("undefined", {});
-    const Seen& seen = tensors.emplace_back(look_at(impl));
+    auto* mirror = Mirrors::is_on_a_device(impl) ? mirrors->of(impl) : nullptr;
+    Seen& seen = tensors.emplace_back(look_at(mirror ? mirror : impl));
+    seen.original = std::exchange(impl, seen.impl), has_mirrors |= bool(mirror);
     if (!seen.is_plain()) return void(text += "{\"t\":null}");
     text += "{\"t\":[", number(int(impl->dtype().toScalarType()));
     text += ',', number(impl->storage_offset()), text += ',', number(seen.storage_bytes);

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,19 +19,22 @@ from dbgext.inprocess.torch.calls import Entry, Slot, parse_entry, parse_exit
 from dbgext.inprocess.torch.repeats import Repeats, Seen
 from dbgext.inprocess.torch.sites import Sites, Treatment
 from dbgext.inprocess.writer import Writer
+from dbgext.native.elf import ElfFile
 from dbgext.native.lifecycle import Lifecycle
 from dbgext.record.calls import Call, Operand
 from dbgext.record.held import hold_inputs
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.autograd import ForwardOperators
 from dbgext.runtimes.torch.collectives import InFlight
+from dbgext.runtimes.torch.compiled.launches import GENERATED_LIBRARY, unseen_kernels_in
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.python_side import is_no_operator
 from dbgext.runtimes.torch.schemas import parse_schema
-from dbgext.support.errors import one_line
+from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
 
 _IDLE, _INPUTS, _HUNTS, _ALWAYS_WAITS = 1, 2, 4, 8
+_COPIED = "tensors on a device were copied by PyTorch around each operator, so the device fused none of them"
 _THREE_WORDS, _TWO_WORDS, _LOCATE = struct.Struct("<8x3Q"), struct.Struct("<8x2Q"), struct.Struct("<8x6Q")
 _HEAD, _PLACE = struct.Struct("<8xQqII"), struct.Struct("<QII")
 
@@ -96,6 +101,7 @@ class ShimFeed:
             Event.RESULT: self._result,
             Event.STARTED: self._started,
             Event.WAITED: self._waited,
+            Event.COPIED: lambda start, end, waits: writer.remark(_COPIED),
         }
         self._configure()
 
@@ -105,8 +111,11 @@ class ShimFeed:
 
     def finish(self, libraries: list[str]) -> None:
         self._repeats.flush()
-        if any("torchinductor" in path for path in libraries):
-            self._writer.missed("torch.compile's generated kernels bypass the dispatcher")
+        for path in libraries:
+            if GENERATED_LIBRARY.fullmatch(os.path.basename(path)):
+                with contextlib.suppress(DbgextError):  # the program may have deleted it
+                    if gap := unseen_kernels_in(ElfFile(path)):
+                        self._writer.missed(gap)
 
     def _configure(self) -> None:
         """See Settings in shim.cc."""
@@ -162,20 +171,32 @@ class ShimFeed:
     def _locate(self, start: int, end: int, waits: bool) -> int:
         site, thread, pointer, _, has_node, length = _LOCATE.unpack_from(self._channel.queue, start)
         text = self._channel.queue[start + _LOCATE.size : start + _LOCATE.size + length]
-        declaration, node, addresses = json.loads(text.decode("utf-8", "replace"))
+        declaration, node, addresses, *kernel = json.loads(text.decode("utf-8", "replace"))
         schema, begun = parse_schema(declaration), self._steps.begun
         if is_no_operator(schema.op):
             return Treatment.TRANSPARENT
         self._show(thread, waits)
         model_inputs = self._sites.locate(
-            site, served_thread(thread, pointer), schema.op, node if has_node else None, addresses
+            site,
+            served_thread(thread, pointer),
+            schema.op,
+            node if has_node else None,
+            addresses,
+            bool(kernel),
         )
+        if model_inputs is None:
+            return Treatment.COMPILING
+        if kernel and (launch := self._sites[site].launch):
+            self._sites.tell_roles(launch, *kernel)
+            schema = parse_schema(launch.schema)
         treatment = self._sites.treatment(site, schema)
         if modules := self._sites.modules:
             self._repeats.check_models(modules.structures, modules.weight_walks)
         if begun == self._steps.begun:
             return treatment
         self._new_step()
+        if self._sites.has_device_tensors:
+            model_inputs()  # the shim copies what has been asked for before it goes on
         self._model_inputs[thread], self._step_of[thread] = model_inputs, self._steps.step
         return treatment | Treatment.BEGAN_STEP
 
@@ -231,7 +252,11 @@ class ShimFeed:
 
     def _enter(self, start: int, end: int, waits: bool) -> None:
         report = self._report(start, end, waits)
-        entry, site = parse_entry(report.text), self._sites[report.site]
+        site = self._sites[report.site]
+        launch = site.launch if report.depth == 0 else None
+        entry = parse_entry(
+            report.text, site.launch.schema if site.launch and site.launch.parameters else None
+        )
         origin = site.origin
         if site.names_forward:
             origin = origin._replace(forward=self._forward.of_number(entry.node_class, report.node))
@@ -246,8 +271,10 @@ class ShimFeed:
         operands = self._operands(entry.inputs, report.tensors)
         self._in_flight.before(None, entry.schema, call.arguments, operands)
         inputs = self._effects.began(call, entry.schema, operands)
-        given = self._in_flight.veiled(inputs)
+        given = self._in_flight.veiled(launch.inputs(inputs) if launch else inputs)
         call.inputs = lambda: given
+        if launch:
+            launch.describe(call)
         self._open[call.number] = _Open(call, entry, report, inputs)
         if self._recorder.hunt.is_on:
             self._choose_holding(call, entry, report, inputs)
@@ -255,11 +282,12 @@ class ShimFeed:
 
     def _choose_holding(self, call: Call, entry: Entry, report: _Report, inputs: list[Operand]) -> None:
         written = {each.slot for each in self._effects.changed_inputs(call, entry.schema, inputs)}
-        copies = {
-            slot.number: each.copy
+        kept = {
+            each.handle: each.copy
             for slot, each in zip(entry.inputs, report.tensors)
             if slot.number in written
         }
+        copies = {each.slot: kept[each.handle] for each in call.inputs() if each.handle in kept}
         if all(slot.layout for slot in entry.inputs) and call.kind is not Kind.COLLECTIVE:
             self._recorder.hunt.hold = lambda operands, saved, memory: hold_lazily(
                 operands, saved, memory, copies
@@ -293,12 +321,14 @@ class ShimFeed:
             outputs = self._effects.ended(call, entry.schema, inputs, outputs)
         if call.depth == 0:
             self._forward.made_nodes(call, report.node)
+        if launch := self._sites[report.site].launch if call.depth == 0 else None:
+            outputs = launch.outputs(outputs)
         works = self._works[call.thread] if call.depth else self._works.pop(call.thread, [])
         was_calm = not self._in_flight
         self._in_flight.returned(
             None, call.kind, works, outputs, lambda _, results: self._end(call, results, not report.threw)
         )
-        if call.kind is Kind.COLLECTIVE or not was_calm:
+        if call.kind is Kind.COLLECTIVE or launch or not was_calm:
             self._repeats.forget([*inputs, *outputs])
             return
         given = [

@@ -10,6 +10,11 @@ namespace dbgext {
 
 constexpr char module_call[] = "_wrapped_call_impl";
 
+template <class Result, class... Arguments>
+Result python(const char* name, Arguments... arguments) {
+  return ((Result(*)(Arguments...))dlsym(RTLD_DEFAULT, name))(arguments...);
+}
+
 class ModuleCalls {
   using Vectorcall = void* (*)(void*, void* const*, size_t, void*);
   static inline Vectorcall original_;
@@ -21,11 +26,6 @@ class ModuleCalls {
     void* result = original_(function, arguments, count, names);
     if (--depth == 0) returned_(result);
     return result;
-  }
-
-  template <class Result, class... Arguments>
-  static Result python(const char* name, Arguments... arguments) {
-    return ((Result(*)(Arguments...))dlsym(RTLD_DEFAULT, name))(arguments...);
   }
 
  public:

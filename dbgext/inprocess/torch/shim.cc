@@ -16,6 +16,7 @@
 
 #include "channel.h"
 #include "describe.h"
+#include "kernels.h"
 #include "module_calls.h"
 #include "preload.h"
 #include "python_stack.h"
@@ -34,7 +35,7 @@ enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8 };
 // The writer's answer for a site, which is one operator under one stack.
 enum Treatment : uint64_t {
   Transparent = 1, Recorded = 2, Measured = 4, Values = 8, Known = 16, KnownForGood = 32,
-  WaitsAtStart = 64, WaitsAtEnd = 128, BeganStep = 256, ShowsInputs = 512,
+  WaitsAtStart = 64, WaitsAtEnd = 128, BeganStep = 256, ShowsInputs = 512, Compiling = 1024, Generated = 2048,
 };
 
 struct Schema {
@@ -42,6 +43,7 @@ struct Schema {
   uint64_t hash;
   std::vector<bool> is_written, is_statistic;  // no schema says that a norm updates its running statistics
   int updates_if = -1;                         // the argument that says whether it does
+  std::vector<bool> is_unread;                 // in generated code, which hands over memory that holds anything
 };
 
 struct Reported {
@@ -78,6 +80,7 @@ struct Thread {
   Description description;
   std::vector<Reported> reported;
   std::vector<uint64_t> native;
+  std::vector<c10::TensorImpl*> wanted;  // weights and inputs on a device, whose mirrors the writer has asked for
 };
 
 // Nothing here is ever destroyed, since operators may run while the process exits.
@@ -88,9 +91,10 @@ struct State {
   Works works;
   std::unordered_map<std::string, Schema> schemas;
   std::unordered_map<uint64_t, uint64_t> sites;
+  std::unordered_map<uint64_t, std::string> kernel_roles;  // by site
   uint64_t sites_version = 0;
   pid_t pid = getpid();
-  bool must_connect = false;
+  bool must_connect = false, has_copied = false;
 
   const Settings& settings() const { return *(const Settings*)channel.shared->settings; }
 };
@@ -105,8 +109,21 @@ Thread& this_thread() {
   return *thread;
 }
 
+// A storage's epoch, or with an absent length the mirror of a tensor.
+uint64_t answer(uint64_t address, uint64_t length) {
+  if (length != absent) return state->storages.checked((char*)address, length).epoch;
+  auto* impl = (c10::TensorImpl*)address;
+  try {
+    if (!Mirrors::is_on_a_device(impl)) return 0;
+    this_thread().wanted.push_back(impl);
+    return uint64_t(mirrors->made_for(impl).unsafeGetTensorImpl());
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
 void open_channel(int socket) {
-  state->channel.answer = [](uint64_t data, uint64_t length) { return state->storages.checked((char*)data, length).epoch; };
+  state->channel.answer = answer;
   state->channel.open(socket);
 }
 
@@ -133,6 +150,7 @@ const Schema& schema_of(const at::RecordFunction& function, const c10::OperatorN
     for (const auto& each : declared.arguments()) {
       if (each.name() == "training" || each.name() == "use_input_stats") schema.updates_if = schema.is_written.size();
       schema.is_written.push_back(each.alias_info() && each.alias_info()->isWrite());
+      schema.is_unread.push_back(each.name() == "out");
       schema.is_statistic.push_back(each.name().rfind("running_", 0) == 0);
     }
   }
@@ -140,7 +158,7 @@ const Schema& schema_of(const at::RecordFunction& function, const c10::OperatorN
 }
 
 // Asks the writer about a site that is new, or that begins or ends a call of the outermost module.
-void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node) {
+void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node, void* kernel_arguments = nullptr) {
   Channel& channel = state->channel;
   const PythonLayout& python = state->settings().python;
   Whereabouts where = whereabouts(python, module_call);
@@ -150,28 +168,36 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
   frame.site = mix(where.place + schema.hash) + mix(std::hash<std::string_view>()(applied) + 2 * thread.frames.size() + bool(node));
   for (uint64_t address : thread.native) frame.site = mix(frame.site + address);
   auto known = state->sites.find(frame.site);
-  if (known != state->sites.end() && where.root_call == thread.root_call) return void(frame.treatment = known->second);
+  if (known != state->sites.end() && (where.root_call == thread.root_call || known->second & Compiling))
+    return void(frame.treatment = known->second);
 
-  thread.root_call = where.root_call;
   channel.make_room(1 << 20);
   for_each_frame(python, [&](const char* at, const char* code) {
     channel.emit_bytes(thread.id, at, python.frame_bytes), channel.emit_bytes(thread.id, code, python.code_bytes);
   });
   Description place;
   place.text = '[' + schema.text + ',', place.string(applied), place.text += ',';
-  place.list(thread.native, [&](uint64_t address) { place.number(address); }), place.text += ']';
+  place.list(thread.native, [&](uint64_t address) { place.number(address); });
+  if (kernel_arguments) {  // the writer fills in their roles
+    std::string& roles = state->kernel_roles[frame.site];
+    roles.resize(Kernels::count(kernel_arguments));
+    for (const void* address : {kernel_arguments, (void*)roles.data()}) place.text += ',', place.number(uint64_t(address));
+  }
+  place.text += ']';
   uint64_t head[] = {frame.site, thread.id, pthread_self(), thread.frames.size(), bool(node), place.text.size()};
   frame.treatment = channel.emit(Locate | waits, {{(char*)head, sizeof head}, place.text});
   if (state->sites_version != state->settings().sites_version || state->sites.size() >= most_sites) state->sites.clear();
   state->sites_version = state->settings().sites_version;
   state->sites[frame.site] = frame.treatment & ~BeganStep;
+  if (!(frame.treatment & Compiling)) thread.root_call = where.root_call;
   thread.is_in_a_step |= bool(frame.treatment & BeganStep);
 }
 
 // Sends the thread's description with what `reported` says of its tensors.
 void report(Thread& thread, const Frame& frame, Event event, uint32_t depth, int64_t node, bool threw, bool with_values, bool must_wait) {
   Channel& channel = state->channel;
-  auto& [text, tensors] = thread.description;
+  auto& [text, tensors, has_mirrors] = thread.description;
+  if (has_mirrors && !std::exchange(state->has_copied, true)) channel.emit(Copied, {});
   text.append(-text.size() & 7, ' ');
   size_t room = text.size() + 64 + tensors.size() * sizeof(Reported);
   must_wait |= bool(state->settings().modes & AlwaysWaits);
@@ -187,31 +213,31 @@ void report(Thread& thread, const Frame& frame, Event event, uint32_t depth, int
 }
 
 Reported& add_reported(Thread& thread, const Seen& seen, bool measures) {
-  Reported& added = thread.reported.emplace_back(Reported{uint64_t(seen.data), uint64_t(seen.impl)});
+  Reported& added = thread.reported.emplace_back(Reported{uint64_t(seen.data), uint64_t(seen.original)});
   if (measures && seen.is_plain()) added.measurement = measure(seen.strided());
   else added.measurement.nan = -1;
   return added;
 }
 
-void report_entry(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node) {
+void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::ArrayRef<c10::IValue> inputs, const torch::autograd::Node* node) {
   const Settings& settings = state->settings();
-  auto& [text, tensors] = thread.description;
+  auto& [text, tensors, has_mirrors] = thread.description;
   bool is_recorded = frame.treatment & Recorded, hunts = is_recorded && settings.modes & Hunts;
   bool records_inputs = is_recorded && settings.modes & Inputs, must_wait = frame.treatment & (WaitsAtStart | BeganStep);
   bool shows = frame.treatment & ShowsInputs;
   size_t argument = 0, copied = 0, total = 0;
-  auto inputs = frame.function->inputs();
   bool updates = size_t(schema.updates_if) < inputs.size() && inputs[schema.updates_if].isBool() && inputs[schema.updates_if].toBool();
   text = '[' + schema.text + ',', tensors.clear(), thread.reported.clear();
   thread.description.list(inputs, [&](const c10::IValue& given) {
     thread.description.value(given);
     bool may_write = argument < schema.is_written.size() && (schema.is_written[argument] || (updates && schema.is_statistic[argument]));
+    bool is_unread = frame.treatment & Generated && argument < schema.is_unread.size() && schema.is_unread[argument];
     for (argument++; thread.reported.size() < tensors.size();) {
       const Seen& seen = tensors[thread.reported.size()];
-      Reported& reported = add_reported(thread, seen, records_inputs || (hunts && may_write));
+      Reported& reported = add_reported(thread, seen, !is_unread && (records_inputs || (hunts && may_write)));
       total += seen.span;
-      if (may_write) frame.written.push_back(decltype(frame.written)::value_type::reclaim_copy(seen.impl));
-      if (!seen.data || seen.impl->is_wrapped_number()) continue;
+      if (may_write) frame.written.push_back(decltype(frame.written)::value_type::reclaim_copy(seen.original));
+      if (!seen.data || seen.impl->is_wrapped_number() || (is_unread && seen.is_plain() && seen.bytes() == seen.storage_bytes)) continue;
       frame.storages.push_back(seen.data);
       Storage& storage = state->storages.checked(seen.data, seen.storage_bytes);
       reported.epoch = storage.epoch;
@@ -227,17 +253,17 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, const torc
   report(thread, frame, Enter, thread.frames.size(), node ? node->sequence_nr() : -1, false, shows || (records_inputs && frame.treatment & Values), must_wait || (shows && total > most_sent));
 }
 
-void report_exit(Thread& thread, const Frame& frame) {
+void report_exit(Thread& thread, const Frame& frame, c10::ArrayRef<c10::IValue> outputs, bool threw) {
   const Settings& settings = state->settings();
-  auto& [text, tensors] = thread.description;
-  bool threw = std::uncaught_exceptions() > frame.exceptions, must_wait = frame.treatment & WaitsAtEnd;
+  auto& [text, tensors, has_mirrors] = thread.description;
+  bool must_wait = frame.treatment & WaitsAtEnd;
   text = "[", tensors.clear(), thread.reported.clear();
-  thread.description.list(frame.function->outputs(), [&](const c10::IValue& result) { thread.description.value(result); });
+  thread.description.list(outputs, [&](const c10::IValue& result) { thread.description.value(result); });
   auto is_among = [](const auto& items, auto matches) { return std::any_of(items.begin(), items.end(), matches); };
   text += ',';
   thread.description.list(frame.written, [&](const auto& each) {
     auto* impl = each._unsafe_get_target();
-    if (each.expired() || is_among(tensors, [&](const Seen& seen) { return seen.impl == impl; })) text += "null";
+    if (each.expired() || is_among(tensors, [&](const Seen& seen) { return seen.original == impl; })) text += "null";
     else thread.description.tensor(impl);
   });
   text += ']';
@@ -246,11 +272,11 @@ void report_exit(Thread& thread, const Frame& frame) {
     Reported& reported = add_reported(thread, seen, frame.treatment & Measured);
     const Measurement& measured = reported.measurement;
     must_wait |= settings.modes & Hunts && (measured.nan > 0 || measured.inf);
-    if (auto* meta = (torch::autograd::AutogradMeta*)seen.impl->autograd_meta(); meta && meta->grad_fn_)
+    if (auto* meta = (torch::autograd::AutogradMeta*)seen.original->autograd_meta(); meta && meta->grad_fn_)
       node = std::max<int64_t>(node, meta->grad_fn_->sequence_nr());
     if (!seen.data) continue;
     bool is_given = is_among(frame.storages, [&](const char* data) { return data == seen.data; });
-    bool is_written = is_among(frame.written, [&](const auto& each) { return each._unsafe_get_target() == seen.impl; });
+    bool is_written = is_among(frame.written, [&](const auto& each) { return each._unsafe_get_target() == seen.original; });
     bool is_repeated = std::any_of(thread.reported.data(), &reported, [&](const Reported& each) { return each.address == reported.address; });
     bool is_new = !is_given && !is_repeated;
     Storage* storage = &state->storages.at(seen.data);
@@ -320,24 +346,52 @@ void collective_left(Thread& thread, const at::RecordFunction& function) {
   });
 }
 
+// Python holds the GIL throughout.
+void* around_a_kernel(Kernels::Function kernel, void* module, void* arguments) {
+  Thread& thread = this_thread();
+  if (!is_recording() || thread.frames.size() > state->settings().max_depth) return kernel(module, arguments);
+  auto node = torch::autograd::get_current_node();
+  Frame frame{nullptr, 0, Transparent, 0, 0};
+  guarded([&] {
+    Schema schema{"\"kernel() -> ()\"", Kernels::count(arguments)};
+    locate(thread, frame, schema, node.get(), arguments);
+    if (!(frame.treatment & Generated)) return;
+    frame.number = state->channel.shared->calls++;
+    const std::string& roles = state->kernel_roles[frame.site];
+    for (char role : roles) schema.is_written.push_back(role & Written), schema.is_unread.push_back(!(role & Read));
+    if (!(state->settings().modes & Idle)) report_entry(thread, frame, schema, Kernels::values(arguments, roles), node.get());
+  });
+  thread.frames.push_back(std::move(frame));
+  void* result = kernel(module, arguments);
+  frame = std::move(thread.frames.back());
+  thread.frames.pop_back();
+  if (frame.is_reported) guarded([&] { report_exit(thread, frame, {}, !result); });
+  return result;
+}
+
 std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& function) {
   Thread& thread = this_thread();
   if (!is_recording() || thread.frames.size() > state->settings().max_depth) return nullptr;
   if (thread.is_waiting || (thread.is_gloos && !innermost_frame(state->settings().python))) return nullptr;
   auto name = function.operator_name();  // a range such as "Torch-Compiled Region" has none
   if (!name || (thread.frames.empty() && c10::ParallelGuard::is_enabled())) return nullptr;
-  if (innermost_frame(state->settings().python)) ModuleCalls::watch(module_returned);
+  if (innermost_frame(state->settings().python)) ModuleCalls::watch(module_returned), Kernels::watch(around_a_kernel);
   auto node = torch::autograd::get_current_node();
   Frame frame{&function, 0, Transparent, 0, std::uncaught_exceptions()};
   if (state->settings().modes & Hunts)
     for (const auto& given : function.inputs()) keep_storages(frame, given);
-  guarded([&] {
-    const Schema& schema = schema_of(function, *name);
-    locate(thread, frame, schema, node.get());
-    if (frame.treatment & Transparent) return;
-    frame.number = state->channel.shared->calls++;
-    if (!(state->settings().modes & Idle)) report_entry(thread, frame, schema, node.get());
-  });
+  const Schema* schema = nullptr;
+  thread.wanted.clear();
+  guarded([&] { locate(thread, frame, *(schema = &schema_of(function, *name)), node.get()); });
+  if (!(frame.treatment & (Transparent | Compiling)) && schema) {
+    bool is_idle = state->settings().modes & Idle;
+    if (!is_idle) mirrors->refresh(function.inputs());
+    for (size_t n = 0; !is_idle && n < thread.wanted.size(); n++) mirrors->refresh(thread.wanted[n]);
+    guarded([&] {
+      frame.number = state->channel.shared->calls++;
+      if (!is_idle) report_entry(thread, frame, *schema, function.inputs(), node.get());
+    });
+  }
   if (!(frame.treatment & Transparent)) thread.frames.push_back(std::move(frame));
   return nullptr;
 }
@@ -348,7 +402,11 @@ void operator_left(const at::RecordFunction& function, at::ObserverContext*) {
   if (thread.frames.empty() || thread.frames.back().function != &function) return;
   Frame frame = std::move(thread.frames.back());
   thread.frames.pop_back();
-  if (frame.is_reported) guarded([&] { report_exit(thread, frame); });
+  if (!frame.is_reported) return;
+  mirrors->refresh(function.outputs());
+  for (const auto& each : frame.written)
+    if (!each.expired()) mirrors->refresh(each._unsafe_get_target());
+  guarded([&] { report_exit(thread, frame, function.outputs(), std::uncaught_exceptions() > frame.exceptions); });
 }
 
 // A node of the backward pass, or a TorchScript function. One that C++ calls is a step.
@@ -369,7 +427,7 @@ void range_left(const at::RecordFunction& function, at::ObserverContext*) {
 void forked() {
   state->channel.abandon();
   state = new State;  // another thread may have been changing the old one
-  state->must_connect = true;
+  state->must_connect = true, mirrors = new Mirrors;
   Thread& thread = this_thread();
   thread.id = syscall(SYS_gettid), thread.root_call = 0, thread.is_in_a_step = false;
   for (Frame& frame : thread.frames) frame.is_reported = false;

@@ -23,16 +23,20 @@ from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch import operators
+from dbgext.runtimes.torch.compiled.launches import Launch, Launches, is_compiling
 from dbgext.runtimes.torch.effects import Effects
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays
 from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema
 from dbgext.support.errors import DbgextError
+from dbgext.values.devices import OnDevice
 
 _MOST_SITES = 1 << 16  # as in the shim
 _DICT_VERSION = PYTHON_HEADER + 8
 _ABSENT = -1
+_MIRROR = (1 << 64) - 1  # see `answer` in shim.cc
+_WRITTEN, _READ, _REAL = 1, 2, 4  # see Role in kernels.h
 
 
 class Treatment(enum.IntFlag):
@@ -46,12 +50,15 @@ class Treatment(enum.IntFlag):
     WAITS_AT_END = 128
     BEGAN_STEP = 256
     SHOWS_INPUTS = 512
+    COMPILING = 1024  # it only serves the compiler, and is left out with all that it calls
+    GENERATED = 2048  # a module of torch.compile calls it
 
 
 class Site(NamedTuple):
     origin: Origin
     displays: bool
     names_forward: bool  # it differentiates an operator, rather than running a module again
+    launch: Launch | None = None
 
 
 class _Caller(NamedTuple):
@@ -115,10 +122,13 @@ class Sites:
         self._recent: dict[int, Site] = {}
         self._older: dict[int, Site] = {}
         self.modules: _WatchedModules | None = None
+        self._launches: Launches | None = None
+        self.has_device_tensors = False
         if python := self._origins.python:
             if python.objects.header != PYTHON_HEADER:
                 raise DbgextError("a free-threaded Python needs --recorder debugger")
             style = ModuleStyle(*STYLE, self._as_operand, weights=effects.weights)
+            self._launches = Launches(python, writer.missed)
             self.modules = _WatchedModules(feed, python, style, writer)
 
     def __getitem__(self, site: int) -> Site:
@@ -146,6 +156,8 @@ class Sites:
         if handle is None:
             return None
         found = self.reader.one(slot, handle)
+        if found.error_code == OnDevice.code and (mirror := self._writer.channel.ask(found.handle or 0, _MIRROR)):
+            found, self.has_device_tensors = self.reader.one(slot, mirror)._replace(handle=found.handle), True
         if found.view:
             self._process.memory.add_storage(found.view.address, found.view.allocation_size or 0)
         return self._effects.described(found)._replace(name=name)
@@ -156,10 +168,17 @@ class Sites:
         return self._origins.native(cast(Frame, _Caller(address - 1)) for address in addresses if address)
 
     def locate(
-        self, site: int, thread: Thread, op: str, node: str | None, addresses: list[int]
-    ) -> Callable[[], list[Operand]]:
-        """`node` is None outside the backward pass. Gives the model's inputs, if a step begins here."""
+        self, site: int, thread: Thread, op: str, node: str | None, addresses: list[int], is_kernel: bool
+    ) -> Callable[[], list[Operand]] | None:
+        """`node` is None outside the backward pass. Gives the model's inputs, if a step begins here.
+
+        Gives None for an operator of the compiler's own.
+        """
         stack = self._origins.python_stack(thread) if not addresses else []
+        if is_compiling(stack):
+            return None
+        launches = self._launches
+        launch = (launches.kernel if is_kernel else launches.library_call)(stack) if launches else None
         in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
         position = (
             self.modules.locate(thread, stack, op, in_backward) if self.modules and stack else Position()
@@ -172,8 +191,23 @@ class Sites:
         if len(self._recent) >= _MOST_SITES:
             self._older, self._recent = self._recent, {}
         shows = any(displays(each.code.file, each.code.name) for each in stack[:4])
-        self._recent[site] = Site(origin, shows, node is not None and not position.scope)
+        self._recent[site] = Site(origin, shows, node is not None and not position.scope, launch)
         return position.model_inputs
+
+    def tell_roles(self, launch: Launch, arguments: int, roles: int) -> None:
+        """Tells the shim how to take each item of the tuple that a kernel is given."""
+        assert self._origins.python
+        objects, found = self._origins.python.objects, []
+        for parameter, given in zip(launch.parameters, objects.sequence(arguments)):
+            if parameter.is_tensor and (handle := torch.python_handle(self._process, given)):
+                found.append(
+                    (handle - given) | _WRITTEN * bool(parameter.written) | _READ * bool(parameter.read)
+                )
+            elif isinstance(number := objects.number(given), (int, float)):
+                found.append(_REAL * isinstance(number, float))
+            else:
+                raise DbgextError(f"{launch.op} was given what is neither a tensor nor a number")
+        self._process.write(roles, bytes(found))
 
     def treatment(self, site: int, schema: OperatorSchema) -> Treatment:
         """It errs towards sending more than the recorder will ask for."""
@@ -184,6 +218,10 @@ class Sites:
             operators.kind_of(schema, no_arguments) is Kind.ALLOCATION,
         )
         chosen = Treatment(0)
+        if launch := self[site].launch:
+            chosen |= Treatment.GENERATED | (
+                Treatment.WAITS_AT_END if any(each.cuts for each in launch.results) else 0
+            )
         if marker_for(schema.op.partition(".")[0], {}, {}):
             chosen |= Treatment.WAITS_AT_END
         if (

@@ -84,7 +84,7 @@ class Hooks(RuntimeHooks):
     def other_module_loaded(self, module: Module) -> None:
         if not GENERATED_LIBRARY.fullmatch(module.name):
             return
-        if gap := unseen_kernels_in(module):
+        if gap := unseen_kernels_in(module.file):
             self.sink.missed(gap)
         elif module.find("PyInit_kernel") and not self.hook(module, _KERNEL_BINDING, self._launching):
             self.sink.missed("a kernel of torch.compile is stripped of its symbols")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dbgext.hooks.origins import GENERATED_FILE, is_framework_file, is_installed
-from dbgext.native.process import Module
+from dbgext.native.elf import ElfFile
 from dbgext.native.python import Python, PythonFrame
 from dbgext.record.calls import Call, Operand
 from dbgext.runs.kinds import Kind
@@ -46,10 +46,10 @@ def is_compiling(stack: list[PythonFrame]) -> bool:
     return any(_is_the_compilers(each.code.file) for each in stack)
 
 
-def unseen_kernels_in(module: Module) -> str | None:
+def unseen_kernels_in(library: ElfFile) -> str | None:
     """The gap, if a library runs generated kernels where no hook sees them."""
     for symbol, what in _CALLED_FROM_NATIVE_CODE.items():
-        if module.find(symbol):
+        if library.find(symbol):
             return f"the generated kernels of {what} cannot be seen"
     return None
 
