@@ -30,6 +30,9 @@ class WeightNames:
     def has_weight_at(self, address: int) -> bool:
         return address in self._names
 
+    def name_of_transposed(self, view: TensorView) -> str | None:
+        return self._names.get(view.address, {}).get((view.offset, view.shape[::-1], view.strides[::-1]))
+
     def name_of(self, view: TensorView) -> str | None:
         names = self._names.get(view.address)
         return names.get(_place(view)) if names else None

@@ -271,7 +271,7 @@ class ShimFeed:
         operands = self._operands(entry.inputs, report.tensors)
         self._in_flight.before(None, entry.schema, call.arguments, operands)
         inputs = self._effects.began(call, entry.schema, operands)
-        given = self._in_flight.veiled(launch.inputs(inputs) if launch else inputs)
+        given = self._in_flight.veiled(launch.inputs(inputs, self._effects.weights) if launch else inputs)
         call.inputs = lambda: given
         if launch:
             launch.describe(call)

@@ -22,7 +22,7 @@ class Kernels {
   using Around = void* (*)(Function kernel, void* module, void* arguments);
 
  private:
-  struct Method { const char* name; void* function; int flags; };
+  struct Method { const char* name; void* function; int flags; const char* help; };  // PyMethodDef
   using Importer = void* (*)(void*, void* const*, ssize_t);
   static inline Importer importer_;
   static inline Around around_;

@@ -156,7 +156,9 @@ class Sites:
         if handle is None:
             return None
         found = self.reader.one(slot, handle)
-        if found.error_code == OnDevice.code and (mirror := self._writer.channel.ask(found.handle or 0, _MIRROR)):
+        if found.error_code == OnDevice.code and (
+            mirror := self._writer.channel.ask(found.handle or 0, _MIRROR)
+        ):
             found, self.has_device_tensors = self.reader.one(slot, mirror)._replace(handle=found.handle), True
         if found.view:
             self._process.memory.add_storage(found.view.address, found.view.allocation_size or 0)

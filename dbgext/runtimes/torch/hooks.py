@@ -296,8 +296,9 @@ class Hooks(RuntimeHooks):
             self._collectives.install()
         lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
         given = self._in_flight.veiled(inputs)
-        call.inputs = lambda: (launch.inputs(given) if launch else given) + lost
+        call.inputs = lambda: given + lost
         if launch:
+            given = launch.inputs(given, self._effects.weights)
             launch.describe(call)
 
         def left(thread: Thread, returned: bool) -> bool:

@@ -12,6 +12,7 @@ from dbgext.hooks.origins import GENERATED_FILE, is_framework_file, is_installed
 from dbgext.native.elf import ElfFile
 from dbgext.native.python import Python, PythonFrame
 from dbgext.record.calls import Call, Operand
+from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.compiled.graph import Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage
@@ -61,6 +62,12 @@ def _sources(nodes: list[Node]) -> tuple[str, ...]:
     return tuple(each for each in dict.fromkeys(reversed(lines)) if not is_framework_file(each))[::-1]
 
 
+def _named(found: Operand, weights: WeightNames) -> Operand:
+    """Generated code transposes a weight with no operator."""
+    name = weights.name_of_transposed(found.view) if found.view and not found.weight_name else None
+    return found._replace(is_weight=True, weight_name=name) if name else found
+
+
 class _Result(NamedTuple):
     place: int  # among the tensors that are written
     sources: tuple[str, ...]
@@ -95,10 +102,10 @@ class Launch(NamedTuple):
         if self.parameters:
             call.kind, call.arguments = Kind.COMPILED, {**call.arguments, "fused": list(self.fused)}
 
-    def inputs(self, given: list[Operand]) -> list[Operand]:
+    def inputs(self, given: list[Operand], weights: WeightNames) -> list[Operand]:
         """Without the memory that it is given only to write to, which may hold anything."""
         if not self.parameters:
-            return [each for each in given if each.parameter != "out"]
+            return [_named(each, weights) for each in given if each.parameter != "out"]
         parameters, found = {each.name: each for each in self.parameters}, dict[object, Operand]()
         for each in given:
             if (parameter := parameters[each.parameter or ""]).read and each.handle not in found:
