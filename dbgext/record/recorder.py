@@ -23,6 +23,7 @@ from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull
+from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Recorder:
 
             self._replacer = Replacer(options.replace_from, info.get("rank"))
         self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
+        self.latest_inputs: list[tuple[Operand, Record]] = []  # the model inputs that were recorded last
         self.calls = 0  # those that were recorded
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
         self.hunt = Hunt(self.recording, activity, options, say)
@@ -121,6 +123,7 @@ class Recorder:
         memory, found_now = program.memory, False
         if model_inputs := call.model_inputs():
             written = self._record(program, call, "input", model_inputs, is_model_input=True)
+            self.latest_inputs = [(found, record) for found, record, _ in written]
             for found, record, tensor in written:
                 if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
                     found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
@@ -163,6 +166,18 @@ class Recorder:
         for found, record, _ in written:
             self.flow.output(call, found, record.seq, program.memory)
         return found_now
+
+    def seq_in(self, step: int) -> int:
+        """That of the next record, which will belong to this step."""
+        with self._minding_the_disk():
+            self.recording.kept_from(step)
+        return self.recording.next_seq
+
+    def add_record(self, record: Record, found: Operand, memory: Memory) -> None:
+        """For a call that `add_repeats` will get."""
+        if not self._is_out_of_space:
+            with self._minding_the_disk():
+                write_record(self.recording, memory, record, found, may_share=False)
 
     def add_repeats(self, records: list[str], operators: list[str]) -> None:
         """The finished lines of calls that went like earlier ones. The caller tells `flow` of them."""

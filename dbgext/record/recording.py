@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,6 +132,29 @@ class Recording(RunWriter):
         self._next_seq += len(records)
         self._operators.append("".join(operators).encode(), len(operators))
 
+    def add_file(self, name: str, header: bytes, data: memoryview) -> bool:
+        """For a record that `add_lines` will get. False if a limit or a failure needs `add_tensor`'s care."""
+        size, budget, path = len(data) + _BYTES_PER_FILE, self._limits.budget, f"{self.path}/{name}"
+        if self._is_disk_full or (budget is not None and self._data_bytes + size > budget):
+            return False
+        try:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except OSError:
+            return False
+        try:
+            is_whole = os.writev(descriptor, (header, data)) == len(header) + len(data)
+        except OSError:
+            is_whole = False
+        finally:
+            os.close(descriptor)
+        self._note_file(name, size) if is_whole else os.unlink(path)
+        return is_whole
+
+    def _note_file(self, name: str, size: int) -> None:
+        self._data_bytes += size
+        if self._steps:
+            self._steps[-1].files[name] = size
+
     def add_step_outputs(self, step: int, seqs: list[int]) -> None:
         self._add_step_outputs(step, seqs)
 
@@ -183,9 +207,7 @@ class Recording(RunWriter):
             self._add_gap(Gap(text, GapCode.NO_SPACE))
             return self._add_own(record, tensor)
         if record.file:
-            self._data_bytes += size
-            if self._steps:
-                self._steps[-1].files[record.file] = size
+            self._note_file(record.file, size)
         return record
 
     def _note_step(self, step: int) -> None:

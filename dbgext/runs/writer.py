@@ -43,6 +43,12 @@ def already_a_run(folder: Path) -> DbgextError:
     return DbgextError(f"{folder} already holds a run", "choose another folder, or add --overwrite")
 
 
+def file_suffix(record: Record) -> str:
+    """What follows the seq in the name of its file."""
+    stem = _UNSAFE_IN_FILE_NAME.sub("_", record.op)[:100]
+    return f"_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
+
+
 def own_files(folder: Path) -> list[Path]:
     """Those of the run in a folder, which may hold the user's too."""
     named = (MANIFEST, RUN_INFO, OPERATORS, STEPS)
@@ -241,8 +247,7 @@ class RunWriter:
                 yield box, values
 
         if not self.stats_only:
-            stem = _UNSAFE_IN_FILE_NAME.sub("_", record.op)[:100]
-            file = f"{self._next_seq:06d}_{stem}_{record.role.removesuffix('put')}{record.slot}.npy"
+            file = f"{self._next_seq:06d}{file_suffix(record)}"
             save_tiles(os.path.join(self.path, file), tensor, measured())
             record.file = file
         elif digest or not known:

@@ -41,7 +41,7 @@ _LARGE_BYTES = 8 << 20
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it applies only after reading them all
 
 
-def _header(tensor: Tensor) -> bytes:
+def npy_header(tensor: Tensor) -> bytes:
     text = f"{{'descr': '{tensor.dtype.stored}', 'fortran_order': False, 'shape': {tensor.shape}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
@@ -63,7 +63,7 @@ def _reserve(descriptor: int, path: PathLike, size: int) -> None:
 @contextlib.contextmanager
 def _writing(path: PathLike, tensor: Tensor) -> Iterator[tuple[int, int, Submit]]:
     """Yields the descriptor, where the data starts, and a way to run writes."""
-    header = _header(tensor)
+    header = npy_header(tensor)
     with replacing(path) as descriptor:
         write_at(descriptor, header, 0)
         if stored_bytes(tensor) < _LARGE_BYTES:

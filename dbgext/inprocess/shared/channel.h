@@ -38,7 +38,7 @@ std::string_view bytes_of(const Items& items) {
 
 class Channel {
   enum Request : uint64_t { Resume, Read, Write, Ask };
-  static constexpr size_t spare = 8;  // for a Wait
+  static constexpr size_t spare = 64;  // for a Wait, which the writer reads as if it were longer
   int socket_ = -1;
   ino_t inode_ = 0;
   size_t capacity_ = 0, used_ = 0;

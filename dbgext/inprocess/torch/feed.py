@@ -131,7 +131,7 @@ class ShimFeed:
     def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
         queue, repeats = self._channel.queue, self._repeats
         while start < end and not self._writer.is_done:
-            start = repeats.take(start, end)
+            start = start if self._sent else repeats.take(start, end)
             if start == end:
                 break
             kind, length = HEADER.unpack_from(queue, start)

@@ -9,12 +9,12 @@ which the recorder gets only when it needs that memory's history for some other 
 from __future__ import annotations
 
 import dataclasses
-import re
 import struct
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from dbgext.inprocess.channel import Event
+from dbgext.inprocess.lines import Lines, RecordTemplate, with_holes
 from dbgext.inprocess.measurements import REPORTED, Reported
 from dbgext.inprocess.torch.calls import Layout
 from dbgext.inprocess.writer import Writer
@@ -31,14 +31,13 @@ _MOST_STORAGES = 1 << 15
 _MOST_VIEWS = 256  # of one storage
 _MOST_TENSORS = 32  # of one call
 _LONGEST_KEY = 4096
-_HEAD = struct.Struct(
-    "<IIQqII"
-)  # an event's type and length, the call's number, a node, tensors, and `threw`
-_PLACE = struct.Struct("<3Q")
-_MEASURED = {kind: struct.Struct(f"<3Q8xQ2{code}d2q") for kind, code in (("float", "d"), ("int", "q"))}
-_UNSIGNED = struct.Struct("<3Q8xQ2Qd2q")
-_HOLE = re.compile(r'"\\u0000([^"]+)"')
-_ENTER, _LEAVE = int(Event.ENTER), int(Event.LEAVE)
+# An event's type and length, the call's number, a node, the number of tensors, and `threw`.
+_HEAD = struct.Struct("<IIQqII")
+_PLACE = struct.Struct("<3Q")  # of a Reported: its address, handle and epoch
+_PLACE_AND_COUNTS = struct.Struct("<3Q40x2q")  # and its numbers of NaN and Inf
+_BYTES_HEAD = 32
+_NO_BYTES = memoryview(b"")
+_BYTES, _ENTER, _LEAVE = int(Event.BYTES), int(Event.ENTER), int(Event.LEAVE)
 
 
 class Seen(NamedTuple):
@@ -48,10 +47,9 @@ class Seen(NamedTuple):
 
 
 class _Output(NamedTuple):
-    numbers: struct.Struct
     layout: Layout
     alias_of: int | None  # the input whose storage it lies in
-    line: str
+    record: RecordTemplate
 
 
 class _Template(NamedTuple):
@@ -86,17 +84,6 @@ def _takes_a_view(storage: _Storage, era: int) -> bool:
     return storage.era == era and len(storage.made) < _MOST_VIEWS and len(storage.journal) < _MOST_VIEWS
 
 
-def _with_holes(fields: dict[str, object]) -> str:
-    """A line for the % operator. A string that starts with a null character is a conversion."""
-    return _HOLE.sub(r"%\1", encode_line(fields).decode().replace("%", "%%"))
-
-
-def _record_line(record: Record) -> str:
-    holes = dict.fromkeys(("seq", "step", "call"), "\0d") | dict.fromkeys(("min", "max", "mean"), "\0r")
-    line = _with_holes({**record.to_json(), **holes, "checksum": "\0s"})
-    return line.replace('"checksum": %s', '"checksum": "%016x"')
-
-
 def _around_the_producer(given: Input) -> tuple[str, str]:
     plain = Input(
         given.slot, parameter=given.parameter, shape=given.shape, dtype=given.dtype, strides=given.strides
@@ -106,33 +93,29 @@ def _around_the_producer(given: Input) -> tuple[str, str]:
 
 
 def _template(
-    call: Call, operator: Operator, records: list[Record], inputs: list[Seen], outputs: list[Seen]
+    call: Call,
+    operator: Operator,
+    records: list[Record],
+    inputs: list[Seen],
+    outputs: list[Seen],
+    has_files: bool,
 ) -> _Template:
     places, edges, addresses = [], list[object](), []
     for number, ((layout, reported, found), given) in enumerate(zip(inputs, operator.inputs)):
         assert layout
         edges.append(given.to_json() if found.is_foreign else "\0s")
         if not found.is_foreign:
-            places.append(
-                (
-                    _HEAD.size + number * REPORTED.size,
-                    layout,
-                    *_around_the_producer(given),
-                    given.slot,
-                    given.parameter,
-                )
-            )
+            offset = _HEAD.size + number * REPORTED.size
+            places.append((offset, layout, *_around_the_producer(given), given.slot, given.parameter))
             addresses.append(reported.address)
     made = []
     for (layout, reported, found), record in zip(outputs, records):
         assert layout and found.view
         alias_of = addresses.index(reported.address) if found.is_alias else None
-        made.append(
-            _Output(_MEASURED.get(found.view.dtype.kind, _UNSIGNED), layout, alias_of, _record_line(record))
-        )
+        made.append(_Output(layout, alias_of, RecordTemplate(record, found.view, has_files)))
     holes = {"call": "\0d", "step": "\0d", "inputs": edges, "outputs": ["\0d"] * len(made)}
     kept = dataclasses.replace(call, inputs=list, outputs=list, model_inputs=list)
-    return _Template(kept, places, made, _with_holes({**operator.to_json(), **holes}))
+    return _Template(kept, places, made, with_holes({**operator.to_json(), **holes}))
 
 
 class Repeats:
@@ -141,13 +124,12 @@ class Repeats:
         self._effects = effects
         self._forward = forward
         self._options = options = writer.options
-        is_plain = not (options.inputs or options.depth or options.max_ops or options.replace_from)
-        self._is_on = is_plain and options.limits.stats_only and not options.limits.hashes
+        self._is_on = not (options.inputs or options.depth or options.max_ops or options.replace_from)
+        self._lines = Lines(writer)
+        self.flush = self._lines.flush
         self._templates: dict[Hashable, _Template | None] = {}  # None for a call that has been seen once
         self._node_classes: dict[bytes, str] = {}
         self._storages: dict[int, _Storage] = {}
-        self._records: list[str] = []
-        self._operators: list[str] = []
         self._step = self._era = 0
         self._models = (0, 0)
 
@@ -164,12 +146,6 @@ class Repeats:
             for storage in self._storages.values():
                 storage.edges.clear()
         self._models = structures, weight_walks
-
-    def flush(self) -> None:
-        if self._operators:
-            self._recorder.add_repeats(self._records, self._operators)
-            self._records, self._operators = [], []
-            self._writer.is_done |= self._recorder.is_full
 
     def catch_up(self, address: int, epoch: int | None) -> None:
         """Tells the recorder what has been made in a storage that it is about to look at."""
@@ -276,37 +252,36 @@ class Repeats:
                 self._node_classes.clear()
             self._templates[key] = None
         elif self._templates[key] is None:
-            self._templates[key] = _template(call, operator, records, inputs, outputs)
+            self._templates[key] = _template(call, operator, records, inputs, outputs, self._lines.has_files)
             self._node_classes[keys[0]] = node_class
 
     def take(self, start: int, end: int) -> int:
         """Handles events for as long as they are repeats, and says where it stopped."""
         if not self._templates:
             return start
-        queue, templates, storages, era, step = (
-            self._writer.channel.queue,
-            self._templates,
-            self._storages,
-            self._era,
-            self._step,
-        )
-        records, operators, follows = self._records, self._operators, self._effects.follows
+        queue, templates, storages = self._writer.channel.queue, self._templates, self._storages
+        era, step, follows, whole = self._era, self._step, self._effects.follows, memoryview(queue)
+        add_record, operators = self._lines.add, self._lines.operators
         read_head, read_place, size = _HEAD.unpack_from, _PLACE.unpack_from, REPORTED.size
-        seq = self._recorder.recording.next_seq + len(records)
         while start < end:
             kind, length, number, node, count, _ = read_head(queue, start)
-            middle = start + length
+            entry_end = middle = start + length
             if kind != _ENTER or middle == end:
                 return start
             kind, length, same_number, made_node, made_count, threw = read_head(queue, middle)
+            sent = []
+            while kind == _BYTES and middle + length < end:  # an output's values
+                sent.append(middle + _BYTES_HEAD)
+                middle += length
+                kind, length, same_number, made_node, made_count, threw = read_head(queue, middle)
             if kind != _LEAVE or same_number != number or threw:
                 return start
-            entry, forward = queue[start + _HEAD.size + count * size : middle], None
+            entry, forward = queue[start + _HEAD.size + count * size : entry_end], None
             if node >= 0 and (node_class := self._node_classes.get(entry)):
                 forward = self._forward.of_number(node_class, node)
             at = middle + _HEAD.size
             template = templates.get((entry, queue[at + made_count * size : middle + length], forward))
-            if template is None:
+            if template is None or (sent and len(sent) != made_count):
                 return start
             call, inputs, outputs, line = template
             holes: list[object] = [number, step]
@@ -327,19 +302,20 @@ class Repeats:
                 addresses.append(address)
             found = []
             for output in outputs:
-                numbers = output.numbers.unpack_from(queue, at)
-                address = numbers[0]
+                address, handle, epoch, nan, inf = _PLACE_AND_COUNTS.unpack_from(queue, at)
                 if output.alias_of is None:
                     if address in addresses or follows(address):
                         return start
                     addresses.append(address)
                 elif address != addresses[output.alias_of] or not _takes_a_view(storages[address], era):
                     return start
-                if numbers[-2] or numbers[-1]:
+                if nan or inf:
                     return start
-                found.append((output, numbers))
+                found.append((output, address, handle, epoch, at))
                 at += size
-            for output, (address, handle, epoch, checksum, low, high, mean, _, _) in found:
+            for output, address, handle, epoch, at in found:
+                data = whole[(first := sent.pop(0)) : first + output.record.span] if sent else _NO_BYTES
+                seq = add_record(output.record, at, step, number, data)
                 if output.alias_of is None:
                     storage = self._keep(address, _Storage(epoch, era, output.layout))
                     storage.made[output.layout] = seq
@@ -347,9 +323,7 @@ class Repeats:
                     storage = storages[address]
                     storage.aliased(handle, output.layout, seq)
                 storage.journal.append((call, output, handle, seq))
-                records.append(output.line % (seq, step, low, high, mean, number, checksum))
                 holes.append(seq)
-                seq += 1
             operators.append(line % tuple(holes))
             if made_node >= 0:
                 self._forward.made_nodes(call, made_node)
