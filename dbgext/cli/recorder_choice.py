@@ -59,8 +59,8 @@ def records_in_process(arguments: argparse.Namespace, program: list[str]) -> boo
     try:
         if flag:
             raise DbgextError(f"{flag} needs one")
-        if others := sorted(runtimes - set(shims())):
-            raise DbgextError(f"the program may use {' and '.join(others)}")
+        if len(runtimes) > 1:  # only the debugger can put them all in one run
+            raise DbgextError(f"the program may use both {' and '.join(sorted(runtimes)[:2])}")
         _prepare(survey, arguments.trace)
     except DbgextError as error:
         if has_debugger:

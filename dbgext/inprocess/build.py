@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dbgext.inprocess.shims import HERE, shims
+from dbgext.inprocess.shims import HERE, OWN_LIBRARY, shims
 from dbgext.native.elf import ElfFile
 from dbgext.native.facts import find_compiler
 from dbgext.support.errors import DbgextError
@@ -86,8 +86,13 @@ def build_preload(scratch: Path) -> Path:
     if platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc":
         raise DbgextError("the in-process recorder needs x86-64 and glibc", _ADVICE)
     sources = [HERE / "shared/preload.c", *(HERE / name / "trigger.c" for name in shims())]
-    words = ["-xc", *map(str, sources), "-Wl,--as-needed", "-ldl", "-pthread"]
-    name = f"libdbgext-preload-{_key(['shared', *shims()])}"
+    words = [
+        *(word for each in sources for word in ("-xc", str(each))),
+        "-Wl,--as-needed",
+        "-ldl",
+        "-pthread",
+    ]
+    name = f"{OWN_LIBRARY}preload-{_key(['shared', *shims()])}"
     return _library_file(name, lambda: _compile("the preloaded library", words), scratch)
 
 
@@ -96,8 +101,7 @@ def build_shim(
 ) -> Path:
     """`check` raises DbgextError for a new shim that does not work. Only one that works is kept."""
     vectors = ["-mavx2"] if " avx2" in Path("/proc/cpuinfo").read_text() else []
-    # The name begins as the runtime's own do, so that no frame of the shim is taken for the user's.
-    name = f"lib{runtime}-dbgext-{_key(['shared', runtime], ElfFile(str(library)).identity, vectors)}"
+    name = f"{OWN_LIBRARY}{runtime}-{_key(['shared', runtime], ElfFile(str(library)).identity, vectors)}"
 
     def make() -> bytes:
         words = ["-std=c++20", "-fvisibility=hidden", *vectors, str(HERE / runtime / "shim.cc")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import mmap
 import os
 import socket
@@ -17,7 +18,7 @@ HEADER = struct.Struct("<II")  # an event's type and length
 _END, _EXIT_STATUS, _CALLS, _FAILURES, _SETTINGS = range(5)
 _RESUME, _READ, _WRITE, _ASK = range(4)
 _REQUEST = struct.Struct("<3Q")
-_REQUESTS_AT_ONCE = 1024
+_REQUESTS_AT_ONCE = 512  # each may take two buffers, of the 1024 that one call can fill
 
 
 class Event(enum.IntEnum):
@@ -110,6 +111,17 @@ class Channel:
             self._receive(buffer, is_whole)
         if not is_whole[0]:
             raise UnreadableMemory(address)
+
+    def gather(self, addresses: Sequence[int], length: int, buffer: memoryview) -> None:
+        """Runs of equal length, with few round trips."""
+        for start in range(0, len(addresses), _REQUESTS_AT_ONCE):
+            part = addresses[start : start + _REQUESTS_AT_ONCE]
+            self._send(b"".join([_REQUEST.pack(_READ, address, length) for address in part]))
+            are_whole, runs = memoryview(bytearray(len(part))), buffer[start * length :]
+            pairs = ((runs[n * length : (n + 1) * length], are_whole[n : n + 1]) for n in range(len(part)))
+            self._receive(*itertools.chain.from_iterable(pairs))
+            if not all(are_whole):
+                raise UnreadableMemory(part[bytes(are_whole).index(0)])
 
     def read_words(self, addresses: Sequence[int]) -> list[int]:
         """With few round trips. One that cannot be read is 0."""

@@ -5,15 +5,25 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dbgext.host.base import Host, Thread
 from dbgext.inprocess.channel import Channel
+from dbgext.inprocess.shims import OWN_LIBRARY
 from dbgext.native.process import Process
+from dbgext.native.python import Python
+from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.stack import Frame
 from dbgext.support.errors import DbgextError
 from dbgext.support.places import Place
 from dbgext.tensor.memory import Memory
 
+if TYPE_CHECKING:
+    from dbgext.tensor.decode import Array
+
+DICT_VERSION = PYTHON_HEADER + 8
+_ABSENT = -1
 _PAGE = 4096
 _SMALL_READ = 1024
 
@@ -80,6 +90,12 @@ class ServedMemory(Memory):
             self._channel.read_into(address, buffer)
         else:
             buffer[:] = data
+
+    def gather(self, addresses: Array, length: int, buffer: memoryview) -> None:
+        if self.is_waiting and not self._sent and len(addresses) > 1:
+            self._channel.gather(addresses.tolist(), length, buffer)
+        else:
+            super().gather(addresses, length, buffer)
 
     def write(self, address: int, data: bytes) -> None:
         self._channel.write(address, data)
@@ -153,3 +169,35 @@ class ServedProcess(Process):
                 if known := re.match(r"[^?].*:[1-9]\d*", source):
                     found.append(Place(function, known[0]))
         return found or [Place(self.function_at(pc), None)]
+
+
+class _Caller(NamedTuple):
+    place: int
+
+
+def native_frames(process: ServedProcess, addresses: Sequence[int]) -> list[Frame]:
+    """From return addresses, without those in our own libraries."""
+    places = [address - 1 for address in addresses if address]
+    if not all(map(process.module_at, places)):
+        process.refresh_modules()
+    modules = zip(places, map(process.module_at, places))
+    theirs = (place for place, module in modules if not (module and module.name.startswith(OWN_LIBRARY)))
+    return [cast(Frame, _Caller(place)) for place in theirs]
+
+
+def python_layout(python: Python | None) -> list[int]:
+    """For PythonLayout in shared/python_stack.h."""
+    if python is None or python.objects.header != PYTHON_HEADER:
+        return [0]
+    at = python.offsets()
+    names = ("frame", "c_frame", "code", "caller", "position", "owner", "locals", "file", "name", "lines")
+    text = PYTHON_HEADER + (24 if at["minor"] >= 12 else 32)
+    version, position = DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
+    return [
+        *(at.get(name, _ABSENT) for name in names),
+        text,
+        version,
+        position,
+        at["locals"],
+        at["code_bytes"],
+    ]

@@ -14,12 +14,13 @@ from dbgext.inprocess.session import Session, open_session
 from dbgext.inprocess.shims import shims
 from dbgext.inprocess.writer import Assignment, Writer
 from dbgext.record.options import Limits, RecordOptions
+from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 
 _EXERCISE = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); ctypes.CDLL(sys.argv[2]).dbgext_exercise()"
 
 
-def _passes(runtime: str, library: Path, shim: Path) -> bool:
+def _passes(is_right: Callable[[Run], bool], library: Path, shim: Path) -> bool:
     from dbgext.api.opening import open_run  # needs NumPy, which a plain start does not wait for
 
     with open_session() as session:
@@ -37,12 +38,12 @@ def _passes(runtime: str, library: Path, shim: Path) -> bool:
             finally:
                 child.kill()
         run = open_run(folder)
-        return run.complete and shims()[runtime].check(run)
+        return run.complete and is_right(run)
 
 
 def checked_shim(session: Session, runtime: str, library: Path, say: Callable[[str], None]) -> Path:
     def check(shim: Path) -> None:
-        if not _passes(runtime, library, shim):
+        if (is_right := shims()[runtime].check) and not _passes(is_right, library, shim):
             raise DbgextError(f"the shim for {runtime} failed its self-check", "use --recorder debugger")
 
     return build_shim(runtime, library, session.folder, check, say)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dbgext.runs.run import Run
 
 HERE = Path(__file__).parent
+OWN_LIBRARY = "libdbgext-"  # how the name of each begins
 
 
 class Feed(Protocol):
@@ -24,13 +25,16 @@ class Feed(Protocol):
         """`libraries` are the paths of all that the process loaded."""
 
     @property
+    def calls(self) -> int: ...
+
+    @property
     def open_calls(self) -> int: ...
 
 
 class Shim(NamedTuple):
     library: str  # the name of the file that it is compiled against
     flags: Callable[[Path], list[str]]  # for the compiler, given that file; raises DbgextError
-    check: Callable[[Run], bool]  # whether a run of the shim's `dbgext_exercise` is right
+    check: Callable[[Run], bool] | None  # whether a run of its `dbgext_exercise` is right, if it uses headers
     python_package: str  # which ships the library, in its folder `lib`
 
 

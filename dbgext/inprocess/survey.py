@@ -125,7 +125,9 @@ class Survey:
             self._script(text, path.parent)
 
     def _native(self, path: Path) -> None:
-        if path.resolve().parent in (Path("/usr/bin"), Path("/bin")) and not path.name.startswith("llama"):
+        if path.resolve().parent in (Path("/usr/bin"), Path("/bin")) and not path.name.startswith(
+            ("llama", "whisper")
+        ):
             return  # the tools that scripts are made of
         listed = ""
         with contextlib.suppress(subprocess.CalledProcessError):  # it is linked statically

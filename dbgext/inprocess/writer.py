@@ -9,15 +9,17 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dbgext.hooks.sink import OperatorSink
+from dbgext.host.base import Thread
 from dbgext.inprocess.channel import FIRST_EVENT, Channel, ProgramGone
 from dbgext.inprocess.process import ServedProcess
 from dbgext.inprocess.session import Greeting, Session
 from dbgext.inprocess.shims import Feed
 from dbgext.probes.environment import describe, variables_of
 from dbgext.record.activity import Activity
+from dbgext.record.calls import Call
 from dbgext.record.folders import is_pool_worker, rank_of
 from dbgext.record.options import RecordOptions
 from dbgext.record.recorder import Recorder
@@ -40,6 +42,14 @@ class Assignment(NamedTuple):
     control: int | None = None  # a pipe that closes when the recording must end
 
 
+class Listener(Protocol):
+    """Hears of each call once the recorder has dealt with it."""
+
+    def entered(self, call: Call) -> None: ...
+
+    def left(self, call: Call) -> None: ...
+
+
 class Writer(OperatorSink):
     def __init__(self, session: Session, greeting: Greeting, shim: Path, assignment: Assignment) -> None:
         self._session = session
@@ -49,10 +59,11 @@ class Writer(OperatorSink):
         self.max_depth = options.depth or 0
         self.is_done = self.has_finding = False
         self._is_pool_worker = assignment.is_child and is_pool_worker(greeting.pid)
+        self.listener: Listener | None = None
         self._described_at = 0
         self._next_progress = 0.0
         greeting.connection.sendall(os.fsencode(shim) + b"\0")
-        has_values = options.limits.hashes or not options.limits.stats_only
+        self.has_values = has_values = options.limits.hashes or not options.limits.stats_only
         self.channel = Channel(greeting.connection, _QUEUE_BYTES_WITH_VALUES if has_values else _QUEUE_BYTES)
         self.process = ServedProcess(greeting.pid, self.channel)
         self.channel.take_wake_up()
@@ -70,6 +81,20 @@ class Writer(OperatorSink):
 
     def remark(self, text: str) -> None:
         self.recorder.remark(text)
+
+    def operator_entered(self, thread: Thread, call: Call) -> bool:
+        if not self.is_done:
+            self.recorded(self.recorder.entered(self.process, call))
+        if self.listener:
+            self.listener.entered(call)
+        return False
+
+    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+        if not self.is_done:
+            self.recorded(self.recorder.left(self.process, call, returned))
+        if self.listener:
+            self.listener.left(call)
+        return False
 
     def new_step(self, step: int) -> None:
         end = self.options.end_step
@@ -144,7 +169,7 @@ class Writer(OperatorSink):
         channel.socket.close()
         feed.finish(self._session.noted("loaded", self.process.pid))
         if not recorder.recording.count:
-            gaps.append(Gap(f"none of the {channel.calls} operators passed the filters", GapCode.EMPTY))
+            gaps.append(Gap(f"none of the {feed.calls} operators passed the filters", GapCode.EMPTY))
         if feed.open_calls and not self.is_done:
             gaps.append(Gap(f"{feed.open_calls} operators were still running at the end", GapCode.UNFINISHED))
         if channel.failures:

@@ -35,7 +35,7 @@ class DataFlow:
     """Edges come from the runtime's own identities where it has them, and otherwise from memory."""
 
     def __init__(self) -> None:
-        self._history = MemoryHistory()
+        self.history = MemoryHistory()
         self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and layout
         self.kept_from = 0  # records before this seq may be dropped from the run
 
@@ -52,14 +52,14 @@ class DataFlow:
         if found.identity is not None:
             self._identified(found, seq)
         elif region := _region(found):
-            if self._history.buffer_of(region, memory).writes:
-                self._history.aliased(region, found.handle, seq, is_setup=False)
+            if self.history.buffer_of(region, memory).writes:
+                self.history.aliased(region, found.handle, seq, is_setup=False)
             else:
-                self._history.wrote(region, found.handle, seq, False, memory)
+                self.history.wrote(region, found.handle, seq, False, memory)
 
     def output(self, call: Call, found: Operand, seq: int | None, memory: Memory) -> None:
         """`seq` is None if the output was not recorded; whoever reads it then has no known producer."""
-        history, region, is_setup = self._history, _region(found), call.origin.phase == "setup"
+        history, region, is_setup = self.history, _region(found), call.origin.phase == "setup"
         memory = found.memory or memory
         is_alias = call.is_view or call.kind is Kind.VIEW if found.is_alias is None else found.is_alias
         if found.identity is not None:
@@ -90,8 +90,8 @@ class DataFlow:
             return None
         if region is None or found.is_foreign:
             return None
-        buffer = self._history.buffer_of(region, memory)
-        if makers := self._history.makers(region, found.handle, buffer):
+        buffer = self.history.buffer_of(region, memory)
+        if makers := self.history.makers(region, found.handle, buffer):
             latest = makers[0]
             given.producer = latest.seq
             given.is_part = (latest.seq is not None and latest.region.place != region.place) or None
@@ -124,4 +124,4 @@ class DataFlow:
             return _measure_number(memory.read(region.low, region.high - region.low), view.dtype)
         if found.is_foreign or not view.size:
             return measure_weight(ViewTensor(view, memory))
-        return (buffer or self._history.buffer_of(region, memory)).description(region, memory)
+        return (buffer or self.history.buffer_of(region, memory)).description(region, memory)

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from dbgext.record.regions import Marks, fingerprint, is_solid
+from dbgext.record.regions import Marks, fingerprint, is_solid, showing_ranges
 from dbgext.runs.operators import Input
 from dbgext.runs.weights import measure_weight
 from dbgext.tensor.memory import Memory
@@ -21,7 +21,7 @@ from dbgext.tensor.view import TensorView
 
 _MOST_BUFFERS = 1 << 14
 _MOST_TENSORS = 1 << 14
-_MOST_WRITES = 256  # to parts of one buffer; older ones are forgotten
+MOST_WRITES = 256  # to parts of one buffer; older ones are forgotten
 _MOST_DESCRIPTIONS = 256
 
 
@@ -83,6 +83,9 @@ def _showing(region: Region, writes: list[Made]) -> list[Made]:
     if last.low <= region.low and region.high <= last.high and is_solid(last.view):
         return near[-1:]
     regions = [region, *(each.region for each in near)]
+    if all(is_solid(each.view) for each in regions):
+        ranges = [(each.low, each.high) for each in regions[:0:-1]]
+        return [near[-1 - place] for place in showing_ranges(region.low, region.high, ranges)]
     low, high = min(each.low for each in regions), max(each.high for each in regions)
     unit = math.gcd(*(each.view.dtype.size for each in regions), *(each.low - low for each in regions))
     wanted, found = Marks(low, high, unit), []
@@ -152,7 +155,7 @@ class MemoryHistory:
         high = max([region.high, *(each.high for each in kept)])
         buffer = self._replace(self._overlapping(low, high), low, high, fingerprint(memory, low, high))
         writes = [write for each in kept for write in each.writes]
-        buffer.writes = sorted(writes, key=lambda write: write.time)[-_MOST_WRITES:]
+        buffer.writes = sorted(writes, key=lambda write: write.time)[-MOST_WRITES:]
         return buffer
 
     def forget(self, region: Region) -> None:
@@ -183,8 +186,23 @@ class MemoryHistory:
         buffer.writes.append(Made(region, seq, self._time, is_setup, contents))
         if handle is not None:
             self._remember((region.place, handle), buffer.writes[-1])
-        if len(buffer.writes) > _MOST_WRITES:
+        if len(buffer.writes) > MOST_WRITES:
             buffer.known_since = max(buffer.known_since, buffer.writes.pop(0).time)
+
+    def writes_around(self, region: Region) -> list[Made]:
+        """Those to the buffer that holds a region, the oldest first."""
+        found = self._overlapping(region.low, region.high)
+        return found[0].writes if len(found) == 1 else []
+
+    def wrote_earlier(self, within: Region, writes: list[tuple[Region, int, int]]) -> None:
+        """Each with its seq and the fingerprint that it had then, by which it is checked when next read."""
+        for buffer in self._overlapping(within.low, within.high):
+            places = {region.place for region, _, _ in writes}
+            buffer.writes = [each for each in buffer.writes if each.region.place not in places]
+            for region, seq, contents in writes:
+                self._time += 1
+                buffer.writes.append(Made(region, seq, self._time, False, contents))
+            buffer.writes, buffer.fingerprint = buffer.writes[-MOST_WRITES:], None
 
     def aliased(self, region: Region, handle: int | None, seq: int, is_setup: bool) -> None:
         """A record holds what the region holds now, although its operator wrote nothing."""

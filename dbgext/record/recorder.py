@@ -68,7 +68,7 @@ class Recorder:
 
             self._replacer = Replacer(options.replace_from, info.get("rank"))
         self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
-        self.latest_inputs: list[tuple[Operand, Record]] = []  # the model inputs that were recorded last
+        self.latest_inputs: list[tuple[Operand, Record]] = []  # the latest call's model inputs
         self.calls = 0  # those that were recorded
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
         self.hunt = Hunt(self.recording, activity, options, say)
@@ -120,7 +120,7 @@ class Recorder:
             return False
         if not self._options.has_step(call.step):
             return False
-        memory, found_now = program.memory, False
+        memory, found_now, self.latest_inputs = program.memory, False, []
         if model_inputs := call.model_inputs():
             written = self._record(program, call, "input", model_inputs, is_model_input=True)
             self.latest_inputs = [(found, record) for found, record, _ in written]
@@ -190,8 +190,12 @@ class Recorder:
         """For runtimes that learn a step's outputs only after the operators that made them."""
         if self._options.has_step(step):
             seqs = (self.flow.edge(each, program.memory).producer for each in results)
+            self.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
+
+    def add_step_outputs(self, step: int, seqs: list[int]) -> None:
+        if not self._is_out_of_space:
             with self._minding_the_disk():
-                self.recording.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
+                self.recording.add_step_outputs(step, seqs)
 
     def _passed_over(self, program: Program, call: Call, returned: bool) -> None:
         """What an operator writes has no producer if the filters leave it out."""

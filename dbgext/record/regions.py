@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import zlib
 from typing import TYPE_CHECKING
@@ -45,6 +46,18 @@ def is_solid(view: TensorView) -> bool:
                 return False
             expected *= size
     return True
+
+
+def showing_ranges(low: int, high: int, ranges: list[tuple[int, int]]) -> list[int]:
+    """The places of those ranges that take some byte from `low` to `high` which none before them takes."""
+    bounds, found = [low, high], []  # where each stretch that is still free starts and ends
+    for place, (start, end) in enumerate(ranges):
+        first, last = bisect.bisect_right(bounds, start), bisect.bisect_left(bounds, end)
+        if first % 2 or first < last:
+            found.append(place)
+            first, last = bisect.bisect_left(bounds, start), bisect.bisect_right(bounds, end)
+            bounds[first:last] = [start] * (first % 2) + [end] * (last % 2)
+    return found
 
 
 class Marks:

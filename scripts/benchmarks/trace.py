@@ -23,7 +23,7 @@ def recording(name: str) -> list[str]:
     return [sys.executable, *f"-m dbgext run --debugger {name} --stats-only --overwrite -o run --".split()]
 
 
-def _small_ops(prefix: list[str], scratch: Path, *arguments: object) -> list[list[float]]:
+def small_ops(prefix: list[str], scratch: Path, *arguments: object) -> list[list[float]]:
     command = [*prefix, sys.executable, str(HERE / "small_ops.py"), *map(str, arguments)]
     lines = subprocess.run(
         command, cwd=scratch, check=True, capture_output=True, text=True
@@ -46,7 +46,7 @@ def measure(scratch: Path) -> list[Ratio]:
     for name, count in _OPERATORS.items():
         printed = in_debugger(name, [*_JUST_CONTINUE[name], "run"], [str(subject), "stops"], scratch)
         stops[name] = stop = statistics.median(map(float, re.findall(r"stop ([\d.e-]+)\s", printed)))
-        times, memory = _small_ops(recording(name), scratch, count)
+        times, memory = small_ops(recording(name), scratch, count)
         each, early, late = (statistics.median(part) for part in (times, times[1:4], times[-3:]))
         detail = f"{each * 1e3:.2f} ms against {stop * 1e3:.2f} ms"
         ratios += [
@@ -59,7 +59,7 @@ def measure(scratch: Path) -> list[Ratio]:
                 detail=f"{memory[-1]:.0f} MiB",
             ),
         ]
-    hook = statistics.median(_small_ops([], scratch, 20_000, "hook")[0])
+    hook = statistics.median(small_ops([], scratch, 20_000, "hook")[0])
     ratios.append(
         Ratio(
             "a TorchDispatchMode hook / a bare GDB stop",

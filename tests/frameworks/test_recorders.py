@@ -8,7 +8,7 @@ import time
 
 import pytest
 from harness import DBGEXT, PROGRAMS, ROOT, TIMEOUT, cold_cache, dbgext, need_package, results
-from tracing import assert_same_run, bare, outputs, record
+from tracing import bare, outputs, record, with_both
 
 from dbgext import open_run
 from dbgext.inprocess.survey import Survey
@@ -25,18 +25,6 @@ def torch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     return need_package("torch")
-
-
-def with_both(program, *flags, status=0):
-    done = [
-        dbgext("run", "--recorder", name, "-o", name, *flags, "--", *program)
-        for name in ("inprocess", "debugger")
-    ]
-    assert [each.returncode for each in done] == [status, status], done[0].stderr
-    assert results(done[0].stdout) == results(done[1].stdout)
-    assert_same_run(run := open_run("inprocess"), open_run("debugger"))
-    assert run.complete and run.info["recorder"] == "inprocess", run.gaps
-    return run, done[0]
 
 
 def start(*words, **options):
@@ -57,14 +45,9 @@ def test_every_type_and_repeated_steps(tmp_path, flags):
 
 
 def test_inputs_hashes_and_a_budget_for_some_steps():
-    done = [
-        dbgext("run", f"--recorder={name}", f"-o{name}", "--inputs", "--hash", "--step=5:7", "--budget=20K",
-               "--", *CASES, "steps")
-        for name in ("inprocess", "debugger")
-    ]  # fmt: skip
-    assert_same_run(run := open_run("inprocess"), open_run("debugger"))
-    assert {each.step for each in run} == {5, 6} and codes(run) == {GapCode.NO_SPACE}
-    assert len(results(done[0].stdout)) == 1
+    flags = ["--inputs", "--hash", "--step=5:7", "--budget=20K"]
+    run, done = with_both([*CASES, "steps"], *flags, gaps={GapCode.NO_SPACE})
+    assert {each.step for each in run} == {5, 6} and len(results(done.stdout)) == 1
 
 
 def test_every_kind_of_call():

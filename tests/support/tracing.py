@@ -64,3 +64,16 @@ def assert_same_run(run, other):
             assert {**ours, "thread": 0} == {**theirs, "thread": 0}
             if file := ours.get("file"):
                 assert (run.path / file).read_bytes() == (other.path / file).read_bytes(), file
+
+
+def with_both(program, *flags, status=0, gaps=frozenset(), env=None):
+    """Both recorders must write the same run here. Gives the in-process one, and what that printed."""
+    done = [
+        dbgext("run", "--recorder", name, "-o", name, *flags, "--", *program, env=env)
+        for name in ("inprocess", "debugger")
+    ]
+    assert [each.returncode for each in done] == [status, status], done[0].stderr
+    assert results(done[0].stdout) == results(done[1].stdout)
+    assert_same_run(run := open_run("inprocess"), open_run("debugger"))
+    assert {gap.code for gap in run.gaps} == gaps and run.info["recorder"] == "inprocess", run.gaps
+    return run, done[0]

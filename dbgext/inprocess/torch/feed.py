@@ -106,6 +106,10 @@ class ShimFeed:
         self._configure()
 
     @property
+    def calls(self) -> int:
+        return self._channel.calls
+
+    @property
     def open_calls(self) -> int:
         return len(self._open) + len(self._in_flight)
 

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.origins import Origins
 from dbgext.hooks.step_results import StepResults
 from dbgext.host.base import Thread
+from dbgext.inprocess.process import DICT_VERSION, native_frames, python_layout
 from dbgext.inprocess.writer import Writer
 from dbgext.native.python import Python, PythonFrame
 from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.native.stack import Frame
 from dbgext.record.calls import Operand, Origin
 from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
@@ -33,8 +33,6 @@ from dbgext.support.errors import DbgextError
 from dbgext.values.devices import OnDevice
 
 _MOST_SITES = 1 << 16  # as in the shim
-_DICT_VERSION = PYTHON_HEADER + 8
-_ABSENT = -1
 _MIRROR = (1 << 64) - 1  # see `answer` in shim.cc
 _WRITTEN, _READ, _REAL = 1, 2, 4  # see Role in kernels.h
 
@@ -59,10 +57,6 @@ class Site(NamedTuple):
     displays: bool
     names_forward: bool  # it differentiates an operator, rather than running a module again
     launch: Launch | None = None
-
-
-class _Caller(NamedTuple):
-    place: int
 
 
 class _ShimResults(StepResults):
@@ -100,7 +94,7 @@ class _WatchedModules(Modules):
         """This is called whenever an outermost module is."""
         self._root, versions = root, self._versions.get(root)
         if versions is not None:
-            now = self._channel.read_words([table + _DICT_VERSION for table in versions])
+            now = self._channel.read_words([table + DICT_VERSION for table in versions])
             if self._table_of(root) not in versions or now != list(versions.values()):
                 self._versions.clear()
                 self.structures += 1
@@ -135,21 +129,7 @@ class Sites:
         return self._recent.get(site) or self._older[site]
 
     def python_layout(self) -> list[int]:
-        """For PythonLayout in shared/python_stack.h."""
-        if self._origins.python is None:
-            return [0]
-        at = self._origins.python.offsets()
-        names = ("frame", "c_frame", "code", "caller", "position", "owner", "locals", "file", "name", "lines")
-        text = PYTHON_HEADER + (24 if at["minor"] >= 12 else 32)
-        version, position = _DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
-        return [
-            *(at.get(name, _ABSENT) for name in names),
-            text,
-            version,
-            position,
-            at["locals"],
-            at["code_bytes"],
-        ]
+        return python_layout(self._origins.python)
 
     def _as_operand(self, slot: int, name: str, python_object: int) -> Operand | None:
         handle = torch.python_handle(self._process, python_object)
@@ -165,9 +145,7 @@ class Sites:
         return self._effects.described(found)._replace(name=name)
 
     def _native_origin(self, addresses: list[int]) -> Origin:
-        if not all(map(self._process.module_at, filter(None, addresses))):
-            self._process.refresh_modules()
-        return self._origins.native(cast(Frame, _Caller(address - 1)) for address in addresses if address)
+        return self._origins.native(native_frames(self._process, addresses))
 
     def locate(
         self, site: int, thread: Thread, op: str, node: str | None, addresses: list[int], is_kernel: bool

@@ -85,7 +85,7 @@ def _code_of(process: Process, function: str) -> bytes:
     return process.memory.read(address, 80) if address else b""
 
 
-def _facts(process: Process) -> Facts:
+def facts_of(process: Process) -> Facts:
     """With no headers, the usual layout serves if the library's own accessors use its offsets.
 
     The numbers of types never change, since GGUF files hold them.
@@ -113,7 +113,7 @@ def name_in(process: Process, table: str, number: int) -> str:
 
 
 def type_name(process: Process, number: int) -> str | None:
-    name = _facts(process).names("ggml_type").get(number)
+    name = facts_of(process).names("ggml_type").get(number)
     return name and name.removeprefix(_TYPE_PREFIX)
 
 
@@ -136,7 +136,7 @@ class Node(NamedTuple):
 
 
 def read_node(process: Process, address: int) -> Node:
-    facts = _facts(process)
+    facts = facts_of(process)
     raw = process.memory.read(address, facts["ggml_tensor."])
 
     def member(name: str, layout: str) -> tuple[int, ...]:
@@ -192,7 +192,7 @@ def device_of(process: Process, node: Node) -> str | None:
 def _copy_to_host(process: Process, node: Node, view: TensorView) -> CopiedView:
     errand, (low, high) = errand_aside(process), view.byte_range()
     # The copy may outlast the header, if it times out.
-    header = errand.data(process.memory.read(node.address, _facts(process)["ggml_tensor."]))
+    header = errand.data(process.memory.read(node.address, facts_of(process)["ggml_tensor."]))
     target = errand.reserve(high - low)
     errand.call(function_in(process, BASE_LIBRARY, "ggml_backend_tensor_get"), header, target, 0, high - low)
     return run_copy(process, errand, target, view, "ggml, which does not wait for work that is queued")

@@ -49,22 +49,25 @@ class _Copies:
 
 
 @dataclass
-class _Work:
+class Work:
     graph: Graph
     origin: Origin
     step: Step
     device: str
     pieces: list[tuple[Piece, _Copies]]
-    scratch: Place
-    detour: Detour
-    base: int = 0
+    base: int = 0  # the address of the scratch
     done: int = 0
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        """Of each piece, in the graph's list of nodes."""
+        return self.graph.ranges([each.nodes[-1] for each, _ in self.pieces])
 
 
 class DeviceGraphs:
     def __init__(self, feed: OperatorFeed, process: Process) -> None:
         self._feed, self._process = feed, process
-        self._work: dict[int, _Work] = {}  # by thread
+        self._work: dict[int, tuple[Work, Place, Detour]] = {}  # by thread
         self._buffers: dict[int, int] = {}
         self._devices: set[str] = set()
 
@@ -88,6 +91,13 @@ class DeviceGraphs:
                     copies.size += size
         return copies
 
+    def plan(self, graph: Graph, origin: Origin, step: Step, device: str) -> Work:
+        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, step.outputs)]
+        if pieces and device not in self._devices:
+            self._devices.add(device)
+            self._feed.sink.remark(_REMARK.format(device))
+        return Work(graph, origin, step, device, pieces)
+
     def begin(self, thread: Thread, graph: Graph, origin: Origin, step: Step, device: str) -> None:
         """On entry to the back end's own graph_compute."""
         process, compute, errand = self._process, thread.register("pc"), Errand()
@@ -96,8 +106,8 @@ class DeviceGraphs:
             function_in(process, ggml.BASE_LIBRARY, f"ggml_{name}")
             for name in ("backend_tensor_get", "backend_synchronize", "graph_view")
         )
-        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, step.outputs)]
-        if not pieces:
+        is_first, work = not self._devices, self.plan(graph, origin, step, device)
+        if not (pieces := work.pieces):
             return
         part, scratch = errand.reserve(_GRAPH_BYTES), errand.reserve(max(each.size for _, each in pieces))
 
@@ -106,45 +116,44 @@ class DeviceGraphs:
                 errand.call(get, node, Place(scratch.offset + start), 0, size)
 
         errand.call(synchronize, backend)
-        for (_, copies), (start, end) in zip(pieces, graph.ranges([each.nodes[-1] for each, _ in pieces])):
+        for (_, copies), (start, end) in zip(pieces, work.ranges):
             copy(copies.before)
             errand.call(view_of, part, whole, start, end)
             errand.call(compute, backend, part, checked=True)
             errand.call(synchronize, backend)
             copy(copies.after)
             errand.call(mark_of(process))
-        if not self._devices:
+        if is_first:
             self._feed.break_at(mark_of(process), self._marked)
-        if device not in self._devices:
-            self._devices.add(device)
-            self._feed.sink.remark(_REMARK.format(device))
         self._feed.on_leave(thread, self._feed.caller(thread), self._left)
-        detour = Detour(process, thread, errand, (backend, whole))
-        self._work[thread.id] = _Work(graph, origin, step, device, pieces, scratch, detour)
+        self._work[thread.id] = work, scratch, Detour(process, thread, errand, (backend, whole))
 
     def _left(self, thread: Thread, returned: bool) -> bool:
-        work = self._work.pop(thread.id, None)
+        work, _, _ = self._work.pop(thread.id, (None, None, None))
         if work and work.done < len(work.pieces):
             self._feed.sink.missed(f"a part of the graph ran unseen on the {work.device} back end, or failed")
         return False
 
-    def _copied(self, work: _Work, node: Node, owner: Node, place: tuple[int, int]) -> tuple[Node, Memory]:
+    def _copied(self, work: Work, node: Node, owner: Node, place: tuple[int, int]) -> tuple[Node, Memory]:
         """`owner` is the node whose copy holds it."""
         shift = _DEVICE_SPACE + _BUFFER_SPACE * self._buffers.setdefault(node.buffer, len(self._buffers))
         start, size = place
-        memory = _Copy(
-            self._process.memory, shift + owner.data, size, work.base + work.scratch.offset + start
-        )
+        memory = _Copy(self._process.memory, shift + owner.data, size, work.base + start)
         return node._replace(data=shift + node.data, buffer=0, extra=0), memory
 
     def _marked(self, thread: Thread) -> bool:
-        work, stop = self._work.get(thread.id), False
-        if work is None:
+        if thread.id not in self._work:
             return False
-        if not work.base:
-            work.base = argument(self._process, thread, 0)
-            work.detour.adopt(work.base)
-            return False
+        work, scratch, detour = self._work[thread.id]
+        if work.base:
+            return self.report_piece(thread, work)
+        detour.adopt(base := argument(self._process, thread, 0))
+        work.base = base + scratch.offset
+        return False
+
+    def report_piece(self, thread: Thread, work: Work) -> bool:
+        """Once the next piece has been computed, and its copies lie in the scratch."""
+        stop = False
         graph, (piece, copies) = work.graph, work.pieces[work.done]
         work.done += 1
 
