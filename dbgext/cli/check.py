@@ -22,6 +22,7 @@ from pathlib import Path
 
 from dbgext.cli.debuggers import NAMES
 from dbgext.cli.progress import Progress
+from dbgext.cli.recorder_choice import RECORDERS
 from dbgext.cli.report_paths import check_report_paths
 from dbgext.commands.trace_options import byte_size
 from dbgext.record.folders import unused_folder
@@ -31,7 +32,7 @@ from dbgext.support.files import write_text
 from dbgext.support.this_python import PACKAGE_PARENT
 
 _RUN_FAILED = 125
-_PASSED_ON = ("op", "step", "max_ops", "depth", "trace", "debugger")
+_PASSED_ON = ("op", "step", "max_ops", "depth", "trace", "recorder", "debugger")
 _REPLAY_SETTINGS = {
     # Operators are checked side by side, each on one thread.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
@@ -60,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-ops", metavar="N", help="end the recording after N operators")
     add("--depth", metavar="N", help="also operators nested this deep")
     add("--trace", metavar="RUNTIME", help="only this runtime")
+    add("--recorder", choices=RECORDERS)
     add("--debugger", choices=NAMES)
 
 

@@ -180,6 +180,10 @@ class Ranker:
         elif excess > _FAULT:
             if record.op == "input":
                 suspects = "give both runs the same input"
+            elif "dynamic" in record.op.lower():
+                suspects = (
+                    "it rounds its own input and weights, so look for outliers there, or leave it in float"
+                )
             elif entry.scale_from == GIVEN:
                 suspects = "check that the program uses the given scale, then its weights and bias"
             elif is_conversion(record):

@@ -43,7 +43,7 @@ def measure(scratch: Path) -> list[Ratio]:
             sys.executable,
             HERE / "smollm2.py",
         ],
-        env={**os.environ, "PYTHONPATH": str(_ROOT / ".deps/models/site-packages")},
+        env={**os.environ, "PYTHONPATH": f"{_ROOT}:{_ROOT}/.deps/models/site-packages"},
         check=True,
         capture_output=True,
     )

@@ -121,6 +121,12 @@ def test_quantising_a_weight_is_not_paired_with_an_activation(shell):
     assert (report["verdict"], report["unmatched"]) == ("fits", ["quantize_per_channel"])
 
 
+def test_dynamic_int8_has_no_codes_but_is_ranked(shell, torch_runs):
+    assert torch_report(shell, torch_runs, "dynamic")["verdict"] == "fits"
+    first = torch_report(shell, torch_runs, "dynamic weights")["tensors"][0]
+    assert first["op"] == "quantized::linear_dynamic" and "outliers" in first["findings"][0]["text"]
+
+
 def test_clipped_torch_weights_are_blamed_on_their_layer(shell, torch_runs):
     report = torch_report(shell, torch_runs, "conv3 weights")
     first = report["tensors"][0]

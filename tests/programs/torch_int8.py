@@ -63,6 +63,15 @@ def with_clipped_weights(model):
     return model
 
 
+def with_a_dynamic_outlier(model):
+    """The weights get the scale that one of them would set if it were 100 times the largest."""
+    model = quantization.quantize_dynamic(model, {nn.Linear})
+    weight = model.fc.weight().dequantize()
+    codes = torch.quantize_per_tensor(weight, float(weight.max()) / 127 * 100, 0, torch.qint8)
+    model.fc.set_weight_bias(codes, model.fc.bias())
+    return model
+
+
 torch.manual_seed(int(sys.argv[1]))
 model = Net().eval()
 for norm in (model.bn1, model.bn3):
@@ -70,6 +79,8 @@ for norm in (model.bn1, model.bn3):
     norm.running_mean.normal_(0, 0.2)
 sound = quantised(model)
 models = {"float": model, "sound": sound, "conv3 weights": with_clipped_weights(sound)}
+models["dynamic"] = quantization.quantize_dynamic(model, {nn.Linear})
+models["dynamic weights"] = with_a_dynamic_outlier(model)
 for layer in ("quant", "conv1", "conv2", "conv3", "shortcut", "fc"):
     scope = layer.replace("shortcut", "Net")
     models[f"{scope} clipping"] = with_scale(sound, layer, 1 / 10)
