@@ -119,9 +119,9 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     finally:
         progress.close()
-    print(check_json(result) if arguments.json else check_text(result, wants_colour(sys.stdout)))
     if arguments.html:
         from dbgext.report.pages.check import check_html
 
         write_text(arguments.html, check_html(result, run))
+    print(check_json(result) if arguments.json else check_text(result, wants_colour(sys.stdout)))
     return 1 if result.faults else 0

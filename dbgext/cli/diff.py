@@ -22,13 +22,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
-import time
 from pathlib import Path
-from typing import Any
 
 from dbgext.api.comparing import compare_runs, options_from
 from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
+from dbgext.cli.progress import Progress
 from dbgext.cli.report_paths import check_report_paths
 from dbgext.numerics.named_rules import RULES
 from dbgext.report.diff import comparison_text
@@ -43,8 +42,6 @@ from dbgext.vendors.infinitrain.file_by_file import compare_folders
 from dbgext.vendors.pypto.passes import compare_passes
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison
-
-_QUIET_SECONDS = 1.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -89,30 +86,6 @@ def parse_tolerance(text: str) -> tuple[str, dict[str, float]]:
     return pattern, parsed
 
 
-class _Progress:
-    """A bar on a terminal's standard error, once the job has turned out to be long."""
-
-    def __init__(self) -> None:
-        self._show_from = time.monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else float("inf")
-        self._stage: tuple[str, int] | None = None
-        self._bar: Any = None
-
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        if time.monotonic() < self._show_from:
-            return
-        if (stage, total) != self._stage:
-            from tqdm import tqdm  # type: ignore[import-untyped]
-
-            self.close()
-            self._stage = stage, total
-            self._bar = tqdm(desc=stage, total=total, initial=done, unit=" tensors", leave=False)
-        self._bar.update(done - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
     if arguments.dir1 or arguments.dir2:
         if not (arguments.dir1 and arguments.dir2) or arguments.actual:
@@ -150,11 +123,17 @@ def execute(arguments: argparse.Namespace) -> int:
     options = options_from(
         arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map, arguments.rule
     )
-    progress = _Progress()
+    progress = Progress("tensors")
     try:
         result = _compare(arguments, dataclasses.replace(options, progress=progress))
     finally:
         progress.close()
+    if arguments.csv:  # before printing, which `| head` may cut short
+        write_text(arguments.csv, comparison_csv(result))
+    if arguments.html:
+        from dbgext.report.pages.diff import comparison_html  # Jinja2 is slow to import
+
+        write_text(arguments.html, comparison_html(result))
     if arguments.json:
         print(comparison_json(result))
     elif arguments.explain:
@@ -163,10 +142,4 @@ def execute(arguments: argparse.Namespace) -> int:
         print("\n".join(verdict_lines(result, arguments.verbose)))
     else:
         print(comparison_text(result, wants_colour(sys.stdout)))
-    if arguments.csv:
-        write_text(arguments.csv, comparison_csv(result))
-    if arguments.html:
-        from dbgext.report.pages.diff import comparison_html  # Jinja2 is slow to import
-
-        write_text(arguments.html, comparison_html(result))
     return 0 if result.same else 1

@@ -72,9 +72,9 @@ def execute(arguments: argparse.Namespace) -> int:
     analysis = analyse(floats, quantised, settings)
     if arguments.axis is not None and all(entry.survey.data.axis is None for entry in analysis.entries):
         raise DbgextError(f"no tensor has an axis {arguments.axis}", "axes count from 0, or back from -1")
-    print(analysis_json(analysis) if arguments.json else analysis_text(analysis))
     if arguments.html:
         from dbgext.report.pages.quant import analysis_html  # Jinja2 is slow to import
 
         write_text(arguments.html, analysis_html(analysis))
+    print(analysis_json(analysis) if arguments.json else analysis_text(analysis))
     return 1 if analysis.flagged else 0

@@ -97,6 +97,7 @@ class Scanner:
             self._passed[Cause.PASSED_OVER] += 1
             return False
         self.finding = Finding(kind, "loading" if is_loading else "trap", source=source, details=[str(trap)])
+        self.finding.reason = str(trap)
         return True
 
     def _is_passed_over(self, record: Record) -> bool:
@@ -208,9 +209,14 @@ class Scanner:
         origin = _ORIGINS[birth.cause] if is_known else "unknown"
         is_received = origin == "made" and running.call.kind is Kind.COLLECTIVE
         finding = Finding.at(record, kind, "received" if is_received else origin)
+        described, suspects = [], []
         for each in inputs:
             name = f" ({each.operand.name})" if each.operand.name else ""
-            finding.details.append(f"input {each.operand.slot}{name} {self._describe_input(each)}")
+            described.append(f"input {each.operand.slot}{name} {self._describe_input(each)}")
+            if each.operand.uninitialized or each.statistics.nan or each.statistics.inf:
+                suspects.append(described[-1])
+        finding.details += described
+        finding.reason = "; ".join((suspects or described)[:2]) or None
         traps = {each.first.pc: f"trap: {each.first}" for each in reversed(running.traps)}
         finding.details += list(traps.values())[::-1][:3]
         return finding

@@ -216,7 +216,12 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
         inherited = sum(pair.status == INHERITED for pair in result.pairs)
         counts = f"{sum(pair.same for pair in result.pairs):,} agree, {len(result.origins):,} made an error"
         rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
-        rows.append(("largest jump", "the first" if largest is result.first else _jump_text(largest)))
+        rows.append(
+            (
+                "largest jump",
+                "at the first wrong operator" if largest is result.first else _jump_text(largest),
+            )
+        )
         rows += _listed(
             "other jumps",
             [_jump_text(pair) for pair in result.distinct_origins[1:] if pair is not largest],

@@ -43,6 +43,7 @@ class Finding:
     details: list[str] = field(default_factory=list)
     hidden_by: str | None = None  # what kept it out of the forward result, if it reached a gradient anyway
     gradient: str | None = None  # the first operator of the backward pass that it spoiled, if it reached one
+    reason: str | None = None  # what, of the details, best says why
 
     @classmethod
     def at(cls, record: Record, kind: str, origin: str) -> Finding:

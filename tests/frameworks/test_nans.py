@@ -67,6 +67,12 @@ def test_torch(tmp_path, case, origin, op, marker, evidence):
         torch_line(marker)
     )
     assert re.search(evidence, done.stderr, re.DOTALL), done.stderr
+    reasons = {
+        "masked_row": "input 0 had",
+        "bad_weights": "input 1 already had",
+        "sqrt": "input 0 was finite",
+    }
+    assert (finding["reason"] or "").startswith(reasons.get(case, ""))
     assert ("close to float16's limit" in done.stderr) == (case == "overflow")
     run = open_run(tmp_path / "run")
     saved = [record for record in run if record.file]

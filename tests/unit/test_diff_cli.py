@@ -134,7 +134,9 @@ def test_trouble_is_one_line_and_status_2(diff, faulty, words, message):
 
 
 def test_progress_goes_to_a_terminal_and_never_to_the_json(faulty):
-    code = "import sys, dbgext.cli.diff as d, dbgext.cli.main as m; d._QUIET_SECONDS = 0; sys.exit(m.main())"
+    code = (
+        "import sys, dbgext.cli.progress as p, dbgext.cli.main as m; p._QUIET_SECONDS = 0; sys.exit(m.main())"
+    )
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", code, "diff", "actual", "reference", "--json"]
     done = subprocess.run(

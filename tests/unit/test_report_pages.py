@@ -3,6 +3,7 @@
 import html
 import itertools
 import json
+import os
 import random
 import re
 import subprocess
@@ -42,6 +43,16 @@ onload = () => {
   found.line = page.querySelector(".line.at").textContent;
   found.environment = all("#environment td").map((cell) => cell.textContent);
   found.overflow = page.documentElement.scrollWidth - page.documentElement.clientWidth;
+  found.brokenWords = all("h1, dd, .arguments, .tree").flatMap((part) => {
+    const texts = page.createTreeWalker(part, NodeFilter.SHOW_TEXT), broken = [];
+    while (texts.nextNode()) for (const word of texts.currentNode.data.matchAll(/Skip|Layer|Norm|token/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, word.index);
+      range.setEnd(texts.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+    return broken;
+  });
   document.querySelector("pre").textContent = JSON.stringify(found);
 };</script>"""
 
@@ -101,7 +112,7 @@ def test_a_wrong_argument(page_of):
 
 def test_error_by_token(page_of):
     """RoPE does not turn the first token, so its base cannot matter there."""
-    page = page_of("diff", record("actual", port, base=10.0), record("reference"))
+    page = page_of("diff", record("actual", port, base=10.0), record("reference", port))
     bars = re.findall(r'<rect class="(\w+)"[^>]*>\s*<title>position (\d+)', page)[:TOKENS]
     assert bars == [("origin" if place else "same", str(place)) for place in range(TOKENS)]
 
@@ -173,6 +184,27 @@ def test_a_nan(page_of):
     )
 
 
+def test_fused_nodes_take_the_references_modules(page_of):
+    def model(run, names, eps):
+        x = run.linear(names[0], run.input(normal(0, 4, 8)), normal(1, 8, 8))
+        run.linear(names[2], run.norm(names[1], x, eps=eps), normal(2, 8, 8))
+
+    fused = record("actual", model, names=("", "", ""), eps=0.1)
+    page = page_of("diff", fused, record("reference", model, names=("a.fc", "b.norm", "b.fc"), eps=1e-5))
+    assert "Modules, as the reference names them" in page
+    opened = found("<details open><summary[^>]*><span[^>]*>(.*?)</span>", page.replace("  ", ""))
+    assert opened == ["b", "norm"]
+
+
+def test_the_page_is_written_though_the_reader_of_the_text_has_gone(shell):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = ["diff", record("actual", scale=0.5), record("reference"), "--html", "page.html"]
+    subprocess.run([sys.executable, "-u", "-m", "dbgext", *command], stdout=writing)
+    os.close(writing)
+    assert "scale is 0.5" in answer(Path("page.html").read_text("utf-8"))
+
+
 def test_paths_are_short_and_stay_apart():
     sources = ["/home/me/a/model.py:1", "/home/me/b/model.py:2", "/home/me/my work/train.py:3"]
     sources.append("/home/me/.venv/lib/site-packages/torch/nn/linear.py:4")
@@ -220,7 +252,7 @@ def test_nothing_imports_jinja_before_a_page_is_wanted():
     )
 
 
-NAMES = ["a", HOSTILE, "c", "d", *(f"block.{n}.{'a_long_name.' * 5}{'x' * 60}" for n in range(12))]
+NAMES = ["a", HOSTILE, "c", "d", *(f"block.{n}.{'SkipLayerNorm_token_' * 3}.{'x' * 60}" for n in range(12))]
 
 
 def graphless_page(page_of, source):
@@ -249,6 +281,7 @@ def test_the_page_works_in_chromium_at_a_phones_width(page_of, tmp_path):
     assert seen["rising"] == seen["falling"][::-1] == ["a", "c", HOSTILE, *NAMES[3:]]
     assert seen["filtered"] == NAMES[-1:]
     assert (seen["points"], seen["images"], seen["overflow"]) == (len(NAMES), [9, 9, 9], 0)
+    assert seen["brokenWords"] == []
     assert seen["line"] == "y = conv(x)  # <b>"
     assert seen["environment"] == [HOSTILE, "actual", "reference"]
 

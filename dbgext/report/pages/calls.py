@@ -80,16 +80,21 @@ def _input_cell(side: Side, given: Input) -> Cell:
     return Cell(given.parameter or f"input {given.slot}", _type_text(given), ", ".join(filter(None, details)))
 
 
-def _inputs(side: Side, record: Record) -> list[Cell]:
+def _inputs(side: Side, record: Record, are_weights: bool) -> list[Cell]:
     operator = side.operator(record)
-    given = operator.inputs if operator else []
+    given = [each for each in (operator.inputs if operator else []) if bool(each.is_weight) == are_weights]
     more = [Cell("", f"and {len(given) - _MOST_INPUTS:,} more")] * (len(given) > _MOST_INPUTS)
     return [_input_cell(side, each) for each in given[:_MOST_INPUTS]] + more
 
 
 def _tensor_rows(*calls: tuple[Side, Record]) -> list[Row]:
-    inputs = itertools.zip_longest(*(_inputs(*call) for call in calls))
-    return [*map(Row, inputs), Row([Cell("output", _type_text(record)) for _, record in calls])]
+    """Weights stand beside weights, even if a fused operator has more inputs before them."""
+    inputs = [
+        Row(cells)
+        for are_weights in (False, True)
+        for cells in itertools.zip_longest(*(_inputs(*call, are_weights) for call in calls))
+    ]
+    return [*inputs, Row([Cell("output", _type_text(record)) for _, record in calls])]
 
 
 def call_of(side: Side, record: Record) -> Call | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dbgext.report.diff import error_text, headline, overview_rows, place_text, suspect_rows
@@ -12,7 +13,7 @@ from dbgext.report.pages.calls import Call, Excerpt, call_of, calls_of, excerpts
 from dbgext.report.pages.charts import Chart, Sample, chart_of
 from dbgext.report.pages.graph import Drawing, graph_around
 from dbgext.report.pages.marks import Mark
-from dbgext.report.pages.modules import module_tree
+from dbgext.report.pages.modules import is_in_a_module, module_tree
 from dbgext.report.pages.paths import ShortPaths, paths_in
 from dbgext.report.pages.pictures import Figure, pair_figures
 from dbgext.report.pages.render import MOST_ROWS, render
@@ -91,6 +92,7 @@ def _suspect(pair: Pair, result: Comparison) -> Suspect:
         graph = _graph(pair, _marks(result, pair.rank), *sides)
         is_alone = pair.basis == "absent"
         call = call_of(sides[_is_missing(pair)], pair.actual_record) if is_alone else calls_of(pair, *sides)
+    facts = [row for row in facts if not (call and row[0] == "arguments")]
     stack = [("Source", line.place) for line in pair.stack if line.is_users]
     places = [*stack, *places_of(pair.actual_record), *places_of(pair.reference_record, "Reference")]
     figures = pair_figures(*pair.open()) if pair.basis == "values" else []
@@ -125,6 +127,13 @@ def _token_charts(result: Comparison, pairs: Sequence[Pair]) -> list[tuple[Pair,
     ]
 
 
+def _has_better_modules_in_reference(pairs: Iterable[Pair]) -> bool:
+    """An optimiser gives fused nodes names such as Gelu_token_66, which say nothing of their place."""
+    return (
+        sum(is_in_a_module(each.reference_record) - is_in_a_module(each.actual_record) for each in pairs) > 0
+    )
+
+
 def _listed(result: Comparison) -> list[Pair]:
     """A run too long for a browser shows its origins and the stretch around the first."""
     middle = result.pairs.index(result.first) if result.first else 0
@@ -150,6 +159,8 @@ def comparison_html(result: Comparison) -> str:
     marks = _marks(result, rank)
     suspects = dict.fromkeys(filter(None, (first, result.largest_jump, *result.distinct_origins)))
     shown = result.pairs if result.is_lone_pair else list(suspects)[:_MOST_SUSPECTS]
+    is_references_tree = _has_better_modules_in_reference(marks)
+    record_of = operator.attrgetter("reference_record" if is_references_tree else "actual_record")
     return render(
         "diff.html",
         _short_paths(result),
@@ -166,9 +177,9 @@ def comparison_html(result: Comparison) -> str:
         depth=_depth_chart(marks),
         tokens=_token_charts(result, list(marks)),
         tree=module_tree(
-            ((pair.actual_record, mark) for pair, mark in marks.items()),
-            first.actual_record if first else None,
+            ((record_of(pair), mark) for pair, mark in marks.items()), record_of(first) if first else None
         ),
+        is_references_tree=is_references_tree,
         rows=[(pair, pair_fields(pair)) for pair in _listed(result)],
         unmatched=result.unmatched[:MOST_ROWS],
         shape_text=shape_text,

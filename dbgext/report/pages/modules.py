@@ -34,10 +34,14 @@ class Module:
         self.count += 1
         self.origins += mark.status == ORIGIN
         self.is_open |= is_first
-        if mark.severity[0] > self.worst.severity[0]:
-            self.worst = self.worst._replace(status=mark.status)
-        if mark.error > self.worst.error:
-            self.worst = mark._replace(status=self.worst.status)
+        gravest = max(self.worst, mark, key=lambda each: each.severity)
+        largest = max(self.worst, mark, key=lambda each: (each.error, each.severity))
+        self.worst = largest._replace(status=gravest.status)
+
+
+def is_in_a_module(record: Record) -> bool:
+    """A graph runtime gives a node its own name as its scope, which may or may not be a path."""
+    return bool(record.scope) and (record.scope != record.name or bool(_PART.search(record.name)))
 
 
 def _path(name: str, scope: str | None, has_scopes: bool) -> list[str]:

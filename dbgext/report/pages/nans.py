@@ -77,7 +77,9 @@ def finding_html(run: Run) -> str:
         figures=_figures(side, found) if found else [],
         peaks=chart_of(
             [
-                Sample(each.operator_number, each.name, marks[each.seq], _peak(each))
+                Sample(
+                    side.numbers.get(each.call, each.operator_number), each.name, marks[each.seq], _peak(each)
+                )
                 for each in records
                 if each.nan is not None
             ],

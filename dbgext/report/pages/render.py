@@ -19,21 +19,27 @@ from dbgext.support.errors import printable
 MOST_ROWS = 2000
 _TEMPLATES = Path(__file__).with_name("templates")
 _LONGEST_TEXT = 2000
-_SHORT = 24  # characters that fit any column
+_LONGEST_PART = 16  # characters that fit any column, even on a phone
 _UNBROKEN = Markup('<span class="tight">{}</span>')
-_JOINT = re.compile(r"(?<=[^/]/)|(?<=\.)(?=[A-Za-z_])|(?<=::)")
+_KEPT_TOGETHER = Markup('<span class="part">{}</span>')
+_JOINT = re.compile(r"(?<=[^/]/)|(?<=\.)(?=[A-Za-z_])(?!\w+:\d|npy)|(?<=::)")
+_BETWEEN_WORDS = re.compile(r"(?<=[^_]_)(?!_)|(?<=[a-z])(?=[A-Z])")
 
 
 def _printable(value: object) -> object:
     return "" if value is None else printable(value) if type(value) is str else value
 
 
-def _word(word: str) -> Markup:
-    parts = _JOINT.split(word) if len(word) > _SHORT else [word]
+def _part(part: str) -> str:
+    """One that is wider than its column breaks between its words, as in Skip|Layer|Norm."""
+    if len(part) > _LONGEST_PART and len(words := _BETWEEN_WORDS.split(part)) > 1:
+        return _KEPT_TOGETHER.format(Markup("<wbr>").join(words))
     # A browser would break "1e-05" and "Qcur-0" at the hyphen.
-    return Markup("<wbr>").join(
-        _UNBROKEN.format(part) if "-" in part and len(part) <= _SHORT else part for part in parts
-    )
+    return _UNBROKEN.format(part) if "-" in part and len(part) <= _LONGEST_PART else part
+
+
+def _word(word: str) -> Markup:
+    return Markup("<wbr>").join(map(_part, _JOINT.split(word) if len(word) > _LONGEST_PART else [word]))
 
 
 @jinja2.pass_context
@@ -41,7 +47,7 @@ def _text(context: Context, value: object) -> Markup:
     """With short paths, and with leave to break a long name only between its parts."""
     text = printable(context["short_paths"].within("" if value is None else str(value)))
     text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
-    if len(text) <= _SHORT and "-" not in text:
+    if len(text) <= _LONGEST_PART and "-" not in text:
         return escape(text)
     return Markup(" ").join(map(_word, text.split(" ")))
 
