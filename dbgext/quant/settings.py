@@ -30,7 +30,9 @@ class Given(NamedTuple):
 def checked_given(origin: str, scale: Any, zero_point: Any = 0, code_type: Any = None) -> Given:
     scales = scale if isinstance(scale, list) else [scale]
     if quoted := [each for each in (*scales, zero_point) if isinstance(each, str)]:
-        raise DbgextError(f'{origin}: "{quoted[0][:30]}" is text, not a number', "remove the quotes")
+        raise DbgextError(
+            f'{origin}: "{quoted[0][:30]}" is text, not a number', "give a number, without quotes"
+        )
     if not scales or not all(type(each) in (int, float) and 0 < each < 1e300 for each in scales):
         raise DbgextError(
             f"{origin}: a scale must be a positive number", "value = (code - zero point) * scale"

@@ -26,6 +26,8 @@ VALUES = np.float32([[1, -2.5], [0.375, 4]])
         ("Zuordnung für Schichten\n", "cp1252"),
         ("\N{LEFT DOUBLE QUOTATION MARK}a,b\n", "cp1252"),
         ("\N{MINUS SIGN}1,2\n", "utf-8"),
+        ("# µs °C\n1 2\n", "utf-8"),  # charset_normalizer alone takes these two for Chinese
+        ("# µs °C\n1 2\n", "cp1252"),
         ("卷积,b\n", "utf-8-sig"),
         ("卷积,b\n", "utf-16"),
         ("1,2\n", "utf-16"),
@@ -85,6 +87,16 @@ def test_an_empty_last_column_is_not_dropped_silently(shell):
 
 
 @pytest.mark.parametrize(
+    ("text", "has_heading"),
+    [("Logits,,\n,,\n1,2,3\n", True), (",a,b\n0,1,2\n", True), ("1,n/a\n3,4\n", False)],
+)
+def test_only_a_heading_is_called_one(shell, text, has_heading):
+    Path("x.csv").write_text(text)
+    status, out = shell("show", "x.csv")
+    assert status == 2 and "line 1" in out and ("remove any heading" in out) == has_heading
+
+
+@pytest.mark.parametrize(
     "heading", ["Layer mapping\n", "Layers of the port,\n,\n", "Export 3,by me,today\nactual,reference\n"]
 )
 def test_a_mapping_may_have_a_title(tmp_path, heading):
@@ -96,7 +108,7 @@ def test_a_quoted_scale_is_named(shell):
     np.save("x.npy", VALUES)
     np.save("codes.npy", np.int8(VALUES * 8))
     Path("scales.json").write_text(json.dumps({"*": "0.125"}))
-    assert "remove the quotes" in shell("quant", "x.npy", "codes.npy", "--scales", "scales.json")[1]
+    assert "without quotes" in shell("quant", "x.npy", "codes.npy", "--scales", "scales.json")[1]
 
 
 @pytest.mark.parametrize(

@@ -203,13 +203,13 @@ def _read_numbers(path: Path, hints: Hints, notes: list[str]) -> Tensor:
     if "<" in text:
         text = _with_repeats_spelled_out(path, re.sub(r"(?<!\s)\s+<", " <", text))
     is_nested = "{" in text or "[" in text
-    if not is_nested and ("," in text or ";" in text):
-        _check_commas(path, text, hints.shape is not None)
-        notes += _check_last_column(path, text) if hints.shape is None else []
     words = text.translate(_SEPARATORS)
     if any(letter in words for letter in "usUS"):
         words = re.sub(r"(?i)\bfalse\b", "0", re.sub(r"(?i)\btrue\b", "1", words))
     values = decimals(path, words.replace("\N{MINUS SIGN}", "-"))
+    if not is_nested and ("," in text or ";" in text):
+        _check_commas(path, text, hints.shape is not None)
+        notes += _check_last_column(path, text) if hints.shape is None else []
     if not values.size:
         raise DbgextError(f"{path} holds no numbers", "check how it was written")
     shape = _nested_shape(path, text, values.size) if is_nested else _table_shape(path, words, values.size)

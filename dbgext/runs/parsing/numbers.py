@@ -31,7 +31,8 @@ def _first_bad(path: Path, text: str, word: str, what: str) -> DbgextError:
     for match in re.finditer(r"\S+", text):
         if not good.fullmatch(match[0]):
             line = text.count("\n", 0, match.start()) + 1
-            hint = "remove any heading" if line == 1 else "the file is damaged, or holds more than numbers"
+            is_heading = not text[: match.start()].strip()
+            hint = "remove any heading" if is_heading else "the file is damaged, or holds more than numbers"
             return DbgextError(f"line {line} of {path} has {match[0][:30]!r}, which is not {what}", hint)
     return DbgextError(f"{path} holds a value that is out of range", "check --dtype")
 
