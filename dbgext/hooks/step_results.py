@@ -66,27 +66,32 @@ class StepResults:
         if step.is_hooked or (place + 1 < len(step.expected) and step.expected[place] == op):
             return
         step.is_hooked = True
-        if slot := self._slot_frame(thread, stack, call):
-            self._feed.on_leave(thread, slot, lambda thread, returned: self._ended(thread, step, returned))
+        if frame := self._receiver(thread, stack, call):
+            self._feed.on_leave(thread, frame, lambda thread, returned: self._ended(thread, step, returned))
 
-    def _slot_frame(self, thread: Thread, stack: list[PythonFrame], call: PythonFrame) -> Frame | None:
-        process, python = self._feed.lifecycle.process, self._python
+    def _native_callers(
+        self, thread: Thread, stack: list[PythonFrame], frame: PythonFrame
+    ) -> Iterator[Frame]:
+        """Those beyond the interpreter's loop that runs a frame, if C called that frame."""
+        process = self._feed.lifecycle.process
         assert process
-        frames = innermost_frame(process, thread).outward()
-        beyond: Iterator[Frame]
-        if inside := python.native_place(thread, stack, call):
-            beyond = itertools.dropwhile(lambda frame: frame.sp <= inside, frames)
-        else:  # before 3.11, each Python frame has a native one
-            listed = list(frames)
-            loops = [n for n, name in enumerate(symbol_names(process, listed)) if "EvalFrameDefault" in name]
-            beyond = iter(listed[loops[stack.index(call)] :] if len(loops) == len(stack) else [])
-        slot = python.objects.call_slot(python.local(call, 0))
-        near = [
-            frame
-            for frame in itertools.islice(beyond, _MOST_FRAMES_TO_THE_SLOT)
-            if 0 < frame.pc - slot < _SLOT_FUNCTION_BYTES
-        ]
-        return min(near, key=lambda frame: frame.pc, default=None)
+        innermost = innermost_frame(process, thread)
+        if inside := self._python.native_place(thread, stack, frame):
+            frames = innermost.outward() if inside > innermost.sp else []
+            return itertools.dropwhile(lambda each: each.sp <= inside, frames)
+        listed = list(innermost.outward())  # before 3.11, each Python frame has a native one
+        loops = [n for n, name in enumerate(symbol_names(process, listed)) if "EvalFrameDefault" in name]
+        return iter(listed[loops[stack.index(frame)] + 1 :] if len(loops) == len(stack) else [])
+
+    def _receiver(self, thread: Thread, stack: list[PythonFrame], call: PythonFrame) -> Frame | None:
+        """The native frame that gets the module's result."""
+        slot = self._python.objects.call_slot(self._python.local(call, 0))
+        callers = itertools.islice(self._native_callers(thread, stack, call), _MOST_FRAMES_TO_THE_SLOT)
+        if near := [frame for frame in callers if 0 < frame.pc - slot < _SLOT_FUNCTION_BYTES]:
+            return min(near, key=lambda frame: frame.pc)
+        # `model.__call__(x)` passes no slot, but hands `*args` on through C. Far more calls return there.
+        inner = stack[: stack.index(call)]
+        return next(self._native_callers(thread, stack, inner[-1]), None) if inner else None
 
     def _objects_in(self, value: int, depth: int) -> Iterator[int]:
         objects = self._python.objects

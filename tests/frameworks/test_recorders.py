@@ -39,7 +39,8 @@ def codes(run):
 @pytest.mark.parametrize("flags", [["--stats-only"], []])
 def test_every_type_and_repeated_steps(tmp_path, flags):
     run, done = with_both([*CASES, "types_and_strides", "steps"], *flags)
-    assert run.records[-1].step == 8 and len(run.graph.step_outputs) == 18
+    results_of_steps = [(each.step, each.op) for each in run if each.seq in run.graph.step_outputs]
+    assert results_of_steps == [(step, op) for step in range(9) for op in ("matmul", "mean")]
     if flags:
         assert results(done.stdout) == bare(tmp_path, *CASES, "types_and_strides", "steps")
 

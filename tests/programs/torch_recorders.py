@@ -50,7 +50,11 @@ def steps():
             weight[0, 0] = 3
         if step == 5:
             net.layers = nn.ModuleList(net.layers[::-1])
-        scores, mean = net(torch.from_numpy(tokens), step)
+        given = torch.from_numpy(tokens), step
+        if step % 3 == 0:
+            scores, mean = net(*given)
+        else:  # CPython takes another way for each; `generate` in transformers uses the first
+            scores, mean = net.__call__(*given) if step % 3 == 1 else net.__call__(given[0], step)
         if step > 5:
             (scores.square().mean() + mean * torch.tensor(step + 0.5)).backward()
             optimiser.step()

@@ -1,4 +1,4 @@
-// Sees what the outermost module returns, through the C entry point of the function behind Module.__call__.
+// Sees what the outermost module returns, through the C entry point of the functions behind Module.__call__.
 // That pointer is invisible to Python, so nothing that the program can inspect changes.
 #pragma once
 
@@ -39,10 +39,12 @@ class ModuleCalls {
     };
     char* file = item(python<char*>("PyImport_GetModuleDict"), "torch.nn.modules.module");
     char* type = item(file ? python<char*>("PyModule_GetDict", file) : nullptr, "Module");
-    char* function = item(type ? load<char*>(type + type_dict_at) : nullptr, module_call);
-    if (!original_ && function && load<void*>(function + type_at) == dlsym(RTLD_DEFAULT, "PyFunction_Type")) {
+    // Python 3.11 runs `model.__call__(x)` without the first one's entry point. A compiled module may skip the second.
+    for (const char* name : {module_call, "_call_impl"}) {
+      char* function = item(type ? load<char*>(type + type_dict_at) : nullptr, name);
+      if (!function || load<void*>(function + type_at) != dlsym(RTLD_DEFAULT, "PyFunction_Type")) continue;
       auto* entry = (Vectorcall*)(function + load<size_t>(load<char*>(function + type_at) + vectorcall_offset_at));
-      original_ = *entry, returned_ = returned, *entry = call;
+      if (!original_ || *entry == original_) original_ = *entry, returned_ = returned, *entry = call;
     }
     python<void>("PyGILState_Release", lock);
   }
