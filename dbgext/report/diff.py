@@ -126,9 +126,11 @@ def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
     if result.is_across_runtimes and theirs.called_from:
         rows.append(("", f"called from {theirs.called_from}"))
-    if ours.implementation or theirs.implementation:
+    if (ours.implementation or theirs.implementation) and not result.is_across_runtimes:
         kernels = dict.fromkeys(record.implementation or "unknown" for record in (ours, theirs))
         rows.append(("kernel", " against ".join(kernels)))
+    elif ours.implementation:
+        rows.append(("kernel", ours.implementation))
     rows.append(("tensor", types_text(pair.result)))
     if ours.file and theirs.file:
         rows.append(("files", " against ".join(dict.fromkeys((ours.file, theirs.file)))))
@@ -201,12 +203,11 @@ def _is_near_miss(result: Comparison, first: Pair, atol: float) -> bool:
 
 def _arguments_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     """Where the other runtime names them differently, the reader can still check them."""
-    text = ", ".join(f"{name}={value}" for name, value in pair.arguments.items())
-    return (
-        [("arguments", text[:_LONGEST_ARGUMENTS])]
-        if text and result.is_across_runtimes and not pair.reason
-        else []
-    )
+    if pair.reason or not result.is_across_runtimes:
+        return []
+    texts = (", ".join(f"{name}={value}" for name, value in each.items()) for each in pair.arguments)
+    labels = "arguments", "the reference's"
+    return [(label, text[:_LONGEST_ARGUMENTS]) for label, text in zip(labels, texts) if text]
 
 
 def overview_rows(result: Comparison) -> list[tuple[str, str]]:

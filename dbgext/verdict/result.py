@@ -64,7 +64,7 @@ class Pair:
     token: int | None = None  # the first position of the sequence that is wrong
     number: int | None = None  # of its operator among those that were recorded, where that is not its `call`
     reason: Reason | None = None
-    arguments: dict[str, Any] = field(default_factory=dict, repr=False)  # of a diagnosed pair's own operator
+    arguments: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of a diagnosed pair's operators
     edges_agreed: bool = False  # the graph shows that all that the operator read was right
     seen_in: Record | None = None  # the later tensor that was measured, if this one has no counterpart
     allowed: Allowed | None = field(default=None, repr=False)

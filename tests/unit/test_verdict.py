@@ -126,7 +126,8 @@ def test_a_port_is_paired_whatever_its_layout(recorded, reference):
 @pytest.mark.parametrize(
     ("change", "place", "reason"),
     [
-        ({"is_permuted": False}, "q/ROPE", None),
+        ({"is_permuted": False}, "q/ROPE", "argument"),
+        ({"base": 10.0}, "q/ROPE", None),
         ({"base": 1000.0}, "q/ROPE", None),
         ({"eps": 1e-3}, "n/NORM", "argument"),
         ({"weights": {"d": WEIGHTS["d"] * 1.01}}, "down/MUL", "weights"),

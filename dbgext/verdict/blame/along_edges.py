@@ -11,6 +11,7 @@ from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import dense_strides, shape_text
 from dbgext.verdict.blame import arguments, weights
+from dbgext.verdict.blame.rope import expects_interleaving, other_convention
 from dbgext.verdict.blame.shards import suspect_a_shard
 from dbgext.verdict.blame.suspects import Retry, Suspect
 from dbgext.verdict.budget.judged import Judged
@@ -119,11 +120,32 @@ class Inquiry:
                 return judged
             judged = source
 
+    def _maker_of_order(self, judged: Judged, region: Region) -> Record | None:
+        """An operator that works element by element cannot reorder, so the order is its input's."""
+        if self._ours.kind(judged.ours) not in (Kind.ELEMENTWISE, Kind.ACTIVATION) or region.ours[1:]:
+            return None
+        return next((each for each in region.anchors if _is_reordered(self._by_seq[each.seq], False)), None)
+
+    def _overwritten_input(self, judged: Judged) -> Suspect | None:
+        """Memory that was last written in one type and is read in another, unlike the reference's."""
+
+        def writers(side: Side, record: Record) -> list[Record]:
+            sources = ((each, side.source_of(each)) for each in side.given(record))
+            return [source for each, source in sources if source and each.dtype not in (None, source.dtype)]
+
+        found = writers(self._ours, judged.ours) if self._is_one_operator(judged) else []
+        if not found or writers(self._theirs, judged.theirs):
+            return None
+        text = f"it wrote {found[0].dtype} over memory that '{judged.ours.name}' then reads as another type"
+        return Suspect(judged, reason=Reason("kernel", text), culprit=found[0])
+
     def _misplaced_input(self, judged: Judged, region: Region) -> Suspect | None:
         """A twin in another order is harmless only as long as what reads it makes sense of that order."""
         if judged.measured.error < _UNRELATED or _is_reordered(judged, False):  # it is related in that order
             return None
         for anchor in (self._by_seq[each.seq] for each in region.anchors):
+            if expects_interleaving(judged, self._ours, (anchor.measured.link.arrangement or AS_IT_IS).head):
+                continue
             source = self._source_of_order(anchor) if _is_reordered(anchor, False) else None
             if not source or squeezed(source.ours.shape or ()) != squeezed(source.theirs.shape or ()):
                 continue
@@ -131,6 +153,9 @@ class Inquiry:
             if found and not found.same:
                 text = f"it has the reference's values in another order, which '{judged.ours.name}' misreads"
                 before = self._regions.of(source.measured.link)
+                if maker := self._maker_of_order(source, before):
+                    how = f"its result has another layout, and '{source.ours.name}' reads it as it lies"
+                    return Suspect(found, (text,), Reason("strides", how), maker)
                 reason = self._reason(found, before)[0]
                 if not reason and before.weights and self._ours.kind(source.ours) is Kind.MATMUL:
                     reason = Reason("weights", "its weight gives the reference's channels in another order")
@@ -230,6 +255,31 @@ class Inquiry:
                 )
         return None
 
+    def _other_source(self, region: Region) -> Reason | None:
+        """Of two runtimes' operators of one kind, of which one reads another tensor."""
+        theirs = self._theirs
+        if region.computed > 1 or self._ours.kind(region.ours[0]) is not theirs.kind(region.theirs[0]):
+            return None
+        read, wanted = (
+            {theirs.original(each).seq: each for each in records}
+            for records in ([self._by_seq[each.seq].theirs for each in region.anchors], region.their_anchors)
+        )
+        ours_only, theirs_only = read.keys() - wanted.keys(), wanted.keys() - read.keys()
+        if len(ours_only) != 1 or len(theirs_only) != 1:
+            return None
+        one, other = read[ours_only.pop()].name, wanted[theirs_only.pop()].name
+        return Reason("input", f"it reads the twin of '{one}', where the reference reads '{other}'")
+
+    def _across_runtimes(self, judged: Judged, region: Region) -> Reason | None:
+        """Reasons that are too weak to refuse a pair, but explain one that is wrong."""
+        is_as_it_is = not any(_is_reordered(self._by_seq[each.seq], False) for each in region.anchors)
+        if region.computed == 1 and is_as_it_is:
+            for found in arguments.of_like_operators(self._ours, self._theirs, judged.ours, judged.theirs):
+                return found.reason
+        if is_as_it_is and (reason := other_convention(judged, self._ours)):
+            return reason
+        return self._other_source(region) or weights.lacking(region.our_weights, region.their_weights)
+
     def _reason(self, judged: Judged, region: Region) -> tuple[Reason | None, Record | None]:
         """With the operator that it concerns."""
         if (
@@ -242,6 +292,8 @@ class Inquiry:
             worst = max(differing, key=lambda each: each.distance)
             return worst.reason, worst.record
         if self._is_one_operator(judged) and (reason := self._other_inputs(judged)):
+            return reason, None
+        if not self._is_one_runtime and (reason := self._across_runtimes(judged, region)):
             return reason, None
         return (
             (found[0].reason, found[0].record)
@@ -276,7 +328,9 @@ class Inquiry:
         ):
             return found
         if not is_settled and (
-            found := self._misplaced_input(judged, region) or self._only_on_one_side(judged, region)
+            found := self._overwritten_input(judged)
+            or self._misplaced_input(judged, region)
+            or self._only_on_one_side(judged, region)
         ):
             return found
         is_unrelated = judged.measured.error > _UNRELATED and Kind.MATMUL in region.kinds

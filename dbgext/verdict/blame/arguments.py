@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dbgext.runs.kinds import Kind
@@ -95,6 +95,56 @@ def of_one_operator(ours: Side, theirs: Side, one: Record, other: Record) -> Ite
     for name in first:
         if name in second and not _are_equal(first[name], second[name], max(precision, other_precision)):
             yield Difference(one, name, first[name], second[name])
+
+
+def _axis(side: Side, record: Record) -> int | None:
+    """Counted from the last, since some runtimes have no batch axis."""
+    arguments, rank = _own(side, record)[0], len(record.shape or ())
+    axis = arguments.get("axis", arguments.get("dim"))
+    return axis % rank - rank if isinstance(axis, int) and rank else None
+
+
+def _aligns_corners(side: Side, record: Record) -> bool | None:
+    arguments = _own(side, record)[0]
+    if mode := arguments.get("coordinate_transformation_mode"):
+        return bool(mode == "align_corners")
+    return bool(arguments["align_corners"]) if arguments.get("align_corners") is not None else None
+
+
+def _constant(side: Side, record: Record) -> float | None:
+    """The one number that an operator applies to its one tensor."""
+    arguments = _own(side, record)[0]
+    numbers = [value for name, value in arguments.items() if name == "other" or name.startswith("input ")]
+    return float(numbers[0]) if len(numbers) == 1 and isinstance(numbers[0], (int, float)) else None
+
+
+_TELLING: dict[Kind, tuple[str, Callable[[Side, Record], object]]] = {
+    Kind.SOFTMAX: ("axis", _axis),
+    Kind.RESAMPLING: ("align_corners", _aligns_corners),
+    Kind.ELEMENTWISE: ("its constant", _constant),
+}
+
+
+def of_like_operators(ours: Side, theirs: Side, one: Record, other: Record) -> Iterator[Difference]:
+    """Of two runtimes' operators that do the same to tensors of one layout."""
+    kind = ours.kind(one)
+    if kind is not theirs.kind(other) or kind not in _TELLING:
+        return
+    if kind is Kind.ELEMENTWISE and one.op.lower()[:3] != other.op.lower()[:3]:  # x * 0.5 may be x / 2
+        return
+    name, read = _TELLING[kind]
+    value, wanted = read(ours, one), read(theirs, other)
+    if None not in (value, wanted) and not _are_equal(value, wanted, max(_DIGITS, dtype_of(one).eps)):
+        yield Difference(one, name, value, wanted)
+
+
+def for_the_reader(side: Side, record: Record) -> dict[str, Any]:
+    """Those that say what the operator computes."""
+    return {
+        name: value
+        for name, value in _own(side, record)[0].items()
+        if value not in (None, "", []) and not name.endswith("_views")
+    }
 
 
 def _common(side: Side, records: Sequence[Record]) -> dict[str, list[tuple[Record, str, Any, float]]]:

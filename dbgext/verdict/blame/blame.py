@@ -83,9 +83,9 @@ class _Blaming:
                 next(n for n, each in enumerate(pairs) if each.actual_record.seq > blamed.actual_record.seq),
                 blamed,
             )
-        elif suspect.culprit:
-            pair.seen_in, pair.actual_record = pair.actual_record, suspect.culprit
-            pair.remarks.append(f"it has no counterpart, so its error was measured in '{pair.seen_in.name}'")
+        if suspect.culprit:
+            blamed.seen_in, blamed.actual_record = blamed.actual_record, suspect.culprit
+            blamed.remarks.append(f"its error shows in '{blamed.seen_in.name}', and was measured there")
         blamed.remarks += suspect.remarks
         blamed.reason, blamed.edges_agreed = suspect.reason, suspect.inputs_agreed
 
@@ -150,7 +150,7 @@ class _Blaming:
         }
         for pair in filter(None, chosen):
             pair.result = replace(pair.result, diagnosis=self._of_pair[pair].diagnosis())
-            add_context(pair, self._ours)
+            add_context(pair, self._ours, self._theirs)
             pair.token = first_wrong_token(pair, self._ours, self._theirs)
 
 

@@ -11,6 +11,7 @@ from dbgext.numerics.metrics import FLOAT16_MAX
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
+from dbgext.verdict.blame.arguments import for_the_reader
 from dbgext.verdict.blame.chance import is_random
 from dbgext.verdict.budget.noise import CODES
 from dbgext.verdict.environment import why_no_vnni
@@ -78,12 +79,12 @@ def _without_guesses(pair: Pair, diagnosis: Diagnosis, ours: Side) -> Diagnosis:
     return Diagnosis(diagnosis.cause, tuple(filter(None, (*evidence, cancellation))))
 
 
-def add_context(pair: Pair, ours: Side) -> None:
-    record, operator = pair.actual_record, ours.operator(pair.actual_record)
+def add_context(pair: Pair, ours: Side, theirs: Side) -> None:
+    record = pair.actual_record
     if pair.result.diagnosis is None:
         return
     diagnosis = pair.result.diagnosis = _without_guesses(pair, pair.result.diagnosis, ours)
-    pair.arguments = operator.arguments if operator else {}
+    pair.arguments = for_the_reader(ours, record), for_the_reader(theirs, pair.reference_record)
     if record.op == "lift_fresh":
         pair.remarks.append("PyTorch only took these values from Python or NumPy: check preprocessing")
     elif is_random(record) and "dropout" not in record.op.lower():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from dbgext.verdict.side import dtype_of, size_of
 
 _LEAST_DISTANCE = 1e-6  # the projections are kept to eight digits
 _SAME_NORM = 1e-5
+_SAME_SHORTFALL = 1e-4
+_MOST_SUMMED = 16  # with more weights, some two of them would fit a shortfall by chance
 _QUANTISED = frozenset(each.name for each in GGML_BLOCKS)
 
 
@@ -114,6 +117,25 @@ def differences(
             distance, how = min(filter(None, found))
             kind = "weights" if weight.is_weight or not is_one_operator else "input"
             yield Difference(record, distance, Reason(kind, f"{_label(weight)} {how}", weight.name))
+
+
+def lacking(ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record, Input]]) -> Reason | None:
+    """One or two weights that only the reference has. No packing changes the sum of their squares."""
+    have, wanted = (
+        list({each.hash or id(each): each for _, each in side if each.is_weight and each.norm}.values())
+        for side in (ours, theirs)
+    )
+
+    def squares(some: Sequence[Input]) -> float:
+        return sum((each.norm or 0) ** 2 for each in some)
+
+    shortfall = squares(wanted) - squares(have)
+    for count in (1, 2) if have and len(wanted) <= _MOST_SUMMED else ():
+        for some in itertools.combinations(wanted, count):
+            if math.isclose(squares(some), shortfall, rel_tol=_SAME_SHORTFALL):
+                names = " and ".join(each.name or shape_text(each.shape or ()) for each in some)
+                return Reason("weights", f"it lacks the reference's {names}", some[0].name)
+    return None
 
 
 def square_twin(

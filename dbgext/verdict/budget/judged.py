@@ -57,17 +57,28 @@ class Judged:
     def refused(self, reason: str) -> Judged:
         return replace(self, result=replace(self.result, same=False), objection=reason)
 
+    @property
+    def _has_error_within_tolerance(self) -> bool:
+        """Whether the elements that are out of tolerance hold too little of the error to explain it."""
+        metrics = self.metrics
+        if not metrics or metrics.nonfinite_mismatches or self.measured.override:
+            return False
+        rest = metrics.error_norm**2 - self.result.outside * metrics.abs_error**2
+        return rest > (self.allowed.allowance.level * metrics.reference_norm) ** 2 > 0
+
     def diagnosis(self) -> Diagnosis:
         """Worked out once, since it reads the tensors several times."""
         measured, result = self.measured, self.result
         if result.diagnosis is None:
             if measured.basis == "values":
                 allowance, dtype = self.allowed.allowance, self.allowed.dtype
+                tolerance = result.tolerance
                 if self.objection:  # the tolerance saw nothing, so the error is told from less noise
                     allowance = Allowance(measured.level / 3, min(allowance.peak, 2 * measured.level))
-                    tolerance = Tolerance.default(allowance, dtype, self.metrics) if self.metrics else None
-                else:
-                    tolerance = result.tolerance
+                elif self._has_error_within_tolerance:
+                    allowance = Allowance(allowance.level, min(allowance.peak, allowance.level))
+                if self.metrics and allowance != self.allowed.allowance:
+                    tolerance = Tolerance.default(allowance, dtype, self.metrics)
                 result.diagnosis = diagnose(*measured.open(), self.metrics, allowance, tolerance, dtype)
             elif self.metrics is None:
                 shapes = map(shape_text, (result.actual_shape, result.reference_shape))

@@ -29,6 +29,12 @@ class _Option(NamedTuple):
     likeness: Likeness
 
 
+def _ends_an_attention(side: Side, record: Record) -> bool:
+    """Whether it multiplies a softmax by other computed values."""
+    sources = side.parents(record) if side.kind(record) is Kind.MATMUL else ()
+    return len(sources) > 1 and any(side.kind(side.original(each)) is Kind.SOFTMAX for each in sources)
+
+
 class EdgePairer:
     """Extends some links over the rest of two lists of records."""
 
@@ -81,6 +87,10 @@ class EdgePairer:
             theirs.slot,
         ):
             return False
+        if ours.shape != theirs.shape and not self._ours.parents(ours):  # only its readers tell what it is
+            readers = self._ours.children(ours), self._theirs.children(theirs)
+            if {each.op for each in readers[0]} != {each.op for each in readers[1]}:
+                return False
         is_whole = not (link.arrangement and link.arrangement.is_part)
         return is_whole and not self._offsets and self._reads_the_same(ours, theirs)
 
@@ -114,6 +124,8 @@ class EdgePairer:
                 for each in nearby
                 if each.op == record.op and (needs_no_name or each.name == record.name)
             )
+        if self._is_one_runtime and record.scope and self._is_assembled(self._ours, record, self._partners):
+            found.update((each.seq, each) for each in nearby if each.scope == record.scope)
         return [each for each in found.values() if each.seq not in taken]
 
     def _offered_children(self, record: Record) -> list[Record]:
@@ -185,18 +197,29 @@ class EdgePairer:
             likeness = merged if merged.distance < min(RELATED, likeness.distance / 1.5) else likeness
         return None if likeness is UNLIKE else likeness
 
+    def _is_assembled(self, side: Side, record: Record, paired: Collection[int]) -> bool:
+        """Whether it joins pieces that have no pairs, and so is the first whole result of their work."""
+        pieces = side.parents(record) if side.kind(record) is Kind.REARRANGE else ()
+        return len(pieces) > 1 and not any(
+            each.seq in paired or side.original(each).seq in paired for each in pieces
+        )
+
     def _kind(self, side: Side, record: Record, paired: Collection[int]) -> Kind:
-        """A slice of a fused product, such as a third of QKV, stands for a product of its own."""
+        """What a tensor stands for in a run that fuses or splits its operators otherwise."""
+        if not self._is_one_runtime and _ends_an_attention(side, record):
+            return Kind.ATTENTION
         if not self._is_one_runtime and side.moves(record) and side.parents(record):
             whole = side.original(side.parents(record)[0])
             is_slice = size_of(record) < size_of(whole) and whole.seq not in paired
-            if is_slice and side.kind(whole) is Kind.MATMUL:
+            if is_slice and side.kind(whole) is Kind.MATMUL:  # such as a third of QKV
                 return Kind.MATMUL
-        return side.kind(record)
+        return Kind.OTHER if self._is_assembled(side, record, paired) else side.kind(record)
 
     def _option(self, ours: Record, theirs: Record) -> _Option | None:
         our_kind = self._kind(self._ours, ours, self._partners)
         their_kind = self._kind(self._theirs, theirs, self._taken)
+        if self._ours.kind(ours) is self._theirs.kind(theirs) is Kind.REARRANGE:
+            our_kind = their_kind = Kind.REARRANGE
         is_same_op = (ours.op, ours.slot) == (theirs.op, theirs.slot)
         moves = our_kind in MOVING, their_kind in MOVING
         is_float = bool(dtype_of(ours).eps)
@@ -223,7 +246,8 @@ class EdgePairer:
             elif self._is_one_runtime:
                 is_plausible = is_same_op and (is_same_name or is_direct)
             else:
-                is_plausible = our_kind == their_kind and is_float and not any(moves) and likeness.is_telling
+                is_told = likeness.is_telling or (is_direct and has_same_weights)
+                is_plausible = our_kind == their_kind and is_float and not any(moves) and is_told
             is_placed = not likeness.arrangement.is_part or (bool(self._offsets) and is_float)
             if not (is_plausible and is_placed):
                 return None
@@ -268,13 +292,11 @@ class EdgePairer:
             return None
         coming = {ours.kind(each) for each in ahead}
         for other in candidates:
-            is_fit = size_of(other) == size_of(record) and dtype_of(other).eps and not theirs.moves(other)
+            is_fit = size_of(other) == size_of(record) and dtype_of(other).eps
             is_end = any(theirs.kind(each) is not Kind.ELEMENTWISE for each in theirs.children(other))
-            if (
-                is_fit
-                and is_end
-                and theirs.kind(other) is Kind.ELEMENTWISE
-                and ours.kind(record) not in coming
-            ):
+            is_written_out = theirs.kind(other) is Kind.ELEMENTWISE or self._is_assembled(
+                theirs, other, self._taken
+            )
+            if is_fit and is_end and is_written_out and ours.kind(record) not in coming:
                 return Link(record, other, self._prober.whole(record, other).arrangement, is_firm=False)
         return None

@@ -170,6 +170,14 @@ def transpositions(ours: Shape, theirs: Shape) -> tuple[Arrangement, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def announced(ours: Shape, theirs: Shape) -> Arrangement:
+    """What the shapes alone suggest, for values that are too wrong to tell."""
+    own, other = squeezed(ours), squeezed(theirs)
+    if own == other or sorted(own) != sorted(other) or len(set(own)) < len(own):
+        return AS_IT_IS
+    return Arrangement(other, tuple(map(other.index, own)))
+
+
 def interleavings(plain: Sequence[Arrangement], ours: Shape) -> tuple[Arrangement, ...]:
     found = []
     for each in plain:

@@ -33,7 +33,8 @@ def _is_far_smaller(later: Judged, wrong: Judged) -> bool:
         or wrong.metrics.nonfinite_mismatches
     ):
         return False
-    is_relative = later.measured.error * _FAR_MORE < wrong.measured.error
+    # An activation that saturates shrinks any error to about that of unrelated values.
+    is_relative = later.measured.error * _FAR_MORE < min(wrong.measured.error, 2 * _UNRELATED)
     return is_relative and later.metrics.rms_error * _FAR_MORE < wrong.metrics.rms_error
 
 

@@ -12,6 +12,8 @@ from dbgext.verdict.graphless.in_order import pair_in_order
 from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.along_edges import EdgePairer
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
+from dbgext.verdict.pairing.backwards import links_before
+from dbgext.verdict.pairing.ends import input_links, output_links
 from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
 from dbgext.verdict.pairing.mapping import resolve
 from dbgext.verdict.pairing.parts import find_placements
@@ -83,6 +85,12 @@ class _GraphPairing:
             forced,
         )
         links += [link for each in self.placements for link in self._part(each, ours, theirs)]
+        free = {each.seq for each in ours}, {each.seq for each in theirs}
+        if not share_a_runtime(self._ours, self._theirs):
+            links += list(output_links(self._prober, self._ours, self._theirs, links, free))
+            links = links or list(input_links(self._ours, self._theirs))
+        if len(links) < min(map(len, free)) and not are_sharded(self._ours, self._theirs):
+            links += list(links_before(self._prober, self._ours, self._theirs, links, free))
         regions = Regions(self._ours, self._theirs, links)
         return [self._with_proven_order(link, regions) for link in links]
 

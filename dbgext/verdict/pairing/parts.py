@@ -14,7 +14,7 @@ _ANYWHERE: Offsets = (((0, 0), 0),)  # lets several axes be cut, at any place
 _MOST_STEPS_TRIED = 4
 
 
-def _main_inputs(side: Side) -> dict[int, Record]:
+def main_inputs(side: Side) -> dict[int, Record]:
     """The first input of each step."""
     inputs: dict[int, Record] = {}
     for record in side.subjects:
@@ -53,7 +53,7 @@ def _place(prober: Prober, ours: Record, theirs: Record, before: Placement | Non
 
 def find_placements(prober: Prober, ours: Side, theirs: Side) -> tuple[Placement, ...]:
     """For each step of the run that has more of them, where its input lies in the other's, or the reverse."""
-    sides = _main_inputs(ours), _main_inputs(theirs)
+    sides = main_inputs(ours), main_inputs(theirs)
     is_ours_longer = len(sides[0]) >= len(sides[1])
     seekers, offers = sides if is_ours_longer else sides[::-1]
     sizes = {size_of(each) for each in offers.values()}

@@ -17,6 +17,7 @@ from dbgext.verdict.pairing.arrangement import (
     AS_IT_IS,
     Arrangement,
     Shape,
+    announced,
     interleavings,
     size_compared,
     transpositions,
@@ -121,6 +122,8 @@ class Prober:
             )
         if best.distance > RELATED and self.are_shuffled(ours, theirs):
             return Likeness(_SORTED_TWIN, Arrangement(is_sorted=True), is_telling=True)
+        if best.distance > RELATED:
+            return best._replace(arrangement=announced(ours.shape or (), theirs.shape or ()))
         return best
 
     def part(self, ours: Record, theirs: Record, known: Offsets, keeps_order: bool) -> Likeness:

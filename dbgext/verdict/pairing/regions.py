@@ -17,6 +17,7 @@ _MOST_OPERATORS = 256
 
 class Region(NamedTuple):
     anchors: list[Record]  # the actual run's paired tensors that it reads
+    their_anchors: list[Record]
     ours: list[Record]  # the pair's own record, then the unpaired ones that lead to it, nearest first
     theirs: list[Record]
     our_weights: list[tuple[Record, Input]]  # inputs from outside, each with its reader
@@ -48,7 +49,7 @@ class Regions:
         ours, theirs = self._ours, self._theirs
         our_paired, their_paired = self._paired
         anchors, our_gap = walk(link.ours, ours.parents, lambda each: each.seq in our_paired, _MOST_OPERATORS)
-        _, their_gap = walk(
+        their_anchors, their_gap = walk(
             link.theirs, theirs.parents, lambda each: each.seq in their_paired, _MOST_OPERATORS
         )
         our_gap, their_gap = [link.ours, *our_gap], [link.theirs, *their_gap]
@@ -60,6 +61,7 @@ class Regions:
         is_open |= any(each.op != "input" and ours.operator(each) is None for each in our_gap)
         return Region(
             anchors,
+            their_anchors,
             our_gap,
             their_gap,
             our_weights,

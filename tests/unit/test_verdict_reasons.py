@@ -1,0 +1,148 @@
+"""Placing and explaining faults where two programs spell one model with different operators."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from graphs import normal, program, softmax
+
+import dbgext
+
+X, WEIGHT, BIAS = normal(0, 6, 10, 16), normal(1, 16, 16) / 4, normal(2, 16)
+HEAD = normal(3, 16, 3)
+
+
+@pytest.fixture
+def compared(tmp_path):
+    numbers = itertools.count()
+
+    def record(model, runtime):
+        with program(path := tmp_path / f"run{next(numbers)}", runtime) as run:
+            model(run)
+        return path
+
+    return lambda actual, reference, runtime="other": dbgext.compare(
+        record(actual, runtime), record(reference, "one")
+    )
+
+
+def first_of(result):
+    return result.first.actual, result.first.reason and result.first.reason.text
+
+
+def ending(run, x):
+    pooled = run("pool/mean", "reduction", lambda x: x.mean((0, 1)), x)
+    run.linear("head", pooled, HEAD, is_output=True)
+
+
+def layer(op, kind, function, *weights, **arguments):
+    def model(run):
+        ending(run, run(f"layer/{op}", kind, function, run.input(X), *weights, **arguments))
+
+    return model
+
+
+def along(x, axis=None, dim=None):
+    axis = dim if axis is None else axis
+    return softmax(x.swapaxes(axis, -1)).swapaxes(axis, -1)
+
+
+def test_a_softmax_over_another_axis_and_a_small_output(compared):
+    reference = layer("softmax", "softmax", along, dim=-2)
+    assert compared(layer("Softmax", "softmax", along, axis=1), reference).same
+    result = compared(layer("Softmax", "softmax", along, axis=0), reference)
+    assert first_of(result) == ("layer/Softmax", "axis is -3, and -2 in the reference")
+    assert result.outputs.agree is False
+
+
+def test_another_constant(compared):
+    actual = layer("Div", "elementwise", np.divide, np.float32(8))
+    result = compared(actual, layer("div", "elementwise", lambda x, other: x / other, other=12))
+    assert first_of(result) == ("layer/Div", "its constant is 8, and 12 in the reference")
+
+
+def test_a_bias_that_is_lacking(compared):
+    reference = layer("linear", "matmul", lambda x, weight, bias: x @ weight + bias, WEIGHT, BIAS)
+    result = compared(layer("Gemm", "matmul", np.matmul, WEIGHT), reference)
+    assert first_of(result) == ("layer/Gemm", "it lacks the reference's [16]")
+
+
+def test_a_residual_that_is_taken_too_late(compared):
+    def block(run, is_late=False):
+        x = run.linear("entry", run.input(X * 3), WEIGHT)
+        normed = run.norm("norm", x)
+        mixed = run.linear("mix", normed, WEIGHT.T)
+        ending(run, run("block/add", "elementwise", np.add, normed if is_late else x, mixed))
+
+    text = "it reads the twin of 'norm/layer_norm', where the reference reads 'entry/linear'"
+    assert first_of(compared(lambda run: block(run, True), block)) == ("block/add", text)
+
+
+def test_a_wildly_wrong_tensor_is_paired_through_its_reader(compared):
+    def squashed(op, function):
+        def model(run):
+            square = run(f"square/{op}", "elementwise", function, run.input(X))
+            ending(run, run("act/tanh", "activation", np.tanh, square))
+
+        return model
+
+    wild = squashed("pow", lambda x: np.where(x < 0, 1e30, x * x))
+    assert compared(wild, squashed("square", np.square), "one").first.actual == "square/pow"
+
+
+def test_attention_that_is_written_out_pairs_with_the_fused_one(compared):
+    def fused(run):
+        x = run.input(X)
+        mixed = run("mix/attention", "attention", lambda x: softmax(x @ x.swapaxes(1, 2) / 16) @ x, x)
+        run.linear("out", mixed, WEIGHT, is_output=True)
+
+    def written_out(run):
+        x = run.input(X)
+        scores = run("scores/MatMul", "matmul", lambda x: -x @ x.swapaxes(1, 2), x)
+        mixed = run("mix/MatMul", "matmul", np.matmul, run("soft/Softmax", "softmax", softmax, scores), x)
+        run.linear("out", mixed, WEIGHT, "MatMul", is_output=True)
+
+    first = compared(written_out, fused).first
+    assert (first.actual, first.reference) == ("mix/MatMul", "mix/attention")
+
+
+@pytest.mark.parametrize(("factor", "place"), [(1, None), (1.2, "sweep/stack")])
+def test_a_layer_that_is_written_out_step_by_step(compared, factor, place):
+    def fused(run):
+        state = run("sweep/zeros", "constant", lambda: np.zeros((1, 10, 16)))
+        ending(run, run("sweep/scan", "recurrent", lambda x, state: state + x.cumsum(0), run.input(X), state))
+
+    def stepwise(run):
+        x, states = run.input(X), [run("sweep/zeros", "constant", lambda: np.zeros((10, 16)))]
+        for at in range(len(X)):
+            row = run("sweep/select", "view", lambda x, at=at: x[at], x)
+            states.append(run("sweep/add", "elementwise", lambda a, b: a + factor * b, states[-1], row))
+        ending(run, run("sweep/stack", "rearrange", lambda *rows: np.stack(rows), *states[1:]))
+
+    result = compared(stepwise, fused, "one")
+    assert (result.first and result.first.actual) == place and result.same == (place is None)
+
+
+def test_inputs_of_different_lengths_are_the_fault(compared):
+    def embedded(ids):
+        return lambda run: run("embed/rows", "gather", lambda table, ids: table[ids], WEIGHT, run.input(ids))
+
+    result = compared(embedded(np.array([3, 9, 9, 1, 4])), embedded(np.array([3, 7, 1, 4])))
+    assert first_of(result) == ("input", "the model was given other values")
+
+
+def test_memory_that_is_read_in_another_type_than_it_was_written_in(tmp_path):
+    codes = np.arange(16, dtype="i4")
+    for name, is_in_place in (("actual", True), ("reference", False)):
+        with dbgext.RunWriter(tmp_path / name) as run:
+            given = run.add("input", codes, op="input", role="input")
+            floats = run.add("cast", codes.astype("f4"), op="cast", kind="cast", inputs=[given])
+            read = codes.astype("f4").view("i4") if is_in_place else codes
+            source = floats if is_in_place else given
+            run.add("remainder", read % 3, op="remainder", kind="decision", inputs=[source])
+    graph = tmp_path / "actual/operators.jsonl"
+    operators = list(map(json.loads, graph.read_text().splitlines()))
+    operators[-1]["inputs"][0].update(dtype="int32", shape=[16])
+    graph.write_text("".join(f"{json.dumps(each)}\n" for each in operators))
+    assert dbgext.compare(tmp_path / "actual", tmp_path / "reference").first.actual == "cast"
