@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pygments.lexers
-from pygments.token import Comment, Keyword, Number, String
+from pygments.token import Comment, Keyword, Number, String, is_token_subtype
 from pygments.util import ClassNotFound
 
 from dbgext.report.run import argument_text
@@ -147,7 +147,10 @@ def _excerpt(role: str, place: str) -> Excerpt | None:
     def words(code: str) -> list[tuple[str, str]]:
         """A line at a time, since an excerpt may begin inside a string."""
         return [
-            (next((style for style, kind in _STYLES.items() if token in kind), ""), word.rstrip("\n"))
+            (
+                next((style for style, kind in _STYLES.items() if is_token_subtype(token, kind)), ""),
+                word.rstrip("\n"),
+            )
             for _, token, word in lexer.get_tokens_unprocessed(f"{code}\n")
         ]
 
