@@ -17,7 +17,6 @@ from dbgext.runs.parts import gather
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import PathLike
-from dbgext.tensor.source import Tensor
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".ckpt")
 
@@ -80,16 +79,3 @@ def open_with(path: PathLike, hints: Hints) -> Run:
         raise DbgextError(
             f"cannot read {error.filename or path}: {error.strerror}", "check the path"
         ) from None
-
-
-def open_tensor(path: PathLike) -> Tensor:
-    """Open a file that holds one tensor, without reading its values."""
-    return sole_tensor(open_run(path))
-
-
-def sole_tensor(run: Run) -> Tensor:
-    if len(run) != 1:
-        raise DbgextError(
-            f"{run.path} holds {run.tensor_count} tensors", "give a file with one, such as a .npy file"
-        )
-    return run.tensor(run.records[0])

@@ -1,4 +1,4 @@
-"""OperatorFeed: hooks each runtime as its library loads, and passes its operators to an sink."""
+"""OperatorFeed: hooks each runtime as its library loads, and passes its operators to a sink."""
 
 from __future__ import annotations
 

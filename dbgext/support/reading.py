@@ -52,7 +52,7 @@ def _other_encoding(data: bytes) -> str:
 
 def decoded(data: bytes) -> str:
     """Text as Windows, editors and spreadsheets may have saved it again."""
-    try:
+    try:  # left to the library, a short UTF-8 text such as "µs °C" comes back as Chinese
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         text = data.removeprefix(codecs.BOM_UTF8).decode(_other_encoding(data), "replace")

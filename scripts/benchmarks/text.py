@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from benchmarks.ratio import Ratio
 
-from dbgext.api.opening import open_tensor
+from dbgext.api.opening import open_run
 
 _COUNT = 2_000_000
 
@@ -34,5 +34,5 @@ def measure(scratch: Path) -> Iterator[Ratio]:
         (scratch / name).write_text(text)
     numpy = _best(functools.partial(np.loadtxt, scratch / "values.txt"))
     for label, (name, _) in files.items():
-        ours = _best(functools.partial(open_tensor, scratch / name))
+        ours = _best(functools.partial(open_run, scratch / name))
         yield Ratio(f"{label}, 2M values, against np.loadtxt", ours / numpy, 2.5, detail=f"{ours:.2f} s")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from dbgext import open_run
-from dbgext.api.opening import open_tensor
 from dbgext.support.errors import DbgextError
 
 GRID = np.arange(24).reshape(2, 3, 4)
@@ -73,7 +72,7 @@ def test_damage_inside_a_compressed_npz_is_reported(tmp_path):
     data[200_000] ^= 0xFF
     path.write_bytes(data)
     with pytest.raises(DbgextError, match="damaged"):
-        open_tensor(path)
+        open_run(path).load("x")
 
 
 def test_safetensors_gives_what_torch_saved(tmp_path):
@@ -133,14 +132,9 @@ def test_a_file_of_another_kind_is_named(tmp_path, name, contents):
         open_run(tmp_path / name)
 
 
-def test_open_tensor_wants_exactly_one(tmp_path):
-    np.savez(tmp_path / "one.npz", x=GRID)
-    np.savez(tmp_path / "two.npz", x=GRID, y=GRID)
-    zipfile.ZipFile(tmp_path / "none.npz", "w").close()
+def test_a_file_with_no_suffix_and_an_empty_archive(tmp_path):
     with open(tmp_path / "no_suffix", "wb") as file:
         np.save(file, GRID)
-    for name in ("one.npz", "no_suffix"):
-        assert np.array_equal(open_tensor(tmp_path / name).read(), GRID)
-    for name, count in (("two.npz", 2), ("none.npz", 0)):
-        with pytest.raises(DbgextError, match=f"holds {count} tensors"):
-            open_tensor(tmp_path / name)
+    assert np.array_equal(open_run(tmp_path / "no_suffix").load("no_suffix"), GRID)
+    zipfile.ZipFile(tmp_path / "none.npz", "w").close()
+    assert len(open_run(tmp_path / "none.npz")) == 0

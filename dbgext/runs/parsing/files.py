@@ -1,4 +1,4 @@
-"""What the readers have in common."""
+"""Finding a dump's files, and making a run of them."""
 
 from __future__ import annotations
 
@@ -51,6 +51,17 @@ def files_at(path: Path, pattern: str = "") -> list[Path]:
     if path.is_dir():
         return [child for child in visible(path, pattern) if child.is_file()]
     return [path] if re.search(pattern, path.name, re.IGNORECASE) else []
+
+
+def fitted_shape(path: Path, count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    known = math.prod(size for size in shape if size >= 0)
+    fitted = tuple(count // max(known, 1) if size < 0 else size for size in shape)
+    if math.prod(fitted) != count:
+        raise DbgextError(
+            f"{path} holds {count:,} values, which does not fit shape {shape_text(shape)}",
+            "it was cut short, or --shape or --dtype is wrong",
+        )
+    return fitted
 
 
 def raw_tensor(path: Path, shape: tuple[int, ...], dtype: DType) -> Tensor:
