@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, TIMEOUT, need_package
+from harness import ROOT, TIMEOUT, need_dependency, need_package
 
 import dbgext
 from dbgext.cli import main
@@ -70,6 +70,15 @@ def test_the_walk_through_of_check_works_as_printed(tmp_path):
     need_package("torch")
     shutil.copy(ROOT / "examples/pool.py", tmp_path)
     follow("check.md", tmp_path, 3)
+
+
+def test_the_walk_throughs_of_ports_work_as_printed(tmp_path, monkeypatch):
+    for package in ("torch", "onnx", "onnxruntime"):
+        need_package(package)
+    monkeypatch.setitem(ENVIRONMENT, "PATH", f"{ENVIRONMENT['PATH']}:{need_dependency('llama') / 'bin'}")
+    for name in ("export.py", "llama.py"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
+    follow("porting.md", tmp_path, 14)
 
 
 def test_the_guide_works_as_printed(tmp_path):

@@ -33,7 +33,7 @@ def first_of(result):
 
 def ending(run, x):
     pooled = run("pool/mean", "reduction", lambda x: x.mean((0, 1)), x)
-    run.linear("head", pooled, HEAD, is_output=True)
+    run.linear("head", pooled, HEAD[: len(pooled.values)], is_output=True)
 
 
 def layer(op, kind, function, *weights, **arguments):
@@ -54,6 +54,13 @@ def test_a_softmax_over_another_axis_and_a_small_output(compared):
     result = compared(layer("Softmax", "softmax", along, axis=0), reference)
     assert first_of(result) == ("layer/Softmax", "axis is -3, and -2 in the reference")
     assert result.outputs.agree is False
+
+
+def test_a_few_unrelated_values_are_paired_by_their_kind(compared):
+    actual = layer("Resize", "resampling", lambda x: x[3:4, 5:6, ::4] @ WEIGHT[:4, :4])
+    reference = layer("upsample", "resampling", lambda x: x[:1, :1, ::4])
+    first = compared(actual, reference).first
+    assert (first.actual, first.reference) == ("layer/Resize", "layer/upsample")
 
 
 def test_another_constant(compared):

@@ -11,7 +11,7 @@ from dbgext.numerics.causes.layout import squeezed
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.links import Link
-from dbgext.verdict.pairing.probing import RELATED, TWIN, UNLIKE, Likeness, Prober
+from dbgext.verdict.pairing.probing import RELATED, TWIN, UNLIKE, Likeness, Prober, are_copies
 from dbgext.verdict.pairing.shards import are_sharded, merged_shards
 from dbgext.verdict.pairing.windows import Offsets
 from dbgext.verdict.side import MOVING, Side, dtype_of, share_a_runtime, size_of, walk
@@ -20,6 +20,8 @@ _MOST_UNPAIRED = 48  # operators that one fused kernel may stand for, views incl
 _MOST_AHEAD = 12
 _SOURCE_REACH = 48  # records around the latest pair, among which one with no inputs is looked for
 _SAME_WEIGHTS = 0.01  # their norms, which no layout changes
+# Several operators of such a kind often read one tensor, so the kind alone does not pair them.
+_VARIED = frozenset({Kind.ELEMENTWISE, Kind.REDUCTION, Kind.MATMUL, Kind.OTHER})
 _FUSIBLE = frozenset(Kind) - {Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION}  # a compiler calls libraries
 
 
@@ -33,6 +35,10 @@ def _ends_an_attention(side: Side, record: Record) -> bool:
     """Whether it multiplies a softmax by other computed values."""
     sources = side.parents(record) if side.kind(record) is Kind.MATMUL else ()
     return len(sources) > 1 and any(side.kind(side.original(each)) is Kind.SOFTMAX for each in sources)
+
+
+def _ends_a_formula(side: Side, record: Record) -> bool:
+    return any(side.kind(each) is not Kind.ELEMENTWISE for each in side.children(record))
 
 
 class EdgePairer:
@@ -173,7 +179,7 @@ class EdgePairer:
         if option.likeness.distance <= TWIN / 50 and option.link.ours.op == option.link.theirs.op:
             return False
         rival = self._option(later, option.link.theirs)
-        if rival is None:
+        if rival is None or are_copies(later, option.link.ours):
             return False
         is_nearer = rival.likeness.is_telling and rival.likeness.distance < min(
             RELATED, 0.8 * option.likeness.distance
@@ -235,6 +241,11 @@ class EdgePairer:
         if likeness is None:
             link = Link(ours, theirs, None)
             return _Option(0, link, UNLIKE) if self._is_namesake(link) else None
+        if likeness.distance > TWIN and {our_kind, their_kind} == {Kind.ROPE, Kind.ELEMENTWISE}:
+            # Slow angles make every term of a written-out rotation resemble the whole.
+            written_out = (self._ours, ours) if their_kind is Kind.ROPE else (self._theirs, theirs)
+            if not _ends_a_formula(*written_out):
+                return None
         is_same_name = is_same_op and ours.name == theirs.name
         is_related = likeness.distance < RELATED and likeness.is_telling
         is_direct = self._reads_the_same(ours, theirs)
@@ -246,7 +257,7 @@ class EdgePairer:
             elif self._is_one_runtime:
                 is_plausible = is_same_op and (is_same_name or is_direct)
             else:
-                is_told = likeness.is_telling or (is_direct and has_same_weights)
+                is_told = likeness.is_telling or (is_direct and (has_same_weights or our_kind not in _VARIED))
                 is_plausible = our_kind == their_kind and is_float and not any(moves) and is_told
             is_placed = not likeness.arrangement.is_part or (bool(self._offsets) and is_float)
             if not (is_plausible and is_placed):
@@ -293,10 +304,14 @@ class EdgePairer:
         coming = {ours.kind(each) for each in ahead}
         for other in candidates:
             is_fit = size_of(other) == size_of(record) and dtype_of(other).eps
-            is_end = any(theirs.kind(each) is not Kind.ELEMENTWISE for each in theirs.children(other))
             is_written_out = theirs.kind(other) is Kind.ELEMENTWISE or self._is_assembled(
                 theirs, other, self._taken
             )
-            if is_fit and is_end and is_written_out and ours.kind(record) not in coming:
+            if (
+                is_fit
+                and is_written_out
+                and _ends_a_formula(theirs, other)
+                and ours.kind(record) not in coming
+            ):
                 return Link(record, other, self._prober.whole(record, other).arrangement, is_firm=False)
         return None

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.links import Link
-from dbgext.verdict.pairing.probing import TWIN, Prober, statistics_gap
+from dbgext.verdict.pairing.probing import TWIN, Prober, are_copies
 from dbgext.verdict.side import Side, dtype_of, size_of
-
-_ROUNDED = 0.005  # between the statistics of a tensor and of its copy in a float16 cache
 
 
 def _computed(side: Side, record: Record) -> Record:
@@ -17,7 +15,7 @@ def _computed(side: Side, record: Record) -> Record:
     while True:
         record = side.original(record)
         earlier = [each for each in side.parents(record) if size_of(each) == size_of(record)]
-        if len(earlier) != 1 or statistics_gap(record, earlier[0]) > _ROUNDED:
+        if len(earlier) != 1 or not are_copies(record, earlier[0]):
             return record
         record = earlier[0]
 

@@ -36,6 +36,7 @@ _MOST_SCATTERED_READS = 32 * _SAMPLES
 _MASK = -9e3  # values below this stand for "masked", whichever number a runtime chose
 _FEWEST_DISTINCT = 8
 _UNLIKE_STATISTICS = 0.5
+_ROUNDED_COPY = 0.001  # float16 moves the statistics by less
 _SORTED_TWIN = 1e-4  # unrelated tensors of one distribution lie about 1e-2 apart once sorted
 
 
@@ -57,6 +58,11 @@ def statistics_gap(ours: Record, theirs: Record) -> float:
     low, high, mean = (abs((a or 0) - (b or 0)) for a, b in zip(one, other))
     extent = (theirs.max or 0) - (theirs.min or 0) or abs(theirs.max or 0) or 1e-300
     return (low + high + 4 * mean) / extent
+
+
+def are_copies(one: Record, other: Record) -> bool:
+    """Of two tensors of one run, such as K and its place in a float16 cache."""
+    return size_of(one) == size_of(other) and statistics_gap(one, other) <= _ROUNDED_COPY
 
 
 @functools.lru_cache(maxsize=1024)
