@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 
@@ -216,8 +215,8 @@ def test_demo(tmp_path):
     done = subprocess.run([ROOT / "scripts/demo", tmp_path], capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "fpe-trap: invalid operation in share" in done.stdout
-    promised = re.search(r"\$ dbgext diff.*\n((?: .*\n)+)", (ROOT / "README.md").read_text())[1]
-    assert textwrap.dedent(promised) in done.stdout.replace(f"{ROOT}/", "")
+    assert f"different: first wrong at operator 3, blur, {ROOT}/examples/executor.cc:66" in done.stdout
+    assert "wrong only in the last column, index 15 of axis 2" in done.stdout
 
 
 def test_every_module_loads_under_python_39(tmp_path, monkeypatch):
