@@ -93,7 +93,7 @@ class Trial:
         (self.folder / "said.txt").write_text(text.stdout + text.stderr)
         result = json.loads(self._dbgext(*words, "--json").stdout or "{}")
         blamed = result.get("first") or result.get("finding") or {}
-        names = [blamed.get(key) or "" for key in ("actual", "reference", "name", "op")]
+        names = [str(blamed.get(key)) for key in ("actual", "reference", "name", "op")]
         is_right = any(fnmatchcase(name, glob) for name in names for glob in self.report.place.split("|"))
         lines = (text.stdout or text.stderr).splitlines()
         return next((line for line in lines if line.startswith("NaN")), lines[0]), is_right
