@@ -37,6 +37,7 @@ class Birth:
     cause: Cause
     record: Record | None  # None for a mask that no operator made
     new: str | None = None  # which values were made, if others beside them were inherited
+    extreme: Record | None = None  # where the values that overflowed came close to their limit
 
     @property
     def is_a_fault(self) -> bool:
@@ -106,6 +107,17 @@ class Births:
         for key in keys:
             self._known.move_to_end(key)
         return _gravest(self._known[key] for key in keys)
+
+    def behind_nan(self, call: Call, inputs: list[Input], output: Tensor) -> Birth | None:
+        """That of the earliest Inf that nobody asked for, if the NaNs of an output may come of it."""
+        infinite = [each for each in _are_read(call, inputs) if each.statistics.inf]
+        births = (self.among(each.producers, "inf") for each in infinite)
+        made = [
+            (each.record.seq, each) for each in births if each and each.record and each.cause is Cause.MADE
+        ]
+        if not made or (call.kind in BY_ELEMENT and _new_elements(output, "nan", infinite)):
+            return None
+        return min(made, key=lambda each: each[0])[1]
 
     def _of_input(self, given: Input, kind: str, record: Record) -> Birth:
         birth = self.among(given.producers, kind)

@@ -11,6 +11,7 @@ from dbgext.record.activity import Running
 from dbgext.record.aftermath import Aftermath
 from dbgext.record.births import Birth, Births, Cause, count, is_a_mask
 from dbgext.record.calls import Call, matches
+from dbgext.record.extremes import Extremes, peak_near_limit
 from dbgext.record.held import Input
 from dbgext.record.traps import TrapCount
 from dbgext.runs.kinds import Kind
@@ -18,7 +19,6 @@ from dbgext.runs.nonfinite import LABELS, Finding, describe_record
 from dbgext.runs.record import Record
 from dbgext.tensor.source import Tensor, ViewTensor
 
-_FLOAT16_MAX = 65504
 _MAX_WARNINGS = 5
 _ORIGINS = {Cause.CAME_IN: "weights", Cause.SPREAD: "placeholder", Cause.MADE: "made"}
 
@@ -42,6 +42,7 @@ class Scanner:
         self._patterns = patterns
         self._say = say
         self._births = Births()
+        self._extremes = Extremes()
         self._warned: set[str] = set()
         self._skipped: set[tuple[str | None, str | None]] = set()  # names and sources
         self._passed: Counter[Cause] = Counter()
@@ -135,17 +136,11 @@ class Scanner:
         return True
 
     def _warn_of_float16(self, record: Record) -> None:
-        ends = [abs(end) for end in (record.min, record.max) if end is not None and end != -_FLOAT16_MAX]
-        is_close = record.dtype == "float16" and max(ends, default=0) > _FLOAT16_MAX / 2
+        peak = record.dtype == "float16" and peak_near_limit(record)
         is_meant = self._loss_is_scaled and record.phase == "backward"
-        if (
-            is_close
-            and not is_meant
-            and record.name not in self._warned
-            and len(self._warned) < _MAX_WARNINGS
-        ):
+        if peak and not is_meant and record.name not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(record.name)
-            self._say(f"{describe_record(record)} reaches {max(ends):g}, close to float16's limit of 65504")
+            self._say(f"{describe_record(record)} reaches {peak:g}, close to float16's limit of 65504")
 
     def _judge(
         self, call: Call, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
@@ -155,8 +150,11 @@ class Scanner:
         for record, tensor in outputs:
             if call.kind is not Kind.VIEW:
                 self._warn_of_float16(record)
+            self._extremes.note(record, inputs)
             for kind in (kind for kind in LABELS if count(record, kind)):
                 if birth := self._births.of_output(call, inputs, record, tensor, kind):
+                    if kind == "inf" and birth.record is record and birth.cause is Cause.MADE:
+                        birth.extreme = self._extremes.origin_of(inputs, record)
                     self._note(record, kind, birth)
                     judged.append((record, tensor, kind, birth))
         return judged
@@ -182,6 +180,9 @@ class Scanner:
             return False
         record, tensor, kind, birth = wanted[0]
         self.finding = self._explain(running, inputs, record, kind, birth)
+        if self.finding.origin == "made":
+            overflow = birth if kind == "inf" else self._births.behind_nan(call, inputs, tensor)
+            _trace_back(self.finding, overflow)
         where = "; ".join(filter(None, [_where(tensor, kind), birth.new if birth.record is record else None]))
         self.finding.details.insert(0, f"{record.dtype} {list(tensor.shape)}: {where}")
         self._found, self._aftermath = [each[3] for each in faults], Aftermath(self.finding, record)
@@ -220,6 +221,18 @@ class Scanner:
         traps = {each.first.pc: f"trap: {each.first}" for each in reversed(running.traps)}
         finding.details += list(traps.values())[::-1][:3]
         return finding
+
+
+def _trace_back(finding: Finding, overflow: Birth | None) -> None:
+    """The operator to mend is seldom the one that turns an Inf into a NaN."""
+    if overflow is None or overflow.record is None:
+        return
+    if first := overflow.extreme:
+        finding.began_at = describe_record(first)
+        finding.began_with = f"reached {peak_near_limit(first):g}, close to the limit of {first.dtype}"
+    elif overflow.record.seq != finding.seq:
+        finding.began_at = describe_record(overflow.record)
+        finding.began_with = f"made an Inf in {overflow.record.dtype}"
 
 
 def _where(tensor: Tensor, kind: str) -> str:

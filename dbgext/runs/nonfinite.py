@@ -44,6 +44,8 @@ class Finding:
     hidden_by: str | None = None  # what kept it out of the forward result, if it reached a gradient anyway
     gradient: str | None = None  # the first operator of the backward pass that it spoiled, if it reached one
     reason: str | None = None  # what, of the details, best says why
+    began_at: str | None = None  # the earlier operator whose Inf, or nearly infinite value, led to it
+    began_with: str | None = None  # what that operator did
 
     @classmethod
     def at(cls, record: Record, kind: str, origin: str) -> Finding:
@@ -76,7 +78,11 @@ class Finding:
             f", {self.source}" if self.source else "",
         ]
         heading = self.event + "".join(place)
-        return [heading, *(f"  {line}" for line in filter(None, (*self.details, self.fate)))]
+        return [heading, *(f"  {line}" for line in filter(None, (self.beginning, *self.details, self.fate)))]
+
+    @property
+    def beginning(self) -> str | None:
+        return self.began_at and f"the trouble began at {self.began_at}, which {self.began_with}"
 
     @property
     def fate(self) -> str | None:

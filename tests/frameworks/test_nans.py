@@ -52,6 +52,8 @@ def torch_line(marker):
             "the product",
             "Inf, made by mul.Tensor at .*" + torch_line("the overflow"),
         ),
+        ("sudden_overflow", "made", "layer_norm", "the norm", "began at mul.*made an Inf in float16"),
+        ("beside_an_overflow", "made", "sqrt", "the root of -1", "1 Inf, made by exp"),
         ("backward", "made", "div.Tensor", "the backward call", "SqrtBackward0"),
         ("bad_input", "input", "input", "a bad input", r"first at \[1, 3\]"),
         ("bad_weights", "weights", "linear", "bad weights", "input 1 already had 1 NaN"),
@@ -73,6 +75,8 @@ def test_torch(tmp_path, case, origin, op, marker, evidence):
         "sqrt": "input 0 was finite",
     }
     assert (finding["reason"] or "").startswith(reasons.get(case, ""))
+    began = {"overflow": "the large values", "sudden_overflow": "the scaling"}.get(case)
+    assert finding["began_at"].endswith(torch_line(began)) if began else finding["began_at"] is None
     assert ("close to float16's limit" in done.stderr) == (case == "overflow")
     run = open_run(tmp_path / "run")
     saved = [record for record in run if record.file]

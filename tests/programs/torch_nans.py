@@ -32,9 +32,19 @@ def masked_row():
 
 
 def overflow():
-    large = (x * 20000).half()
+    large = (x * 20000).half()  # the large values
     doubled = large * 2  # the overflow
     return doubled.t() * 0  # the product
+
+
+def sudden_overflow():
+    scaled = x.half() * 1000 * 1000  # the scaling
+    return nn.functional.layer_norm(scaled.t() + 1, [4])  # the norm
+
+
+def beside_an_overflow():
+    values = torch.tensor([100.0, 0.0]).exp() - 2
+    return values.sqrt()  # the root of -1
 
 
 def backward():
