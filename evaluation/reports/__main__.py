@@ -16,6 +16,7 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs here, and use them again")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--prove", action="store_true", help="show each bug without dbgext")
+    modes.add_argument("--healthy", action="store_true", help="look for false alarms in the good variants")
     modes.add_argument("--peers", action="store_true", help="print what other tools say instead")
     options = parser.parse_args()
     for name in set(options.names) - {*REPORTS, *(each.program for each in REPORTS.values())}:
@@ -25,6 +26,8 @@ def main():
         for report in REPORTS.values():
             if options.names and not {report.name, report.program} & set(options.names):
                 continue
+            if options.healthy and report.command == "diff":
+                continue
             folder = (options.keep or Path(scratch)).absolute() / report.name
             folder.mkdir(parents=True, exist_ok=True)
             trial = Trial(report, folder)
@@ -32,7 +35,10 @@ def main():
                 for peer, answer in peers.ask(trial):
                     print(f"{report.name:22} {peer:16} {answer}", flush=True)
                 continue
-            answer, is_right = trial.prove() if options.prove else trial.ask()
+            question = (
+                trial.prove if options.prove else trial.ask_about_healthy if options.healthy else trial.ask
+            )
+            answer, is_right = question()
             print(f"{report.name:22} {'ok' if is_right else 'MISS':5} {answer}", flush=True)
             misses += not is_right
     return 1 if misses else 0

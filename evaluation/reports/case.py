@@ -82,21 +82,37 @@ class Trial:
         return np.load(self.folder / f"{variant}.npy")
 
     def ask(self):
-        """What dbgext says, and whether it blames the right operator. `said.txt` gets all of it."""
-        if self.report.command == "diff":
-            words = ["diff", self._record("bad"), self._record("good")]
-        elif self.report.command == "check":
-            words = ["check", self._record("bad", "--inputs")]
-        else:
-            words = ["show", self._record("bad", "--stop-on", "nan")]
-        text = self._dbgext(*words)
-        (self.folder / "said.txt").write_text(text.stdout + text.stderr)
-        result = json.loads(self._dbgext(*words, "--json").stdout or "{}")
+        """What dbgext says, and whether it blames the right operator."""
+        answer, result = self._answer("bad")
         blamed = result.get("first") or result.get("finding") or {}
-        names = [str(blamed.get(key)) for key in ("actual", "reference", "name", "op")]
-        is_right = any(fnmatchcase(name, glob) for name in names for glob in self.report.place.split("|"))
+        if began := blamed.get("began_at"):
+            answer, names = f"{answer}; it began at {began}", [began.partition(" at ")[0]]
+        else:
+            names = [str(blamed.get(key)) for key in ("actual", "reference", "name", "op")]
+        is_there = any(fnmatchcase(name, glob) for name in names for glob in self.report.place.split("|"))
+        reason = blamed.get("reason") if self.report.command == "diff" else None
+        is_absent = reason and reason["kind"] in ("missing", "extra")  # which none of these operators is
+        return answer, is_there and not is_absent
+
+    def ask_about_healthy(self):
+        """What `check` or the scan says about the good variant, and whether it raises no alarm."""
+        answer, result = self._answer("good")
+        return answer, not (result.get("first") or result.get("finding"))
+
+    def _answer(self, variant):
+        """Its leading line, and its JSON. `said-VARIANT.txt` gets the whole text."""
+        if self.report.command == "diff":
+            words = ["diff", self._record(variant), self._record("good")]
+        elif self.report.command == "check":
+            words = ["check", self._record(variant, "--inputs")]
+        else:
+            words = ["show", self._record(variant, "--stop-on", "nan")]
+        text = self._dbgext(*words)
+        (self.folder / f"said-{variant}.txt").write_text(text.stdout + text.stderr)
         lines = (text.stdout or text.stderr).splitlines()
-        return next((line for line in lines if line.startswith("NaN")), lines[0]), is_right
+        leading = lines[-1] if self.report.command == "nan" else lines[0]
+        result = json.loads(self._dbgext(*words, "--json").stdout or "{}")
+        return next((line for line in lines if line.startswith("NaN")), leading), result
 
     def _record(self, variant, *flags):
         if not (self.folder / variant / "run.json").exists():
