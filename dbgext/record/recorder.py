@@ -62,6 +62,7 @@ class Recorder:
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False
+        self._last_result = -1  # the seq of the latest output of a step
         self._replacer: Replacer | None = None
         if options.replace_from is not None:
             from dbgext.record.replace import Replacer  # needs NumPy, which a plain start does not wait for
@@ -189,8 +190,12 @@ class Recorder:
     def step_returned(self, program: Program, step: int, results: list[Operand]) -> None:
         """For runtimes that learn a step's outputs only after the operators that made them."""
         if self._options.has_step(step):
-            seqs = (self.flow.edge(each, program.memory).producer for each in results)
-            self.add_step_outputs(step, [seq for seq in dict.fromkeys(seqs) if seq is not None])
+            seqs = []
+            for edge in (self.flow.edge(each, program.memory) for each in results):
+                # A result may be written in parts, and a cache also has those of earlier steps.
+                seqs += [seq for seq in edge.producers if seq == edge.producer or seq > self._last_result]
+            self._last_result = max([self._last_result, *seqs])
+            self.add_step_outputs(step, list(dict.fromkeys(seqs)))
 
     def add_step_outputs(self, step: int, seqs: list[int]) -> None:
         if not self._is_out_of_space:
