@@ -7,18 +7,11 @@ import numpy as np
 import pytest
 from harness import PROGRAMS, ROOT, Debugger, assert_same_bits, need_package
 from llama_file import write_llama
-from tracing import bare, record
+from tracing import bare, record, without_symbols
 
 from dbgext import open_run
 
 RETURN = ["break-seq return", "continue"]
-
-
-def without_symbols(debugger):
-    """Reading the symbols of a large framework is most of a session's time, and no step needs them."""
-    if debugger.name == "gdb":
-        return ["starti", "set auto-solib-add off", "alias go=continue"]
-    return ["settings set target.preload-symbols false", "command alias go run"]
 
 
 def test_onednn(debugger, build, onednn, tmp_path, monkeypatch):

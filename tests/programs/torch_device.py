@@ -1,30 +1,47 @@
-"""torch_device.py DEVICE [wrong]: a small model, on the CPU or on the lazy device, which needs no GPU."""
+"""torch_device.py cpu|lazy|remote [wrong|nan|views]: trains a small model on a device that needs no GPU."""
 
 import sys
 
 import numpy as np
 import torch
-import torch._lazy.ts_backend
 from torch import nn
 
-torch._lazy.ts_backend.init()
+device = sys.argv[1]
+if device == "lazy":
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+elif device == "remote":
+    import torch_backend  # noqa: F401
 torch.manual_seed(0)
 
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Linear(8, 16), nn.Linear(16, 4)
+        self.first, self.second = nn.Linear(4, 8), nn.Linear(6, 5)
 
     def forward(self, x):
-        h = self.first(x).tanh()
-        h *= 0.4 if "wrong" in sys.argv else 0.5  # the scale
-        return self.second(h.t().t())
+        h = self.first(x).transpose(1, 2)
+        h = h * (0.4 if "wrong" in sys.argv else 0.5)  # the scale
+        h = h.log() if "nan" in sys.argv else h.tanh()  # the activation
+        y = self.second(h.mean(1))
+        if "views" in sys.argv:
+            y[:, 0] = 1
+        return y
 
 
-net, x = Net().to(sys.argv[1]), torch.randn(6, 8)
-np.save("expected_x.npy", x.numpy())
-y = net(x.to(sys.argv[1]))
-torch.sigmoid(y)
-np.save("expected_y.npy", y.detach().cpu().numpy())
-print("result", y.detach().cpu().numpy().tobytes().hex())
+net = Net().to(device)
+for step in range(2):
+    x = torch.randn(3, 6, 4)
+    y = net(x.to(device))
+    torch.sigmoid(y.t())
+    if "views" in sys.argv:
+        torch.view_as_complex(y.detach()[:, :2].contiguous()).conj()
+    y.square().mean().backward()
+    with torch.no_grad():
+        for weight in net.parameters():
+            weight.sub_(weight.grad, alpha=0.1)
+    np.save(f"expected_x{step}.npy", x.numpy())
+    np.save(f"expected_y{step}.npy", y := y.detach().cpu().numpy())
+    print("result", y.tobytes().hex())

@@ -17,6 +17,13 @@ def bare(folder, *program, env=None):
     return results(done.stdout)
 
 
+def without_symbols(debugger):
+    """Reading the symbols of a large framework is most of a session's time, and no step needs them."""
+    if debugger.name == "gdb":
+        return ["starti", "set auto-solib-add off", "alias go=continue"]
+    return ["settings set target.preload-symbols false", "command alias go run"]
+
+
 def record(folder, program, *flags, debugger="gdb", env=None):
     """The run, and the results that the program printed. With no debugger, it is recorded from inside."""
     if debugger:

@@ -17,7 +17,7 @@ from dbgext.inprocess.measurements import REPORTED, Reported, hold_lazily
 from dbgext.inprocess.process import served_thread
 from dbgext.inprocess.torch.calls import Entry, Slot, parse_entry, parse_exit
 from dbgext.inprocess.torch.repeats import Repeats, Seen
-from dbgext.inprocess.torch.sites import Sites, Treatment
+from dbgext.inprocess.torch.sites import Sites, Treatment, filled
 from dbgext.inprocess.writer import Writer
 from dbgext.native.elf import ElfFile
 from dbgext.native.lifecycle import Lifecycle
@@ -89,6 +89,7 @@ class ShimFeed:
         )  # for each thread's next event
         self._model_inputs: dict[int, Callable[[], list[Operand]]] = {}  # by thread
         self._step_of: dict[int, int] = {}  # by thread
+        self._copying: set[int] = set()  # the threads that are copying a step's results from a device
         self._in_flight = InFlight[None]()
         self._works: defaultdict[int, list[int]] = defaultdict(list)  # those of each thread's open calls
         self._handlers: dict[int, Callable[[int, int, bool], int | None]] = {
@@ -209,13 +210,23 @@ class ShimFeed:
         self._steps.begin_step(served_thread(0))
         self._new_step()
 
-    def _result(self, start: int, end: int, waits: bool) -> None:
+    def _at_a_steps_edge(self, operands: list[Operand]) -> list[Operand]:
+        return self._repeats.catch_up_on(list(map(filled, operands)))
+
+    def _result(self, start: int, end: int, waits: bool) -> int:
+        """Gives 1 to have the shim copy the results from their device, and then report them again."""
         thread, result = _TWO_WORDS.unpack_from(self._channel.queue, start)
         self._show(thread, waits)
         self._model_inputs.pop(thread, None)
         if self._sites.modules:
-            results = self._repeats.catch_up_on(self._sites.modules.results.tensors_in(result))
-            self._recorder.step_returned(self._process, self._step_of.pop(thread), results)
+            results = self._sites.modules.results.tensors_in(result)
+            if self._sites.has_device_tensors and thread not in self._copying:
+                self._copying.add(thread)
+                return 1
+            self._copying.discard(thread)
+            step = self._step_of.pop(thread)
+            self._recorder.step_returned(self._process, step, self._at_a_steps_edge(results))
+        return 0
 
     def _started(self, start: int, end: int, waits: bool) -> None:
         thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
@@ -241,7 +252,7 @@ class ShimFeed:
         found, memory = [], self._memory
         for (slot, parameter, layout), tensor in zip(slots, tensors):
             if layout is None:
-                each = self._sites.reader.one(slot, tensor.handle, parameter)
+                each = self._sites.operand(slot, tensor.handle, parameter)
             else:
                 view, is_number = layout.at(tensor.address), layout.number is not None
                 each = Operand(slot, view, parameter=parameter, handle=tensor.handle, is_foreign=is_number,
@@ -271,7 +282,7 @@ class ShimFeed:
         )
         call.step, call.number, call.displays = self._steps.step, report.number, site.displays
         if model_inputs := self._model_inputs.pop(report.thread, None):
-            call.model_inputs = lambda: self._repeats.catch_up_on(model_inputs())
+            call.model_inputs = lambda: self._at_a_steps_edge(model_inputs())
         operands = self._operands(entry.inputs, report.tensors)
         self._in_flight.before(None, entry.schema, call.arguments, operands)
         inputs = self._effects.began(call, entry.schema, operands)

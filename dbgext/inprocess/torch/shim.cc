@@ -109,17 +109,21 @@ Thread& this_thread() {
   return *thread;
 }
 
-// A storage's epoch, or with an absent length the mirror of a tensor.
+// A storage's epoch, or with an absent length the mirror of a tensor, plus 1 if it holds no copy.
 uint64_t answer(uint64_t address, uint64_t length) {
   if (length != absent) return state->storages.checked((char*)address, length).epoch;
   auto* impl = (c10::TensorImpl*)address;
   try {
     if (!Mirrors::is_on_a_device(impl)) return 0;
     this_thread().wanted.push_back(impl);
-    return uint64_t(mirrors->made_for(impl).unsafeGetTensorImpl());
+    return uint64_t(mirrors->made_for(impl).unsafeGetTensorImpl()) + !mirrors->of(impl);
   } catch (const std::exception&) {
     return 0;
   }
+}
+
+void copy_wanted(Thread& thread) {
+  for (c10::TensorImpl* impl : std::exchange(thread.wanted, {})) mirrors->refresh(impl);
 }
 
 void open_channel(int socket) {
@@ -310,8 +314,11 @@ void guarded(Work work) {
 void module_returned(void* result) {
   Thread& thread = this_thread();
   uint64_t head[] = {thread.id, uint64_t(result)};
-  if (std::exchange(thread.is_in_a_step, false) && result)
-    guarded([&] { state->channel.emit(Result | waits, {{(char*)head, sizeof head}}); });
+  if (!std::exchange(thread.is_in_a_step, false) || !result) return;
+  bool wants_copies = false;
+  auto tell = [&] { wants_copies = state->channel.emit(Result | waits, {{(char*)head, sizeof head}}); };
+  thread.wanted.clear(), guarded(tell);
+  if (wants_copies) copy_wanted(thread), guarded(tell);
 }
 
 void keep_storages(Frame& frame, const c10::IValue& given) {
@@ -352,9 +359,11 @@ void* around_a_kernel(Kernels::Function kernel, void* module, void* arguments) {
   if (!is_recording() || thread.frames.size() > state->settings().max_depth) return kernel(module, arguments);
   auto node = torch::autograd::get_current_node();
   Frame frame{nullptr, 0, Transparent, 0, 0};
+  Schema schema{"\"kernel() -> ()\"", Kernels::count(arguments)};
+  thread.wanted.clear();
+  guarded([&] { locate(thread, frame, schema, node.get(), arguments); });
+  if (!(state->settings().modes & Idle)) copy_wanted(thread);
   guarded([&] {
-    Schema schema{"\"kernel() -> ()\"", Kernels::count(arguments)};
-    locate(thread, frame, schema, node.get(), arguments);
     if (!(frame.treatment & Generated)) return;
     frame.number = state->channel.shared->calls++;
     const std::string& roles = state->kernel_roles[frame.site];
@@ -385,8 +394,7 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
   guarded([&] { locate(thread, frame, *(schema = &schema_of(function, *name)), node.get()); });
   if (!(frame.treatment & (Transparent | Compiling)) && schema) {
     bool is_idle = state->settings().modes & Idle;
-    if (!is_idle) mirrors->refresh(function.inputs());
-    for (size_t n = 0; !is_idle && n < thread.wanted.size(); n++) mirrors->refresh(thread.wanted[n]);
+    if (!is_idle) mirrors->refresh(function.inputs()), copy_wanted(thread);
     guarded([&] {
       frame.number = state->channel.shared->calls++;
       if (!is_idle) report_entry(thread, frame, *schema, function.inputs(), node.get());

@@ -33,7 +33,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.values.devices import OnDevice
 
 _MOST_SITES = 1 << 16  # as in the shim
-_MIRROR = (1 << 64) - 1  # see `answer` in shim.cc
+_MIRROR, _IS_EMPTY = (1 << 64) - 1, 1  # see `answer` in shim.cc
 _WRITTEN, _READ, _REAL = 1, 2, 4  # see Role in kernels.h
 
 
@@ -57,6 +57,11 @@ class Site(NamedTuple):
     displays: bool
     names_forward: bool  # it differentiates an operator, rather than running a module again
     launch: Launch | None = None
+
+
+def filled(found: Operand) -> Operand:
+    """A mirror that could not be filled has a place, but no values."""
+    return found._replace(view=None) if found.error else found
 
 
 class _ShimResults(StepResults):
@@ -131,15 +136,24 @@ class Sites:
     def python_layout(self) -> list[int]:
         return python_layout(self._origins.python)
 
+    def _placed(self, slot: int, handle: int, parameter: str | None = None) -> Operand:
+        """A tensor on a device lies in its mirror, and has an error too until that has been filled."""
+        found = self.reader.one(slot, handle, parameter)
+        is_on_a_device = found.error_code == OnDevice.code
+        if not (mirror := is_on_a_device and self._writer.channel.ask(found.handle or 0, _MIRROR)):
+            return found
+        self.has_device_tensors = True
+        placed = self.reader.one(slot, mirror & ~_IS_EMPTY, parameter)._replace(handle=found.handle)
+        return placed._replace(error=found.error) if mirror & _IS_EMPTY else placed
+
+    def operand(self, slot: int, handle: int, parameter: str | None = None) -> Operand:
+        return filled(self._placed(slot, handle, parameter))
+
     def _as_operand(self, slot: int, name: str, python_object: int) -> Operand | None:
         handle = torch.python_handle(self._process, python_object)
         if handle is None:
             return None
-        found = self.reader.one(slot, handle)
-        if found.error_code == OnDevice.code and (
-            mirror := self._writer.channel.ask(found.handle or 0, _MIRROR)
-        ):
-            found, self.has_device_tensors = self.reader.one(slot, mirror)._replace(handle=found.handle), True
+        found = self._placed(slot, handle)
         if found.view:
             self._process.memory.add_storage(found.view.address, found.view.allocation_size or 0)
         return self._effects.described(found)._replace(name=name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from dbgext.native.errands import errand_aside, function_in, run_aside
+from dbgext.native.errands import Place, errand_aside, function_in, run_aside
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -14,6 +14,7 @@ from dbgext.values.devices import CopiedView, run_copy
 
 _CPU = (0, 0)  # a device's type and index
 _ANY_ADDRESS = 4096
+_ARGUMENTS_OF_TO = 5  # zeros stand for False and None
 
 
 def copy_to_host(process: Process, impl: int, dtype_of: Callable[[int], DType]) -> CopiedView:
@@ -35,10 +36,19 @@ def copy_to_host(process: Process, impl: int, dtype_of: Callable[[int], DType]) 
     errand = errand_aside(process)
     target, wrapped = errand.reserve(view.size * view.dtype.size), errand.reserve()
     shape, strides = (errand.data(struct.pack(f"<{rank}q", *each)) for each in (view.shape, view.strides))
+    held, stack = errand.reserve(), errand.reserve(8 * _ARGUMENTS_OF_TO)
     errand.call(shim("grad_mode_set_enabled"), False)
+    errand.call(shim("new_tensor_handle"), errand.data(handle), held, checked=True)  # it may outlast the stop
     errand.call(
         shim("create_tensor_from_blob"), target, rank, shape, strides, 0, code, *_CPU, wrapped, checked=True
     )
-    errand.call(shim("copy_"), wrapped.value, errand.data(handle), False, checked=True)
-    errand.call(shim("delete_tensor_object"), wrapped.value, always=True)
+    # Not every device can copy into a tensor that is given to it, so `to` comes first. It takes over the
+    # handles on the stack, and leaves its result's there.
+    for number, each in enumerate((held, wrapped)):
+        errand.call(shim("new_tensor_handle"), each.value, Place(stack.offset + 8 * number), checked=True)
+    errand.call(shim("call_dispatcher"), *map(errand.data, (b"aten::to\0", b"other\0")), stack, checked=True)
+    errand.call(shim("copy_"), wrapped.value, stack.value, False, checked=True)
+    errand.call(shim("delete_tensor_object"), stack.value)
+    for each in (wrapped, held):
+        errand.call(shim("delete_tensor_object"), each.value, always=True)
     return run_copy(process, errand, target, view, "PyTorch")
