@@ -11,8 +11,12 @@ int step;
 bool save(ggml_tensor* node, bool asking, void*) {
   if (asking || node->type != GGML_TYPE_F32 || !ggml_is_contiguous(node)) return true;
   std::vector<int64_t> shape(node->ne, node->ne + ggml_n_dims(node));
+  std::vector<float> values(ggml_nelements(node));
+  ggml_backend_tensor_get(node, values.data(), 0, ggml_nbytes(node));
   expect(std::to_string(step) + "_" + node->name + "_" + ggml_op_desc(node), "<f4", {shape.rbegin(), shape.rend()},
-         node->data);
+         values.data());
+  if (node->name == std::string("l_out-0"))
+    fflush(stdout);  // the first block is done
   return true;
 }
 

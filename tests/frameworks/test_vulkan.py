@@ -1,0 +1,75 @@
+"""Device memory for real: llama.cpp's Vulkan back end, on lavapipe."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, assert_same_bits, line_of, missing, results
+from llama_file import write_llama
+from tracing import assert_same_run, bare, outputs, record
+
+from dbgext import compare
+
+LAVAPIPE = "/usr/share/vulkan/icd.d"
+
+
+@pytest.fixture(scope="module")
+def vulkan():
+    """The variables that put the model on lavapipe, whose compiler is much quicker without its optimiser."""
+    driver = next(Path(LAVAPIPE).glob("lvp_icd*.json"), None) or missing("mesa-vulkan-drivers")
+    return {"VK_ICD_FILENAMES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0", "GALLIVM_PERF": "nopt"}
+
+
+@pytest.fixture(scope="module")
+def program(build, llama, tmp_path_factory):
+    write_llama(model := tmp_path_factory.mktemp("vulkan") / "model.gguf")
+    return [build("llama_model.cc", PROGRAMS / "vulkan_fault.cc", "-rdynamic", *llama), model, 5]
+
+
+@pytest.fixture(scope="module")
+def healthy(program, vulkan):
+    return record(program[1].parent, program, "--inputs", debugger=None, env=vulkan)
+
+
+def test_every_recorder_copies_the_same_run(debugger, program, vulkan, healthy, tmp_path):
+    run, printed = record(tmp_path, program, "--inputs", debugger=debugger.name, env=vulkan)
+    assert_same_run(run, healthy[0])
+    assert printed == healthy[1] == bare(tmp_path, *program, env={**os.environ, **vulkan})
+    assert run.complete and "vulkan back end were copied by ggml" in run.info["notes"][0]
+
+
+def test_the_values_are_the_devices(program, vulkan, healthy, tmp_path):
+    bare(tmp_path, *program, "save", env={**os.environ, **vulkan})  # this undoes every fusion
+    on_device = [each for each in outputs(healthy[0], implementation="vulkan") if each.dtype == "float32"]
+    files = {f"expected_{each.step}_{each.name}_{each.op.split('+')[-1]}.npy": each for each in on_device}
+    assert len(files) > 40
+    for file, each in files.items():
+        np.testing.assert_allclose(healthy[0].load(each), np.load(tmp_path / file), atol=1e-2, err_msg=file)
+
+
+def test_it_is_the_same_as_on_the_cpu_until_a_kernel_is_wrong(program, vulkan, healthy, tmp_path_factory):
+    cpu, faulty = (
+        record(tmp_path_factory.mktemp("run"), program, debugger=None, env=variables)[0]
+        for variables in ({}, {**vulkan, "WRONG_EPSILON": "3"})
+    )
+    assert not outputs(cpu, implementation="vulkan")
+    assert compare(healthy[0], cpu).same
+    assert compare(faulty, cpu).first.actual == "attn_norm-1"
+
+
+def test_commands_at_a_breakpoint(debugger, program, vulkan, tmp_path):
+    expected = "expected_0_l_out-0_ADD.npy"
+    copies = {
+        "tensor-print node": "float32 [5, 64]",
+        "tensor-dump node part.npy --slice 1:,::2": "wrote",
+        f"tensor-diff node {expected}": "same",
+    }
+    stop = f"break {line_of('llama_model.cc', 'the first block')}"
+    commands = [stop, "run", *copies, "print *node", "delete", "continue"]
+    out = debugger.run([*program, "save"], commands, env=vulkan)
+    for command, text in copies.items():
+        assert text in out[command] and "copied from the device by ggml" in out[command], out
+    assert "is in vulkan memory" in out["print *node"], out
+    assert_same_bits(tmp_path / "part.npy", np.load(tmp_path / expected)[1:, ::2].copy())
+    assert results(out.text) == bare(tmp_path, *program, "save", env={**os.environ, **vulkan})
