@@ -81,6 +81,13 @@ def test_the_walk_throughs_of_ports_work_as_printed(tmp_path, monkeypatch):
     follow("porting.md", tmp_path, 14)
 
 
+def test_the_walk_through_of_torch_compile_works_as_printed(tmp_path, monkeypatch):
+    need_package("torch")
+    monkeypatch.setitem(ENVIRONMENT, "TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares it some trial compilations
+    shutil.copy(ROOT / "examples/shift.py", tmp_path)
+    follow("compiled.md", tmp_path, 4)
+
+
 def test_the_guide_works_as_printed(tmp_path):
     need_package("onnxruntime")
     shutil.copy(ROOT / "examples/infer.py", tmp_path)

@@ -1,0 +1,72 @@
+"""Kernels of torch.compile. The first recording compiles them, and the rest find a warm cache."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import PROGRAMS, assert_same_bits, line_of, need_package
+from tracing import assert_same_run, bare, outputs, record
+
+from dbgext import compare
+
+PROGRAM = [sys.executable, PROGRAMS / "torch_compiled.py"]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Its variables. The second spares Inductor a trial compilation for each instruction set."""
+    need_package("torch")
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path_factory.mktemp("any.näme")),
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    }
+
+
+@pytest.fixture(scope="module")
+def recorded(cache, tmp_path_factory):
+    def record_it(*words, debugger=None):
+        return record(tmp_path_factory.mktemp("run"), [*PROGRAM, *words], debugger=debugger, env=cache)
+
+    return record_it
+
+
+@pytest.fixture(scope="module")
+def compiled(recorded):
+    return recorded("compile")
+
+
+def test_each_kernel_is_an_operator(compiled, cache, tmp_path):
+    run, printed = compiled
+    assert run.complete and printed == bare(tmp_path, *PROGRAM, "compile", env={**os.environ, **cache})
+    code = "".join(each.read_text() for each in Path(cache["TORCHINDUCTOR_CACHE_DIR"]).glob("*/c*.py"))
+    generated = re.findall(r"^(cpp_\w+) = async_compile", code, re.MULTILINE)
+    for step in range(2):
+        kernels = [each for each in run.graph if each.kind == "compiled" and each.step == step]
+        assert sorted(each.op for each in kernels) == sorted(generated) and len(generated) > 3
+        assert all(given.producers or given.is_weight for each in kernels for given in each.inputs)
+        expected = np.load(tmp_path / f"expected_{step}.npz")
+        y = next(each for each in outputs(run, step=step) if each.seq in run.graph.step_outputs)
+        assert_same_bits(run.load(y), expected["y"])
+        assert y.source.endswith(line_of("torch_compiled.py", "the last layer"))
+        gradients = [
+            run.load(each) for each in outputs(run, step=step, phase="backward") if "cpp_" in each.op
+        ]
+        assert any(np.array_equal(each, expected["norm"]) for each in gradients)
+    assert {"var_mean", "tanh", "mul"} <= set(kernels[0].arguments["fused"])
+    assert all("torch_compiled.py:" in each.source for each in run)  # so none is the compiler's own
+
+
+def test_a_debugger_writes_the_same_run(debugger, compiled, recorded):
+    run, printed = recorded("compile", debugger=debugger.name)
+    assert_same_run(run, compiled[0])
+    assert printed == compiled[1]
+
+
+def test_it_is_the_same_as_eager_until_a_gradient_is_wrong(compiled, recorded):
+    eager = recorded("eager")[0]
+    assert compare(compiled[0], eager).same
+    first = compare(recorded("compile", "wrong")[0], eager).first
+    assert re.match("cpp_fused.*_pow_.*tanh_backward", first.op) and first.measured_record.step == 0
