@@ -29,7 +29,7 @@ from dbgext.record.folders import unused_folder
 from dbgext.runs.record import MANIFEST
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.files import write_text
-from dbgext.support.this_python import PACKAGE_PARENT
+from dbgext.support.this_python import START_DBGEXT
 
 _RUN_FAILED = 125
 _PASSED_ON = ("op", "step", "max_ops", "depth", "trace", "recorder", "debugger")
@@ -79,12 +79,9 @@ def _record(arguments: argparse.Namespace) -> str:
     folder: str = os.path.expanduser(arguments.output or str(unused_folder()))
     words = ["run", "--inputs", *_recording_flags(arguments), "-o", folder, "--", *arguments.program]
     print(printable(f"dbgext: recording with: dbgext {shlex.join(words)}"), file=sys.stderr, flush=True)
-    start = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); from dbgext.cli.main import main; sys.exit(main())"
-    )
     # What the program prints must not mix with the JSON.
     output = sys.stderr if arguments.json else None
-    with subprocess.Popen([sys.executable, "-c", start, PACKAGE_PARENT, *words], stdout=output) as recorder:
+    with subprocess.Popen([sys.executable, "-c", START_DBGEXT, *words], stdout=output) as recorder:
         status = recorder.wait()
     if status == _RUN_FAILED or not any(Path(folder).rglob(MANIFEST)):
         raise DbgextError("the program could not be recorded", "see the lines above")

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Optional
 from dbgext.api.comparing import options_from
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.reading import open_input
-from dbgext.support.this_python import PACKAGE_PARENT
+from dbgext.support.this_python import START_DBGEXT
 from dbgext.verdict.options import Options
 
 SKIPPED = 125  # also what `dbgext run` exits with when it fails itself
@@ -25,10 +25,6 @@ Settings = Mapping[str, Optional[str]]  # environment variables; None unsets one
 
 _GRACE_SECONDS = 2
 _LOG_TAIL_BYTES = 4096
-# Not `-m dbgext`, which would prefer whatever has that name in the program's folder.
-_DBGEXT = (
-    f"import sys; sys.path[0] = {str(PACKAGE_PARENT)!r}; from dbgext.cli.main import main; sys.exit(main())"
-)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "FLAGS_paddle_num_threads")
 _TRACE_FLAGS = {
     "--trace": "RUNTIME",
@@ -166,7 +162,7 @@ class Runner:
         tracer = [
             sys.executable,
             "-c",
-            _DBGEXT,
+            START_DBGEXT,
             "run",
             f"--output={run.absolute()}",
             *self._trace_flags,

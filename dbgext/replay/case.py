@@ -115,9 +115,8 @@ class Computation:
     fixed: frozenset[str] = frozenset()  # float inputs that are never rounded, such as a scale for a shape
     as_floats: frozenset[str] = frozenset()  # integer inputs that the kernel converts, such as positions
     # What the runtime is known to do by design.
-    quantises: Mapping[str, int] = field(
-        default_factory=dict
-    )  # inputs that become int8, and a block's length
+    quantises: Mapping[str, int] = field(default_factory=dict)  # inputs that become int8, by block length
+    shifts: frozenset[str] = frozenset()  # inputs to which it adds 1, such as coordinates from -1 to 1
     rounds_to: str | None = None  # a narrower type for its operands, where the record does not say so
     accumulator: str | None = None  # a type narrower than float32
     alternative: Computation | None = None  # as right as this one, for all that the run says

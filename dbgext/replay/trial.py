@@ -86,6 +86,8 @@ class Trial:
             if name in computation.quantises and values.size:
                 noise *= _quantisation_steps(values, computation.quantises[name])
                 moved[name] = values + noise
+            elif name in computation.shifts:
+                moved[name] = values + noise * step * (np.abs(values) + 1)
             else:
                 noise *= step
                 noise += 1
@@ -160,7 +162,7 @@ class Trial:
     def judge(self, record: Record, actual: Array) -> Excess | None:
         """Holds values against the exact ones of an output. None if the replay leaves that output out."""
         exact = self.exact(record)
-        if exact is None:
+        if exact is None or (record.slot and not actual.size):  # a fast path may leave a by-product empty
             return None
         if np.squeeze(exact).shape != np.squeeze(actual).shape:
             shapes = shape_text(exact.shape), shape_text(actual.shape)

@@ -15,4 +15,5 @@ def checked(run: Path, command: Sequence[object]) -> dict[str, Any]:
     done = subprocess.run(list(map(str, words)), stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode > 1 or json.loads((run / "run.json").read_text()).get("exit_status") != 0:
         sys.exit(f"checking {command} failed:\n{done.stderr[-4000:]}")
+    run.with_name(f"{run.name}.json").write_text(done.stdout)
     return dict(json.loads(done.stdout))

@@ -29,20 +29,9 @@ def _torch_mebibytes() -> float:
 
 def measure(scratch: Path) -> list[Ratio]:
     run = scratch / "run"
-    subprocess.run([_ROOT / "scripts/real-models", "--help"], check=True, capture_output=True)  # installs
+    program = [sys.executable, HERE / "smollm2.py"]
     subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "dbgext",
-            "run",
-            "--inputs",
-            "-o",
-            run,
-            "--",
-            sys.executable,
-            HERE / "smollm2.py",
-        ],
+        [sys.executable, "-m", "dbgext", "run", "--inputs", "-o", run, "--", *program],
         env={**os.environ, "PYTHONPATH": f"{_ROOT}:{_ROOT}/.deps/models/site-packages"},
         check=True,
         capture_output=True,

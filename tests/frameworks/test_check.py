@@ -106,6 +106,7 @@ def test_torch_forward_and_backward(tmp_path):
 def test_torch_faults_from_the_program_alone(tmp_path, shell):
     need_package("torch")
     need_debugger("gdb")
+    (tmp_path / "argparse.py").write_text("raise SystemExit('a module of the user was imported')")
     done = dbgext(
         "check", "--json", "--html", "page.html", "--", sys.executable, TORCH, "faulty", cwd=tmp_path
     )

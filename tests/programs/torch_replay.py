@@ -38,6 +38,10 @@ def healthy():
     torch.add(torch.full([3], 0.1) == 0.1, 1, out=torch.empty(0))
     x = torch.linspace(-6, 6, 4096, requires_grad=True)
     F.gelu(x, approximate="tanh").backward(torch.where(x < -4.5, 100.0, 1.0))  # large where the slope is 0
+    near_centre = (torch.randn(1, 8, 8, 2) / 20).bfloat16()  # adding 1 to these rounds them
+    F.grid_sample(torch.randn(1, 1, 9, 9).bfloat16(), near_centre, align_corners=True)
+    F.pdist(torch.randn(6, 5).div(3).requires_grad_(), float("inf")).sum().backward()
+    F.embedding_bag(torch.tensor([1, 2, 0]), torch.randn(3, 4), torch.tensor([0, 2]), mode="sum")
     codes = torch.randint(-63, 64, (32, 32), dtype=torch.int8)
     torch._int_mm(codes, codes)
     torch._weight_int8pack_mm(torch.randn(2, 32), codes, torch.rand(32))

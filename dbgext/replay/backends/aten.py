@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -254,7 +255,9 @@ def _alternative(case: Case, overload: Any, arguments: dict[str, Any]) -> Comput
     """For a choice that is right in the operator's own type, although float64 chooses otherwise."""
     if "upsample_nearest" in case.op:  # which pixel is nearest, at an exact tie
         return lambda values: _call(case, overload, arguments, {n: v.astype("f4") for n, v in values.items()})
-    if case.operator.kind is Kind.DECISION and listed_kind(case.op)[1] in _EQUALITIES:  # as in x == 0.1
+    is_equality = case.operator.kind is Kind.DECISION and listed_kind(case.op)[1] in _EQUALITIES  # x == 0.1
+    seeks_its_result = "dist_backward" in case.op and arguments.get("p") == math.inf  # among the differences
+    if is_equality or seeks_its_result:
         return functools.partial(_call, case, overload, arguments, keeps_types=True)
     return None
 
@@ -295,6 +298,7 @@ def computation(case: Case) -> Computation:
         _split(case),
         is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION) and not is_backward,
         fixed=frozenset(name for name in case.inputs if name in case.arguments),  # Python's numbers
+        shifts=frozenset(["grid"]),
         as_recorded=functools.partial(_call, case, overload, arguments, keeps_types=True),
         with_strides=functools.partial(_call, case, overload, wide, keeps_strides=True),
     )

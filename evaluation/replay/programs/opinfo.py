@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
 MOST_LOOKED_AT = 60
+LEFT_OUT = ("sparse", "empty", "jiterator")  # the last needs a GPU
 
 
 def tensors_in(values: object) -> list[torch.Tensor]:
@@ -36,7 +37,7 @@ def can_be_saved(values: object) -> bool:
 def save(file: str, seed: int, count: int) -> None:
     chance, calls = random.Random(seed), []
     for (number, info), dtype in itertools.product(enumerate(op_db), TYPES):
-        if dtype not in info.supported_dtypes("cpu") or "sparse" in info.name or "empty" in info.name:
+        if dtype not in info.supported_dtypes("cpu") or any(word in info.name for word in LEFT_OUT):
             continue
         has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
         made = info.sample_inputs("cpu", dtype, requires_grad=has_gradient)
@@ -52,9 +53,8 @@ def save(file: str, seed: int, count: int) -> None:
 def run(file: str) -> None:
     torch.manual_seed(0)
     for number, first, arguments, keywords in torch.load(file, weights_only=False):
-        with contextlib.suppress(
-            RuntimeError, TypeError, ValueError, IndexError
-        ):  # some samples are meant to fail
+        # Some samples are meant to fail.
+        with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError, AssertionError):
             results = [
                 each
                 for each in tensors_in(op_db[number](first, *arguments, **keywords))

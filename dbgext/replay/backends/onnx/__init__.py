@@ -50,5 +50,6 @@ def computation(case: Case) -> Computation:
         is_linear_in_each=is_float_product,
         fixed=frozenset(_SET_A_SHAPE.get(case.op, ())),
         quantises={"0": case.arguments["block_size"]} if rounds_in_blocks else {},
+        shifts=frozenset(["1"] if case.op == "GridSample" else []),
         saturating=functools.partial(compute, saturates=True) if case.op in integers.PRODUCTS else None,
     )
