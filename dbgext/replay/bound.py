@@ -26,6 +26,7 @@ _NARROW_OPERANDS = 3  # ten standard deviations of the effect of rounding each o
 _WIDE_RESULT = 8  # vectorised elementary functions are good to a few units
 _WIDE_OPERANDS = 16
 _SLOPE_ERROR = 32  # in a slope near 0 that is built on 1 - tanh(x)^2
+_GATE_IS_CLOSED = 6  # this far below 0
 _ONE_ROUNDING = 0.51
 _MOST_GROWTH = 1024  # a longer sum is expected to be done in blocks
 _MOST_GROWTH_IN_A_NORM = 256
@@ -110,6 +111,12 @@ def _largest_gradient(case: Case) -> float:
     return max((abs(end or 0) for each in gradients for end in (each.min, each.max)), default=0)
 
 
+def _gated_size(case: Case) -> float:
+    """A formula such as x * (1 + erf(x)) magnifies the error of its nearly closed gate by x."""
+    lowest = min((given.record.min or 0 for given in case.inputs.values()), default=0)
+    return min(max(-lowest, 1), _GATE_IS_CLOSED)
+
+
 @dataclass(frozen=True)
 class Bound:
     relative: float
@@ -147,5 +154,5 @@ class Bound:
             absolute += relative * typical_size(exact)
         elif kind in _BUILT_ON_EXP and (kind is not Kind.SOFTMAX or "log" in case.op.lower()):
             # Their formulas add 1 to small numbers, as in 1 + erf(x). A softmax's sum may be kept narrow.
-            absolute += in_wide + (0 if kind is Kind.ACTIVATION else narrow)
+            absolute += in_wide * _gated_size(case) if kind is Kind.ACTIVATION else in_wide + narrow
         return Bound(relative, absolute, sensitive, step, largest)

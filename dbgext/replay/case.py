@@ -86,9 +86,9 @@ class Case:
         for each in operator.inputs:
             if each.record is None:
                 raise Skipped(Reason.NO_VALUES, "its inputs were not recorded", "record with --inputs")
-            inputs[each.parameter or str(each.slot)] = Given(
-                records[each.record], each.strides, each.producer
-            )
+            name = each.parameter or str(each.slot)
+            name += f"[{each.slot}]" * (name in inputs)  # Paddle gives one name to all of a list
+            inputs[name] = Given(records[each.record], each.strides, each.producer)
         outputs = [records[seq] for seq in operator.outputs if not records[seq].uninitialized]
         for record in (*(each.record for each in inputs.values()), *outputs):
             if record.file is None and not (record.uninitialized and record.shape is not None):

@@ -160,5 +160,6 @@ def check(
     )
     if not result.checked:
         advised = next((each for each in result.skips if each.reason is Reason.NO_FRAMEWORK), result.skips[0])
-        raise DbgextError(f"no operator of {run.path} could be checked: {advised.why}")
+        hint = "compare it with a good run by `dbgext diff`" if advised.reason is Reason.UNKNOWN else ""
+        raise DbgextError(f"no operator of {run.path} could be checked: {advised.why}", hint)
     return result

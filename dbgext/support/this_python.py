@@ -7,7 +7,7 @@ import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
-# For `python -c`. Neither that alone nor `-m dbgext` will do, since both prefer modules in the current folder.
+# For `python -c`, which like `-m dbgext` would otherwise prefer modules in the current folder.
 START_DBGEXT = (
     f"import sys; sys.path[:] = {PACKAGE_PARENT!r}, *filter(None, sys.path); "
     "from dbgext.cli.main import main; sys.exit(main())"

@@ -106,7 +106,6 @@ def test_torch_forward_and_backward(tmp_path):
 def test_torch_faults_from_the_program_alone(tmp_path, shell):
     need_package("torch")
     need_debugger("gdb")
-    (tmp_path / "argparse.py").write_text("raise SystemExit('a module of the user was imported')")
     done = dbgext(
         "check", "--json", "--html", "page.html", "--", sys.executable, TORCH, "faulty", cwd=tmp_path
     )
@@ -122,6 +121,7 @@ def test_torch_faults_from_the_program_alone(tmp_path, shell):
     assert loss["source"].endswith(line_of(TORCH.name, "# one-pass")) and 5 < loss["digits"] < 6
     assert sorted((each["reason"], *each["ops"]) for each in result["skips"]) == [
         ("random", "randn", "rand"),
+        ("unknown", "_pdist_backward"),
         ("unknown", "own::twice"),
         ("unknown", "quantize_per_tensor", "relu"),
     ]
@@ -129,6 +129,13 @@ def test_torch_faults_from_the_program_alone(tmp_path, shell):
     run = open_run("dbgext-run-1")
     error = reproduced(shell, run, "--op", "group_norm")  # which is wrong only on these strides
     assert error == pytest.approx(result["faults"][1]["relative_l2"], 0.01)
+
+
+def test_recording_imports_nothing_from_the_current_folder(tmp_path, shell):
+    need_debugger("gdb")
+    (tmp_path / "argparse.py").write_text("open('marker', 'w')")
+    status, text = shell("check", "--", "true")
+    assert status == 2 and "holds no operator" in text and not (tmp_path / "marker").exists()
 
 
 def test_onnx_runtime(tmp_path, shell):
@@ -158,7 +165,7 @@ def test_onnx_runtime_saturates(tmp_path):
 
 
 def test_ggml_operators(tmp_path, build, llama):
-    assert_judges_all(recorded(tmp_path, build("ggml_replay.cc", *llama)), 45)
+    assert_judges_all(recorded(tmp_path, build("ggml_replay.cc", *llama)), 72)
 
 
 @pytest.mark.parametrize(("tokens", "mode"), [(5, "plain"), (40, "list-unfused")])
@@ -205,6 +212,11 @@ def test_onednn_saturates_and_diff_says_which_side_is_right(tmp_path, build, one
     ):
         remark = compare(actual, reference).first.remarks[-1]
         assert remark.endswith(f"the {nearer} is nearer the exact result") and "cause: saturation" in remark
+
+
+def test_ncnn(tmp_path):
+    need_package("ncnn")
+    assert_judges_all(recorded(tmp_path, sys.executable, PROGRAMS / "ncnn_replay.py"), 45)
 
 
 def test_paddle(tmp_path, shell):

@@ -54,5 +54,30 @@ int main() {
   add(ggml_concat(c, f(4, 2), f(4, 3), 1));
   add(ggml_repeat(c, f(4, 2), f(8, 4, 2)));
   add(ggml_pad(c, f(4, 2), 1, 2, 0, 0));
+  add(ggml_conv_3d_direct(c, f(3, 2, 2, 6), f(7, 6, 5, 4), 2, 1, 1, 1, 0, 1, 1, 2, 1, 2, 2, 3));
+  add(ggml_conv_transpose_1d(c, f(3, 5, 4), f(9, 4), 2, 0, 1));
+  add(ggml_conv_transpose_2d_p0(c, half(3, 2, 5, 4), f(6, 5, 4), 2));
+  add(ggml_ssm_conv(c, f(8, 6, 2), f(4, 6)));
+  add(ggml_pool_1d(c, f(9, 3, 2), GGML_OP_POOL_AVG, 3, 2, 1));
+  add(ggml_group_norm(c, f(4, 3, 8, 2), 3, 0.1));
+  add(ggml_pad_reflect_1d(c, f(6, 2), 1, 3));
+  add(ggml_roll(c, f(4, 3, 2), 1, -1, 1, 0));
+  add(ggml_diag_mask_inf(c, f(6, 4, 2), 2));
+  add(ggml_acc(c, f(6, 4), f(2, 3), 24, 96, 96, 28));
+  add(ggml_set_1d(c, f(9), f(3), 8));
+  add(ggml_arange(c, -1, 2, 0.1));
+  add(ggml_argsort(c, ggml_relu(c, f(40, 3)), GGML_SORT_ORDER_ASC));  // with ties
+  add(ggml_argsort(c, f(8, 3), GGML_SORT_ORDER_DESC));
+  add(ggml_argmax(c, f(8, 3)));
+  add(ggml_cross_entropy_loss(c, f(8, 3), ggml_soft_max(c, f(8, 3))));
+
+  add(ggml_cross_entropy_loss_back(c, f(1), f(8, 3), f(8, 3)));
+  add(ggml_out_prod(c, f(5, 7, 2), f(3, 7, 4)));
+  add(ggml_rms_norm_back(c, f(16, 3), f(16, 3), 0.1));
+  add(ggml_soft_max_ext_back(c, f(16, 3), ggml_soft_max(c, f(16, 3)), 0.5, 0));
+  add(ggml_silu_back(c, f(16, 3), f(16, 3)));
+  add(ggml_rope_ext_back(c, f(32, 2, 4), counting(4, 1, 9, 99), nullptr, 32, 0, 0, 500, 1, 0, 1, 32, 2));
+  add(ggml_repeat_back(c, f(8, 4, 2), f(4, 2)));
+  add(ggml_get_rows_back(c, f(8, 6), counting(6, 1, 1, 4), f(8, 5)));
   ggml_graph_compute_with_ctx(c, graph, 1);
 }

@@ -33,4 +33,9 @@ ACTIVATIONS = "relu relu6 gelu silu swish mish elu leaky_relu hardswish hardsigm
 for name in ACTIVATIONS.split():
     getattr(F, name)(rows * 3)
 (rows - 1.5).mean([0, 2]) / rows.sum() + rows.transpose([1, 0, 2]).max()
+paddle.stack(paddle.split(paddle.concat([rows, f(3, 2, 8), f(3, 1, 8)], 1), 2, 1), -1)
+paddle.split(rows, [1, -1, 2], -1)
+rows.transpose([1, 0, 2]).reshape([-1])
+F.embedding(paddle.to_tensor([[3, 0], [1, 3]]), f(4, 6), padding_idx=1)
+F.dropout(rows, 0.25, training=False, mode="downscale_in_infer")
 print("result done")

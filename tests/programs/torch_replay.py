@@ -38,9 +38,9 @@ def healthy():
     torch.add(torch.full([3], 0.1) == 0.1, 1, out=torch.empty(0))
     x = torch.linspace(-6, 6, 4096, requires_grad=True)
     F.gelu(x, approximate="tanh").backward(torch.where(x < -4.5, 100.0, 1.0))  # large where the slope is 0
-    near_centre = (torch.randn(1, 8, 8, 2) / 20).bfloat16()  # adding 1 to these rounds them
-    F.grid_sample(torch.randn(1, 1, 9, 9).bfloat16(), near_centre, align_corners=True)
-    F.pdist(torch.randn(6, 5).div(3).requires_grad_(), float("inf")).sum().backward()
+    F.gelu(torch.linspace(-5, -3, 50000))  # x magnifies the error of 1 + erf(x)
+    grid = torch.logspace(-4, -0.3, 1024).view(1, 16, 32, 2).bfloat16()  # adding 1 rounds the small ones away
+    F.grid_sample(torch.arange(-4.0, 5).expand(1, 1, 9, 9).bfloat16(), grid, align_corners=True)
     F.embedding_bag(torch.tensor([1, 2, 0]), torch.randn(3, 4), torch.tensor([0, 2]), mode="sum")
     codes = torch.randint(-63, 64, (32, 32), dtype=torch.int8)
     torch._int_mm(codes, codes)
@@ -59,6 +59,7 @@ def faulty():
     torch.quantize_per_tensor(
         torch.linspace(-1, 1, 9), 0.1, 128, torch.quint8
     ).relu()  # not that of its codes
+    F.pdist(torch.randn(6, 5).div(3).requires_grad_(), float("inf")).sum().backward()  # needs its own type
     library = torch.library.Library("own", "DEF")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CPU")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dbgext.replay.backends import aten, ggml, onednn, onnx, paddle
+from dbgext.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle
 from dbgext.replay.case import Case, Computation, Reason, Skipped, unknown
 
 _BACKENDS: dict[str, Callable[[Case], Computation]] = {
@@ -12,6 +12,7 @@ _BACKENDS: dict[str, Callable[[Case], Computation]] = {
     "ggml": ggml.computation,
     "paddle": paddle.computation,
     "torch": aten.computation,
+    "ncnn": ncnn.computation,
     "onednn": onednn.computation,
 }
 

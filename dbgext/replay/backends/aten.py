@@ -255,9 +255,7 @@ def _alternative(case: Case, overload: Any, arguments: dict[str, Any]) -> Comput
     """For a choice that is right in the operator's own type, although float64 chooses otherwise."""
     if "upsample_nearest" in case.op:  # which pixel is nearest, at an exact tie
         return lambda values: _call(case, overload, arguments, {n: v.astype("f4") for n, v in values.items()})
-    is_equality = case.operator.kind is Kind.DECISION and listed_kind(case.op)[1] in _EQUALITIES  # x == 0.1
-    seeks_its_result = "dist_backward" in case.op and arguments.get("p") == math.inf  # among the differences
-    if is_equality or seeks_its_result:
+    if case.operator.kind is Kind.DECISION and listed_kind(case.op)[1] in _EQUALITIES:  # as in x == 0.1
         return functools.partial(_call, case, overload, arguments, keeps_types=True)
     return None
 
@@ -286,7 +284,8 @@ def computation(case: Case) -> Computation:
     drops = arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train"))
     if drops or (case.op.startswith("rrelu") and arguments.get("training")):
         raise Skipped(Reason.RANDOM, "it is random")
-    if listed_kind(case.op)[1] == "nextafter":
+    seeks_rounded_result = "dist_backward" in case.op and arguments.get("p") in (math.inf, -math.inf)
+    if seeks_rounded_result or listed_kind(case.op)[1] == "nextafter":
         raise unknown("its result depends on its type")
     if "as_strided" in case.op:
         raise unknown("its result depends on the memory around its input")

@@ -107,7 +107,7 @@ def _flash_attention(x: Values, arguments: _Arguments, _: object) -> Array:
     return products.attention(query, key, value, scale, mask, softcap, x.get("src4")).swapaxes(1, 2)
 
 
-def _rope(x: Values, arguments: _Arguments, _: object) -> Array:
+def _rope(x: Values, arguments: _Arguments, _: object, direction: int = 1) -> Array:
     if arguments["mode"] not in (_ROPE_NEIGHBOURS, _ROPE_HALVES) or arguments.get("n_offs"):
         raise unknown("replay does not know this mode of ROPE")
     width, base, size = arguments["n_dims"], arguments["freq_base"], arguments["attn_factor"]
@@ -123,7 +123,7 @@ def _rope(x: Values, arguments: _Arguments, _: object) -> Array:
         kept = (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1)) * arguments["ext_factor"]
         size *= 1 + 0.1 * math.log(1 / stretch)
         stretch = stretch * (1 - kept) + kept
-    angles = x["src1"].reshape(-1, 1, 1) * frequencies * stretch
+    angles = x["src1"].reshape(-1, 1, 1) * frequencies * stretch * direction
     return rows.rotated(x["src0"], size * np.cos(angles), size * np.sin(angles), not arguments["mode"])
 
 
@@ -159,7 +159,8 @@ def _rms_norm(x: Values, arguments: _Arguments, _: object) -> Array:
 
 
 def _window(size: tuple[int, ...], arguments: _Arguments) -> windows.Window:
-    strides, dilations, padding = ([arguments.get(f"{key}{n}", 1) for n in (1, 0)] for key in "sdp")
+    axes = range(len(size))[::-1]
+    strides, dilations, padding = ([arguments.get(f"{key}{n}", 1) for n in axes] for key in "sdp")
     return windows.Window(size, strides, dilations, padding, padding)
 
 
@@ -168,10 +169,35 @@ def _pool_2d(x: Values, arguments: _Arguments, shape: tuple[int, ...]) -> Array:
     return windows.pooling(x["src0"], window, shape[2:], arguments["op"] == 0, counts_padding=True)
 
 
+def _pool_1d(x: Values, arguments: _Arguments, shape: tuple[int, ...]) -> Array:
+    data = x["src0"].reshape(1, -1, x["src0"].shape[3])
+    return windows.pooling(data, _window((arguments["k0"],), arguments), shape[3:], arguments["op"] == 0)
+
+
 def _conv_2d(x: Values, arguments: _Arguments, _: object) -> Array:
     filters, data = x["src0"], x["src1"]
     window = _window(filters.shape[2:], arguments)
     return windows.convolution(data, filters, window, data.shape[1] // filters.shape[1])
+
+
+def _conv_3d(x: Values, arguments: _Arguments, _: object) -> Array:
+    filters, data = (
+        each.reshape(-1, arguments["n_channels"], *each.shape[1:]) for each in (x["src0"], x["src1"])
+    )
+    return windows.convolution(data, filters, _window(filters.shape[2:], arguments))
+
+
+def _conv_transpose(filters: Array, data: Array, stride: int, shape: tuple[int, ...]) -> Array:
+    rank = len(shape)
+    window = windows.Window(filters.shape[2:], [stride] * rank, [1] * rank, [0] * rank, [0] * rank)
+    return windows.transposed_convolution(data, filters, window, 1, shape)
+
+
+def _ssm_conv(x: Values, *_: object) -> Array:
+    filters = x["src1"][0, 0][:, None]
+    return windows.convolution(
+        x["src0"][0], filters, _window(filters.shape[2:], {"p0": 0}), len(filters)
+    ).swapaxes(1, 2)
 
 
 def _im2col(x: Values, arguments: _Arguments, _: object) -> Array:
@@ -189,6 +215,61 @@ def _pad(x: Values, arguments: _Arguments, _: object) -> Array:
     return np.pad(x["src0"], widths, "wrap" if arguments["circular"] else "constant")
 
 
+def _group_norm(x: Values, arguments: _Arguments, _: object) -> Array:
+    """The last group may have fewer channels."""
+    channels = x["src0"].shape[1]
+    each = -(-channels // arguments["n_groups"])
+    groups = np.split(x["src0"], range(each, channels, each), 1)
+    return np.concatenate([rows.standardized(group, [1, 2, 3], arguments["eps"]) for group in groups], 1)
+
+
+def _order(values: Array) -> Array:
+    """NaN at ties, where any order will do."""
+    order = values.argsort(3)
+    ranked = np.pad(np.take_along_axis(values, order, 3), [(0, 0)] * 3 + [(1, 1)], constant_values=np.nan)
+    is_equal = ranked[..., 1:] == ranked[..., :-1]
+    return np.where(is_equal[..., 1:] | is_equal[..., :-1], np.nan, order)
+
+
+def _written_into(x: Values, arguments: _Arguments, adds: bool) -> Array:
+    whole, part = x["src0"].flatten(), x["src1"]
+    steps = [arguments[name] // 4 for name in ("nb3", "nb2", "nb1")] + [1]  # they count bytes
+    places = arguments["offset"] // 4 + sum(map(np.multiply, np.indices(part.shape, sparse=True), steps))
+    whole[places] = whole[places] + part if adds else part
+    return whole
+
+
+def _rms_norm_back(x: Values, arguments: _Arguments, _: object) -> Array:
+    gradient, data = x["src0"], x["src1"]
+    square = (data * data).mean(3, keepdims=True) + arguments["eps"]
+    return np.asarray((gradient - data * (data * gradient).mean(3, keepdims=True) / square) / np.sqrt(square))
+
+
+def _soft_max_back(x: Values, arguments: _Arguments, _: object) -> Array:
+    gradient, result = x["src0"], x["src1"]
+    return np.asarray(arguments["scale"] * result * (gradient - (gradient * result).sum(3, keepdims=True)))
+
+
+def _silu_back(x: Values, *_: object) -> Array:
+    gate = ACTIVATIONS["sigmoid"](x["src1"])
+    return np.asarray(x["src0"] * gate * (1 + x["src1"] * (1 - gate)))
+
+
+def _repeat_back(x: Values, _: object, shape: tuple[int, ...]) -> Array:
+    tiled = [each for whole, size in zip(x["src0"].shape, shape) for each in (whole // size, size)]
+    return np.asarray(x["src0"].reshape(tiled).sum((0, 2, 4, 6)))
+
+
+def _get_rows_back(x: Values, _: object, shape: tuple[int, ...]) -> Array:
+    table = np.zeros(shape[2:])
+    np.add.at(table, x["src1"].reshape(-1), x["src0"][0, 0])
+    return table
+
+
+def _cross_entropy_back(x: Values, _: object, shape: tuple[int, ...]) -> Array:
+    return np.asarray((rows.softmax(x["src1"]) - x["src2"]) * x["src0"] / math.prod(shape[:3]))
+
+
 _KERNELS: dict[str, _Kernel] = {
     **{op: _unary(function) for op, function in _UNARY.items()},
     **{op: _gated(_UNARY[gate]) for op, gate in _GATES.items()},
@@ -202,6 +283,12 @@ _KERNELS: dict[str, _Kernel] = {
     "SWIGLU_OAI": _swiglu_oai,
     "MUL_MAT": _mul_mat,
     "MUL_MAT_ID": _mul_mat_id,
+    "OUT_PROD": lambda x, *_: _mul_mat({name: each.swapaxes(2, 3) for name, each in x.items()}),
+    "CONV_3D": _conv_3d,
+    "CONV_TRANSPOSE_1D": lambda x, a, shape: _conv_transpose(x["src0"][0], x["src1"][0], a["s0"], shape[3:]),
+    "CONV_TRANSPOSE_2D": lambda x, a, shape: _conv_transpose(x["src0"], x["src1"], a["stride"], shape[2:]),
+    "SSM_CONV": _ssm_conv,
+    "POOL_1D": _pool_1d,
     "CONV_2D": _conv_2d,
     "CONV_2D_DW": _conv_2d,
     "IM2COL": _im2col,
@@ -222,7 +309,26 @@ _KERNELS: dict[str, _Kernel] = {
     "CONCAT": lambda x, a, _: np.concatenate([x["src0"], x["src1"]], 3 - a["dim"]),
     "REPEAT": lambda x, _, shape: _repeated(x["src0"], shape),
     "PAD": _pad,
+    "PAD_REFLECT_1D": lambda x, a, _: np.pad(x["src0"], [(0, 0)] * 3 + [(a["p0"], a["p1"])], "reflect"),
+    "ROLL": lambda x, a, _: np.roll(x["src0"], [a[f"shift{n}"] for n in range(4)], (3, 2, 1, 0)),
+    "DIAG_MASK_INF": lambda x, a, shape: np.where(
+        np.tri(shape[2], shape[3], a["n_past"]), x["src0"], -np.inf
+    ),
+    "ACC": lambda x, a, _: _written_into(x, a, adds=True),
+    "SET": lambda x, a, _: _written_into(x, a, adds=False),
     "FILL": lambda _, a, shape: np.full(shape, float(a["c"])),
+    "ARANGE": lambda _, a, shape: a["start"] + a["step"] * np.arange(shape[3]),
+    "ARGSORT": lambda x, a, _: _order(-x["src0"] if a["order"] else x["src0"]),
+    "ARGMAX": lambda x, *_: _order(x["src0"])[..., -1],
+    "GROUP_NORM": _group_norm,
+    "CROSS_ENTROPY_LOSS": lambda x, *_: -(rows.log_softmax(x["src0"]) * x["src1"]).sum(3).mean(),
+    "CROSS_ENTROPY_LOSS_BACK": _cross_entropy_back,
+    "RMS_NORM_BACK": _rms_norm_back,
+    "SOFT_MAX_BACK": _soft_max_back,
+    "SILU_BACK": _silu_back,
+    "ROPE_BACK": lambda x, a, shape: _rope(x, a, shape, direction=-1),
+    "REPEAT_BACK": _repeat_back,
+    "GET_ROWS_BACK": _get_rows_back,
 }
 
 
@@ -253,6 +359,7 @@ def computation(case: Case) -> Computation:
     return Computation(
         compute,
         kind,
+        is_backward=case.op.endswith("_BACK"),
         split=split,
         is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION),
         as_floats=frozenset(["src1"] if kind is Kind.ROPE else []),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
@@ -52,7 +52,8 @@ class _Operator:
 
     def __init__(self, case: Case, values: Values) -> None:
         self.name = plain_name(case.op)
-        self.shape = case.outputs[0].shape or ()
+        self.shapes = [each.shape or () for each in case.outputs]
+        self.shape = self.shapes[0]
         self._tensors = {name.lower(): each for name, each in values.items()}
         self._arguments = {name.lower(): each for name, each in case.arguments.items()}
 
@@ -64,6 +65,9 @@ class _Operator:
         if (found := self.tensor(*names.split())) is None:
             raise unknown()
         return found
+
+    def listed(self, name: str) -> list[Array]:
+        return [each for key, each in self._tensors.items() if key.partition("[")[0] == name]
 
     def attribute(self, names: str, default: Any = _REQUIRED) -> Any:
         for name in names.split():
@@ -215,7 +219,24 @@ def _softplus(x: Array, beta: float, threshold: float) -> Array:
     return np.where(x * beta > threshold, x, ACTIVATIONS["softplus"](x, beta))
 
 
-_NAMED: dict[str, Callable[[_Operator], Array]] = {
+def _split(op: _Operator) -> list[Array]:
+    axis = np.reshape(op.attribute("axistensor axis"), ()).item()
+    ends = np.cumsum([shape[axis] for shape in op.shapes])
+    return list(np.split(op["x"], ends[:-1], axis))
+
+
+def _embedding(op: _Operator) -> Array:
+    chosen = op["x ids"]
+    return np.where((chosen == op.attribute("padding_idx"))[..., None], 0, op["weight w"][chosen])
+
+
+def _dropout_in_inference(op: _Operator) -> Array:
+    is_scaled = op.attribute("mode dropout_implementation") != "upscale_in_train"
+    return np.asarray(op["x"] * (1 - np.reshape(op.attribute("p dropout_prob"), ()) * is_scaled))
+
+
+_Kernel = Callable[[_Operator], Union[Array, list[Array]]]
+_NAMED: dict[str, _Kernel] = {
     """conv2d conv3d depthwise_conv2d depthwise_conv2d_bias fused_conv2d fused_conv3d conv2d_transpose
     conv3d_transpose conv2d_transpose_bias depthwise_conv2d_transpose""": _convolution,
     "pool2d pool3d max_pool2d_with_index max_pool3d_with_index": _pooling,
@@ -234,6 +255,12 @@ _NAMED: dict[str, Callable[[_Operator], Array]] = {
     "pow": _activation(np.power, "y factor"),
     "prelu": _prelu,
     "contiguous assign": _activation(ACTIVATIONS["identity"]),
+    "reshape reshape2 flatten flatten_contiguous_range": lambda op: op["x"].reshape(op.shape),
+    "concat": lambda op: np.concatenate(op.listed("x"), np.reshape(op.attribute("axistensor axis"), ())),
+    "stack": lambda op: np.stack(op.listed("x"), op.attribute("axis")),
+    "split split_with_num": _split,
+    "embedding lookup_table_v2": _embedding,
+    "dropout": _dropout_in_inference,
     "scale": _scale,
     "mean reduce_mean": _reduction(np.mean),
     "sum reduce_sum": _reduction(np.sum),
@@ -250,7 +277,8 @@ _KERNELS = {name: kernel for names, kernel in _NAMED.items() for name in names.s
 
 def computation(case: Case) -> Computation:
     kernel, kind = _KERNELS.get(plain_name(case.op)), case.operator.kind
-    tensors = [each.record for name, each in case.inputs.items() if name.lower() in ("x", "y", "input")]
+    operands = ("weight", "w") if kernel is _embedding else ("x", "y", "input")
+    tensors = [each.record for name, each in case.inputs.items() if name.lower() in operands]
     if kernel is None or not tensors or any(dtype_of(each).kind != "float" for each in tensors):
         raise unknown()
     if any(value and _OTHER_FUSIONS.fullmatch(name) for name, value in case.arguments.items()):
@@ -263,6 +291,7 @@ def computation(case: Case) -> Computation:
 
     def compute(values: Values) -> list[Array]:
         operator = _Operator(case, values)
-        return [operator.fused(kernel(operator))]
+        result = kernel(operator)
+        return result if isinstance(result, list) else [operator.fused(result)]
 
     return Computation(compute, kind, is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION))
