@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dbgext.numerics.causes.suspect import Diagnosis
+from dbgext.numerics.causes.suspect import UNRELATED, Diagnosis
 from dbgext.numerics.pair import compare_tensors
 from dbgext.replay.bound import narrowest_type, terms_summed, typical_size
 from dbgext.replay.case import Compute, Given, Skipped, Values
@@ -163,7 +163,9 @@ def _as_diff_would(excess: Excess) -> Diagnosis | None:
     if exact.dtype.kind == "f" and not dtype.eps:
         exact = np.rint(exact)
     exact = np.where(np.isnan(exact), excess.actual, exact)
-    return compare_tensors(ArrayTensor(excess.actual, dtype), ArrayTensor(exact, dtype)).diagnosis
+    found = compare_tensors(ArrayTensor(excess.actual, dtype), ArrayTensor(exact, dtype)).diagnosis
+    # Its advice is to look at the inputs, which here are the same.
+    return found and Diagnosis(found.cause, tuple(line for line in found.evidence if line != UNRELATED))
 
 
 def cause_of(trial: Trial, excess: Excess) -> Diagnosis:

@@ -101,6 +101,7 @@ def test_torch_forward_and_backward(tmp_path):
     run = recorded(tmp_path, sys.executable, TORCH, "healthy")
     # The sum's terms cancel, the last norm's inputs are 3000 times their spread, and the comparison is a tie.
     assert_judges_all(run, 100, lenient=["sum", "layer_norm", "eq.Scalar"])
+    assert not any("dropout" in each.ops for each in check(run).skips)
 
 
 def test_torch_faults_from_the_program_alone(tmp_path, shell):

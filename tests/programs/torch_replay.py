@@ -38,7 +38,8 @@ def healthy():
     torch.add(torch.full([3], 0.1) == 0.1, 1, out=torch.empty(0))
     x = torch.linspace(-6, 6, 4096, requires_grad=True)
     F.gelu(x, approximate="tanh").backward(torch.where(x < -4.5, 100.0, 1.0))  # large where the slope is 0
-    F.gelu(torch.linspace(-5, -3, 50000))  # x magnifies the error of 1 + erf(x)
+    F.dropout(F.dropout(terms, 0.5, training=False), 0.0)
+    F.gelu(torch.linspace(-5, -2, 50000))  # x magnifies the error of 1 + erf(x)
     grid = torch.logspace(-4, -0.3, 1024).view(1, 16, 32, 2).bfloat16()  # adding 1 rounds the small ones away
     F.grid_sample(torch.arange(-4.0, 5).expand(1, 1, 9, 9).bfloat16(), grid, align_corners=True)
     F.embedding_bag(torch.tensor([1, 2, 0]), torch.randn(3, 4), torch.tensor([0, 2]), mode="sum")

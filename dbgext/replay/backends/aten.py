@@ -24,7 +24,7 @@ from dbgext.replay.case import (
 )
 from dbgext.replay.kernels.products import matmul, offset_matmul
 from dbgext.replay.sample import dtype_of
-from dbgext.runs.aten_kinds import listed_kind
+from dbgext.runs.aten_kinds import DROPOUTS, listed_kind
 from dbgext.runs.graph import Graph
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
@@ -82,7 +82,7 @@ def overload_of(op: str) -> Any:
     """Raises Skipped for anything but a listed, pure operator of ATen."""
     found = _NAME.fullmatch(op)
     kind, base = listed_kind(op)
-    if kind is Kind.RANDOM:
+    if kind is Kind.RANDOM and base not in DROPOUTS:  # those are pure when they drop nothing
         raise Skipped(Reason.RANDOM, "it is random")
     if not found or base in _REFUSED or (kind in _NOT_PURE and base not in _ALSO_PURE):
         raise unknown()
@@ -281,7 +281,8 @@ def computation(case: Case) -> Computation:
         return _product_of_int8(case)
     if _may_read_codes(case):
         raise unknown(_NO_SCALES)
-    drops = arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train"))
+    rate = arguments.get("p" if listed_kind(case.op)[1] in DROPOUTS else "dropout")
+    drops = arguments.get("dropout_p") or (rate and arguments.get("train") is not False)
     if drops or (case.op.startswith("rrelu") and arguments.get("training")):
         raise Skipped(Reason.RANDOM, "it is random")
     seeks_rounded_result = "dist_backward" in case.op and arguments.get("p") in (math.inf, -math.inf)
