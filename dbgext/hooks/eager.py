@@ -70,15 +70,20 @@ class Modules:
         self._setups = 0
         self._results = StepResults(feed, python, style.as_operand)
 
-    def _tables(self, module: int, *names: str) -> list[tuple[str, int]]:
-        """The entries of some of a module's dictionaries, apart from those that are None."""
-        objects, found = self._objects, []
+    def _attributes(self, module: int, *names: str) -> list[int]:
+        """One that the module lacks is 0."""
+        objects = self._objects
         attributes = objects.instance_dict(module)
         items = dict(objects.dict_items(attributes) if attributes else [])
         for name in names:
-            if self._keys.get(name) not in items:  # the name is interned, so its address can be kept
+            if self._keys.get(name) not in items:  # most modules share one string for the name
                 self._keys[name] = next((key for key in items if objects.text(key) == name), None)
-            found += objects.dict_items(items.get(self._keys[name] or 0, 0))
+        return [items.get(self._keys[name] or 0, 0) for name in names]
+
+    def _tables(self, module: int, *names: str) -> list[tuple[str, int]]:
+        """The entries of some of a module's dictionaries, apart from those that are None."""
+        objects = self._objects
+        found = [item for table in self._attributes(module, *names) for item in objects.dict_items(table)]
         return [(objects.text(key), value) for key, value in found if objects.type_name(value) != "NoneType"]
 
     def _children_of(self, module: int) -> list[tuple[str, int]]:

@@ -34,7 +34,9 @@ def _region(found: Operand) -> Region | None:
 class DataFlow:
     """Edges come from the runtime's own identities where it has them, and otherwise from memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_a_watch: bool = False) -> None:
+        """A watch describes no inputs but literals and numbers."""
+        self._is_a_watch = is_a_watch
         self.history = MemoryHistory()
         self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and layout
         self.kept_from = 0  # records before this seq may be dropped from the run
@@ -108,6 +110,8 @@ class DataFlow:
             return given
         given.shape, given.dtype = view.shape, view.value_dtype.name
         given.strides = None if view.is_dense or view.blocking else view.strides
+        if self._is_a_watch and not found.is_foreign:
+            return given
         is_in_use = given.is_weight and call.origin.phase != "setup"
         if (
             is_in_use or given.producer is None or given.producer < self.kept_from

@@ -13,6 +13,11 @@ class Limits(NamedTuple):
     keep_steps: int | None = None
     budget: int | None = None  # bytes of tensor files
 
+    @property
+    def is_a_watch(self) -> bool:
+        """Whether it only watches a long job, which cannot afford to hash its weights after each update."""
+        return self.stats_only and not self.hashes and self.keep_steps is not None
+
 
 @dataclass(frozen=True)
 class RecordOptions:

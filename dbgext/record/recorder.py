@@ -58,7 +58,7 @@ class Recorder:
         self._say = say
         self.is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
-        self.flow = DataFlow()
+        self.flow = DataFlow(options.limits.is_a_watch)
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False

@@ -19,6 +19,7 @@ from benchmarks.trace import small_ops
 _DEPS = HERE.parents[1] / ".deps"
 _RECORDING = [sys.executable, *("-m", "dbgext", "run", "--recorder", "inprocess", "--overwrite", "-o", "run")]
 _STATISTICS = [*_RECORDING, "--stats-only", "--"]
+_WATCH = [*_RECORDING, "--stop-on", "nan", "--stats-only", "--keep-last", "2", "--"]
 _TARGETS = {32: 1.5, 1: 2}  # by the number of tokens
 _STEPS_WITH_VALUES = 6
 
@@ -81,6 +82,12 @@ def _transformer(scratch: Path) -> list[Ratio]:
             "SmolLM2: what saving values adds / a plain write", (saving - bare[0]) / plain, 1.5, detail=detail
         ),
     ]
+
+
+def _training(scratch: Path) -> list[Ratio]:
+    (alone,), (watched,) = (_steps(prefix, scratch, "training", 4, 512) for prefix in ([], _WATCH))
+    label, detail = "SmolLM2, AdamW on 512 tokens: a watch for NaNs / bare", f"{alone:.1f} s bare"
+    return [Ratio(label, watched / alone, None, detail=detail)]
 
 
 def _small_operators(scratch: Path) -> list[Ratio]:
@@ -152,4 +159,4 @@ def _llama(scratch: Path) -> list[Ratio]:
 
 
 def measure(scratch: Path) -> list[Ratio]:
-    return [*_small_operators(scratch), *_transformer(scratch), *_llama(scratch)]
+    return [*_small_operators(scratch), *_transformer(scratch), *_training(scratch), *_llama(scratch)]

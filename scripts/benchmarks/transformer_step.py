@@ -1,6 +1,6 @@
 """Prints the best time of a step of SmolLM2-135M at each length. The weights are random.
 
-usage: transformer_step.py (bare | debugmode | msprobe) ROUNDS LENGTH...
+usage: transformer_step.py (bare | training | debugmode | msprobe) ROUNDS LENGTH...
 """
 
 import contextlib
@@ -48,11 +48,23 @@ def watched() -> Iterator[None]:
         yield
 
 
+def train(tokens: torch.Tensor) -> None:
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+@torch.no_grad()
+def infer(tokens: torch.Tensor) -> None:
+    with watched():
+        model(tokens, use_cache=False)
+
+
+optimiser = torch.optim.AdamW(model.parameters(), 1e-5)
 for length in map(int, lengths):
     tokens, times = torch.arange(length)[None], []
     for _ in range(int(rounds)):
         start = time.perf_counter()
-        with torch.no_grad(), watched():
-            model(tokens, use_cache=False)
+        (train if tool == "training" else infer)(tokens)
         times.append(time.perf_counter() - start)
     print("seconds", min(times), *times, flush=True)

@@ -66,6 +66,8 @@ def test_a_nan_in_a_long_job():
     assert (run.info["finding"]["op"], run.info["finding"]["step"]) == ("log_", 15)
     assert "erased by nan_to_num" in done.stderr and "result finished" not in done.stdout
     assert run.load(next(each for each in run if each.role == "input" and each.file)).max() < -99
+    weights = [each for operator in run.graph for each in operator.inputs if each.name]
+    assert weights and not any(each.hash for each in weights)
 
 
 def test_replacing_outputs(tmp_path):

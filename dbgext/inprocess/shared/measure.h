@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <type_traits>
 
 namespace dbgext {
@@ -122,11 +123,13 @@ class Statistics {
     Sums sums[4] = {};
     size_t at = 0;
     for (; at + step <= count; at += step) {
+      __builtin_prefetch((const char*)(values + at) + block_bytes, 0, 2);  // the hardware stops at the end of a page
       for (size_t n = 0; n < 2; n++) {
         auto some = load<Values>(values + at + n * lanes);
         lows[n] = some < lows[n] ? some : lows[n];
         highs[n] = some > highs[n] ? some : highs[n];
       }
+#pragma GCC unroll 16  // or the sums would lie in memory
       for (size_t n = 0; n < step / wide; n++) {
 #ifdef __AVX2__
         if constexpr (std::is_same_v<T, float>)  // GCC would take three instructions
@@ -177,6 +180,30 @@ class Statistics {
   }
 };
 
+// Reading down a column uses one element of each cache line, so neighbouring columns are copied out together.
+template <class T>
+class Columns {
+  static constexpr int64_t together = 64 / sizeof(T), longest = 1 << 18;
+  int64_t length_, step_, count_, pitch_ = length_ + together;
+  std::unique_ptr<T[]> copies_;
+
+ public:
+  Columns(int64_t length, int64_t step, int64_t count) : length_(length), step_(step), count_(count) {
+    if (step >= together && count > 1 && length >= together && length <= longest) copies_.reset(new T[together * pitch_]);
+  }
+
+  explicit operator bool() const { return bool(copies_); }
+
+  // They must be asked for in order.
+  const T* copy_of(const T* column, int64_t number) {
+    for (int64_t at = 0, width = std::min(together, count_ - number); number % together == 0 && at < length_; at++) {
+      __builtin_prefetch(column + (at + 16) * step_);
+      for (int64_t n = 0; n < width; n++) copies_[n * pitch_ + at] = column[at * step_ + n];
+    }
+    return &copies_[number % together * pitch_];
+  }
+};
+
 // Calls `take(values, count)` with the elements in row-major order, `per_block` at a time.
 template <class T, size_t per_block, class Take>
 void for_each_block(const Strided& tensor, Take take) {
@@ -193,15 +220,17 @@ void for_each_block(const Strided& tensor, Take take) {
   alignas(64) T block[per_block];
   size_t held = 0;
   const T* row = (const T*)tensor.first;
-  const int64_t length = sizes[0], step = strides[0];
+  Columns<T> columns(sizes[0], strides[0], rank > 1 && strides[1] == 1 ? sizes[1] : 0);
+  const int64_t length = sizes[0], step = columns ? 1 : strides[0];
   for (int axis = 0; axis < rank;) {
+    const T* values = columns ? columns.copy_of(row, index[1]) : row;
     for (int64_t at = 0; at < length;) {
       size_t count = std::min<size_t>(per_block - held, length - at);
       if (step == 1 && (count == per_block || rank == 1)) {
-        take(row + at, count);
+        take(values + at, count);
       } else {
-        if (step == 1) std::memcpy(block + held, row + at, count * sizeof(T));
-        else for (size_t n = 0; n < count; n++) block[held + n] = row[(at + n) * step];
+        if (step == 1) std::memcpy(block + held, values + at, count * sizeof(T));
+        else for (size_t n = 0; n < count; n++) block[held + n] = values[(at + n) * step];
         if ((held += count) == per_block) take(block, per_block), held = 0;
       }
       at += count;

@@ -125,6 +125,8 @@ class Repeats:
         self._forward = forward
         self._options = options = writer.options
         self._is_on = not (options.inputs or options.depth or options.max_ops or options.replace_from)
+        # What earlier steps made is described when it is read, since their records may be dropped.
+        self._describes_older = options.limits.keep_steps is not None and not options.limits.is_a_watch
         self._lines = Lines(writer)
         self.flush = self._lines.flush
         self._templates: dict[Hashable, _Template | None] = {}  # None for a call that has been seen once
@@ -135,7 +137,7 @@ class Repeats:
 
     def new_step(self, step: int) -> None:
         self._step = step
-        self._era += self._options.limits.keep_steps is not None  # earlier steps' records may be dropped
+        self._era += self._describes_older
 
     def check_models(self, structures: int, weight_walks: int) -> None:
         """The first counts changes of scopes, and the second of the weights' names."""
@@ -181,7 +183,7 @@ class Repeats:
     def _learn_input(self, seen: Seen, given: Input) -> None:
         layout, (address, handle, epoch, *_), found = seen
         may_change = given.hash is None and (
-            self._options.limits.keep_steps is not None or given.producer is None
+            self._describes_older or (given.producer is None and not self._options.limits.is_a_watch)
         )
         if layout and epoch and not (may_change or found.is_foreign):
             storage = self._storages.get(address)

@@ -36,6 +36,7 @@ enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8 };
 enum Treatment : uint64_t {
   Transparent = 1, Recorded = 2, Measured = 4, Values = 8, Known = 16, KnownForGood = 32,
   WaitsAtStart = 64, WaitsAtEnd = 128, BeganStep = 256, ShowsInputs = 512, Compiling = 1024, Generated = 2048,
+  HidesInputs = 1 << 16,
 };
 
 struct Schema {
@@ -60,7 +61,7 @@ struct Frame {  // an operator under way
   c10::SmallVector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, 2> written;
   // For the NaN scan, which reads an operator's inputs only once an output turns out not to be finite.
   std::vector<c10::Storage> kept;
-  std::vector<std::string> copies;
+  std::unique_ptr<char[]> copies;
 };
 
 bool is_gloos_thread() {
@@ -80,6 +81,7 @@ struct Thread {
   Description description;
   std::vector<Reported> reported;
   std::vector<uint64_t> native;
+  std::unique_ptr<char[]> spare_copies;  // whose pages are already mapped
   std::vector<c10::TensorImpl*> wanted;  // weights and inputs on a device, whose mirrors the writer has asked for
 };
 
@@ -238,7 +240,8 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::Array
     bool is_unread = frame.treatment & Generated && argument < schema.is_unread.size() && schema.is_unread[argument];
     for (argument++; thread.reported.size() < tensors.size();) {
       const Seen& seen = tensors[thread.reported.size()];
-      Reported& reported = add_reported(thread, seen, !is_unread && (records_inputs || (hunts && may_write)));
+      bool is_copied = hunts && may_write && copied + seen.span <= most_copied;
+      Reported& reported = add_reported(thread, seen, !is_unread && (records_inputs || (hunts && may_write && !is_copied)));
       total += seen.span;
       if (may_write) frame.written.push_back(decltype(frame.written)::value_type::reclaim_copy(seen.original));
       if (!seen.data || seen.impl->is_wrapped_number() || (is_unread && seen.is_plain() && seen.bytes() == seen.storage_bytes)) continue;
@@ -246,10 +249,11 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::Array
       Storage& storage = state->storages.checked(seen.data, seen.storage_bytes);
       reported.epoch = storage.epoch;
       if (storage.shown.size() >= most_shown) storage.shown.clear();
-      if (is_recorded && seen.span && storage.known_until < settings.step && !(frame.treatment & WaitsAtStart))
+      if (is_recorded && seen.span && storage.known_until < settings.step && !(frame.treatment & (WaitsAtStart | HidesInputs)))
         shows |= storage.shown.insert(mix(seen.layout + settings.sites_version)).second;
-      if (hunts && may_write && (copied += seen.span) <= most_copied)
-        reported.copy = uint64_t(frame.copies.emplace_back(seen.first, seen.span).append(16, '\0').data());
+      if (!is_copied) continue;
+      if (!frame.copies) frame.copies.reset(thread.spare_copies ? thread.spare_copies.release() : new char[most_copied]);
+      reported.copy = uint64_t(std::memcpy(&frame.copies[copied], seen.first, seen.span)), copied += seen.span;
     }
   });
   text += ',', thread.description.string(node ? typeid(*node).name() : ""), text += ']';
@@ -257,7 +261,7 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::Array
   report(thread, frame, Enter, thread.frames.size(), node ? node->sequence_nr() : -1, false, shows || (records_inputs && frame.treatment & Values), must_wait || (shows && total > most_sent));
 }
 
-void report_exit(Thread& thread, const Frame& frame, c10::ArrayRef<c10::IValue> outputs, bool threw) {
+void report_exit(Thread& thread, Frame& frame, c10::ArrayRef<c10::IValue> outputs, bool threw) {
   const Settings& settings = state->settings();
   auto& [text, tensors, has_mirrors] = thread.description;
   bool must_wait = frame.treatment & WaitsAtEnd;
@@ -296,6 +300,7 @@ void report_exit(Thread& thread, const Frame& frame, c10::ArrayRef<c10::IValue> 
     reported.epoch = storage->epoch;
   }
   report(thread, frame, Leave, thread.frames.size(), node, threw, frame.treatment & Measured && frame.treatment & Values, must_wait);
+  if (frame.copies) thread.spare_copies = std::move(frame.copies);
 }
 
 // A failure here costs an operator, which the run counts as a gap. It never reaches the program.

@@ -50,6 +50,7 @@ class Treatment(enum.IntFlag):
     SHOWS_INPUTS = 512
     COMPILING = 1024  # it only serves the compiler, and is left out with all that it calls
     GENERATED = 2048  # a module of torch.compile calls it
+    HIDES_INPUTS = 1 << 16  # not even new weights are described
 
 
 class Site(NamedTuple):
@@ -86,8 +87,7 @@ class _WatchedModules(Modules):
         self.structures = self.weight_walks = 0  # each counts changes
 
     def _table_of(self, module: int) -> int:
-        items = self._objects.dict_items(self._objects.instance_dict(module) or 0)
-        return dict(items).get(self._keys.get(self._style.children) or 0, 0)
+        return self._attributes(module, self._style.children)[0]
 
     def _children_of(self, module: int) -> list[tuple[str, int]]:
         is_new, children = module not in self._children, super()._children_of(module)
@@ -233,6 +233,8 @@ class Sites:
             chosen |= Treatment.VALUES
         if is_setup:
             return chosen | Treatment.WAITS_AT_START
+        if limits.is_a_watch:
+            return chosen | Treatment.HIDES_INPUTS
         # What is made outside a module may yet become a weight, which is described by its values.
         lasts = origin.scope and origin.phase == "forward" and limits.keep_steps is None
         return chosen | Treatment.KNOWN | (Treatment.KNOWN_FOR_GOOD if lasts else 0)
