@@ -61,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for name, found in installed_debuggers().items()
     ]
     if compiler := find_compiler():
-        _say(True, f"{compiler} can lay out the types of frameworks that have no debug info")
+        _say(True, f"{compiler} can build the in-process recorder, and lay out types that have no debug info")
     else:
-        _say(False, "without a C++ compiler only known framework releases can be read; install g++")
+        _say(False, "without a C++ compiler, recording is slow and reads only known releases; install g++")
     return 0 if any(usable) else 2

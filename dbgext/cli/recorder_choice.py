@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import json
+from pathlib import Path
 
 from dbgext.cli.debuggers import installed_debuggers
 from dbgext.cli.events import say
@@ -11,6 +13,7 @@ from dbgext.inprocess.self_check import checked_shim
 from dbgext.inprocess.session import open_session
 from dbgext.inprocess.shims import shims
 from dbgext.inprocess.survey import Survey
+from dbgext.runs.record import RUN_INFO
 from dbgext.support.errors import DbgextError
 
 RECORDERS = ("auto", "debugger", "inprocess")
@@ -41,6 +44,20 @@ def _prepare(survey: Survey, only: str | None) -> None:
                 checked_shim(session, runtime, library, say)
 
 
+def explain_afterwards(arguments: argparse.Namespace, folder: Path) -> None:
+    """Only the finished run shows that a program whose files name no runtime needed no debugger."""
+    if not getattr(arguments, "is_unforeseen", False):
+        return
+    files = [folder / RUN_INFO, *folder.glob(f"*/{RUN_INFO}")]
+    infos = [json.loads(each.read_text()) for each in files if each.is_file()]
+    used = {name for info in infos for name in info.get("runtimes", ())}
+    if len(used) == 1 and used <= set(shims()):
+        say(
+            f"recorded with a debugger, since the command's files do not show that it uses {min(used)}; "
+            "--recorder inprocess is far faster"
+        )
+
+
 def records_in_process(arguments: argparse.Namespace, program: list[str]) -> bool:
     """Says why, if a program that could be recorded from inside gets the debugger without being asked."""
     if arguments.recorder == "debugger":
@@ -55,6 +72,7 @@ def records_in_process(arguments: argparse.Namespace, program: list[str]) -> boo
     runtimes = {arguments.trace} if arguments.trace else survey.runtimes
     has_debugger = any(isinstance(each, str) for each in installed_debuggers().values())
     if not (runtimes & set(shims()) or arguments.pid or not (runtimes or flag or has_debugger)):
+        arguments.is_unforeseen = not (runtimes or flag)
         return False
     try:
         if flag:
@@ -63,7 +81,7 @@ def records_in_process(arguments: argparse.Namespace, program: list[str]) -> boo
             raise DbgextError(f"the program may use both {' and '.join(sorted(runtimes)[:2])}")
         _prepare(survey, arguments.trace)
     except DbgextError as error:
-        if has_debugger:
+        if has_debugger or runtimes:
             say(f"recording with a debugger, since {error.cause}")
         return False
     return True

@@ -18,6 +18,7 @@ from dbgext.cli.events import channel, listen, say, show_progress, tell
 from dbgext.cli.follower import FollowerProcess
 from dbgext.cli.lifeline import ENDING_SIGNALS, HUNG, patience
 from dbgext.cli.program import FAILED, HeldProgram, end_like
+from dbgext.cli.recorder_choice import explain_afterwards
 from dbgext.cli.run_summary import FINDING, report
 from dbgext.native.rescue import remove_breakpoints, undo_stop
 from dbgext.runs.gaps import Gap, GapCode
@@ -145,6 +146,8 @@ def supervise(name: str, arguments: argparse.Namespace, command: list[str]) -> i
         log.seek(0)
         output = log.read().decode(errors="replace").strip().splitlines()
     report(events.folder, events.status, events.gaps)
+    if events.folder:
+        explain_afterwards(arguments, events.folder)
     if not events.is_done and debugger.returncode != HUNG:
         raise DbgextError(
             f"{name} ended unexpectedly ({output[-1] if output else 'no output'})", "see `dbgext doctor`"

@@ -74,7 +74,7 @@ class Session:
             print(kind, pid, text, file=log)
 
     def noted(self, kind: str, pid: int | None = None) -> list[str]:
-        """Files `loaded`, programs left `unfollowed`, ids `terminated`, or what has `failed`."""
+        """Files `loaded`, programs `unfollowed` or `privileged`, ids `terminated`, or what has `failed`."""
         with open(self._log, errors="surrogateescape") as log:
             entries = (line.rstrip("\n").split(" ", 2) for line in log)
             wanted = (each[-1] for each in entries if each[0] == kind and (not pid or each[1] == str(pid)))
@@ -91,7 +91,16 @@ class Session:
         if names := sorted({os.path.basename(each) for each in self.noted("unfollowed", pid)}):
             text = f"{', '.join(names[:_MOST_NAMED])} started without LD_PRELOAD or DBGEXT_RECORDER"
             gaps.append(Gap(f"{text}; --recorder debugger can follow it", GapCode.UNFOLLOWED))
-        texts = (f"a process could not be recorded: {each}" for each in self.noted("failed"))
+        causes = [f"{os.path.basename(each)} is setuid or setgid" for each in self.noted("privileged", pid)]
+        causes += [
+            f"{name} is linked into {os.path.basename(path)}, which needs --recorder debugger"
+            for path in self.noted("loaded", pid)
+            for name in sorted(
+                runtimes_in(path) & set(shims()) if ".so" not in os.path.basename(path) else ()
+            )
+            if runtime in (None, name)
+        ]
+        texts = (f"a process could not be recorded: {each}" for each in [*causes, *self.noted("failed")])
         return gaps + [Gap(text, GapCode.UNFOLLOWED) for text in texts]
 
 

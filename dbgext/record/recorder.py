@@ -71,6 +71,8 @@ class Recorder:
         self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
         self.latest_inputs: list[tuple[Operand, Record]] = []  # the latest call's model inputs
         self.calls = 0  # those that were recorded
+        if options.limits.is_a_watch:
+            info = {**info, "is_a_watch": True}
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
         self.hunt = Hunt(self.recording, activity, options, say)
 

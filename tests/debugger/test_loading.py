@@ -173,6 +173,11 @@ def test_installed_from_a_wheel(tmp_path, bare_checkout):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
     run(sys.executable, "-m", "venv", "env")
     run("env/bin/python", "-m", "pip", "install", "--no-compile", *tmp_path.glob("dist/*.whl"))
+    (installed,) = tmp_path.glob("env/lib/*/site-packages")
+    sources = [
+        each.relative_to(ROOT) for end in ("c", "cc", "h") for each in ROOT.glob(f"dbgext/*/*/*.{end}")
+    ]
+    assert sources and all((installed / each).is_file() for each in sources)
     assert run("env/bin/dbgext", "setup").count("ready") == 2
     assert "problem" not in run("env/bin/dbgext", "doctor")
     (tmp_path / "x.txt").write_text("1 2 3\n")

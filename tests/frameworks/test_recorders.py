@@ -1,6 +1,8 @@
 """The recorder inside the process writes the same run as the debugger's, and leaves the program alone."""
 
+import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -137,6 +139,16 @@ def test_what_went_unseen_is_a_gap():
     assert "loaded ncnn" in first and "true started without LD_PRELOAD" in second
 
 
+def test_a_child_that_ignores_the_preloaded_library_is_a_gap(tmp_path):
+    if os.getuid():
+        pytest.skip("only root can give a file away")
+    shutil.copy("/bin/true", "other")
+    os.chown("other", 65534, -1)
+    os.chmod("other", 0o4755)
+    dbgext("run", "--recorder", "inprocess", "-o", "run", "--", "sh", "-c", "./other; true")
+    assert "other is setuid" in open_run("run").gaps[-1]
+
+
 def test_auto_says_why_it_takes_a_debugger(tmp_path):
     program = ["--", sys.executable, "-c", "exit(); import torch"]
     assert "debugger, since --fpe needs one" in dbgext("run", "--fpe", *program).stderr
@@ -145,6 +157,11 @@ def test_auto_says_why_it_takes_a_debugger(tmp_path):
     for flags, env in ((["--fpe"], None), ([], without)):
         refused = dbgext("run", "--recorder", "inprocess", *flags, *program, env=env)
         assert refused.returncode == 125 and "--recorder debugger" in refused.stderr
+
+
+def test_auto_says_afterwards_that_it_did_not_foresee_the_runtime():
+    done = dbgext("run", "--", sys.executable, "-c", "__import__('tor' + 'ch').ones(1)")
+    assert "files do not show that it uses torch; --recorder inprocess" in done.stderr
 
 
 def test_the_survey_follows_scripts_and_imports(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from harness import dbgext
 
-from dbgext import RunWriter, open_run
+from dbgext import RunWriter, compare, open_run
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand, Origin
 from dbgext.record.options import Limits, RecordOptions
@@ -130,6 +130,18 @@ def test_dropped_steps_keep_the_files_that_later_ones_share(tmp_path):
     assert len({each.file for each in run}) == 6 and len(run.graph.step_outputs) == 4
     oldest = run.graph.operators[0].inputs[1]
     assert (oldest.producer, oldest.mean) == (None, -8)
+
+
+def test_a_watch_does_not_blame_an_operator_for_weights_that_it_never_saw(tmp_path):
+    runs = []
+    for weight in (1, 2):
+        machine = Machine(tmp_path / str(weight), limits=Limits(stats_only=True, keep_steps=2))
+        machine.values[WEIGHT] = weight
+        machine.run([], STATE, 3)
+        machine.run([STATE, WEIGHT], RESULT, 3 * weight)
+        runs.append(machine.finish())
+    first = compare(*runs).first
+    assert (first.actual_record.seq, first.reason, first.edges_agreed) == (1, None, False)
 
 
 def test_errors_are_dropped_with_their_steps(tmp_path):

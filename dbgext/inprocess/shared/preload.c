@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -133,7 +134,7 @@ int kill(pid_t pid, int signal) {
   return syscall(SYS_kill, pid, signal);
 }
 
-// A program that starts without our two variables cannot be followed.
+// A program cannot be followed if it starts without our two variables, or with rights that make it ignore them.
 static void check_environment(const char* program, char* const* variables) {
   int has_session = 0, has_library = 0;
   for (; variables && *variables; variables++) {
@@ -141,6 +142,10 @@ static void check_environment(const char* program, char* const* variables) {
     has_library |= !strncmp(*variables, "LD_PRELOAD=", 11) && strstr(*variables, "dbgext-preload");
   }
   if (!(has_session && has_library)) note("unfollowed", program);
+  struct stat file;
+  if (strchr(program, '/') && !stat(program, &file) && S_ISREG(file.st_mode) &&
+      ((file.st_mode & S_ISUID && file.st_uid != getuid()) || (file.st_mode & S_ISGID && file.st_gid != getgid())))
+    note("privileged", program);
 }
 
 // The next definition is found early, since dlsym is not safe between vfork and exec.

@@ -345,7 +345,9 @@ class Inquiry:
             # What follows a product in one runtime, such as its bias, is a part of it in another.
             main = [each for each in unpaired if ours.kind(each) in _MAIN_KINDS & their_kinds]
             culprit = main[0] if len(main) == 1 == len(unpaired) else None
-        is_alone = not unpaired and self._have_agreed(region)
+        is_a_watch = any(side.run.info.get("is_a_watch") for side in (ours, self._theirs))
+        has_unseen_inputs = is_a_watch and any(each.shape for each in ours.outside(judged.ours))
+        is_alone = not (unpaired or has_unseen_inputs) and self._have_agreed(region)
         reason = reason or (self._reason_left(judged) if is_alone else None)
         culprit = None if culprit is judged.ours else culprit
         remarks = Suspect.remarks_on_unpaired(unpaired) if unpaired and not (culprit or reason) else ()
