@@ -168,6 +168,10 @@ class Python:
     def local(self, frame: PythonFrame, number: int) -> int:
         return self._memory.pointer(frame.address + self._at["locals"] + 8 * number) & _UNTAGGED
 
+    def globals(self, frame: PythonFrame) -> int:
+        member, distance = ("caller", 16) if self._minor > 11 else ("code", -24 if self._minor == 11 else 16)
+        return self._memory.pointer(frame.address + self._at[member] + distance)
+
     def source(self, frame: PythonFrame) -> str:
         code, offset, _ = frame
         if (code, offset) not in self._lines:

@@ -124,3 +124,11 @@ class PythonObjects:
             address + (offset if offset > 0 else -8 if self._is_free_threaded else -24)
         )
         return found if found and not found & 1 else None
+
+    def item(self, table: int, name: str) -> int:
+        """Of a dictionary whose keys are strings; 0 if it has none."""
+        return next((value for key, value in self.dict_items(table) if self.text(key) == name), 0)
+
+    def attribute(self, address: int, name: str) -> int:
+        """From the object's own dictionary; 0 if it has none."""
+        return address and self.item(self.instance_dict(address) or 0, name)

@@ -65,6 +65,20 @@ def test_a_debugger_writes_the_same_run(debugger, compiled, recorded):
     assert printed == compiled[1]
 
 
+def test_the_lines_are_this_programs_when_another_filled_the_cache(compiled, cache, tmp_path):
+    (tmp_path / "moved.py").write_text("\n" + PROGRAM[1].read_text().partition("\nnet = ")[0])
+    loop = "net = " + PROGRAM[1].read_text().partition("\nnet = ")[2]
+    (tmp_path / "main.py").write_text(f"from moved import *\n{loop}")
+    before = set(Path(cache["TORCHINDUCTOR_CACHE_DIR"]).glob("*/c*.py"))
+    run, _ = record(tmp_path, [sys.executable, "main.py", "compile"], debugger=None, env=cache)
+    assert before == set(Path(cache["TORCHINDUCTOR_CACHE_DIR"]).glob("*/c*.py"))
+    ours, theirs = ([each.source for each in one if "cpp_" in each.op] for one in (run, compiled[0]))
+    expected = [
+        re.sub(r".*:(\d+)", lambda at: f"{tmp_path}/moved.py:{int(at[1]) + 1}", each) for each in theirs
+    ]
+    assert ours == expected and len(set(ours)) > 2
+
+
 def test_it_is_the_same_as_eager_until_a_gradient_is_wrong(compiled, recorded):
     eager = recorded("eager")[0]
     assert compare(compiled[0], eager).same

@@ -1,6 +1,6 @@
 """What torch.compile generates, for every recorder of PyTorch.
 
 Inductor turns a graph into a Python module, whose lines call generated kernels and library operators.
-`wrapper.py` reads that module and `graph.py` the graph, which has the user's lines. `lineage.py` joins the
-two, and `launches.py` tells a recorder what the line that a thread is running does.
+`wrapper.py` reads that module and `graph.py` the graph, whose lines `places.py` finds in the program.
+`lineage.py` joins the two, and `launches.py` tells a recorder what the line that a thread is running does.
 """

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Union
 
-from dbgext.support.errors import DbgextError
-from dbgext.support.reading import read_text
+from dbgext.runtimes.torch.compiled.places import Places
 
 _PLACE = re.compile(r"# .*?File: (.+?):(\d+) in \S+, code: (.*)")
 _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
@@ -61,29 +58,15 @@ class Graph(NamedTuple):
     outputs: list[Node | None]
 
 
-def _lines_of(file: str) -> list[str]:
-    try:
-        return [line.strip() for line in read_text(Path(file)).splitlines()]
-    except (DbgextError, OSError):
-        return []
-
-
-def _present_place(file: str, lines: list[str], number: int, code: str) -> str | None:
-    """The cache of compiled code outlives edits that move a line."""
-    if not (code and lines) or lines[number - 1 : number] == [code]:
-        return f"{file}:{number}"
-    return f"{file}:{lines.index(code) + 1}" if lines.count(code) == 1 else None
-
-
-def parse_graph(text: str) -> Graph:
+def parse_graph(text: str, places: Places) -> Graph:
     nodes: dict[str, Node] = {}
-    source, lines_of = None, functools.cache(_lines_of)
+    source = None
     for line in map(str.strip, text.splitlines()):
         if line.startswith("def forward("):
             names = re.findall(r'(\w+): "(?!Sym\()', line)
             nodes = {name: Node(place, "", []) for place, name in enumerate(names)}
         elif found := _PLACE.match(line):
-            source = _present_place(found[1], lines_of(found[1]), int(found[2]), found[3].strip())
+            source = places.present(found[1], int(found[2]), found[3].strip())
         elif line.startswith("# No stacktrace"):
             source = None
         elif line.startswith("return "):

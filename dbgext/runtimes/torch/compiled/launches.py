@@ -16,6 +16,7 @@ from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.compiled.graph import Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage
+from dbgext.runtimes.torch.compiled.places import Places
 from dbgext.runtimes.torch.compiled.wrapper import Parameter, Statement, Wrapper
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
@@ -154,23 +155,32 @@ class Launches:
         self._python = python
         self._missed = missed
         self._modules: dict[tuple[str, int], dict[int, Launch]] = {}
+        self._files: dict[int, str] = {}  # of the program's modules
 
     def _graph_text(self, compiled: int) -> str:
-        objects = self._python.objects
-        items = objects.dict_items(objects.instance_dict(compiled) or 0) if compiled else []
-        return next(
-            (objects.text(text, _LONGEST_GRAPH) for key, text in items if objects.text(key) == _GRAPH_TEXT),
-            "",
-        )
+        text = self._python.objects.attribute(compiled, _GRAPH_TEXT)
+        return self._python.objects.text(text, _LONGEST_GRAPH) if text else ""
 
-    def _read(self, file: str, compiled: int) -> dict[int, Launch]:
+    def _imported_files(self, generated: PythonFrame) -> set[str]:
+        """Those of sys.modules, which is found through the generated module's `os`."""
+        objects = self._python.objects
+        table = functools.reduce(
+            objects.attribute, ("sys", "modules"), objects.item(self._python.globals(generated), "os")
+        )
+        for _, module in objects.dict_items(table):
+            if module not in self._files:
+                file = objects.attribute(module, "__file__") if objects.type_name(module) == "module" else 0
+                self._files[module] = objects.text(file) if file else ""
+        return set(self._files.values())
+
+    def _read(self, file: str, compiled: int, places: Places) -> dict[int, Launch]:
         try:
             wrapper = Wrapper(read_text(Path(file)))
         except (DbgextError, OSError, SyntaxError):
             return {}
         for kind in wrapper.other_kernels:
             self._missed(f"torch.compile's {kind} kernels cannot be seen")
-        lineage = Lineage(parse_graph(self._graph_text(compiled)), wrapper)
+        lineage = Lineage(parse_graph(self._graph_text(compiled), places), wrapper)
         return {line: _launch(statement, lineage) for line, statement in wrapper.statements.items()}
 
     def _at(self, stack: list[PythonFrame]) -> Launch | None:
@@ -186,7 +196,8 @@ class Launches:
         if key not in self._modules:
             if len(self._modules) >= _MOST_MODULES:
                 self._modules.clear()
-            self._modules[key] = self._read(*key)
+            places = Places({each.code.file for each in stack}, lambda: self._imported_files(generated))
+            self._modules[key] = self._read(*key, places)
         return self._modules[key].get(int(self._python.source(generated).rpartition(":")[2]))
 
     def library_call(self, stack: list[PythonFrame]) -> Launch | None:
