@@ -132,7 +132,7 @@ def _torch_value(case: Case, value: Any) -> str:
 
 
 def _torch(case: Case) -> str:
-    overload = aten.overload_of(case.op)
+    overload = aten.overload_of(case)
     arguments, declared = aten.recorded_arguments(case, overload), overload._schema.arguments
     count = sum(not each.kwarg_only for each in declared)
     keywords = [f'{each.name}=arguments["{each.name}"]' for each in declared[count:]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, assert_same_bits, line_of, need_package
+from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package
 from tracing import assert_same_run, bare, outputs, record
 
 from dbgext import compare
@@ -28,7 +28,9 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def recorded(cache, tmp_path_factory):
     def record_it(*words, debugger=None):
-        return record(tmp_path_factory.mktemp("run"), [*PROGRAM, *words], debugger=debugger, env=cache)
+        return record(
+            tmp_path_factory.mktemp("run"), [*PROGRAM, *words], "--inputs", debugger=debugger, env=cache
+        )
 
     return record_it
 
@@ -72,11 +74,17 @@ def test_the_lines_are_this_programs_when_another_filled_the_cache(compiled, cac
     before = set(Path(cache["TORCHINDUCTOR_CACHE_DIR"]).glob("*/c*.py"))
     run, _ = record(tmp_path, [sys.executable, "main.py", "compile"], debugger=None, env=cache)
     assert before == set(Path(cache["TORCHINDUCTOR_CACHE_DIR"]).glob("*/c*.py"))
-    ours, theirs = ([each.source for each in one if "cpp_" in each.op] for one in (run, compiled[0]))
+    ours, theirs = ([each.source for each in outputs(one) if "cpp_" in each.op] for one in (run, compiled[0]))
     expected = [
         re.sub(r".*:(\d+)", lambda at: f"{tmp_path}/moved.py:{int(at[1]) + 1}", each) for each in theirs
     ]
     assert ours == expected and len(set(ours)) > 2
+
+
+def test_check_replays_the_library_calls(compiled):
+    done = dbgext("check", compiled[0].path)
+    assert done.returncode == 0 and "it is compiled code" in done.stdout, done.stdout
+    assert "mm.out" not in done.stdout
 
 
 def test_it_is_the_same_as_eager_until_a_gradient_is_wrong(compiled, recorded):

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package, results
+from harness import PROGRAMS, Debugger, assert_same_bits, dbgext, line_of, need_package, results
 from tracing import bare, outputs, record, without_symbols
 
 from dbgext import compare, open_run
@@ -76,3 +76,14 @@ def test_commands_at_a_stop(debugger, device, tmp_path):
         assert text in out[command] and "copied from the device by PyTorch" in out[command], out
     assert_same_bits(np.load(tmp_path / "y.npy").T.copy(), tmp_path / "expected_y0.npy")
     assert results(out.text) == expected
+
+
+def test_a_copy_that_needs_the_stopped_threads_lock(tmp_path):
+    """This device's kernels are in Python, and the thread stops with the GIL."""
+    need_package("torch")
+    debugger, stuck = Debugger("gdb", tmp_path), "tensor-print $rdi"
+    commands = [*without_symbols(debugger), "break-seq op:sigmoid", "go", "sharedlibrary libpython"]
+    commands += ["tbreak *PyNumber_Positive", "continue", stuck, "continue"]
+    out = debugger.run([*PROGRAM, "remote"], commands, env={"DBGEXT_DEVICE_TIMEOUT": "2"})
+    assert "did not finish in 2 s" in out[stuck], out
+    assert results(out.text) == bare(tmp_path, *PROGRAM, "remote")

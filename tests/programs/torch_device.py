@@ -35,7 +35,7 @@ net = Net().to(device)
 for step in range(2):
     x = torch.randn(3, 6, 4)
     y = net(x.to(device))
-    torch.sigmoid(y.t())
+    torch.sigmoid(y.t()), +y
     if "views" in sys.argv:
         torch.view_as_complex(y.detach()[:, :2].contiguous()).conj()
     y.square().mean().backward()

@@ -32,6 +32,7 @@ from dbgext.tensor.dtypes import DTYPES
 
 _NAME = re.compile(r"([A-Za-z_]\w*)(?:\.([A-Za-z]\w*))?", re.ASCII)  # with no namespace, so ATen's own
 _NOT_PURE = (Kind.OTHER, Kind.ALLOCATION, Kind.VIEW, Kind.COLLECTIVE)
+_COMPILED_CALLS = ("mm.out", "addmm.out", "bmm.out", "baddbmm.out")
 _REFUSED = ("from_file",)
 # Pure operators with only one right result that are not listed by kind. The last few may copy.
 _ALSO_PURE_NAMES = """
@@ -78,8 +79,10 @@ def _torch() -> Any:
         raise missing_framework("torch") from None
 
 
-def overload_of(op: str) -> Any:
+def overload_of(case: Case) -> Any:
     """Raises Skipped for anything but a listed, pure operator of ATen."""
+    # Compiled code gives these memory that holds anything, which is not among their inputs.
+    op = case.op.removesuffix(".out") if case.op in _COMPILED_CALLS and "out" not in case.inputs else case.op
     found = _NAME.fullmatch(op)
     kind, base = listed_kind(op)
     if kind is Kind.RANDOM and base not in DROPOUTS:  # those are pure when they drop nothing
@@ -275,7 +278,7 @@ def _product_of_int8(case: Case) -> Computation:
 def computation(case: Case) -> Computation:
     if _is_quantised(case.op):
         raise unknown(_NO_SCALES)
-    overload = overload_of(case.op)
+    overload = overload_of(case)
     arguments, kind = recorded_arguments(case, overload), case.operator.kind
     if case.op in _ON_INT8:
         return _product_of_int8(case)
