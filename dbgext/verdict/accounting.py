@@ -48,12 +48,13 @@ class Ledger:
         self._places = {record.seq: pair.actual_record.seq for record, pair in zip(own, pairs)}
         self._wrong = {record.seq for record, pair in zip(own, pairs) if not pair.same}
         self.answered = {*self._places, *left_out}
+        self._is_all_answered = all(each.seq in self.answered for each in side.subjects)
 
     @functools.cached_property
     def _leading(self) -> set[int]:
         """The tensors that are paired, or that a paired one is computed from."""
         side, leading = self._side, set(self._places)
-        if len(leading) < len(side.subjects):
+        if any(each.seq not in leading for each in side.subjects):
             for record in reversed(side.subjects):
                 if record.seq in leading:
                     leading.update(each.seq for each in side.parents(record))
@@ -185,7 +186,7 @@ class Ledger:
         return self._other.run.complete and not self._other.is_filtered
 
     def absences(self) -> list[Absence]:
-        if not self._other_saw_all or len(self.answered) == len(self._side.subjects):
+        if not self._other_saw_all or self._is_all_answered:
             return []
         side, found = self._side, []
         if self._is_strict and self._lone_steps:
@@ -217,12 +218,7 @@ class Ledger:
         return output.seq in self.answered or not dtype_of(output).eps
 
     def doubts(self) -> list[str]:
-        if (
-            self._is_strict
-            or self._wrong
-            or self._other.is_filtered
-            or len(self.answered) == len(self._side.subjects)
-        ):
+        if self._is_strict or self._wrong or self._other.is_filtered or self._is_all_answered:
             return []
         label, other = self._label, "reference" if self._label == "actual" else "actual"
         if self._lone_steps:

@@ -38,8 +38,22 @@ def _gaps(ours: Side, theirs: Side, ledgers: Sequence[Ledger]) -> tuple[list[str
     return doubts, notes
 
 
+def _ends(side: Side) -> set[int]:
+    """The model's outputs, and the tensors of which they are parts or copies."""
+    ends, pending = set(), list(side.outputs)
+    for record in pending:
+        ends.add(side.original(record).seq)
+        if side.moves(record) and len(side.parents(record)) == 1:
+            pending += side.parents(record)
+    return ends
+
+
 def _outputs(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Outputs:
     """A result is often a view or a copy of the tensor that was paired."""
+    if ours.outputs and theirs.outputs:  # one side's result may be only a stage of the other's
+        our_ends, their_ends = _ends(ours), _ends(theirs)
+        pairs = [each for each in pairs if ours.original(each.measured_record).seq in our_ends]
+        pairs = [each for each in pairs if theirs.original(each.reference_record).seq in their_ends]
     for side in (ours, theirs):
         by_origin = collections.defaultdict(list)
         for pair in pairs if side.outputs else ():

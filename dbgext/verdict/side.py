@@ -145,8 +145,9 @@ class Side:
     def original(self, record: Record) -> Record:
         """The earliest tensor with the same values, of which this one is a view or a copy."""
         while self.moves(record):
-            sources = [each for each in self.parents(record) if size_of(each) == size_of(record)]
-            if len(sources) != 1:
+            parts = [each for each in self.parents(record) if size_of(each)]
+            sources = [each for each in parts if size_of(each) == size_of(record)]
+            if len(sources) != 1 or (len(parts) > 1 and self.kind(record) is Kind.REARRANGE):
                 break
             record = sources[0]
         return record

@@ -75,6 +75,54 @@ def test_a_bias_that_is_lacking(compared):
     assert first_of(result) == ("layer/Gemm", "it lacks the reference's [16]")
 
 
+def test_a_bias_that_a_later_operator_adds_is_not_lacking(compared):
+    def apart(run):
+        product = run.linear("layer", run.input(X), WEIGHT.T, "matmul")
+        ending(run, run("layer/add", "elementwise", np.add, product, BIAS))
+
+    reference = layer("linear", "matmul", lambda x, weight, bias: x @ weight + bias, WEIGHT, BIAS)
+    place, reason = first_of(compared(apart, reference))
+    assert place == "layer/matmul" and "lacks" not in (reason or "")
+
+
+def test_an_output_does_not_agree_through_a_tensor_that_it_was_made_from(compared):
+    def patched(function, op, kind):
+        def model(run):
+            x = run.input(X)
+            row = run("row/sum", "reduction", lambda x: x.sum(0), x)
+            run(op, kind, function, x, row, is_output=True)
+
+        return model
+
+    scatter = patched(lambda x, row: np.concatenate([x[:-1], row[None]]), "scatter", "rearrange")
+    result = compared(patched(lambda x, row: x * 0, "kernel", "compiled"), scatter)
+    assert (result.first.actual, result.first.reference, result.outputs.agree) == ("kernel", "scatter", False)
+
+
+def test_logits_are_not_the_output_of_a_model_that_ends_in_a_softmax(compared):
+    def model(run, has_softmax=False):
+        logits = run.linear("head", run.input(X), WEIGHT, is_output=not has_softmax)
+        return has_softmax and run("end/softmax", "softmax", softmax, logits, is_output=True)
+
+    result = compared(model, lambda run: model(run, True))
+    assert not result.same and result.outputs.agree is None
+
+
+def test_saved_inputs_do_not_count_as_compared_results(tmp_path):
+    for name, has_tail in (("actual", True), ("reference", False)):
+        with dbgext.RunWriter(tmp_path / name) as run:
+            given = run.add("input", X, op="input", role="input")
+            run.add("neg:in0", X, op="neg", role="input")
+            result = run.add("neg", -X, op="neg", kind="elementwise", inputs=[given])
+            if has_tail:
+                run.add("exp", np.exp(-X), op="exp", kind="elementwise", inputs=[result])
+        manifest = tmp_path / name / "manifest.jsonl"
+        records = list(map(json.loads, manifest.read_text().splitlines()))
+        records[1]["call"] = records[2]["call"]  # as --inputs writes it
+        manifest.write_text("".join(f"{json.dumps(each)}\n" for each in records))
+    assert dbgext.compare(tmp_path / "actual", tmp_path / "reference").first.actual == "exp"
+
+
 def test_a_residual_that_is_taken_too_late(compared):
     def block(run, is_late=False):
         x = run.linear("entry", run.input(X * 3), WEIGHT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from dbgext.numerics.causes.layout import squeezed
@@ -278,7 +279,13 @@ class Inquiry:
                 return found.reason
         if is_as_it_is and (reason := other_convention(judged, self._ours)):
             return reason
-        return self._other_source(region) or weights.lacking(region.our_weights, region.their_weights)
+        return self._other_source(region) or weights.lacking(
+            region.our_weights, region.their_weights, self._norms_of_weights
+        )
+
+    @functools.cached_property
+    def _norms_of_weights(self) -> set[float]:
+        return {each.norm for operator in self._ours.run.graph for each in operator.inputs if each.norm}
 
     def _reason(self, judged: Judged, region: Region) -> tuple[Reason | None, Record | None]:
         """With the operator that it concerns."""
@@ -312,6 +319,10 @@ class Inquiry:
             if self._is_sharded:
                 return None
             return Reason("input", "the shared part of its inputs agrees, but it reads the rest too")
+        if kind is Kind.COMPILED:
+            return Reason(
+                "kernel", "its inputs are the reference's, so its generated code differs or is wrong"
+            )
         return Reason("kernel", "its inputs, weights and arguments are the reference's")
 
     def suspect(self, judged: Judged) -> Suspect:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from dbgext.numerics.causes.layout import squeezed
@@ -119,8 +119,13 @@ def differences(
             yield Difference(record, distance, Reason(kind, f"{_label(weight)} {how}", weight.name))
 
 
-def lacking(ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record, Input]]) -> Reason | None:
-    """One or two weights that only the reference has. No packing changes the sum of their squares."""
+def lacking(
+    ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record, Input]], elsewhere: Collection[float]
+) -> Reason | None:
+    """One or two weights that only the reference has. No packing changes the sum of their squares.
+
+    `elsewhere` has the norms of all the actual run's weights, since a later operator may add a bias.
+    """
     have, wanted = (
         list({each.hash or id(each): each for _, each in side if each.is_weight and each.norm}.values())
         for side in (ours, theirs)
@@ -130,6 +135,11 @@ def lacking(ours: Sequence[tuple[Record, Input]], theirs: Sequence[tuple[Record,
         return sum((each.norm or 0) ** 2 for each in some)
 
     shortfall = squares(wanted) - squares(have)
+    wanted = [
+        each
+        for each in wanted
+        if not any(math.isclose(each.norm or 0, norm, rel_tol=_SAME_NORM) for norm in elsewhere)
+    ]
     for count in (1, 2) if have and len(wanted) <= _MOST_SUMMED else ():
         for some in itertools.combinations(wanted, count):
             if math.isclose(squares(some), shortfall, rel_tol=_SAME_SHORTFALL):

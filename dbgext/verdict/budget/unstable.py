@@ -41,8 +41,10 @@ def unstable_elements(judged: Judged, inputs: Sequence[Measured]) -> str | None:
     measured, metrics, tolerance = judged.measured, judged.metrics, judged.result.tolerance
     if measured.basis != "values" or not (metrics and tolerance and tolerance.relative_l2):
         return None
-    actual, reference = measured.open()
     noisy = [each for each in inputs if each.basis == "values" and each.metrics and each.metrics.error_norm]
+    if not noisy:
+        return None
+    actual, reference = measured.open()
     sources = [(*each.open(), _unstable_above(each.level)) for each in noisy]
     sources = [each for each in sources if each[0].shape == actual.shape]
     count, squares = 0, 0.0

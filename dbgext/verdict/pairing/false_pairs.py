@@ -58,8 +58,9 @@ def _is_untouched(later: Judged, wrong: Judged) -> bool:
 def _is_another_way(judged: Judged, later: Sequence[Judged], ours: Side, prober: Prober) -> bool:
     link = judged.measured.link
     if link.is_firm:
-        is_reordered = ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
-        return all(each.same for each in later) and is_reordered and ours.kind(link.ours) is not Kind.CAST
+        if not all(each.same for each in later) or ours.kind(link.ours) is Kind.CAST:
+            return False
+        return ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
     if judged.measured.error > _UNRELATED:  # its first reader would show that, whatever goes wrong further on
         later = [min(later, key=lambda each: each.ours.seq)]
     return all(_is_untouched(each, judged) for each in later)
