@@ -153,11 +153,12 @@ class Hub:
         return int(status) if status else None
 
     def _finish_empty_run(self, status: int | None) -> None:
-        loaded = self._session.noted("loaded", self._job.pid)
+        job = self._job
+        loaded = self._session.noted("loaded", None if job.has_children else job.pid)
         if found := sorted({name for path in loaded for name in runtimes_in(path)}):
             text = f"the hooks for {' and '.join(found)} never fired"
         else:
-            text = why_nothing_ran(self._job.runtime, self._job.command[0], loaded)
+            text = why_nothing_ran(job.runtime, job.command[0], loaded, job.has_children)
         ending = {"exit_status": status} if status is not None and status >= 0 else {}
         recorder = self._empty_run(dataclasses.replace(self._options, replace_from=None), **ending)
         recorder.finish([Gap(text, GapCode.EMPTY)])

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -152,11 +153,12 @@ def _llama(scratch: Path) -> list[Ratio]:
         Ratio(
             "llama.cpp: all tokens after the first / bare",
             sum(recorded[1:]) / sum(alone[1:]),
-            None,
+            1.3,
             detail=f"the first takes {recorded[0]:.1f} s",
         ),
     ]
 
 
-def measure(scratch: Path) -> list[Ratio]:
-    return [*_small_operators(scratch), *_transformer(scratch), *_training(scratch), *_llama(scratch)]
+def measure(scratch: Path) -> Iterator[Ratio]:
+    for part in (_small_operators, _llama, _transformer, _training):
+        yield from part(scratch)

@@ -146,7 +146,8 @@ def test_a_child_that_ignores_the_preloaded_library_is_a_gap(tmp_path):
     os.chown("other", 65534, -1)
     os.chmod("other", 0o4755)
     dbgext("run", "--recorder", "inprocess", "-o", "run", "--", "sh", "-c", "./other; true")
-    assert "other is setuid" in open_run("run").gaps[-1]
+    nothing_ran, unfollowed = open_run("run").gaps
+    assert "nor did a child" in nothing_ran and "other is setuid" in unfollowed
 
 
 def test_auto_says_why_it_takes_a_debugger(tmp_path):
