@@ -96,7 +96,7 @@ class Survey:
                 self.obstacle = "the command replaces LD_PRELOAD"
             elif _PYTHON.fullmatch(os.path.basename(word)):
                 self._python = shutil.which(word) or self._python
-            elif before == "-m":
+            elif before == "-m" and not os.path.isfile(word):  # llama.cpp takes its model that way
                 self._source(f"import {word}, {word}.__main__", Path())
             elif re.search(r"\s", word) and not os.path.isfile(word):  # as after -c
                 self._source(word, Path())

@@ -2,12 +2,13 @@
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package
+from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package, need_program
 from tracing import assert_same_run, bare, outputs, record
 
 from dbgext import compare
@@ -92,3 +93,14 @@ def test_it_is_the_same_as_eager_until_a_gradient_is_wrong(compiled, recorded):
     assert compare(compiled[0], eager).same
     first = compare(recorded("compile", "wrong")[0], eager).first
     assert re.match("cpp_fused.*_pow_.*tanh_backward", first.op) and first.measured_record.step == 0
+
+
+@pytest.mark.parametrize("debugger", [None, "gdb"])
+def test_a_run_that_loads_tritons_driver_is_incomplete(debugger, tmp_path):
+    """A look-alike, since the real library is built only beside a GPU."""
+    need_package("torch")
+    compiler = [need_program("gcc"), "-shared", "-fPIC", "-o", tmp_path / "cuda_utils.so", "-xc", "-"]
+    subprocess.run(compiler, input=b"void PyInit_cuda_utils(void) {}", check=True)
+    program = "import ctypes, torch; x = torch.ones(2); ctypes.CDLL('./cuda_utils.so'); x + 1"
+    run, _ = record(tmp_path, [sys.executable, "-c", program], debugger=debugger)
+    assert list(map(str, run.gaps)) == ["the generated kernels of Triton cannot be seen"]

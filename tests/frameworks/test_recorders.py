@@ -165,6 +165,13 @@ def test_auto_says_afterwards_that_it_did_not_foresee_the_runtime():
     assert "files do not show that it uses torch; --recorder inprocess" in done.stderr
 
 
+def test_a_model_file_after_m_is_no_python_module(tmp_path):
+    (tmp_path / "llama.py").write_text("import torch")
+    (tmp_path / "llama.gguf").touch()
+    assert not Survey(["true", "-m", "llama.gguf"]).runtimes
+    assert Survey([sys.executable, "-m", "llama"]).runtimes == {"torch"}
+
+
 def test_the_survey_follows_scripts_and_imports(tmp_path):
     for name, text in {
         "app/__main__.py": "from . import model",

@@ -22,7 +22,8 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
 from dbgext.tensor.view import TensorView
 
-GENERATED_LIBRARY = re.compile(r"c[a-z2-7]{51}\..*so")
+# Inductor's, and those that Triton builds before it launches its first kernel.
+GENERATED_LIBRARY = re.compile(r"(c[a-z2-7]{51}|cuda_utils|hip_utils|__triton_launcher)\..*so")
 _COMPILER = re.compile(
     r"/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph|backends/common)"
     r"|_inductor/(compile_fx|codecache|graph|scheduler|lowering)|_subclasses/fake_tensor)\.py$"
@@ -35,6 +36,7 @@ _MOST_MODULES = 256
 _CALLED_FROM_NATIVE_CODE = {
     "PyInit_inductor_entry_cpp": "torch.compile's C++ wrapper",
     "AOTInductorModelContainerRun": "an AOTInductor model",
+    **dict.fromkeys(("PyInit_cuda_utils", "PyInit_hip_utils", "PyInit___triton_launcher"), "Triton"),
 }
 
 
