@@ -73,9 +73,7 @@ def onnx_diagnostic():
 
     net, x = cases.build(name)
     export = torch.onnx.export(net, (x,), opset_version=18)
-    rows = run_aligned(
-        export.exported_program, export.model_proto, OnnxruntimeEvaluator, (x,), use_tensor=True
-    )
+    rows = run_aligned(export.exported_program, export.model_proto, OnnxruntimeEvaluator, (x,))
     wrong = (f"{row.onnx_name} ({row.onnx_op_type})" for row in rows if (row.err_abs or 0) > 1e-4)
     return next(wrong, "no mismatch")
 
@@ -102,7 +100,7 @@ def polygraphy():
         return next(
             (tensor for tensor, values in results["True"][0].items() if np.isnan(values).any()), "no NaN"
         )
-    (compared,) = Comparator.compare_accuracy(results).values()
+    (compared,) = Comparator.compare_accuracy(results)[0].values()
     return next((tensor for tensor, passed in compared[0].items() if not passed), "no mismatch")
 
 

@@ -13,7 +13,7 @@ BY_PROGRAM = {
     "onnx_runtime": ["polygraphy"],
 }
 PACKAGES = ["mindstudio-probe==26.2.0", "onnx-diagnostic==0.9.3", "polygraphy==0.53.6"]
-THEIR_NEEDS = ["pandas", "openpyxl", "matplotlib", "psutil", "pytz", "einops"]
+THEIR_NEEDS = ["pandas", "openpyxl", "matplotlib", "psutil", "pytz", "einops", "tensorboard", "scipy"]
 
 
 def ask(trial):
