@@ -42,7 +42,7 @@ REPORTS = {each.name: each for each in [
     Report("paddle_layers", "log_add_exp", f"{PADDLE}/issues/79462", "nan", "*subtract*"),
     Report("paddle_layers", "log_sigmoid_mask", f"{PADDLE}/issues/79350", "nan", "*logsigmoid*|*log_sigmoid*"),
     Report("paddle_layers", "flat_instance_norm", f"{PADDLE}/issues/30502", "check", "*instance_norm*"),
-    Report("paddle_layers", "cast_of_view", f"{PADDLE}/issues/72654", "diff", "*cast_*"),
+    Report("paddle_layers", "cast_of_view", f"{PADDLE}/issues/72654", "diff", "*/cast"),
     Report("ncnn_layers", "strided_picture", f"{NCNN}/issues/3082", "diff", "x|data|*input*"),
     Report("ncnn_layers", "negative_base", f"{NCNN}/issues/3008", "diff", "square"),
     Report("ncnn_layers", "zero_base", f"{NCNN}/issues/4215", "check", "square"),
