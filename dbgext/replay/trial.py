@@ -149,8 +149,13 @@ class Trial:
         for count in range(1, _MOST_PROBES + 1):
             if not (len(excess.places) and bound.sensitive):
                 return
-            squares += self.movement(excess.record, bound.step, excess.places) ** 2
-            allowed = base + np.sqrt(squares / count) * (bound.sensitive / bound.step)
+            moved, factor = (
+                self.movement(excess.record, bound.step, excess.places),
+                bound.sensitive / bound.step,
+            )
+            squares += moved**2
+            # A jump that only one probe meets would be lost in the average.
+            allowed = base + np.fmax(np.sqrt(squares / count) * factor, moved * min(factor, 1))
             kept = excess.errors > allowed
             excess.places, excess.errors, excess.allowed = (
                 excess.places[kept],

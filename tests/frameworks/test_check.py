@@ -44,7 +44,7 @@ def damaged(run):
             return tensor
         values = tensor.read().copy()
         types = {each.dtype, each.rounds_to, *(given.dtype for given in operator.inputs)}
-        is_narrow = types & {"float16", "bfloat16", "int8"} or operator.kind == "rope"
+        is_narrow = types & {"float16", "bfloat16", "int8"} or operator.kind == "rope" or each.dtype == "q8_0"
         at = np.nan_to_num(np.abs(values.astype(float)), posinf=0).argmax()
         if values.dtype.kind == "f":
             values.flat[at] = values.flat[at] * (0.7 if is_narrow else 0.999) or 1

@@ -47,6 +47,7 @@ int main() {
   add(ggml_rope_ext(c, f(32, 2, 4), counting(4, 1, 9, 99), ggml_exp(c, f(8)), 16, GGML_ROPE_TYPE_NEOX, 512, 500, 0.5,
                     0.25, 1.5, 32, 2));
   add(ggml_set_rows(c, half(8, 7), f(8, 4), counting(4, 1, 3, 7)));
+  add(ggml_set_rows(c, of(GGML_TYPE_Q8_0, {64, 7}), f(64, 4), counting(4, 1, 3, 7)));
   add(ggml_conv_2d(c, half(3, 2, 4, 5), f(9, 8, 4, 2), 2, 1, 1, 0, 1, 2));
   add(ggml_conv_2d_direct(c, f(3, 2, 4, 5), f(9, 8, 4, 2), 2, 1, 1, 0, 1, 2));
   add(ggml_conv_1d(c, half(3, 4, 5), f(9, 4), 2, 1, 1));

@@ -340,9 +340,11 @@ def computation(case: Case) -> Computation:
     if case.op not in _KERNELS or "op_params" in case.arguments or "domain" in case.arguments:
         raise unknown()
     kernel, kind, output = _KERNELS[case.op], case.operator.kind, case.outputs[0]
-    if dtype_of(output).group > 1:
-        raise unknown("replay does not quantise into ggml's blocks")
     shape, split, quantises = output.shape or (), None, {}
+    if output.dtype == "q8_0":  # as in a quantised KV cache
+        kind, quantises = Kind.QUANTIZE, {"src0": dtype_of(output).group}
+    elif dtype_of(output).group > 1:
+        raise unknown("of ggml's blocks, replay quantises only into Q8_0")
     if case.op in ("MUL_MAT", "MUL_MAT_ID") and len(case.inputs["src0"].shape) > 1:
         split = Split({"src0": -2}, -1)
     if output.rounds_to == "int8":
