@@ -13,9 +13,13 @@ def _root() -> logging.Logger:
     root.propagate = False  # a debugger's other scripts, or the user's program, own the root logger
     target = os.environ.get("DBGEXT_LOG")
     if not target:
-        root.addHandler(logging.NullHandler())
+        root.setLevel(logging.CRITICAL + 1)
         return root
-    handler = logging.StreamHandler() if target == "-" else logging.FileHandler(target, encoding="utf-8")
+    handler = (
+        logging.StreamHandler()
+        if target == "-"
+        else logging.FileHandler(target, "a", "utf-8", errors="replace")
+    )
     handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(name)s: %(message)s"))
     root.addHandler(handler)
     root.setLevel(logging.DEBUG)

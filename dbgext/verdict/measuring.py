@@ -112,7 +112,10 @@ def _of_equal_tensors(link: Link, actual: Tensor, reference: Tensor) -> Metrics 
     values = reference.read().reshape(-1)
     if values.tobytes() != actual.read().tobytes():
         return None
-    length = norm(values if values.itemsize > 2 else values.astype(np.float32))
+    with np.errstate(all="ignore"):
+        length = norm(values if values.itemsize > 2 else values.astype(np.float32))
+    if not math.isfinite(length):  # the file is not what its record says
+        return None
     metrics = Metrics(values.size, actual_norm=length, reference_norm=length, counted=values.size)
     metrics.nonzero, metrics.mean = int(np.count_nonzero(values)), theirs.mean or 0.0
     metrics.lowest, metrics.highest = theirs.min, theirs.max
