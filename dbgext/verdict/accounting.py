@@ -11,6 +11,7 @@ import numpy as np
 from dbgext.numerics.derived import LOADABLE_ELEMENTS
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
+from dbgext.verdict.budget.forks import AFTER_A_FORK
 from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
 from dbgext.verdict.result import Pair, Reason, Unmatched
 from dbgext.verdict.side import Side, dtype_of, size_of
@@ -46,7 +47,9 @@ class Ledger:
         is_ours = label == "actual"
         own = [each.measured_record if is_ours else each.reference_record for each in pairs]
         self._places = {record.seq: pair.actual_record.seq for record, pair in zip(own, pairs)}
-        self._wrong = {record.seq for record, pair in zip(own, pairs) if not pair.same}
+        self._wrong = {
+            record.seq for record, pair in zip(own, pairs) if not pair.same or pair.excuse == AFTER_A_FORK
+        }
         self.answered = {*self._places, *left_out}
         self._is_all_answered = all(each.seq in self.answered for each in side.subjects)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dbgext.runs.gaps import GapCode
 from dbgext.support.wording import counted
 from dbgext.verdict.accounting import Absence, Ledger
+from dbgext.verdict.budget.forks import AFTER_A_FORK
 from dbgext.verdict.graphless.endings import early_endings
 from dbgext.verdict.pairing.links import Pairing
 from dbgext.verdict.result import Outputs, Pair, Unmatched
@@ -50,6 +51,8 @@ def _ends(side: Side) -> set[int]:
 
 def _outputs(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Outputs:
     """A result is often a view or a copy of the tensor that was paired."""
+    if any(each.excuse == AFTER_A_FORK for each in pairs):
+        return Outputs(None, None)
     if ours.outputs and theirs.outputs:  # one side's result may be only a stage of the other's
         our_ends, their_ends = _ends(ours), _ends(theirs)
         pairs = [each for each in pairs if ours.original(each.measured_record).seq in our_ends]

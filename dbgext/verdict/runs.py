@@ -133,6 +133,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     blame = find_blame(budget.judged, ours, theirs, functools.partial(_retry, ours, theirs, options))
     result = _comparison(ours, theirs, blame, check_coverage(ours, theirs, pairing, blame.pairs))
     result.notes[:0] = budget.notes
+    result.incomplete += filter(None, [budget.doubt])
     if causes := [
         cause for link, cause in unread if not (link.ours.error or link.theirs.error)
     ]:  # the others are gaps

@@ -54,7 +54,7 @@ def follow(page, folder, fewest_steps):
             cwd=folder,
             env=ENVIRONMENT,
             capture_output=True,
-            text=True,
+            errors="replace",  # a model with random weights prints any byte
             timeout=TIMEOUT,
         )
         assert done.returncode in (0, 1, 66), done.stderr

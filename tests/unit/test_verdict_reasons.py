@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from graphs import normal, program, softmax
@@ -121,6 +122,40 @@ def test_saved_inputs_do_not_count_as_compared_results(tmp_path):
         records[1]["call"] = records[2]["call"]  # as --inputs writes it
         manifest.write_text("".join(f"{json.dumps(each)}\n" for each in records))
     assert dbgext.compare(tmp_path / "actual", tmp_path / "reference").first.actual == "exp"
+
+
+def test_a_stray_factor_before_an_activation(compared):
+    def model(run, factor=None):
+        x = run.linear("layer", run.input(X), WEIGHT)
+        x = run("stray/Mul", "elementwise", lambda x: x * factor, x) if factor else x
+        ending(run, run("act/tanh", "activation", np.tanh, x))
+
+    first = compared(lambda run: model(run, 1.02), model).first
+    assert (first.actual, first.reason.kind) == ("stray/Mul", "extra")
+
+
+def test_a_folded_mask_is_not_said_to_agree(compared):
+    def computed(run):
+        mask = run("mask/tril", "constant", lambda: np.tril(np.ones((10, 16))))
+        ending(run, run("scores/add", "elementwise", np.add, run.input(X), mask))
+
+    first = compared(layer("Add", "elementwise", np.add, np.tril(np.ones((10, 16)), 1)), computed).first
+    assert first.actual == "layer/Add" and not first.edges_agreed and "constant [10, 16]" in first.remarks[-1]
+
+
+def test_a_tie_that_rounding_tips_leaves_what_follows_unjudged(tmp_path):
+    scores = normal(5, 60, 4)
+    scores[7] = 1, 1.002, 0, 0
+    for name, dtype in (("narrow", ml_dtypes.bfloat16), ("wide", "f4")):
+        with program(tmp_path / name, dtype=dtype) as run:
+            gate = run.linear("gate", run.input(scores), np.eye(4))
+            chosen = run("gate/argmax", "decision", lambda x: x.argmax(1), gate)
+            order = run("route/argsort", "decision", lambda x: x.argsort(kind="stable"), chosen)
+            rows = run("route/index", "gather", lambda x, order: x[order], gate, order)
+            run.linear("expert", rows, WEIGHT[:4], is_output=True)
+    result = dbgext.compare(tmp_path / "narrow", tmp_path / "wide")
+    assert not (result.same or result.first or result.conclusive) and result.outputs.agree is None
+    assert "near tie in 'gate/argmax'" in result.incomplete[0]
 
 
 def test_a_residual_that_is_taken_too_late(compared):

@@ -20,7 +20,7 @@ from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.regions import Region, Regions
 from dbgext.verdict.pairing.shards import are_sharded
 from dbgext.verdict.result import Reason
-from dbgext.verdict.side import MOVING, Side, share_a_runtime, size_of
+from dbgext.verdict.side import MOVING, Side, dtype_of, share_a_runtime, size_of
 
 _UNRELATED = 0.5  # a relative L2 error
 _VISIBLE = rounding_of(DTYPES["float32"]).fresh.level  # more noise than this can hide a wrong weight
@@ -32,6 +32,18 @@ _PLAIN = MOVING | {Kind.CONSTANT}
 def _is_reordered(judged: Judged, within_an_axis: bool) -> bool:
     order = judged.measured.link.arrangement or AS_IT_IS
     return not order.is_part and bool(order.head or order.is_sorted if within_an_axis else order.reorders)
+
+
+def _folded_constant(region: Region) -> str | None:
+    """A remark, if it reads a constant such as a mask, which the reference computes."""
+    ours, theirs = (
+        [each for _, each in side if size_of(each) > 1 and dtype_of(each).eps]
+        for side in (region.our_weights, region.their_weights)
+    )
+    if not ours or theirs or len(region.theirs) == 1:
+        return None
+    name = ours[0].name or shape_text(ours[0].shape or ())
+    return f"it also reads the constant {name}, which has no counterpart and may be the fault"
 
 
 class Inquiry:
@@ -163,6 +175,15 @@ class Inquiry:
                 return Suspect(found, (text,), reason, inputs_agreed=True)
         return None
 
+    def _fuses_nothing_before_it(self, judged: Judged, lone: int) -> bool:
+        """Of two runtimes' operators of one kind. `lone` counts the operators before only one of them."""
+        kind = self._ours.kind(judged.ours)
+        if kind in (Kind.MATMUL, Kind.CONVOLUTION):
+            return True
+        counts = len(self._ours.given(judged.ours)), len(self._theirs.given(judged.theirs))
+        is_plain = kind is Kind.VIEW or (kind is Kind.ACTIVATION and counts == (1, 1))
+        return is_plain and lone == 1
+
     def _only_on_one_side(self, judged: Judged, region: Region) -> Suspect | None:
         """The pair's own operator is the same on both sides, but something else runs before one of them."""
         ours, theirs = self._ours, self._theirs
@@ -176,10 +197,8 @@ class Inquiry:
             ]
             for side, records in ((ours, region.ours), (theirs, region.theirs))
         )
-        if not self._is_one_operator(
-            judged
-        ):  # a fused kernel may hold the rest, but not an activation before it
-            if ours.kind(judged.ours) not in (Kind.MATMUL, Kind.CONVOLUTION):
+        if not self._is_one_operator(judged):
+            if not self._fuses_nothing_before_it(judged, len(extra + missing)):
                 return None
             extra, missing = (
                 [each for each in records if side.kind(each) is not Kind.REARRANGE]
@@ -362,4 +381,6 @@ class Inquiry:
         reason = reason or (self._reason_left(judged) if is_alone else None)
         culprit = None if culprit is judged.ours else culprit
         remarks = Suspect.remarks_on_unpaired(unpaired) if unpaired and not (culprit or reason) else ()
+        if not reason and (constant := _folded_constant(region)):
+            return Suspect(judged, (*remarks, constant), None, culprit)
         return Suspect(judged, remarks, reason, culprit, is_alone and bool(region.anchors))

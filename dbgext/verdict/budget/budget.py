@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from dbgext.numerics.tolerance import Allowance, rounding_of
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.verdict.budget.along_edges import EdgeBudget
+from dbgext.verdict.budget.forks import past_a_fork
 from dbgext.verdict.budget.judged import Allowed, Judged, held_against
 from dbgext.verdict.budget.noise import FEW
 from dbgext.verdict.budget.precision import Precision
@@ -27,6 +28,7 @@ _NOISE_PEAK_MARGIN = 5  # a largest error varies more than a mean
 class Budget:
     judged: tuple[Judged, ...]  # in the actual run's order
     notes: tuple[str, ...] = ()
+    doubt: str | None = None  # why some pairs could not be judged
 
 
 @functools.cache
@@ -85,4 +87,5 @@ def judge_all(
         if is_noisy:
             drift.absorb(one)
         judged.append(one)
-    return Budget(tuple(judged), tuple(precision.notes))
+    settled, doubt = past_a_fork(judged, ours, regions)
+    return Budget(tuple(settled), tuple(precision.notes), doubt)
