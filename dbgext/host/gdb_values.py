@@ -207,6 +207,11 @@ class GdbValue:
 
     def entries(self) -> Iterator[tuple[Value | None, Value]] | None:
         printer: Any = gdb.default_visualizer(self._value)
+        # The printer of an optional or a variant shows its value's children, where that has a printer too.
+        if (
+            held := getattr(printer, "contained_value", getattr(printer, "_contained_value", None))
+        ) is not None:
+            return iter([(None, GdbValue(held, self._what))])
         return self._entries(printer) if hasattr(printer, "children") else None
 
     def _entries(self, printer: Any) -> Iterator[tuple[Value | None, Value]]:

@@ -180,7 +180,7 @@ def test_replacing_past_an_inserted_operator_and_a_folded_norm(write):
     replacer, memory = Replacer(reference, None), bytearray(noisy(normed, 1e-3).tobytes())
     view = TensorView(64, raw.shape, "f32")
     for op in ("relu", "pad", "conv2d"):
-        replacer.plan(Record(0, op, op), view, is_view=op != "conv2d")
+        replacer.plan(Record(0, op, op), view, is_view=op != "conv2d", is_a_copy=False)
 
     def store(address, data):
         memory[address - 64 : address - 64 + len(data)] = data

@@ -25,7 +25,8 @@ def header_words(host, text):
     process, tensor, read = Process(host), parse_tensor(text), set()
     tensor.view(process, host.evaluate)
     memory = process.memory
-    read_into, pointer = memory.read_into, memory.pointer
+    read_into, read_bytes, pointer = memory.read_into, memory.read, memory.pointer
+    memory.read = lambda at, length: (read.update(range(at & ~7, at + length, 8)), read_bytes(at, length))[1]
     memory.read_into = lambda at, to: (read.update(range(at & ~7, at + len(to), 8)), read_into(at, to))[1]
     memory.pointer = lambda at: (read.add(at), pointer(at))[1]
     tensor.view(process, host.evaluate)
