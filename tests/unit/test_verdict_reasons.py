@@ -158,6 +158,32 @@ def test_a_tie_that_rounding_tips_leaves_what_follows_unjudged(tmp_path):
     assert "near tie in 'gate/argmax'" in result.incomplete[0]
 
 
+def test_a_wide_output_may_keep_the_error_of_narrow_layers(tmp_path):
+    for name, dtype in (("narrow", ml_dtypes.bfloat16), ("wide", "f4")):
+        with program(tmp_path / name, dtype=dtype) as run:
+            x = run.input(X)
+            for number in range(24):
+                x = run.norm(f"norm{number}", run.linear(f"layer{number}", x, normal(number, 16, 16) / 4))
+            run.dtype = "f4"
+            run.linear("head", run("widen/to", "cast", np.asarray, x), WEIGHT, is_output=True)
+    result = dbgext.compare(tmp_path / "narrow", tmp_path / "wide")
+    assert result.same and result.outputs.error > 0.012
+
+
+def test_indices_of_another_shape_that_select_the_same_values(compared):
+    def cached(places):
+        def model(run):
+            x, given = run.input(X), run.input(places)
+            kept = run(
+                "cache/set", "gather", lambda x, at: x.reshape(len(at), -1)[at].reshape(x.shape), x, given
+            )
+            ending(run, run.linear("layer", kept, WEIGHT))
+
+        return model
+
+    assert compared(cached(np.arange(60)), cached(np.arange(6)), "one").same
+
+
 def test_a_residual_that_is_taken_too_late(compared):
     def block(run, is_late=False):
         x = run.linear("entry", run.input(X * 3), WEIGHT)

@@ -114,6 +114,7 @@ class Inquiry:
         if (
             measured.level > _VISIBLE
             and not judged.allowed.is_measured
+            and not _is_reordered(judged, True)  # its weights have that order too, which its readers judge
             and any(
                 each.reason.kind == "weights" and each.distance > _VISIBLE
                 for each in self._weights(judged, region)
@@ -157,7 +158,8 @@ class Inquiry:
         if judged.measured.error < _UNRELATED or _is_reordered(judged, False):  # it is related in that order
             return None
         for anchor in (self._by_seq[each.seq] for each in region.anchors):
-            if expects_interleaving(judged, self._ours, (anchor.measured.link.arrangement or AS_IT_IS).head):
+            head = (anchor.measured.link.arrangement or AS_IT_IS).head
+            if not self._is_one_operator(judged) and expects_interleaving(judged, self._ours, head):
                 continue
             source = self._source_of_order(anchor) if _is_reordered(anchor, False) else None
             if not source or squeezed(source.ours.shape or ()) != squeezed(source.theirs.shape or ()):

@@ -94,9 +94,9 @@ class EdgeBudget:
         return narrow, Allowance(fresh.level * share, fresh.peak * share)
 
     def _allowed(
-        self, region: Region, measured: Measured, inputs: Sequence[Noise], ceiling: float
+        self, region: Region, measured: Measured, inputs: Sequence[Noise], ceiling: float, narrow: float = 0
     ) -> Allowed:
-        """`ceiling` raises the type's own."""
+        """`ceiling` raises the type's own. `narrow` is that of the narrowest type on the way here."""
         metrics, before = measured.metrics, max((each.level for each in inputs), default=0.0)
         dtype, fresh = self._rounding(region, measured, before)
         if metrics is None or not metrics.scale:
@@ -117,7 +117,7 @@ class EdgeBudget:
             growth * worst.level, max(usual_ceiling, ceiling, 2 * worst.level * (worst.level > before))
         )
         if measured.ours.seq in self._outputs and metrics.size >= FEW and ceiling < math.inf:
-            level = min(level, usual_ceiling)  # nothing further on could show a fault
+            level = min(level, max(usual_ceiling, narrow))  # nothing further on could show a fault
         why = worst.why if level > fresh.level * length else f"of {dtype}'s rounding"
         level = level + fresh.level * length
         peak = max(fresh.peak, _PEAK_PER_LEVEL * level, *(growth * each.peak for each in inputs))
@@ -192,8 +192,10 @@ class EdgeBudget:
         ceiling = max(
             (_CANCELLED_GROWTH * each.healthy.level for each in sources if each.is_cancelled), default=0
         )
-        ceiling = max([ceiling, *(each.ceiling for each in sources)])
-        allowed = self._allowed(region, measured, [each.healthy for each in sources], ceiling)
+        narrow = max((each.ceiling for each in sources), default=0)
+        allowed = self._allowed(
+            region, measured, [each.healthy for each in sources], max(ceiling, narrow), narrow
+        )
         if region.is_open or any(
             each.basis != "values" for each in (measured, *(s.measured for s in sources))
         ):

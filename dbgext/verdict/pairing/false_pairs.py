@@ -60,7 +60,9 @@ def _is_another_way(judged: Judged, later: Sequence[Judged], ours: Side, prober:
     if link.is_firm:
         if not all(each.same for each in later) or ours.kind(link.ours) is Kind.CAST:
             return False
-        return ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
+        return (
+            link.arrangement is None or ours.moves(link.ours) or prober.are_shuffled(link.ours, link.theirs)
+        )
     if judged.measured.error > _UNRELATED:  # its first reader would show that, whatever goes wrong further on
         later = [min(later, key=lambda each: each.ours.seq)]
     return all(_is_untouched(each, judged) for each in later)
