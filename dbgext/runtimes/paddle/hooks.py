@@ -177,10 +177,14 @@ class Hooks(RuntimeHooks):
             call.is_view = _only_looks(call, inputs, found)
             call.kind = Kind.VIEW if call.is_view else call.kind
             moves_garbage = call.kind in (Kind.VIEW, Kind.COPY) and call.op != "copy_" and reads_garbage
-            for view in (each.view for each in found if each.view and each.view.size):
+            for slot, view in ((each.slot, each.view) for each in found if each.view and each.view.size):
                 if all(view.address != each.view.address for each in inputs if each.view):
                     self._weights.reused(view)
-                if call.kind is Kind.ALLOCATION or (moves_garbage and view not in self._unwritten):
+                if (
+                    call.kind is Kind.ALLOCATION
+                    or slot in never
+                    or (moves_garbage and view not in self._unwritten)
+                ):
                     self._unwritten.allocated(view)
                 elif not moves_garbage:
                     self._unwritten.forget(view)
