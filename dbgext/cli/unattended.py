@@ -21,7 +21,7 @@ from dbgext.native.callin import Answerer
 from dbgext.native.memory import ptrace_advice
 from dbgext.native.process import Process
 from dbgext.native.rescue import undo_stop
-from dbgext.probes.births import Births
+from dbgext.probes.children import ChildWatch
 from dbgext.probes.environment import variables_of
 from dbgext.probes.fpe import FpeTrap, TrapOptions
 from dbgext.probes.fpu import DEFAULT_KINDS
@@ -80,7 +80,7 @@ class _Unattended:
             tracer.report = lambda text: self._tell(status=text[:_MAX_STATUS])
             tracer.start()
         if self._follower:
-            session.lifecycle.subscribe(Births(self._follower, self._say))
+            session.lifecycle.subscribe(ChildWatch(self._follower, self._say))
         if arguments.fpe:
             reporter = TrapReporter(self._say, shows_empty_table=not self._birth)
             session.trap = FpeTrap(session.lifecycle, session.activity, reporter)

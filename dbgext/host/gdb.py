@@ -20,18 +20,17 @@ from dbgext.host.base import (
     HostEvents,
     OnHit,
     OnSignal,
-    Source,
     Thread,
     Watchpoint,
     call_expression,
     cannot_write,
-    error_text,
 )
 from dbgext.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
 from dbgext.host.gdb_calls import call_function
+from dbgext.host.gdb_commands import GdbCommand, GdbFunction
 from dbgext.host.gdb_printers import DapFilter, Printers
 from dbgext.host.gdb_scopes import inlined_at, scope
-from dbgext.host.gdb_values import GdbType, evaluate, frame_variables, function_argument
+from dbgext.host.gdb_values import GdbType, evaluate, frame_variables
 from dbgext.host.parts import Formatter
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
@@ -40,12 +39,6 @@ from dbgext.support.procfs import exit_status_of, has_ended, state_of, threads_o
 
 _MAPPING = re.compile(r"^\s*(0x\w+)\s+0x\w+\s+0x\w+\s+(0x\w+)\s+(?:[-rwxps]{4}\s+)?(/.*?)\s*$", re.MULTILINE)
 _PAGE = 4096
-_COMPLETERS = {
-    Source.NONE: gdb.COMPLETE_NONE,
-    Source.FILES: gdb.COMPLETE_FILENAME,
-    Source.EXPRESSIONS: gdb.COMPLETE_EXPRESSION,
-    Source.LOCATIONS: gdb.COMPLETE_SYMBOL,  # its completer for locations wants the whole line
-}
 _DYING_TRIES = 3000
 detach_actions: list[Callable[[], None]] = []
 
@@ -55,41 +48,6 @@ def _execute(command: str) -> str:
         return gdb.execute(command, to_string=True)
     except gdb.error as error:
         raise DbgextError(str(error).rstrip(".")) from None
-
-
-class _Command(gdb.Command):
-    def __init__(self, command: Command) -> None:
-        self.__doc__ = command.help
-        self._command = command
-        super().__init__(command.name, gdb.COMMAND_DATA)
-
-    def invoke(self, argument: str, from_tty: bool) -> None:
-        self.dont_repeat()
-        try:
-            self._command.run(argument)
-        except (Exception, KeyboardInterrupt) as error:
-            raise gdb.GdbError(f"{self._command.name}: {error_text(error)}") from None
-
-    def complete(self, text: str, word: str | None) -> Any:
-        words, otherwise = self._command.complete(text)
-        if not words:
-            return _COMPLETERS[otherwise]
-        # GDB may split the word at a dash or a dot, and replaces only the part after it.
-        last = text.rpartition(" ")[2]
-        return [each[len(last) - len(last if word is None else word) :] for each in words]
-
-
-class _Function(gdb.Function):
-    def __init__(self, function: Function) -> None:
-        self.__doc__ = function.help
-        self._function = function
-        super().__init__(function.name)
-
-    def invoke(self, *arguments: gdb.Value) -> float:
-        try:
-            return self._function.run([function_argument(each) for each in arguments])
-        except (Exception, KeyboardInterrupt) as error:
-            raise gdb.GdbError(f"${self._function.name}: {error_text(error)}") from None
 
 
 class _SignalCondition(gdb.Function):
@@ -135,10 +93,10 @@ class GdbHost(Host):
         pass  # GDB raises KeyboardInterrupt by itself
 
     def add_command(self, command: Command) -> None:
-        _Command(command)
+        GdbCommand(command)
 
     def add_function(self, function: Function) -> None:
-        _Function(function)
+        GdbFunction(function)
 
     def set_formatter(self, formatter: Formatter) -> None:
         self._printers.formatter = formatter

@@ -12,7 +12,7 @@
 
 namespace dbgext {
 
-// Offsets from the writer, in the order of stacks.py. `frame` is 0 if there is no Python to read.
+// Offsets from the writer, in the order of process.py. `frame` is 0 if there is no Python to read.
 struct PythonLayout {
   uint64_t frame, c_frame, code, caller, position, owner, locals, file, name, lines, text, dict_version;
   uint64_t position_bytes, frame_bytes, code_bytes;

@@ -123,7 +123,7 @@ class ShimFeed:
                         self._writer.missed(gap)
 
     def _configure(self) -> None:
-        """See Settings in shim.cc."""
+        """See Settings in state.h."""
         writer, modules = self._writer, self._sites.modules
         options = writer.options
         modes = _IDLE * (not options.has_step(self._steps.step)) | _INPUTS * options.inputs

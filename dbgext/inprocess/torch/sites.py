@@ -33,7 +33,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.values.devices import OnDevice
 
 _MOST_SITES = 1 << 16  # as in the shim
-_MIRROR, _IS_EMPTY = (1 << 64) - 1, 1  # see `answer` in shim.cc
+_MIRROR, _IS_EMPTY = (1 << 64) - 1, 1  # see `answer` in state.h
 _WRITTEN, _READ, _REAL = 1, 2, 4  # see Role in kernels.h
 
 

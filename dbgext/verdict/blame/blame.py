@@ -34,7 +34,9 @@ class _Blaming:
         self._retry = retry
         self._inquiry = Inquiry(ours, theirs, judged, retry) if ours.has_graph and theirs.has_graph else None
         self._judged = (
-            [self._inquiry.under_the_noise(each) for each in judged] if self._inquiry else list(judged)
+            [self._inquiry.reasons.under_the_noise(each) for each in judged]
+            if self._inquiry
+            else list(judged)
         )
         self._of_pair: dict[Pair, Judged] = {}
 

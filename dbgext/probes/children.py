@@ -1,4 +1,4 @@
-"""Births: has the children of a process that is under a debugger report to dbgext's follower."""
+"""Has the children of a process that is under a debugger report to dbgext's follower."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dbgext.native.process import Module, Process
 from dbgext.support.errors import DbgextError
 
 
-class Births(LifecycleSubscriber):
+class ChildWatch(LifecycleSubscriber):
     def __init__(self, follower: Answerer, say: Callable[[str], None]) -> None:
         self._follower = follower
         self._say = say
