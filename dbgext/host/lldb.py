@@ -30,6 +30,7 @@ from dbgext.host.ptrace import signal_thread
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import has_ended
 
+_POLL_SECONDS = 0.05
 _RERUN_SECONDS = 0.5
 _SENT_BY_KILL = 0  # si_code
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
@@ -217,16 +218,18 @@ class LldbHost(LldbConsole):
         return False
 
     def _watch_process(self) -> None:
-        """LLDB has no callback for the end of a process, so a thread waits for the event."""
+        """LLDB has no callback for the end of a process, so a thread looks for it.
+
+        It may not listen for events: each listener that takes one sets the process's state again, perhaps
+        to an old one, and an IDE then misses a stop.
+        """
         if self._watched is not None or not self.is_live:
             return
         self._watched = process = self._process
-        listener = lldb.SBListener(GROUP)
-        process.GetBroadcaster().AddListener(listener, lldb.SBProcess.eBroadcastBitStateChanged)
 
         def wait() -> None:
             while self._watched is process:
-                listener.WaitForEvent(1, lldb.SBEvent())
+                time.sleep(_POLL_SECONDS)
                 if process.GetState() == lldb.eStateExited:
                     # A second `run` holds LLDB's lock, and its own callbacks will see the end first.
                     time.sleep(_RERUN_SECONDS)
