@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dbgext.runs.gaps import GapCode
+from dbgext.runs.record import Record
 from dbgext.support.wording import counted
 from dbgext.verdict.accounting import Absence, Ledger
 from dbgext.verdict.budget.forks import AFTER_A_FORK
@@ -40,13 +41,17 @@ def _gaps(ours: Side, theirs: Side, ledgers: Sequence[Ledger]) -> tuple[list[str
 
 
 def _ends(side: Side) -> set[int]:
-    """The model's outputs, and the tensors of which they are parts or copies."""
-    ends, pending = set(), list(side.outputs)
-    for record in pending:
-        ends.add(side.original(record).seq)
-        if side.moves(record) and len(side.parents(record)) == 1:
-            pending += side.parents(record)
-    return ends
+    """The model's outputs, and the tensors that are parts or copies of them, or they of those."""
+
+    def is_cut_from_one(record: Record) -> bool:
+        return side.moves(record) and len(side.parents(record)) == 1
+
+    wholes, parts = list(side.outputs), list(side.outputs)
+    for record in wholes:
+        wholes += side.parents(record) if is_cut_from_one(record) else ()
+    for record in parts:
+        parts += filter(is_cut_from_one, side.children(record))
+    return {side.original(each).seq for each in (*wholes, *parts)}
 
 
 def _outputs(ours: Side, theirs: Side, pairs: Sequence[Pair]) -> Outputs:
