@@ -58,7 +58,12 @@ def types_changed() -> None:
             for name in ("summarise", "expand")
         )
         _session.host.set_formatter(
-            Formatter(deferred("values.resolve", "is_always_tensor"), summarise, expand)
+            Formatter(
+                deferred("values.resolve", "is_always_tensor"),
+                deferred("values.resolve", "base_of"),
+                summarise,
+                expand,
+            )
         )
 
 

@@ -126,7 +126,7 @@ class LldbConsole(Host):
 
     def set_formatter(self, formatter: Formatter) -> None:
         category = self._debugger.GetCategory(GROUP) or self._debugger.CreateCategory(GROUP)
-        add_formatters(category, formatter, self._export)
+        add_formatters(category, formatter, self._export, lambda name: self.find_type(name) is not None)
         category.SetEnabled(True)
 
     def _thread(self) -> Any:

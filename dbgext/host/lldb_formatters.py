@@ -73,26 +73,43 @@ def _text_of_token(value: Any, _session: object) -> str:
     return part.text() if part else str(value.GetNonSyntheticValue().GetData().uint64s)
 
 
-def add_formatters(category: Any, formatter: Formatter, export: Callable[[str, object], str]) -> None:
+def add_formatters(
+    category: Any,
+    formatter: Formatter,
+    export: Callable[[str, object], str],
+    is_defined: Callable[[str], bool],
+) -> None:
     """Adding them also empties LLDB's cache of earlier answers."""
 
     def matches(declared: Any, _session: object) -> bool:
         holder = LldbType(declared)
         return holder.kind == "struct" and any(map(formatter.accepts, holder.names))
 
-    def add(name: str, types: Any, summarise: object, provider: type) -> None:
+    def may_expand(declared: Any, session: object) -> bool:
+        """Children make LLDB complete the class, and then it prints no base that is only declared."""
+        if not matches(declared, session):
+            return False
+        base = formatter.base_of(LldbType(declared).names[-1])
+        return base is None or is_defined(base)
+
+    def matching(name: str, test: object) -> Any:
+        return lldb.SBTypeNameSpecifier(export(name, test), lldb.eFormatterMatchCallback)
+
+    def add(name: str, types: Any, expanded: Any, summarise: object, provider: type) -> None:
         summary = lldb.SBTypeSummary.CreateWithFunctionName(export(f"{name}_summary", summarise))
         summary.SetOptions(lldb.eTypeOptionCascade | lldb.eTypeOptionHideChildren)
         category.AddTypeSummary(types, summary)
         children = lldb.SBTypeSynthetic.CreateWithClassName(export(f"{name}_children", provider))
         children.SetOptions(lldb.eTypeOptionCascade)
-        category.AddTypeSynthetic(types, children)
+        category.AddTypeSynthetic(expanded, children)
 
     add(
         "tensor",
-        lldb.SBTypeNameSpecifier(export("is_tensor", matches), lldb.eFormatterMatchCallback),
+        matching("is_tensor", matches),
+        matching("may_expand", may_expand),
         lambda value, _session: formatter.summarise(LldbValue(value, "the tensor")),
         _provider(lambda value: formatter.expand(LldbValue(value, "the tensor")), lambda value: True),
     )
     tokens = _provider(_parts_of_token, lambda value: _part_in(value) is None)
-    add("part", lldb.SBTypeNameSpecifier(_TOKEN_TYPE), _text_of_token, tokens)
+    token_type = lldb.SBTypeNameSpecifier(_TOKEN_TYPE)
+    add("part", token_type, token_type, _text_of_token, tokens)

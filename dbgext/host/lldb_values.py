@@ -173,9 +173,7 @@ class LldbValue:
 def frame_variables(frame: Any) -> list[Variable]:
     here, start = frame.GetLineEntry(), frame.GetFunction().GetStartAddress().GetLineEntry().GetLine()
     found = []
-    for shown in frame.GetVariables(True, True, True, True):  # arguments, locals, statics, only in scope
-        # Formatting a value can make LLDB give up on a type that is only declared, and print it no more.
-        value = shown.GetStaticValue().GetNonSyntheticValue()
+    for value in frame.GetVariables(True, True, True, True):  # arguments, locals, statics, only in scope
         kind, place = value.GetValueType(), value.GetDeclaration()
         is_own_static = place.GetFileSpec() == here.GetFileSpec() and place.GetLine() >= start
         if value.GetName() and (kind in _IN_A_FRAME or is_own_static):

@@ -26,6 +26,7 @@ class Formatter(NamedTuple):
     """None of these raises."""
 
     accepts: Callable[[str], bool]  # takes the name of a struct
+    base_of: Callable[[str], str | None]  # the tensor class that such a struct derives from
     summarise: Callable[[Value], str]
     expand: Callable[[Value], list[Part]]
 

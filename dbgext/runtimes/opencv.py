@@ -88,5 +88,6 @@ ADAPTER = Adapter(
     mat_view,
     recognises=lambda process, address: _find(process, address) is not None,
     holder_names=("cv::_InputArray",),
+    bases={"cv::Mat_": "cv::Mat"},
     libraries=r"libopencv_core\.so",
 )

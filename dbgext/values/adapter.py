@@ -24,6 +24,7 @@ class Adapter(NamedTuple):
     typed_view: Callable[[Process, Value], TensorView] | None = None  # for what only debug info describes
     recognises: Callable[[Process, int], bool] | None = None  # whether an address is certainly such a tensor
     holder_names: tuple[str, ...] = ()  # types that only sometimes hold a tensor, which `print` leaves alone
+    bases: Mapping[str, str] = {}  # for those of `type_names` that derive from another
     python_types: Mapping[str, Callable[[Process, int], TensorView]] = {}  # each takes a PyObject's address
     libraries: str | None = None  # a pattern for the files whose versions a run records
     version: Callable[[Module], str | None] = lambda module: None

@@ -63,6 +63,11 @@ def is_always_tensor(type_name: str) -> bool:
     return adapter is not None and template_name(type_name) in adapter.type_names
 
 
+def base_of(type_name: str) -> str | None:
+    adapter = _adapter_named(type_name)
+    return adapter.bases.get(template_name(type_name)) if adapter else None
+
+
 def adapter_for(holder: Type) -> tuple[Adapter, Type] | None:
     """Also the class that it is for, which may be a base."""
     if adapter := next(filter(None, map(_adapter_named, holder.names)), None):
