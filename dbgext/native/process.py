@@ -19,7 +19,7 @@ from dbgext.support.places import Place
 from dbgext.support.procfs import read_proc
 from dbgext.tensor.memory import Memory
 
-_FILE_START = re.compile(rb"^(\w+)-\w+ r.(.)p 0{8} \S+ \d+ +(/.*)\n(?=.{0,36} (...)p)", re.MULTILINE)
+_FILE_START = re.compile(rb"^(\w+)-\w+ r..p 0{8} \S+ \d+ +(/.*)\n(?=.{0,36} ...p)", re.MULTILINE)
 _HEADER_BYTES = 1024  # the program headers, and usually the build id
 
 
@@ -72,16 +72,27 @@ class Module:
         return self._moved(symbol) if symbol else None
 
 
+def _distinct(mapped: list[Module]) -> list[Module]:
+    """A small library's later segments begin in its first page, so its header is in memory several times."""
+    modules, repeats = [], set()
+    for module in mapped:
+        if (module.path, module.start) not in repeats:
+            modules.append(module)
+            loaded = (each for each in module.segments if each.type == PT_LOAD)
+            repeats |= {(module.path, module.bias + each.address - each.offset) for each in loaded}
+    return modules
+
+
 def local_modules(pid: int) -> list[Module]:
     """Of a process on this machine that has no debugger. Empty if it cannot be read."""
     modules = []
     with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        for start, _, name, _ in _FILE_START.findall(read_proc(pid, "maps")):
+        for start, name in _FILE_START.findall(read_proc(pid, "maps")):
             path = os.fsdecode(name)
             with contextlib.suppress(OSError, struct.error, IndexError):
                 if (header := os.pread(memory.fileno(), _HEADER_BYTES, int(start, 16))).startswith(MAGIC):
                     modules.append(Module(path, int(start, 16), header, f"/proc/{pid}/root{path}"))
-    return modules
+    return _distinct(modules)
 
 
 class Process:
@@ -109,7 +120,7 @@ class Process:
             return list(self.host.loaded_files().items())
         with open(f"/proc/{self.pid}/maps", "rb") as maps:
             starts = _FILE_START.findall(maps.read())
-        return [(int(start, 16), os.fsdecode(path)) for start, _, path, _ in starts]
+        return [(int(start, 16), os.fsdecode(path)) for start, path in starts]
 
     def _open_module(self, start: int, path: str) -> Module | None:
         try:
@@ -127,6 +138,7 @@ class Process:
         self._files = {
             key: known[key] if key in known else self._open_module(*key) for key in self._loaded_files()
         }
+        self._modules = _distinct([module for module in self._files.values() if module])
 
     def forget_code(self) -> None:
         """After a library is unloaded, its addresses may come to mean something else."""
@@ -137,7 +149,7 @@ class Process:
     def modules(self) -> list[Module]:
         if self._files is None:
             self.refresh_modules()
-        return [module for module in (self._files or {}).values() if module]
+        return self._modules
 
     def module_named(self, pattern: str) -> Module | None:
         return next((module for module in self.modules if re.match(pattern, module.name)), None)
