@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from harness import (  # noqa: E402
     need_package,
     need_program,
 )
+
+# A shell starts a background job with SIGINT ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["gdb", "lldb"])

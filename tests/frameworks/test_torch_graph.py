@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, ROOT, assert_same_bits, dbgext, need_package
+from harness import PROGRAMS, ROOT, assert_same_bits, dbgext, missing, need_package
 from tracing import record
 
 from dbgext.runs.kinds import Kind
@@ -80,7 +80,7 @@ def test_layers_equal_a_dispatch_modes(cases):
 
 def test_a_real_model_equals_a_dispatch_modes(tmp_path):
     if not MODELS.is_dir():
-        pytest.skip("transformers is not installed")
+        missing("transformers")
     environment = {"PYTHONPATH": f"{ROOT}:{MODELS}"}
     cases = Cases(tmp_path, ["real_model"], debugger="lldb", env=environment)
     assert len(check_against_dispatch_mode(cases, "real_model")) > 100
