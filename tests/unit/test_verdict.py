@@ -271,6 +271,20 @@ def test_a_growing_factor_is_not_rounding(recorded, has_graph):
     assert dbgext.compare(*sides).first.cause == "scale"
 
 
+def test_one_rows_error_may_lie_along_a_weights_strongest_direction(recorded):
+    row, noise, weight = normal(0, 1, 256), normal(1, 1, 256), normal(2, 256, 2048)
+    weight[0] += 64
+    row[0, 0], noise[0, 0] = 0, 2.2  # one draw in 36 is as large
+
+    def head(run, level, fault=0):
+        x = run("cast", "cast", lambda x: x + level * noise, run.input(row))
+        run("head/linear", "matmul", lambda x, w: x @ w + fault * normal(3, 1, 2048), x, weight)
+
+    exact = recorded(head, BFLOAT16, level=0)
+    assert dbgext.compare(recorded(head, BFLOAT16, level=0.008), exact).same
+    assert dbgext.compare(recorded(head, BFLOAT16, level=0.008, fault=3), exact).first.actual == "head/linear"
+
+
 def test_a_subtraction_keeps_the_error_of_an_input_made_long_before(recorded):
     def late(run, is_off):
         base = normal(0, 64, 64) + 100

@@ -114,6 +114,8 @@ def terms(
         first, second = sorted(inputs, key=lambda each: each.size)[-2:]
         length = math.sqrt(first.size * second.size / result.size)  # exact for two matrices
         spill = max(first.level, second.level, eps / 4) * first.scale * second.scale * math.sqrt(length)
-        yield Term(spill / result.scale / 2, "its products cancel, and their errors do not")
+        # A trained weight has a few strong directions, and a row's error along them is one draw, not a mean.
+        luck = 1 + 1 / math.sqrt(max(first.size / length, 1))
+        yield Term(luck * spill / result.scale / 2, "its products cancel, and their errors do not")
     if Kind.ATTENTION in kinds:
         yield from _of_attention([each for each in inputs if each.is_float], result, eps)
