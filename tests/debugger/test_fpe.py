@@ -28,7 +28,7 @@ def test_names_the_exception_place_and_instruction(debugger, traps):
         "invalid operation",
     ]
     place = line_of("traps.cc", "the scalar division")
-    report = rf"in divide at \S+{place} .*\n.*return a / b.*\n.*divss.*\n  operands: 0.0 / 0.0\n  from main"
+    report = rf"in divide at .+{place} .*\n.*return a / b.*\n.*divss.*\n  operands: 0.0 / 0.0\n  from main"
     assert re.search(report, out["run"])
     assert out["fpe-trap status"] == "fpe-trap: on for invalid,divzero; armed; traps so far: 1"
     assert_results_unchanged(out, traps, "scalar")
@@ -71,7 +71,7 @@ def test_x87_store_is_not_skipped_wrongly(debugger, traps):
 
 def test_libm_trap_shows_its_caller(debugger, traps):
     out = debugger.run([traps, "libm"], ["fpe-trap on", "run", "continue"])
-    assert re.search(r"operation in main at \S+traps.cc", out["run"])
+    assert re.search(r"operation in main at .+traps.cc", out["run"])
     assert_results_unchanged(out, traps, "libm")
 
 

@@ -33,6 +33,6 @@ def test_source_lines(tmp_path, build, python):
         )
         python = tmp_path / "venv/bin/python"
     program = [python, PROGRAMS / "calls_native.py", build("custom.cc", "-shared", "-fPIC")]
-    expected = subprocess.check_output(program, text=True).split()
+    expected = subprocess.check_output(program, text=True).splitlines()
     run, _ = record(tmp_path, program, "--at", "add_one", "--out", "data[0]@n")
     assert [each.source for each in run] == expected and len(expected) == 5

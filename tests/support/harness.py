@@ -139,7 +139,7 @@ class Debugger:
             (r"print (.*)", r"frame variable \1"),
             (r"target remote (.*)", r"gdb-remote \1"),
             (r"info breakpoints", "breakpoint list"),
-            (r"source (.*)", r"command source \1"),
+            (r"source (.*)", r'command source "\1"'),
         ):
             if re.match(gdb, command):
                 return re.sub(gdb, lldb, command)

@@ -1,16 +1,17 @@
 """Checking a run's graph against the optimised model that its own session saved."""
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
+from harness import need_package
 
 
 def _value(attribute):
+    import onnx
+
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.GraphProto):
         return "<graph>"
     if isinstance(value, onnx.TensorProto):
-        array = numpy_helper.to_array(value)
+        array = onnx.numpy_helper.to_array(value)
         return {"dtype": array.dtype.name, "shape": list(array.shape), "values": array.ravel().tolist()}
     if isinstance(value, list):
         return [each.decode() if isinstance(each, bytes) else each for each in value]
@@ -22,9 +23,12 @@ def tensor_name(record):
 
 
 def assert_graph_is_the_file(run, path, step=0):
+    need_package("onnx")
+    import onnx
+
     model = onnx.load(path)
     records = {each.seq: each for each in run}
-    weights = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
     opset = next(each.version for each in model.opset_import if not each.domain)
     operators = [each for each in run.graph if each.step == step and not records[each.outputs[0]].depth]
     found = {tensor_name(records[each.outputs[0]]): each for each in operators}
