@@ -5,9 +5,22 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
+
+OUTPUT, VALUE, GRADIENT, STATE = "output", "value", "gradient", "state"
+
+
+class Result(NamedTuple):
+    """A tensor that the program computed for its user."""
+
+    kind: str
+    record: int  # the seq of the one record that holds its values
+    step: int
+    name: str | None = None  # an output's key, such as "logits"; a value's line; a buffer's name
+    place: int | None = None  # of an output, among the tensors that its model call returned
 
 
 def _seq(tensor: Record | int) -> int:
@@ -17,8 +30,14 @@ def _seq(tensor: Record | int) -> int:
 class Graph:
     """The operators in the order in which they ended. It is empty for a run that has no graph."""
 
-    def __init__(self, operators: Iterable[Operator] = (), step_outputs: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        operators: Iterable[Operator] = (),
+        step_outputs: Iterable[int] = (),
+        results: Iterable[Result] = (),
+    ) -> None:
         self.operators = list(operators)
+        self.results = list(results)  # those that the recorder named; `results_of` adds the rest
         self.step_outputs = frozenset(step_outputs)  # the seq of each tensor that a step gave as its result
         self._makers = {seq: each for each in self.operators for seq in each.outputs}
 
