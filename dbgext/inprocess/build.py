@@ -85,7 +85,7 @@ def _library_file(name: str, make: Callable[[], bytes], scratch: Path) -> Path:
 def build_preload(scratch: Path) -> Path:
     if platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc":
         raise DbgextError("the in-process recorder needs x86-64 and glibc", _ADVICE)
-    sources = [HERE / "shared/preload.c", *(HERE / name / "trigger.c" for name in shims())]
+    sources = [*sorted(HERE.glob("shared/*.c")), *(HERE / name / "trigger.c" for name in shims())]
     words = [
         *(word for each in sources for word in ("-xc", str(each))),
         "-Wl,--as-needed",

@@ -49,6 +49,8 @@ class Hub:
         self.folder = first_folder(job.options.folder, self._rank, job.options.overwrite).absolute()
         self._writers: set[int] = set()
         self._taken: set[Path] = set()
+        self._heard = {job.pid}  # the processes whose own runs say how they ended
+        self._unheard: list[str] = []  # the others that may run operators after the recording
         self._outcome = 0
         self._status_file = session.folder / "status"
         self._empty_run(job.options).recording.finish([Gap("no operator has run yet", GapCode.UNFINISHED)])
@@ -116,6 +118,7 @@ class Hub:
         greeting, job = self._session.accept(), self._job
         if greeting is None:
             return
+        self._heard.add(greeting.pid)
         with greeting.connection:
             if job.runtime not in (None, greeting.runtime) or not (
                 job.has_children or greeting.pid == job.pid
@@ -134,6 +137,10 @@ class Hub:
                 self._writers.remove(writer)
                 self._outcome |= os.WEXITSTATUS(status) if os.WIFEXITED(status) else FAILED
 
+    def _stragglers(self) -> list[str]:
+        living = self._session.stragglers() if self._job.has_children else {}
+        return [f"process {pid} ({name})" for pid, name in sorted(living.items()) if pid not in self._heard]
+
     def serve(self, lifeline: int) -> int | None:
         """Until `lifeline` closes. Gives the exit status that came through it, if the program has ended."""
         for module in ("dbgext.tensor.stats", "dbgext.tensor.projections"):  # while the program starts
@@ -143,10 +150,11 @@ class Hub:
             self._accept(control) if ready else self._reap(os.WNOHANG)
         status = os.read(lifeline, 16)
         deadline = time.monotonic() + _STRAGGLER_SECONDS * bool(status)
-        while self._writers and time.monotonic() < deadline:
+        while time.monotonic() < deadline and (self._writers or self._stragglers()):
             if select.select([listener], [], [], _TICK_SECONDS)[0]:
                 self._accept(control)
             self._reap(os.WNOHANG)
+        self._unheard = self._stragglers() if status else []
         listener.close()
         os.close(control[1])
         self._reap(0)
@@ -169,6 +177,8 @@ class Hub:
         if self.folder not in self._taken:
             self._finish_empty_run(status)
         gaps = self._session.gaps(self._job.runtime, None if self._job.has_children else self._job.pid)
+        for name in self._unheard:
+            gaps.append(Gap(f"{name} outlived the recording, and may yet run operators", GapCode.UNFOLLOWED))
         if status is None:
             gaps.append(Gap("the recording was cut short: dbgext was killed", GapCode.UNFINISHED))
         return self._outcome, self._status_file.read_text() if self._status_file.exists() else "", gaps

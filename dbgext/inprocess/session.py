@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dbgext.inprocess.build import build_preload
-from dbgext.inprocess.shims import shims
+from dbgext.inprocess.shims import OWN_LIBRARY, shims
 from dbgext.native.process import Module
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
+from dbgext.support.procfs import read_proc
 from dbgext.values.libraries import adapters
 
 _LONGEST_FOLDER = 64  # a socket's path is short
-_MOST_NAMED = 3
+_INTERPRETER = re.compile(r"/(lib)?python\d[^/]*$|/(ba|da|z|k)?sh$")
 
 
 class Greeting(NamedTuple):
@@ -73,12 +74,25 @@ class Session:
         with contextlib.suppress(OSError), open(self._log, "a", errors="surrogateescape") as log:
             print(kind, pid, text, file=log)
 
-    def noted(self, kind: str, pid: int | None = None) -> list[str]:
-        """Files `loaded`, programs `unfollowed` or `privileged`, ids `terminated`, or what has `failed`."""
+    def _entries(self, kind: str) -> list[tuple[str, str]]:
+        """Each entry's process id and text."""
         with open(self._log, errors="surrogateescape") as log:
             entries = (line.rstrip("\n").split(" ", 2) for line in log)
-            wanted = (each[-1] for each in entries if each[0] == kind and (not pid or each[1] == str(pid)))
-            return list(dict.fromkeys(wanted))
+            return [(each[1], each[2]) for each in entries if len(each) == 3 and each[0] == kind]
+
+    def noted(self, kind: str, pid: int | None = None) -> list[str]:
+        """Files `loaded`, ids `terminated`, or why a process went `unfollowed` or its writer `failed`."""
+        return list(dict.fromkeys(text for who, text in self._entries(kind) if not pid or who == str(pid)))
+
+    def stragglers(self) -> dict[int, str]:
+        """The living processes that may yet run operators, as an interpreter or with a runtime, by id."""
+        found = {}
+        for pid in {int(who) for who, _ in self._entries("loaded") if who.isdecimal()}:
+            files = set(re.findall(r" r-xp .*? (/.*)", os.fsdecode(read_proc(pid, "maps"))))
+            is_ours = any(OWN_LIBRARY in each for each in files)  # ids are reused
+            if is_ours and any(_INTERPRETER.search(each) or runtimes_in(each) for each in files):
+                found[pid] = os.fsdecode(read_proc(pid, "comm")).strip()
+        return found
 
     def gaps(self, runtime: str | None, pid: int | None) -> list[Gap]:
         """What went on out of sight. `runtime` and `pid` are the only ones that were asked for."""
@@ -88,10 +102,7 @@ class Session:
             Gap(f"the program loaded {name}; {advice}", GapCode.REFUSED)
             for name in sorted({name for path in loaded for name in runtimes_in(path)} - set(shims()))
         ]
-        if names := sorted({os.path.basename(each) for each in self.noted("unfollowed", pid)}):
-            text = f"{', '.join(names[:_MOST_NAMED])} started without LD_PRELOAD or DBGEXT_RECORDER"
-            gaps.append(Gap(f"{text}; --recorder debugger can follow it", GapCode.UNFOLLOWED))
-        causes = [f"{os.path.basename(each)} is setuid or setgid" for each in self.noted("privileged", pid)]
+        causes = self.noted("unfollowed", pid)
         causes += [
             f"{name} is linked into {os.path.basename(path)}, which needs --recorder debugger"
             for path in self.noted("loaded", pid)

@@ -92,9 +92,7 @@ class Survey:
         """Any word may name what a launcher goes on to start."""
         for before, word in zip(["", *words], words):
             found = word if os.path.isfile(word) else shutil.which(word) or str(beside / word.lstrip("/"))
-            if word.startswith("LD_PRELOAD=") or (before, word) == ("env", "-i"):
-                self.obstacle = "the command replaces LD_PRELOAD"
-            elif _PYTHON.fullmatch(os.path.basename(word)):
+            if _PYTHON.fullmatch(os.path.basename(word)):
                 self._python = shutil.which(word) or self._python
             elif before == "-m" and not os.path.isfile(word):  # llama.cpp takes its model that way
                 self._source(f"import {word}, {word}.__main__", Path())

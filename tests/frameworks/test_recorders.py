@@ -131,12 +131,23 @@ def test_the_program_outlives_dbgext(tmp_path):
     assert len(outputs(open_run("run"), op="add.Tensor")) == 200
 
 
-def test_what_went_unseen_is_a_gap():
+def test_another_runtime_is_a_gap():
     need_package("ncnn")
-    code = "import ncnn, os, torch; torch.ones(1); os.spawnve(os.P_WAIT, '/bin/true', ['true'], {})"
+    code = "import ncnn, torch; torch.ones(1)"
     dbgext("run", "--recorder", "inprocess", "-o", "run", "--", sys.executable, "-c", code)
-    first, second = open_run("run").gaps
-    assert "loaded ncnn" in first and "true started without LD_PRELOAD" in second
+    (gap,) = open_run("run").gaps
+    assert "loaded ncnn" in gap
+
+
+def test_children_with_an_empty_environment():
+    """One runs operators. The other is ldconfig, as when PyPI's torch is imported."""
+    code = """
+import ctypes.util, subprocess, sys
+ctypes.util.find_library("m")
+subprocess.run([sys.executable, "-c", "import torch; torch.ones(3).cumsum(0)"], env={})
+"""
+    run, _ = with_both([sys.executable, "-c", code])
+    assert run.load(outputs(run, op="cumsum")[0]).tolist() == [1, 2, 3]
 
 
 def test_a_child_that_ignores_the_preloaded_library_is_a_gap(tmp_path):
@@ -185,4 +196,4 @@ def test_the_survey_follows_scripts_and_imports(tmp_path):
     assert Survey(["bash", "run.sh"]).libraries["torch"].name == "libtorch_cpu.so"
     assert Survey([sys.executable, "export.py"]).runtimes == {"torch", "onnxruntime"}
     assert Survey([sys.executable, "-c", "import json"]).runtimes == set()
-    assert Survey(["env", "LD_PRELOAD=x.so", "bash", "run.sh"]).obstacle
+    assert not Survey(["env", "-i", "LD_PRELOAD=x.so", "bash", "run.sh"]).obstacle

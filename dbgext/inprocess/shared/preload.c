@@ -1,5 +1,5 @@
 // Preloaded into every process of the program. It does nothing until a runtime runs its first operator,
-// apart from noting the libraries that load and the programs that start without it.
+// apart from noting the libraries that load, and following the programs that start (launch.c).
 #define _GNU_SOURCE
 #include "preload.h"
 
@@ -10,37 +10,34 @@
 #include <link.h>
 #include <pthread.h>
 #include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#define VARIABLE "DBGEXT_RECORDER"
+#include "session.h"
 
 void (*dbgext_on_exit)(int status);
 
-// Kept from the start, since the program may change its environment.
-static const char* session_folder(void) {
+const char* session_folder(void) {
   static char folder[sizeof(((struct sockaddr_un*)0)->sun_path) - 16];
-  const char* value = folder[0] ? NULL : getenv(VARIABLE);
+  const char* value = folder[0] ? NULL : getenv(SESSION_VARIABLE);
   if (value && strlen(value) < sizeof folder) strcpy(folder, value);
   return folder[0] ? folder : NULL;
 }
 
-// Appends "KIND PID TEXT" to the session's log. It holds no descriptor that the program could close.
-static void note(const char* kind, const char* text) {
+// It holds no descriptor that the program could close.
+void note(const char* kind, pid_t pid, const char* text) {
   if (!session_folder()) return;
   int saved = errno;
   char line[PATH_MAX + 64];
   snprintf(line, sizeof line, "%s/log", session_folder());
   int log = open(line, O_WRONLY | O_APPEND | O_CLOEXEC);
   if (log >= 0) {
-    (void)!write(log, line, snprintf(line, sizeof line, "%s %d %.*s\n", kind, getpid(), PATH_MAX, text));
+    (void)!write(log, line, snprintf(line, sizeof line, "%s %d %.*s\n", kind, pid, PATH_MAX, text));
     close(log);
   }
   errno = saved;
@@ -52,7 +49,7 @@ static int note_if_it_holds(struct dl_phdr_info* file, size_t size, void* addres
     if (part->p_type == PT_LOAD && (size_t)address - file->dlpi_addr - part->p_vaddr < part->p_memsz) {
       char program[PATH_MAX] = "";
       if (!file->dlpi_name[0]) (void)!readlink("/proc/self/exe", program, sizeof program - 1);
-      note("loaded", program[0] ? program : file->dlpi_name);
+      note("loaded", getpid(), program[0] ? program : file->dlpi_name);
       return 1;
     }
   }
@@ -72,7 +69,7 @@ int dbgext_connect(const char* runtime, const char* library, char* shim, unsigne
   do failed = connect(connection, (struct sockaddr*)&address, sizeof address);
   while (failed && errno == EINTR);
   if (failed || send(connection, greeting, strlen(greeting) + 1, MSG_NOSIGNAL) < 0) {
-    note("unfollowed", runtime);
+    note("unfollowed", getpid(), "it could not connect to dbgext");
     if (connection >= 0) close(connection);
     return -1;
   }
@@ -93,7 +90,7 @@ static void start_shim(const char* runtime, const char* library) {
   dbgext_start_function start = shim ? (dbgext_start_function)dlsym(shim, "dbgext_start") : NULL;
   if (start) return start(connection, library);
   dlerror();
-  note("unfollowed", runtime);
+  note("unfollowed", getpid(), "it could not load dbgext's shim");
   close(connection);
 }
 
@@ -130,46 +127,8 @@ void _Exit(int status) { _exit(status); }
 
 int kill(pid_t pid, int signal) {
   char id[16];
-  if (signal == SIGTERM && snprintf(id, sizeof id, "%d", pid)) note("terminated", id);
+  if (signal == SIGTERM && snprintf(id, sizeof id, "%d", pid)) note("terminated", getpid(), id);
   return syscall(SYS_kill, pid, signal);
 }
 
-// A program cannot be followed if it starts without our two variables, or with rights that make it ignore them.
-static void check_environment(const char* program, char* const* variables) {
-  int has_session = 0, has_library = 0;
-  for (; variables && *variables; variables++) {
-    has_session |= !strncmp(*variables, VARIABLE "=", sizeof VARIABLE);
-    has_library |= !strncmp(*variables, "LD_PRELOAD=", 11) && strstr(*variables, "dbgext-preload");
-  }
-  if (!(has_session && has_library)) note("unfollowed", program);
-  struct stat file;
-  if (strchr(program, '/') && !stat(program, &file) && S_ISREG(file.st_mode) &&
-      ((file.st_mode & S_ISUID && file.st_uid != getuid()) || (file.st_mode & S_ISGID && file.st_gid != getgid())))
-    note("privileged", program);
-}
-
-// The next definition is found early, since dlsym is not safe between vfork and exec.
-#define STARTS_A_PROGRAM(name, variables, parameters, arguments)                                    \
-  static int(*next_##name) parameters;                                                              \
-  __attribute__((constructor)) static void find_##name(void) { next_##name = dlsym(RTLD_NEXT, #name); } \
-  int name parameters {                                                                             \
-    if (!next_##name) find_##name();                                                                \
-    check_environment(path, variables);                                                             \
-    return next_##name arguments;                                                                   \
-  }
-#define EXEC (const char* path, char* const words[])
-#define EXEC_WITH (const char* path, char* const words[], char* const variables[])
-#define SPAWN                                                                                      \
-  (pid_t* pid, const char* path, const posix_spawn_file_actions_t* actions,                        \
-   const posix_spawnattr_t* options, char* const words[], char* const variables[])
-STARTS_A_PROGRAM(execv, environ, EXEC, (path, words))
-STARTS_A_PROGRAM(execvp, environ, EXEC, (path, words))
-STARTS_A_PROGRAM(execve, variables, EXEC_WITH, (path, words, variables))
-STARTS_A_PROGRAM(execvpe, variables, EXEC_WITH, (path, words, variables))
-STARTS_A_PROGRAM(posix_spawn, variables, SPAWN, (pid, path, actions, options, words, variables))
-STARTS_A_PROGRAM(posix_spawnp, variables, SPAWN, (pid, path, actions, options, words, variables))
-
-__attribute__((constructor)) static void begin(void) {
-  session_folder();
-  on_exit(exiting, NULL);
-}
+__attribute__((constructor)) static void begin(void) { on_exit(exiting, NULL); }
