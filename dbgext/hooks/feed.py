@@ -161,12 +161,16 @@ class OperatorFeed(LifecycleSubscriber):
         self.on_leave(thread, self.caller(thread), left)
         self.sink.run_entered()
 
+    def take_number(self) -> int:
+        """Return the number of the next call."""
+        self.calls += 1
+        return self.calls - 1
+
     def enter(self, thread: Thread, call: Call, step: int | None = None) -> bool:
         """`step` is that of the call's own run, where several threads may be running the model."""
         if self._is_closed:
             return False
-        call.step, call.number = self.step if step is None or self.steps_given else step, self.calls
-        self.calls += 1
+        call.step, call.number = self.step if step is None or self.steps_given else step, self.take_number()
         self.open_calls += 1
         return self.sink.operator_entered(thread, call)
 

@@ -20,8 +20,8 @@ class OperatorSink:
         """Whether its operators are worth the cost of copying their tensors from a device."""
         return False
 
-    def step_returned(self, step: int, results: list[Operand]) -> None:
-        """An eager model has returned these tensors."""
+    def results_seen(self, thread: Thread, step: int, results: list[Operand]) -> None:
+        """A model has returned these tensors, or the program has taken them. Each has its labels."""
 
     def run_entered(self) -> None:
         """Only a graph executor has runs with an end; an eager runtime has just its operators."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from dbgext.hooks.feed import OperatorFeed
 from dbgext.hooks.origins import symbol_names
+from dbgext.hooks.returned import outputs_in
 from dbgext.host.base import Thread
 from dbgext.native.python import Python, PythonFrame
 from dbgext.native.stack import Frame, innermost_frame
@@ -21,7 +22,6 @@ from dbgext.record.calls import Operand
 _REPEATS_TO_TRUST = 3
 _MOST_OPERATORS = 100_000  # in a step that is remembered
 _MOST_MODELS = 64
-_MOST_RESULTS, _MOST_NESTING = 1024, 4
 _MOST_FRAMES_TO_THE_SLOT, _SLOT_FUNCTION_BYTES = 8, 2048
 
 
@@ -50,6 +50,7 @@ class StepResults:
         """`model` stands for a module and the way in which it is called."""
         if unseen := self._steps.get(thread.id):  # it ended sooner than it used to
             self._habits.pop(unseen.model, None)
+            self._feed.sink.missed("what a model returned was not seen")
         operators, repeats = self._habits.get(model, ([], 0))
         self._steps[thread.id] = _Step(
             model, self._feed.step, operators if repeats >= _REPEATS_TO_TRUST else []
@@ -93,17 +94,8 @@ class StepResults:
         inner = stack[: stack.index(call)]
         return next(self._native_callers(thread, stack, inner[-1]), None) if inner else None
 
-    def _objects_in(self, value: int, depth: int) -> Iterator[int]:
-        objects = self._python.objects
-        items = [*objects.sequence(value), *(each for _, each in objects.dict_items(value))]
-        if not items:
-            yield value
-        for item in items if depth < _MOST_NESTING else ():
-            yield from self._objects_in(item, depth + 1)
-
     def tensors_in(self, result: int) -> list[Operand]:
-        values = itertools.islice(self._objects_in(result, 0), _MOST_RESULTS)
-        return list(filter(None, (self._as_operand(slot, "", value) for slot, value in enumerate(values))))
+        return outputs_in(self._python.objects, result, self._as_operand)
 
     def _ended(self, thread: Thread, step: _Step, returned: bool) -> bool:
         if self._steps.get(thread.id) is step:
@@ -113,5 +105,5 @@ class StepResults:
         operators, repeats = self._habits.pop(step.model, ([], 0))
         self._habits[step.model] = step.operators, repeats + 1 if operators == step.operators else 1
         if returned and (result := thread.register("rax")):
-            self._feed.sink.step_returned(step.number, self.tensors_in(result))
+            self._feed.sink.results_seen(thread, step.number, self.tensors_in(result))
         return False

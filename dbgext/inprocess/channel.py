@@ -64,6 +64,11 @@ class Channel:
     def calls(self) -> int:
         return self._words[_CALLS]
 
+    def take_number(self) -> int:
+        """Return the number of the next call, which the shim then skips. It must be waiting."""
+        self._words[_CALLS] += 1
+        return self._words[_CALLS] - 1
+
     @property
     def failures(self) -> int:
         return self._words[_FAILURES]

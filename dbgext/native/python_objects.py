@@ -12,8 +12,12 @@ PYTHON_HEADER = 16  # the reference count and the type
 FREE_THREADED_HEADER = 32
 # Offsets from the end of the header.
 _TYPE, _TYPE_NAME, _TYPE_CALL, _TYPE_FLAGS, _TYPE_BASE, _TYPE_MRO = -8, 8, 112, 152, 240, 328
+_TYPE_SIZE, _TYPE_BUFFER, _TYPE_DICT = 16, 144, 248
+_SHARED_KEYS = 40  # in a class that Python made, from its table of buffer functions
+_MEMBER, _MEMBER_OFFSET = 24, 16  # in the descriptor of a slot, and then in its PyMemberDef
 _MAX_BASES = 64
 _MAX_ITEMS = 1 << 16
+_HAS_INLINE_VALUES, _HAS_MANAGED_DICT = 1 << 2, 1 << 4
 _IS_A_LIST, _IS_A_TUPLE, _IS_A_DICT = 1 << 25, 1 << 26, 1 << 29
 
 
@@ -100,10 +104,12 @@ class PythonObjects:
 
     def dict_items(self, address: int) -> list[tuple[int, int]]:
         """None for anything but a dictionary."""
-        memory = self._memory
         if not address or not self._of_type(address, _TYPE_FLAGS) & _IS_A_DICT:
             return []
-        keys, values = memory.unpack("QQ", address + self.header + 16)
+        return self._entries(*self._memory.unpack("QQ", address + self.header + 16))
+
+    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
+        memory = self._memory
         if self._minor >= 11:
             index_bits, kind, count = memory.unpack("9xBB13xq", keys)
             entries, words = keys + 32 + (1 << index_bits), 2 if kind else 3
@@ -128,6 +134,35 @@ class PythonObjects:
     def item(self, table: int, name: str) -> int:
         """Of a dictionary whose keys are strings; 0 if it has none."""
         return next((value for key, value in self.dict_items(table) if self.text(key) == name), 0)
+
+    def class_attribute(self, address: int, name: str) -> int:
+        """Return an attribute of the object's class or of a base, or 0."""
+        classes = self.sequence(self._of_type(address, _TYPE_MRO))[:-1]  # the last is `object`
+        return next(filter(None, (self.item(self._field(each, _TYPE_DICT), name) for each in classes)), 0)
+
+    def _bare_values(self, address: int) -> int:
+        """Return the values of an object that has no dictionary yet, as from 3.11, or else 0."""
+        flags = self._of_type(address, _TYPE_FLAGS)
+        if self._minor < 11 or not flags & _HAS_MANAGED_DICT or self.instance_dict(address):
+            return 0
+        if self._minor == 11:
+            return self._memory.pointer(address - 32)
+        if self._minor == 12:
+            tagged = self._memory.pointer(address - 24)
+            return tagged and tagged + 1
+        return address + self._of_type(address, _TYPE_SIZE) if flags & _HAS_INLINE_VALUES else 0
+
+    def field(self, address: int, name: str) -> int:
+        """Return an attribute of a plain object, wherever Python keeps it; 0 if it has none."""
+        declared = self.class_attribute(address, name)
+        if declared and self.type_name(declared) == "member_descriptor":
+            offset = self._memory.integer(self._field(declared, _MEMBER) + _MEMBER_OFFSET)
+            return self._memory.pointer(address + offset)
+        if values := self._bare_values(address):
+            keys = self._memory.pointer(self._of_type(address, _TYPE_BUFFER) + _SHARED_KEYS)
+            return next((value for key, value in self._entries(keys, values) if self.text(key) == name), 0)
+        has_dict = self._memory.integer(self._field(address, _TYPE) + self._dict_offset_in_type)
+        return self.attribute(address, name) if has_dict else 0
 
     def attribute(self, address: int, name: str) -> int:
         """From the object's own dictionary; 0 if it has none."""

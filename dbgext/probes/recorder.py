@@ -127,6 +127,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             folder = first_folder(options.folder, rank, options.overwrite, is_rerun=self._runs > 1)
         info = {**describe(process), **(rank._asdict() if rank else {})}
         self.recorder = Recorder(folder, options, info, self._activity, self._say)
+        self.recorder.take_number = self.feed.take_number
 
     def module_loaded(self, process: Process, module: Module) -> None:
         self._libraries.append(module.path)
@@ -209,9 +210,9 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
     def wants_step(self, step: int) -> bool:
         return self.is_on and self._options.has_step(step)
 
-    def step_returned(self, step: int, results: list[Operand]) -> None:
+    def results_seen(self, thread: Thread, step: int, results: list[Operand]) -> None:
         if self.recorder and self._lifecycle.process:
-            self.recorder.step_returned(self._lifecycle.process, step, results)
+            self.recorder.results_seen(self._lifecycle.process, thread.id, step, results)
 
     @property
     def _ends_at_finding(self) -> bool:

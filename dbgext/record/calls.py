@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dbgext.runs.graph import Result
 from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
@@ -15,6 +16,17 @@ from dbgext.tensor.view import TensorView
 
 if TYPE_CHECKING:
     from dbgext.tensor.stats import Statistics
+
+
+class Label(NamedTuple):
+    """Says which of the program's results a tensor is."""
+
+    kind: str
+    name: str | None = None
+    place: int | None = None
+
+    def of(self, seq: int, step: int) -> Result:
+        return Result(self.kind, seq, step, self.name, self.place)
 
 
 class Operand(NamedTuple):
@@ -32,7 +44,7 @@ class Operand(NamedTuple):
     identity: Hashable | None = None
     is_weight: bool = False
     weight_name: str | None = None
-    is_step_output: bool = False
+    labels: tuple[Label, ...] = ()  # one for each result that it is
     sources: tuple[str, ...] = ()  # the lines that a fused kernel computed it from, ending with its own
     memory: Memory | None = None  # where `view` lies if not in the program: a device's copy, or a kept weight
     # The rest refine an edge that is found from memory.
@@ -83,6 +95,7 @@ class Call:
     inputs: Callable[[], list[Operand]] = list
     outputs: Callable[[], list[Operand]] = list
     model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
+    results: Callable[[], list[Operand]] = list  # on return: those with labels that are none of its outputs
     name: str | None = None
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type than its result's, for its operands

@@ -83,6 +83,11 @@ class DataFlow:
         self._find_edges(given, found, _region(found), memory)
         return given
 
+    def holder(self, found: Operand, memory: Memory) -> int | None:
+        """Return the seq of the record that has exactly a tensor's present values, if one does."""
+        given = self.edge(found, found.memory or memory)
+        return None if given.is_part or given.also_from or given.is_weight else given.producer
+
     def _find_edges(
         self, given: Input, found: Operand, region: Region | None, memory: Memory
     ) -> Buffer | None:

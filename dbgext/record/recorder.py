@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.record.activity import Activity
-from dbgext.record.calls import Call, Operand, matches
+from dbgext.record.calls import Call, Operand, Origin, matches
 from dbgext.record.dataflow import DataFlow
 from dbgext.record.folders import DATA_WORKER, is_childs
 from dbgext.record.hunt import Hunt
@@ -19,6 +20,8 @@ from dbgext.record.program import Program
 from dbgext.record.recording import Recording
 from dbgext.record.records import record_for, write_record
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import RESULT_COPY, Result
+from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
@@ -36,6 +39,14 @@ class _Written(NamedTuple):
     found: Operand
     record: Record
     tensor: ViewTensor | None  # if it had values and they could be read
+
+
+class ResultCopy(NamedTuple):
+    """A record that was written only to hold a result."""
+
+    found: Operand
+    operator: Operator
+    record: Record
 
 
 def _with_values(written: list[_Written]) -> list[tuple[Record, ViewTensor]]:
@@ -62,7 +73,6 @@ class Recorder:
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False
-        self._last_result = -1  # the seq of the latest output of a step
         self._replacer: Replacer | None = None
         if options.replace_from is not None:
             from dbgext.record.replace import Replacer  # needs NumPy, which a plain start does not wait for
@@ -70,6 +80,10 @@ class Recorder:
             self._replacer = Replacer(options.replace_from, info.get("rank"))
         self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
         self.latest_inputs: list[tuple[Operand, Record]] = []  # the latest call's model inputs
+        self.latest_results: list[Result] = []  # that call's, or else those of the step that returned since
+        self.latest_copies: list[ResultCopy] = []  # that were made for them
+        # Whoever numbers the calls replaces this, so that a copy gets a number that no call has.
+        self.take_number: Callable[[], int] = itertools.count().__next__
         self.calls = 0  # those that were recorded
         if options.limits.is_a_watch:
             info = {**info, "is_a_watch": True}
@@ -162,12 +176,14 @@ class Recorder:
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )
         self.latest = operator, [record for _, record, _ in written]
-        self._add_operator(operator, [record.seq for found, record, _ in written if found.is_step_output])
+        self._add_operator(operator)
         found_now = not self._is_out_of_space and self.hunt.operator_left(call, inputs, _with_values(written))
         if self._replacer:
             self._replacer.apply(program)
         for found, record, _ in written:
             self.flow.output(call, found, record.seq, program.memory)
+        own = [label.of(record.seq, call.step) for found, record, _ in written for label in found.labels]
+        self._name_results(program, call, own, call.results() if returned else [])
         return found_now
 
     def seq_in(self, step: int) -> int:
@@ -189,20 +205,46 @@ class Recorder:
             with self._minding_the_disk():
                 self.recording.add_lines(records, operators)
 
-    def step_returned(self, program: Program, step: int, results: list[Operand]) -> None:
-        """For runtimes that learn a step's outputs only after the operators that made them."""
+    def results_seen(self, program: Program, thread: int, step: int, results: list[Operand]) -> None:
+        """Record tensors that turn out to be results only after the operators that made them."""
         if self._options.has_step(step):
-            seqs = []
-            for edge in (self.flow.edge(each, program.memory) for each in results):
-                # A result may be written in parts, and a cache also has those of earlier steps.
-                seqs += [seq for seq in edge.producers if seq == edge.producer or seq > self._last_result]
-            self._last_result = max([self._last_result, *seqs])
-            self.add_step_outputs(step, list(dict.fromkeys(seqs)))
+            self._name_results(program, Call(RESULT_COPY, thread, Origin(), step=step), [], results)
 
-    def add_step_outputs(self, step: int, seqs: list[int]) -> None:
-        if not self._is_out_of_space:
+    def add_results(self, results: list[Result]) -> None:
+        if results and not self._is_out_of_space:
             with self._minding_the_disk():
-                self.recording.add_step_outputs(step, seqs)
+                self.recording.add_results(results)
+
+    def _name_results(self, program: Program, call: Call, own: list[Result], others: list[Operand]) -> None:
+        """`own` have their records already, and those of `others` are looked for."""
+        self.latest_results, self.latest_copies = own, []
+        for found in others:
+            if (seq := self._holder(program, call, found)) is not None:
+                own += [label.of(seq, call.step) for label in found.labels]
+        self.add_results(own)
+
+    def _holder(self, program: Program, call: Call, found: Operand) -> int | None:
+        """Return the seq of the one record with a result's values, which is written if there is none."""
+        with self._minding_the_disk():
+            self.flow.kept_from = self.recording.kept_from(call.step)
+        seq = self.flow.holder(found, program.memory)
+        if seq is not None and seq >= self.flow.kept_from:
+            return seq
+        for copy in self.latest_copies:
+            if found.view and copy.found.view == found.view:
+                return copy.record.seq
+        if not self.is_wanted(RESULT_COPY, None):
+            return None
+        origin = Origin(call.origin.source, called_from=call.origin.called_from)
+        copying = Call(RESULT_COPY, call.thread, origin, step=call.step, number=self.take_number())
+        found = found._replace(slot=0, name=None, parameter=None, measured=None, is_alias=True)
+        given = self.flow.input_for(copying, found, program.memory)
+        for _, record, _ in self._record(program, copying, "output", [found]):
+            operator = Operator(copying.number, RESULT_COPY, call.step, Kind.COPY, {}, [given], (record.seq,))
+            self._add_operator(operator)
+            self.latest_copies.append(ResultCopy(found, operator, record))
+            return record.seq
+        return None
 
     def _passed_over(self, program: Program, call: Call, returned: bool) -> None:
         """What an operator writes has no producer if the filters leave it out."""
@@ -211,15 +253,10 @@ class Recorder:
                 for found in call.outputs():
                     self.flow.output(call, found, None, program.memory)
 
-    def _add_operator(self, operator: Operator, step_outputs: list[int]) -> None:
-        if self._is_out_of_space:
-            return
-        try:
-            self.recording.add_operator(operator)
-            if step_outputs:
-                self.recording.add_step_outputs(operator.step, step_outputs)
-        except DiskFull:
-            self._ran_out_of_space()
+    def _add_operator(self, operator: Operator) -> None:
+        if not self._is_out_of_space:
+            with self._minding_the_disk():
+                self.recording.add_operator(operator)
 
     def _ran_out_of_space(self) -> None:
         self.recording.add_gap(Gap("the disk filled up, so the recording ended early", GapCode.NO_SPACE))

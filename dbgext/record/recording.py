@@ -10,6 +10,7 @@ from typing import Any
 
 from dbgext.record.options import Limits
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import Result
 from dbgext.runs.lines import Position
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
@@ -155,8 +156,8 @@ class Recording(RunWriter):
         if self._steps:
             self._steps[-1].files[name] = size
 
-    def add_step_outputs(self, step: int, seqs: list[int]) -> None:
-        self._add_step_outputs(step, seqs)
+    def add_results(self, results: list[Result]) -> None:
+        self._add_results(results)
 
     def add_without_values(self, record: Record) -> Record:
         self._note_step(record.step)
@@ -213,16 +214,16 @@ class Recording(RunWriter):
     def _note_step(self, step: int) -> None:
         if self._limits.keep_steps is not None and step > self._last_step:
             self._last_step = step
-            starts = (self._operators.end, self._step_outputs.end, self._manifest.end)
+            starts = (self._operators.end, self._results.end, self._manifest.end)
             self._steps.append(_Step(starts, self._next_seq))
             if len(self._steps) > self._limits.keep_steps:
                 self._drop_oldest_step()
 
     def _drop_oldest_step(self) -> None:
         """Operators go before their records, and those before their files, so nothing names what is gone."""
-        operators, step_outputs, manifest = self._steps[1].starts
+        operators, results, manifest = self._steps[1].starts
         self._operators.drop_before(operators)
-        self._step_outputs.drop_before(step_outputs)
+        self._results.drop_before(results)
         self._manifest.drop_before(manifest, lambda descriptor: lock_manifest(descriptor, self.path))
         oldest = self._steps.popleft()
         self._unreadable -= oldest.unreadable

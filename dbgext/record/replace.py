@@ -9,6 +9,7 @@ from typing import Optional
 from dbgext.api.opening import open_run
 from dbgext.numerics.measure import measure
 from dbgext.record.program import Program
+from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.scatter import check_writable, write_tensor
@@ -40,7 +41,7 @@ class _Places:
 
 
 def _has_values(record: Record) -> bool:
-    is_output = record.role == "output" and record.phase != "setup"
+    is_output = record.role == "output" and record.phase != "setup" and record.op != RESULT_COPY
     return is_output and not record.uninitialized and record.error is None
 
 

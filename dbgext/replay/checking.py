@@ -20,6 +20,7 @@ from dbgext.replay.losses import by_line, loss_in
 from dbgext.replay.result import Check, Fault, Loss, Skip
 from dbgext.replay.sample import Sample
 from dbgext.replay.trial import Excess, Trial, tried
+from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
@@ -65,7 +66,7 @@ class _Memory:
 
 def computes(operator: Operator) -> bool:
     """Views, allocations and data that comes from outside have nothing to recompute."""
-    is_idle = operator.kind in (Kind.VIEW, Kind.ALLOCATION) or operator.op == "lift_fresh"
+    is_idle = operator.kind in (Kind.VIEW, Kind.ALLOCATION) or operator.op in ("lift_fresh", RESULT_COPY)
     return bool(operator.outputs) and not is_idle and not operator.displays
 
 

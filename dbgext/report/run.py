@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dbgext.report.tensor import number_text
+from dbgext.runs.graph import OUTPUT, VALUE, Result
 from dbgext.runs.nonfinite import Finding, finding_of
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
@@ -63,11 +64,23 @@ def _operator_text(operator: Operator) -> str:
     return text + (", for display" if operator.displays else "")
 
 
-def _graph_lines(run: Run, record: Record) -> Iterator[str]:
+def _result_text(result: Result) -> str:
+    if result.kind == OUTPUT:
+        which = "an output" if result.place is None else f"output {result.place}"
+        return f"{which} of step {result.step}" + (f": {result.name}" if result.name else "")
+    if result.kind == VALUE:
+        return "a value that the program takes" + (
+            f" at {os.path.basename(result.name)}" if result.name else ""
+        )
+    return f"the {result.kind} of {result.name or 'an unnamed tensor'}"
+
+
+def _graph_lines(run: Run, record: Record, results: list[Result]) -> Iterator[str]:
     operator = run.graph.maker(record)
     if operator and record.seq == operator.outputs[0]:
         yield _operator_text(operator)
-    if record.seq in run.graph.step_outputs:
+    yield from dict.fromkeys(map(_result_text, results))
+    if record.seq in run.graph.step_outputs and all(each.kind != OUTPUT for each in results):
         yield f"an output of step {record.step}"
 
 
@@ -75,10 +88,14 @@ def _listing(run: Run, with_graph: bool) -> Iterator[str]:
     heading, *rows = aligned([_HEADINGS, *map(_cells, run.records)], _MAX_WIDTH)
     yield heading
     indent = " " * heading.index("name")
+    results: dict[int, list[Result]] = {}
+    for result in run.graph.results:
+        results.setdefault(result.record, []).append(result)
     for each, row in zip(run.records, rows):
         yield row
         if with_graph:
-            yield from (printable(f"{indent}  {line}") for line in _graph_lines(run, each))
+            lines = _graph_lines(run, each, results.get(each.seq, []))
+            yield from (printable(f"{indent}  {line}") for line in lines)
     if record := next((each for each in run if each.nan), None):
         index = f" at {shape_text(record.first_nan)}" if record.first_nan is not None else ""
         source = f", {record.source}" if record.source else ""
@@ -133,6 +150,14 @@ def run_json(run: Run) -> dict[str, Any]:
             *({**each.to_json(), "rank": rank} for rank, part in run.ranks.items() for each in part.graph),
         ],
         "step_outputs": sorted(run.graph.step_outputs),
+        "results": [
+            *(each._asdict() for each in run.graph.results),
+            *(
+                {**each._asdict(), "rank": rank}
+                for rank, part in run.ranks.items()
+                for each in part.graph.results
+            ),
+        ],
         "first_nan": next(iter(with_nan), None),
         "finding": {**earliest[1].to_json(), "rank": earliest[0]} if earliest else None,
         "complete": run.complete,

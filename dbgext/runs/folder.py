@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from dbgext.runs.checked_json import parse_object
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.graph import Graph
+from dbgext.runs.graph import Graph, Result
 from dbgext.runs.lines import MAX_LINE_BYTES
 from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.run import Run, damaged_lines
+from dbgext.runs.steps import parse_results
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import open_input, read_settings
 from dbgext.tensor.dtypes import DTYPES
@@ -100,6 +101,8 @@ class _GraphChecker:
         self._oldest = min(self._seqs, default=0) if may_have_dropped_steps else 0
         self._made: set[int] = set()
         self.operators: list[Operator] = []
+        self.step_outputs: list[int] = []
+        self.results: list[Result] = []
 
     def _check(self, seqs: Iterable[int]) -> None:
         for seq in seqs:
@@ -134,12 +137,13 @@ class _GraphChecker:
         self._made.update(line.outputs)
         self.operators[len(self.operators) - is_continued :] = [whole]
 
-    def step_outputs(self, data: dict[str, Any]) -> list[int]:
-        seqs = data.get("outputs")
-        if type(seqs) is not list or any(type(seq) is not int for seq in seqs):
-            raise ValueError("'outputs' is no list of records")
-        self._check(kept := [seq for seq in seqs if seq >= self._oldest])
-        return kept
+    def step(self, data: dict[str, Any]) -> None:
+        outputs, results = parse_results(data)
+        outputs = [seq for seq in outputs if not 0 <= seq < self._oldest]
+        results = [each for each in results if not 0 <= each.record < self._oldest]
+        self._check([*outputs, *(each.record for each in results)])
+        self.step_outputs += outputs
+        self.results += results
 
 
 def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tuple[Graph, list[Gap]]:
@@ -152,10 +156,9 @@ def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tu
         gaps = _read_lines(folder, OPERATORS, checker.operator)[1]
     if not gaps and isinstance(expected, int) and expected != len(operators):
         gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
-    steps, more = (
-        _read_lines(folder, STEPS, checker.step_outputs) if os.path.lexists(folder / STEPS) else ([], [])
-    )
-    return Graph(operators, (seq for seqs in steps for seq in seqs)), gaps + more
+    if os.path.lexists(folder / STEPS):
+        gaps += _read_lines(folder, STEPS, checker.step)[1]
+    return Graph(operators, checker.step_outputs, checker.results), gaps
 
 
 def _open_tensor(folder: Path, record: Record) -> Tensor:

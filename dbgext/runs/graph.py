@@ -11,6 +11,7 @@ from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
 
 OUTPUT, VALUE, GRADIENT, STATE = "output", "value", "gradient", "state"
+RESULT_COPY = "result"  # the op of a record that holds a result which no operator's record does
 
 
 class Result(NamedTuple):

@@ -17,10 +17,12 @@ from typing import TYPE_CHECKING, Any
 from dbgext import __version__
 from dbgext.runs.folder import within
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import OUTPUT, Result
 from dbgext.runs.kinds import Kind
 from dbgext.runs.lines import LineFile, encode_line
-from dbgext.runs.operators import OPERATORS, STEPS, TENSORS_IN_A_LINE, Input, Operator
+from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
+from dbgext.runs.steps import encode_results
 from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull, write_error, write_text
@@ -125,9 +127,10 @@ class RunWriter:
         self._first_error: str | None = None
         self._pending: Operator | None = None  # `add` may give it further outputs
         self._latest: dict[str, int] = {}  # the seq that each name given to `add` stands for
+        self._places: collections.Counter[int] = collections.Counter()  # the outputs of each step so far
         self._manifest = LineFile(self.path / MANIFEST, _claim(self.path, overwrite))
         self._operators = LineFile(self.path / OPERATORS)
-        self._step_outputs = LineFile(self.path / STEPS)
+        self._results = LineFile(self.path / STEPS)
         self._is_closed = False
         self._save_info(finished=False)
 
@@ -160,6 +163,7 @@ class RunWriter:
 
         `inputs`, `arguments` and `kind` describe the operator that made it. An input is a record, the name
         of one, a weight's values, or None if it is unknown. Further outputs follow with `slot` 1 and up.
+        With `is_step_output` it is the next of the tensors that the model returns in this step.
         """
         if role not in ("input", "output"):
             raise DbgextError(f"unknown role '{role}'", "use 'input' or 'output'")
@@ -183,7 +187,8 @@ class RunWriter:
             operator.outputs += (record.seq,)
             self._pending = operator
         if is_step_output:
-            self._add_step_outputs(record.step, [record.seq])
+            self._add_results([Result(OUTPUT, record.seq, record.step, name, self._places[record.step])])
+            self._places[record.step] += 1
         return record
 
     def _input(self, slot: int, given: Record | str | ArrayLike | None) -> Input:
@@ -208,11 +213,9 @@ class RunWriter:
         self._check_open()
         self._operators.append(operator.encoded())
 
-    def _add_step_outputs(self, step: int, seqs: list[int]) -> None:
+    def _add_results(self, results: list[Result]) -> None:
         self._check_open()
-        for start in range(0, len(seqs), TENSORS_IN_A_LINE):
-            fields = {"step": step, "outputs": seqs[start : start + TENSORS_IN_A_LINE]}
-            self._step_outputs.append(encode_line(fields))
+        self._results.append(encode_results(results))
 
     def close(self) -> None:
         if not self._is_closed:
@@ -221,7 +224,7 @@ class RunWriter:
                 self._save_info(finished=True)
             finally:
                 self._is_closed = True
-                for file in (self._operators, self._step_outputs, self._manifest):
+                for file in (self._operators, self._results, self._manifest):
                     file.close()
 
     def _add_tensor(self, record: Record, tensor: Tensor) -> Record:

@@ -86,7 +86,7 @@ def test_infinitrain_modules_are_traced_by_path(debugger, build):
         assert_same_bits(run.load(each), COUNTING * factor)
     given, weight = run.graph.maker(run.records[6]).inputs
     assert given.producer is None and (weight.name, weight.is_weight, weight.max) == ("h.0.weight", True, 42)
-    assert run.graph.step_outputs == {run.records[2].seq, run.records[8].seq}
+    assert run.graph.results == [("output", 2, 0, None, 0), ("output", 8, 1, None, 0)]
 
 
 def test_infinitrain_functions_are_traced_without_debug_info(debugger, build):

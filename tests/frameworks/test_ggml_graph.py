@@ -113,7 +113,9 @@ def test_arguments_and_edges_in_a_build_without_headers(tmp_path, build, llama):
     assert producers("stored") == [["turned@1"]]
     assert producers("scores") == [["stored@0", "stored@1"], ["normal@1"]]
     assert producers("moved") == [["soft@1"]] and producers("aside") == [["soft@1"]] * 2
-    assert sorted(names[seq] for seq in run.graph.step_outputs) == ["pooled@0", "pooled@1"]
+    assert sorted(names[seq] for seq in run.graph.step_outputs) == ["result@0", "result@1"]
+    assert producers("result") == [["pooled@1"]]  # of which it is a view
+    assert [(each.name, each.place) for each in run.graph.results] == [("result", 0)] * 2
     rope = {"n_dims": 8, "mode": 2, "n_ctx_orig": 77, "freq_base": 500, "freq_scale": 0.5, "ext_factor": 0.25}
     rope.update(attn_factor=1.5, beta_fast=32, beta_slow=2, sections=[0] * 4, n_offs=0)
     expected = {

@@ -44,6 +44,7 @@ def check_graph(run, folder):
         (0, "soft"),
         (1, "soft"),
     ]
+    assert [(each.name, each.place) for each in run.graph.results] == [(layers["soft"][5], 0)] * 2
     kinds = {"conv": "convolution", "fork": "view", "dense": "matmul", "soft": "softmax", "custom": "other"}
     assert {name: named[name].kind for name in kinds} == kinds
     wanted = {"num_output": 48, "kernel_w": 3, "stride_h": 1, "pad_bottom": 1, "weight_data_size": 1296}

@@ -43,18 +43,19 @@ def check(run, seq, tree, rename=lambda name: name):
 
 
 def check_step(run, step, trees, *rename):
-    """The first result is the larger."""
-    results = [each for each in run if each.step == step and each.seq in run.graph.step_outputs]
-    for result, tree in zip(sorted(results, key=lambda each: -each.shape[-1]), trees, strict=True):
-        check(run, result.seq, tree, *rename)
+    results = [each for each in run.graph.results if (each.kind, each.step) == ("output", step)]
+    assert sorted(each.place for each in results) == list(range(len(trees)))
+    for result in results:
+        check(run, result.record, trees[result.place], *rename)
+    return [each.name for each in sorted(results, key=lambda each: each.place)]
 
 
 def test_dygraph_and_the_default_executor(debugger):
     run, _ = record(debugger.folder, PROGRAM, debugger=debugger.name)
     account = json.loads((debugger.folder / "graph.json").read_text())
     assert run.complete, run.gaps
-    check_step(run, run.records[-1].step, account["trees"])
-    check_step(run, 0, account["trees"], account["weights"].get)
+    assert check_step(run, run.records[-1].step, account["trees"]) == ["fetch0", "fetch1"]
+    assert check_step(run, 0, account["trees"], account["weights"].get) == ["[0]", "[1]"]
     eager = {each.op: each for each in run.graph if each.step == 0}
     static = {each.op: each for each in run.graph if each.step}
     assert (eager["transpose"].kind, static["pd_op.transpose"].kind) == ("view", "rearrange")

@@ -34,7 +34,9 @@ def test_a_device_with_storages_has_the_cpus_graph(recorded):
         ]
 
     assert graph(run) == graph(cpu) and len(graph(run)) > 12
-    assert [each.op for each in run if each.seq in run.graph.step_outputs] == ["linear", "copy_"] * 2
+    for ours, theirs in zip(run.graph.results, cpu.graph.results, strict=True):
+        assert_same_bits(run.load(run.records[ours.record]), cpu.load(cpu.records[theirs.record]))
+    assert [each.op for each in run if each.seq in run.graph.step_outputs] == ["result"] * 2
     result = compare(run, cpu)
     assert result.same and max(pair.error for pair in result.pairs) == 0
 

@@ -52,5 +52,7 @@ def assert_graph_is_the_file(run, path, step=0):
             else:
                 (producer,) = (records[seq] for seq in each.producers)
                 assert (tensor_name(producer), producer.step, each.is_weight) == (name, step, None)
-    results = {tensor_name(records[seq]) for seq in run.graph.step_outputs if records[seq].step == step}
-    assert results == {each.name for each in model.graph.output}
+    results = sorted((each for each in run.graph.results if each.step == step), key=lambda each: each.place)
+    assert [(each.place, each.name, tensor_name(records[each.record])) for each in results] == [
+        (place, each.name, each.name) for place, each in enumerate(model.graph.output)
+    ]

@@ -11,7 +11,7 @@ from harness import dbgext
 
 from dbgext import RunWriter, compare, open_run
 from dbgext.record.activity import Activity
-from dbgext.record.calls import Call, Operand, Origin
+from dbgext.record.calls import Call, Label, Operand, Origin
 from dbgext.record.options import Limits, RecordOptions
 from dbgext.record.recorder import Recorder
 from dbgext.runs import lines
@@ -40,6 +40,7 @@ def test_a_written_graph_opens(folder):
     assert (topk.arguments, topk.outputs) == ({"k": 1, "fill": "-inf"}, (2, 3))
     assert run.graph.maker(run.find("top:1")) is topk and run.graph.users(run.find("fc")) == [topk]
     assert run.graph.step_outputs == {3} and run.graph.maker(0) is None
+    assert run.graph.results == [("output", 3, 0, "top:1", 0)]
     text = dbgext("show", folder).stdout
     assert "matmul: linear(#0, a weight, ?)" in text and "topk(#1, k=1, fill=-inf)" in text
     assert "matmul" not in dbgext("show", folder, "--no-graph").stdout
@@ -73,6 +74,25 @@ def test_a_damaged_graph_is_a_gap(folder, change, said):
     assert said in gap and gap.code is GapCode.DAMAGED and len(run) == 4
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"record": 3', '"record": 99', "no record 99"),
+        ('"record": 3', '"record": -1', "no record -1"),
+        ('"record": 3', '"record": "3"', "wrong type"),
+        ('"place": 0', '"place": -1', "no count"),
+        ('"step": 0', '"step": null', "no count"),
+        ('"kind": "output", ', "", "no 'kind'"),
+        ('"results": [', '"results": [7, ', "not an object"),
+    ],
+)
+def test_a_damaged_result_is_a_gap(folder, old, new, said):
+    path = folder / "steps.jsonl"
+    path.write_text(path.read_text().replace(old, new))
+    run = open_run(folder)
+    assert [said in gap for gap in run.gaps] == [True] and not run.graph.results
+
+
 def test_no_line_is_too_long_to_read(tmp_path):
     with RunWriter(tmp_path / "run") as run:
         x = run.add("x", [1.0])
@@ -100,7 +120,7 @@ class Machine:
     def run(self, inputs, output, value, step=0):
         call = Call("op", 1, Origin(), step=step, number=self.calls)
         call.inputs = lambda: [self.operand(*each) for each in enumerate(inputs)]
-        call.outputs = lambda: [self.operand(0, output)._replace(is_step_output=True)]
+        call.outputs = lambda: [self.operand(0, output)._replace(labels=(Label("output"),))]
         self.calls += 1
         self.recorder.entered(self.program, call)
         if output:

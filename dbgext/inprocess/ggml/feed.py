@@ -29,6 +29,7 @@ class ShimFeed:
         self._writer, self._channel, self._memory = writer, writer.channel, writer.process.memory
         self._memory.watched_version = None
         self._feed = ReturnsFeed(writer)
+        writer.recorder.take_number = self._feed.take_number
         self._hooks = ShimHooks(self._feed, writer)
         self._lesson: Lesson | None = None  # of the graph under way
         self._replay: Replay | None = None

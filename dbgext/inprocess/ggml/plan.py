@@ -15,7 +15,9 @@ from dbgext.inprocess.lines import RecordTemplate, with_holes
 from dbgext.inprocess.writer import Writer
 from dbgext.record.calls import Call, Operand
 from dbgext.record.history import Region
+from dbgext.record.recorder import ResultCopy
 from dbgext.record.regions import CHECKED_WHOLE_UP_TO, is_solid
+from dbgext.runs.graph import Result
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.runtimes import ggml
@@ -53,7 +55,7 @@ class Task(NamedTuple):
     line: str | None = None
     edges: tuple[int | Cache, ...] = ()
     cache: Cache | None = None  # that it adds rows to
-    is_step_output: bool = False
+    results: tuple[Result, ...] = ()  # that are complete with it, each with a task's number as its record
 
 
 class Plan(NamedTuple):
@@ -70,6 +72,8 @@ class _Seen:
     model_inputs: list[tuple[Operand, Record]]
     inputs: list[Operand]
     written: tuple[Operator, list[Record]] | None = None
+    copies: list[ResultCopy] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
 
 
 class Lesson:
@@ -90,7 +94,9 @@ class Lesson:
 
     def left(self, call: Call) -> None:
         if self._seen:
-            self._seen[-1].written = self._writer.recorder.latest
+            seen, recorder = self._seen[-1], self._writer.recorder
+            seen.written = recorder.latest
+            seen.copies, seen.results = recorder.latest_copies, recorder.latest_results
 
     def plan(self) -> Plan | None:
         try:
@@ -181,24 +187,33 @@ class _Planner:
             self._guards[region.low, region.high] = _WEIGHT if given.is_weight else _CONSTANT
         return fields, None
 
+    def _line(self, operator: Operator, given: list[Operand]) -> dict[str, Any]:
+        """Return the fields of a task that write an operator's line."""
+        inputs, edges = zip(*map(self._edge, given, operator.inputs)) if given else ((), ())
+        holes = {"call": "\0d", "step": "\0d", "inputs": inputs, "outputs": ["\0d"]}
+        return {
+            "call": operator.call - self._seen[0].call.number,
+            "line": with_holes({**operator.to_json(), **holes}).replace('"from": %s, "is_part": true', "%s"),
+            "edges": tuple(each for each in edges if each is not None),
+        }
+
     def _add_call(self, seen: _Seen, following: int) -> None:
         assert seen.written
         (operator, (record,)), (output,) = seen.written, seen.call.outputs()
         for found, given in seen.model_inputs:
             _require(found.identity is not None)
             self._add(seen.node.address, found, given)
-        inputs, edges = zip(*map(self._edge, seen.inputs, operator.inputs)) if seen.inputs else ((), ())
-        holes = {"call": "\0d", "step": "\0d", "inputs": inputs, "outputs": ["\0d"]}
-        line = with_holes({**operator.to_json(), **holes}).replace('"from": %s, "is_part": true', "%s")
+        line = self._line(operator, seen.inputs)
         if table := self._tables.get(seen.call.number):
             table.seq = record.seq
         else:
             _require(not any(_overlaps(_region_of(output), *each.range) for each in self._tables.values()))
-        self._add(
-            following, output, record, table, call=seen.call.number - self._seen[0].call.number, line=line,
-            edges=tuple(each for each in edges if each is not None), cache=table and table.cache,
-            is_step_output=output.is_step_output,
-        )  # fmt: skip
+        self._add(following, output, record, table, cache=table and table.cache, **line)
+        for copy in seen.copies:
+            self._add(following, copy.found, copy.record, **self._line(copy.operator, [copy.found]))
+        _require(all(each.record in self._made for each in seen.results))
+        results = tuple(each._replace(record=self._made[each.record][0]) for each in seen.results)
+        self._tasks[-1] = self._tasks[-1]._replace(results=results)
 
     def _for_shim(self) -> bytes:
         tables, words = list(self._tables.values()), [len(self._tasks), len(self._tables), len(self._guards)]

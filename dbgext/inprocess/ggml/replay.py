@@ -42,7 +42,7 @@ class Replay:
             kind, length, address = _HEAD.unpack_from(queue, start)
             if kind != wanted:
                 break
-            record, call, line, edges, cache, is_step_output = tasks[len(seqs)]
+            record, call, line, edges, cache, results = tasks[len(seqs)]
             data = whole[start + _BYTES_AT : start + _BYTES_AT + record.span]
             seqs.append(seq := add(record, start + 8, step, first_call + call, data))
             if line:
@@ -50,9 +50,10 @@ class Replay:
                 operators.append(line % (first_call + call, step, *filled, seq))
             if cache:
                 cache.wrote(address, data, seq)
-            if is_step_output:
+            if results:
                 self.flush()
-                self._writer.recorder.add_step_outputs(step, [seq])
+                named = [each._replace(record=seqs[each.record], step=step) for each in results]
+                self._writer.recorder.add_results(named)
             start += length
         return start
 

@@ -77,6 +77,7 @@ class ShimFeed:
         self._writer = writer
         self._recorder, self._process, self._channel = writer.recorder, writer.process, writer.channel
         self._memory = self._process.memory
+        self._recorder.take_number = self._channel.take_number
         self._effects = Effects(self._memory)
         self._forward = ForwardOperators(self._process)
         self._steps = _Steps(writer)
@@ -225,7 +226,7 @@ class ShimFeed:
                 return 1
             self._copying.discard(thread)
             step = self._step_of.pop(thread)
-            self._recorder.step_returned(self._process, step, self._at_a_steps_edge(results))
+            self._recorder.results_seen(self._process, thread, step, self._at_a_steps_edge(results))
         return 0
 
     def _started(self, start: int, end: int, waits: bool) -> None:

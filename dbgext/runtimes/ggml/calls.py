@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dbgext.native.process import Process
-from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.record.calls import Call, Label, Operand, Origin, operand
+from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
@@ -38,7 +39,7 @@ class Step:
     """What the parts of a scheduled graph share."""
 
     number: int
-    outputs: set[int]
+    outputs: dict[int, list[tuple[int, Label]]]  # by the last node that writes their memory
     written_in_place: set[int]
     original_of: Callable[[Node], Node]  # of a copy that the scheduler made for another back end
     inputs_seen: set[int] = field(default_factory=set)
@@ -77,10 +78,16 @@ class Graph:
         return [node for node in nodes if self.op(node) not in ("NONE", *VIEWS) and 0 not in node.sizes]
 
     def as_step(self, number: int) -> Step:
-        """Its outputs are the nodes that compute what is flagged as one. With no such flag, the last node."""
+        """Its outputs are the nodes that are flagged as one. With no such flag, the last node."""
         flagged = [node for node in self._nodes if node.flags & _FLAG_OUTPUT]
-        outputs = {self._chain(node)[-1].address for node in flagged or self._nodes[-1:]}
-        return Step(number, outputs, {node.viewed for node in self.computing_nodes()}, self._original_of)
+        nodes = self.computing_nodes()
+        writers = {node.viewed or node.address: node.address for node in nodes}
+        outputs: dict[int, list[tuple[int, Label]]] = {}
+        for place, node in enumerate(flagged or self._nodes[-1:]):
+            base = self.base_of(node)
+            writer = writers.get(base.viewed or base.address, base.address)
+            outputs.setdefault(writer, []).append((node.address, Label(OUTPUT, node.name or None, place)))
+        return Step(number, outputs, {node.viewed for node in nodes}, self._original_of)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Node]]:
@@ -218,9 +225,14 @@ class Graph:
     ) -> Call:
         """Of one node or a fused group, which has not begun yet."""
         output, is_merged = self._output(nodes[-1])  # now, while the indices of its rows are still there
-        output = output._replace(
-            is_step_output=nodes[-1].address in step.outputs, identity=self._identity(nodes[-1], step)
-        )
+        finished = step.outputs.get(nodes[-1].address, [])
+        labels = tuple(label for at, label in finished if at == nodes[-1].address)
+        output = output._replace(labels=labels, identity=self._identity(nodes[-1], step))
+        views = [
+            self._operand(0, self._node(at))._replace(labels=(label,))
+            for at, label in finished
+            if at != nodes[-1].address
+        ]
         sources = self._sources(nodes, reads_destination=is_merged)
         bases = dict.fromkeys(self._source_of(each, step) for each in sources.values())
         fresh = [each for each in bases if each.flags & _FLAG_INPUT and each.address not in step.inputs_seen]
@@ -235,6 +247,7 @@ class Graph:
             inputs=lambda: [self._input(slot, *each, step) for slot, each in enumerate(sources.items())],
             outputs=lambda: [output],
             model_inputs=lambda: [self._input(slot, "", each, step) for slot, each in enumerate(fresh)],
+            results=lambda: views,
             implementation=implementation,
             rounds_to=rounds_to,
             kind=self._kind(nodes[0]),

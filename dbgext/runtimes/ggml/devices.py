@@ -92,7 +92,7 @@ class DeviceGraphs:
         return copies
 
     def plan(self, graph: Graph, origin: Origin, step: Step, device: str) -> Work:
-        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, step.outputs)]
+        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, set(step.outputs))]
         if pieces and device not in self._devices:
             self._devices.add(device)
             self._feed.sink.remark(_REMARK.format(device))

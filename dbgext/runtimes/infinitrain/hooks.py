@@ -13,7 +13,8 @@ from dbgext.host.base import Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
-from dbgext.record.calls import Call, Operand, operand
+from dbgext.record.calls import Call, Label, Operand, operand
+from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.infinitrain import MODULE_CALL, function_that_made, tensor_view
 from dbgext.runtimes.infinitrain.kinds import kind_of
@@ -31,6 +32,13 @@ _DEEPEST = 64
 def _aside(outputs: list[Operand]) -> list[Operand]:
     """Records of tensors that something else made, to which no edge should lead."""
     return [each._replace(identity="module", is_alias=True) for each in outputs]
+
+
+def _as_outputs(returned: list[Operand]) -> list[Operand]:
+    return [
+        each._replace(labels=(Label(OUTPUT, f"[{each.slot}]" if len(returned) > 1 else None, place),))
+        for place, each in enumerate(returned)
+    ]
 
 
 class Hooks(RuntimeHooks):
@@ -143,7 +151,7 @@ class Hooks(RuntimeHooks):
                     self._awaiting_gradient.setdefault(function, []).append(call)
             stop = self.feed.leave(thread, call, returned)
             if is_root and returned:
-                self.sink.step_returned(call.step, made())
+                self.sink.results_seen(thread, call.step, _as_outputs(made()))
             return stop
 
         self.feed.on_leave(thread, self.feed.caller(thread), left)

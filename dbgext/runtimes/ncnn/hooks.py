@@ -17,7 +17,8 @@ from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
 from dbgext.native.stl import vector_items
-from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.record.calls import Call, Label, Operand, Origin, operand
+from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import ncnn
 from dbgext.runtimes.ncnn.code import callers_of, find_executor
 from dbgext.runtimes.ncnn.elements import half_made, half_taken, typed
@@ -54,6 +55,12 @@ class _Running:
     call: Call
     step: int
     half: str | None  # the 16-bit type of its outputs
+
+
+def _labels(net: Net, blob: int) -> tuple[Label, ...]:
+    if not net.is_model_output(blob):
+        return ()
+    return (Label(OUTPUT, net.blob_name(blob), net.place_of_output(blob)),)
 
 
 class Hooks(RuntimeHooks):
@@ -217,7 +224,7 @@ class _Library:
                         alias=net.blob_name(blob),
                         parameter=f"{side}_blob" if len(blobs) == 1 else f"{side}_blobs[{slot}]",
                         identity=self._identity(net.mats[blob], each),
-                        is_step_output=not reader and net.is_model_output(blob),
+                        labels=() if reader else _labels(net, blob),
                     )
                 )
             return [each for each in found if each.error_code != NotAllocated.code]

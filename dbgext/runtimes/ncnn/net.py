@@ -127,6 +127,10 @@ class Net:
         """As for Net::output_names(), no layer reads it."""
         return self._memory.integer(self._blobs[blob] + self._layout.string_size + 4, 4) < 0
 
+    def place_of_output(self, blob: int) -> int:
+        """Return a model output's index in Net::output_names()."""
+        return sum(map(self.is_model_output, range(blob)))
+
     def is_model_input(self, blob: int) -> bool:
         layer = self.producer(blob)
         return not layer or _read_name(self._memory, self._layout, layer + self._layout.type_name) == "Input"

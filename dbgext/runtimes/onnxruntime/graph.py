@@ -223,10 +223,13 @@ class Graph:
         return tensor, self._memory.pointer(tensor) if tensor else 0
 
     @functools.cached_property
-    def fetches(self) -> frozenset[int]:
-        """The values that the caller asked for."""
+    def fetches(self) -> dict[int, list[int]]:
+        """The values that the caller asked for, each with its places in the request."""
         items = _inlined_items(self._memory, self._frame + self._layout.fetches, 4)
-        return frozenset(_numbers(self._memory, items, "i"))
+        found: dict[int, list[int]] = {}
+        for place, value in enumerate(_numbers(self._memory, items, "i")):
+            found.setdefault(value, []).append(place)
+        return found
 
     def arguments_of(self, node: Node) -> dict[str, Any]:
         """Its attributes, its domain, and the opset that brought in this version of its operator."""

@@ -18,7 +18,8 @@ from dbgext.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
-from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.record.calls import Call, Label, Operand, Origin, operand
+from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import onnxruntime
 from dbgext.runtimes.onnxruntime import LAUNCH_STEP, nchwc
 from dbgext.runtimes.onnxruntime.graph import (
@@ -51,6 +52,10 @@ class _Execution:
     origin: Origin
     launched: set[int] = field(default_factory=set)
     blocks: nchwc.Blocks | None = None
+
+
+def _labels(graph: Graph, value: int, name: str | None) -> tuple[Label, ...]:
+    return tuple(Label(OUTPUT, name, place) for place in graph.fetches.get(value, ()))
 
 
 class Hooks(RuntimeHooks):
@@ -164,8 +169,20 @@ class _Library:
                 self._steps[thread.id] = self._feed.step
             values = Values(graph, dict(self._open[thread.id][-1]) if depth else None)
             self._executions[frame] = _Execution(graph, values, depth, self._steps[thread.id], origin)
+            if depth == 0 and (unmade := values.unmade_fetches()):
+                self._sink.results_seen(thread, self._feed.step, self._given_back(graph, unmade))
         self._executions[frame].launched.add(index)
         return self._executions[frame], stop
+
+    def _given_back(self, graph: Graph, values: list[int]) -> list[Operand]:
+        """Return the outputs that are constants or inputs. Only a node that reads one tells its name."""
+        read = {each.value: each for node in graph.nodes() for each in node.inputs}
+        found = []
+        for value in values:
+            view = functools.partial(onnxruntime.value_view, self._process, graph.value(value))
+            name = graph.name_of(read[value]) if value in read else None
+            found.append(operand(0, view)._replace(labels=_labels(graph, value, name), is_foreign=True))
+        return found
 
     def _remark_once(self, text: str) -> None:
         if text not in self._remarks:
@@ -214,7 +231,7 @@ class _Library:
                 identity=identity,
                 is_weight=weight_name is not None,
                 weight_name=weight_name,
-                is_step_output=not execution.depth and each.value in graph.fetches,
+                labels=() if execution.depth else _labels(graph, each.value, graph.name_of(each)),
             )
 
         def inputs() -> list[Operand]:

@@ -50,6 +50,10 @@ class Values:
         graph = self._graph
         return {graph.tensor_of(each): self.source(each) for each in arguments if graph.is_set(each)}
 
+    def unmade_fetches(self) -> list[int]:
+        """Return the values that the caller gets although no node makes them, such as a folded constant."""
+        return [value for value in self._graph.fetches if value not in self._made]
+
     def newly_fed(self, node: Node) -> list[Argument]:
         """The caller's values that this node is the first to read."""
         unmade = {each.value: each for each in node.inputs if each.value not in self._made}

@@ -15,10 +15,11 @@ from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.stack import argument, innermost_frame
 from dbgext.native.stl import read_string
-from dbgext.record.calls import Call, Operand, Origin, operand
+from dbgext.record.calls import Call, Label, Operand, Origin, operand
 from dbgext.record.fresh_inputs import FreshInputs
 from dbgext.record.unwritten import Unwritten
 from dbgext.record.weight_names import WeightNames
+from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import paddle
 from dbgext.runtimes.paddle import legacy
@@ -70,6 +71,8 @@ class Hooks(RuntimeHooks):
         self._scopes = legacy.Scopes(process)
         self._predictors: dict[int, dict[str, Role]] = {}  # by the thread that runs each
         self._inner_runs = 0  # those whose results are not a step's
+        self._places = 0  # the outputs of the step's run so far
+        self._fetched: dict[int, dict[str | None, Operand]] = {}  # a legacy predictor's, by thread and name
         self._runs: list[Origin] = []
         self._run_threads: set[int] = set()
         self._unwritten = Unwritten()
@@ -104,7 +107,15 @@ class Hooks(RuntimeHooks):
 
     def _predicting(self, thread: Thread) -> bool:
         def left(thread: Thread, returned: bool) -> bool:
-            self._predictors.pop(thread.id, None)
+            roles, written = self._predictors.pop(thread.id, {}), self._fetched.pop(thread.id, {})
+            names = [name for name, role in roles.items() if role is Role.FETCHED]
+            outputs = [
+                written[name]._replace(labels=(Label(OUTPUT, name, place),))
+                for place, name in enumerate(names)
+                if name in written
+            ]
+            if returned and outputs:
+                self.sink.results_seen(thread, self.feed.step, outputs)
             return False
 
         self._predictors[thread.id] = legacy.predictor_roles(self.process, argument(self.process, thread, 0))
@@ -142,6 +153,7 @@ class Hooks(RuntimeHooks):
             return False
         self._fresh.new_step()
         self._scopes.forget()
+        self._places = 0
         return position.stop if position.scope else self.feed.begin_step(thread)
 
     def _operand(self, slot: int, address: int) -> Operand:
@@ -153,6 +165,11 @@ class Hooks(RuntimeHooks):
         name = self._weights.name_of(found.view) if found.view else None
         return self._unwritten.marked(found._replace(is_weight=True, weight_name=name) if name else found)
 
+    def _placed(self, label: Label) -> Label:
+        """Outputs that have no place of their own are counted as they are made."""
+        self._places += 1
+        return label._replace(place=self._places - 1) if label.place is None else label
+
     def _operands(self, ports: list[Port], names_records: bool = False) -> list[Operand]:
         found = [
             self._operand(slot, port.address)._replace(
@@ -161,7 +178,7 @@ class Hooks(RuntimeHooks):
                 uninitialized=port.is_unwritten,
                 is_weight=port.role is Role.WEIGHT,
                 weight_name=port.variable if port.role is Role.WEIGHT else None,
-                is_step_output=port.role is Role.FETCHED and not self._inner_runs,
+                labels=() if self._inner_runs else tuple(map(self._placed, port.labels)),
             )
             for slot, port in enumerate(ports)
             if port.address
@@ -189,6 +206,11 @@ class Hooks(RuntimeHooks):
                 elif not moves_garbage:
                     self._unwritten.forget(view)
             found = [self._unwritten.marked(each) for each in found]
+            if is_legacy and (
+                roles := self._predictors.get(thread.id)
+            ):  # a later operator may write it again
+                fetched = {each.name: each for each in found if roles.get(each.name or "") is Role.FETCHED}
+                self._fetched.setdefault(thread.id, {}).update(fetched)
             if returned and not found:
                 found = [Operand(0, None, error="none of its outputs has memory")]
             call.outputs = lambda: found

@@ -11,6 +11,7 @@ from dbgext.native.facts import facts_for
 from dbgext.native.process import Process
 from dbgext.native.rtti import member_getters
 from dbgext.native.stl import read_string, vector_items
+from dbgext.record.calls import Label
 from dbgext.runtimes.paddle.attributes import (
     ATTRIBUTES,
     INPUT_RANGES,
@@ -126,7 +127,7 @@ def instruction_operator(process: Process, instruction: int) -> Operator:
     signature = signature_of(name, len(read), len(context.attributes()), len(written))
     arguments, computed = _attributes(process, context, signature) if signature else ({}, [])
     sources: dict[str | None, list[Source]] = {}
-    fetched: set[tuple[int, int]] = set()
+    fetched: dict[tuple[int, int], list[Label]] = {}
     with contextlib.suppress(DbgextError):  # tensors are worth having without their roles
         operation = _operation(process, instruction)
         fetched = operation.fetched()
@@ -144,7 +145,8 @@ def instruction_operator(process: Process, instruction: int) -> Operator:
         Port(
             tensor,
             signature.outputs[number] if signature else None,
-            Role.FETCHED if (number, part) in fetched else Role.COMPUTED,
+            Role.COMPUTED,
+            labels=tuple(fetched.get((number, part), ())),
         )
         for number, tensors in enumerate(written)
         for part, tensor in enumerate(tensors)

@@ -8,6 +8,8 @@ from typing import Any
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items
+from dbgext.record.calls import Label
+from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import paddle
 from dbgext.runtimes.paddle.ports import Role
 from dbgext.support.errors import DbgextError
@@ -119,16 +121,22 @@ class Operation:
             use = memory.pointer(use + _NEXT_USE)
         return users
 
-    def fetched(self) -> set[tuple[int, int]]:
+    def _label(self) -> Label:
+        """Return which output a sink gives out. Only a fetch knows its place."""
+        found = self.attributes("name", "output_name", "col")
+        return Label(OUTPUT, found.get("name", found.get("output_name")), found.get("col"))
+
+    def fetched(self) -> dict[tuple[int, int], list[Label]]:
         """The results that the program gives out, each with the tensor's place in it if it is a list."""
-        found = set()
+        found: dict[tuple[int, int], list[Label]] = {}
         for result in range(
             min(self._memory.integer(self._address + self._facts[_RESULTS], 4), _INLINE_RESULTS)
         ):
-            for user in self._users(result):
+            for user in reversed(self._users(result)):
                 name = user.name
                 if name in _SINKS:
-                    found.add((result, 0))
+                    found.setdefault((result, 0), []).append(user._label())
                 elif name == "builtin.split":
-                    found.update((result, part) for part, _ in user.fetched())
+                    for (part, _), labels in user.fetched().items():
+                        found.setdefault((result, part), []).extend(labels)
         return found

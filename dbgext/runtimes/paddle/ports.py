@@ -6,6 +6,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dbgext.record.calls import Label
+
 
 class Role(enum.Enum):
     UNKNOWN = enum.auto()
@@ -23,6 +25,7 @@ class Port(NamedTuple):
     role: Role = Role.UNKNOWN
     variable: str | None = None  # the program's name for it
     is_unwritten: bool = False
+    labels: tuple[Label, ...] = ()  # one for each time that the program fetches it
 
 
 class Operator(NamedTuple):

@@ -1,0 +1,86 @@
+"""A model with every kind of result. It saves what it expects of each in expected.npz."""
+
+import collections
+import ctypes
+import dataclasses
+import typing
+
+import numpy as np
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+torch.set_num_threads(1)
+expected = {}
+
+
+def expect(key, tensor):
+    """It reads the memory itself, so that the recorder sees no value being taken."""
+    storage = tensor.untyped_storage()
+    memory = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    strides = [4 * stride for stride in tensor.stride()]
+    expected[key] = np.ndarray(tensor.shape, "f4", memory, 4 * tensor.storage_offset(), strides)
+
+
+class Moments(typing.NamedTuple):
+    mu: torch.Tensor
+    logvar: torch.Tensor
+
+
+@dataclasses.dataclass
+class Plain:
+    count: int
+    parts: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    stale: torch.Tensor
+
+
+class Cache:
+    def __init__(self, keys):
+        self.keys = keys
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 3)
+
+    def forward(self, x, is_lone=False):
+        hidden = self.first(x)
+        logits = self.second(hidden.tanh())
+        if is_lone:
+            return logits
+        parts = torch.empty(2, 6)
+        parts[0], parts[1] = hidden[0].detach(), 7
+        base = x * 2
+        stale = base[1]
+        base.add_(1)
+        return collections.OrderedDict(
+            logits=logits,
+            states=(x, None, hidden, logits),
+            moments=Moments(hidden.mean(), hidden.var()),
+            cache=Cache(hidden),
+            more=[Plain(3, parts), Slotted(stale), {7: self.first.bias}, hidden.max(0)[:1]],
+        )
+
+
+net = Net()
+for step in range(4):
+    result = net(torch.randn(2, 4))
+    states, moments, more = result["states"], result["moments"], result["more"]
+    named = {
+        "logits": result["logits"],
+        **{f"states[{index}]": states[index] for index in (0, 2, 3)},
+        **{f"moments.{name}": tensor for name, tensor in moments._asdict().items()},
+        "more[0].parts": more[0].parts,
+        "more[1].stale": more[1].stale,
+        "more[2][7]": more[2][7],
+        "more[3][0]": more[3][0],
+    }
+    for name, tensor in named.items():
+        expect(f"output {step} {name}", tensor)
+expect("output 4 None", net(torch.randn(2, 4), is_lone=True))
+np.savez("expected.npz", **expected)
