@@ -1,0 +1,1 @@
+"""Cases with known answers, generated from the models of transformers."""

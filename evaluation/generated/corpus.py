@@ -1,0 +1,115 @@
+"""A folder of cases: records their runs, and lists those whose saved outputs bear them out.
+
+cases.jsonl                    one line for each case
+drops.json                     how many candidates were dropped, and why
+ARCHITECTURE-SEED/plan.json    the cases that were chosen
+ARCHITECTURE-SEED/NAME/        a recipe, inputs, weights or an export, outputs.npz, and the recording in run/
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .ways import WAYS, distance, is_fault, is_onnx
+
+CASES, DROPS, PLAN = "cases.jsonl", "drops.json", "plan.json"
+_RUNS_OF_A_SERVER = 80
+
+
+def plans(corpus: Path) -> dict[Path, dict[str, Any]]:
+    return {path.parent: json.loads(path.read_text()) for path in sorted(corpus.glob(f"*/{PLAN}"))}
+
+
+def _dbgext_run(corpus: Path, output: Path, flags: list[str], program: list[Any]) -> None:
+    shutil.rmtree(output, ignore_errors=True)
+    command = [sys.executable, "-m", "dbgext", "run", "-o", output, *flags, "--", sys.executable, *program]
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(corpus / "inductor")}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    with (corpus / "recording.log").open("a") as log:
+        subprocess.run(command, cwd=corpus, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+
+def _record_in_torch(corpus: Path, folders: list[Path]) -> None:
+    output = corpus / "recording"
+    _dbgext_run(corpus, output, ["--recorder", "inprocess"], ["-m", f"{__package__}.in_torch", *folders])
+    runs = [output / f"process_{number}" for number in range(len(folders))] if len(folders) > 1 else [output]
+    if len(list(output.glob("**/run.json"))) != len(runs) or not all(map(Path.exists, runs)):
+        sys.exit(f"{output} does not hold {len(runs)} runs; see {corpus / 'recording.log'}")
+    for run, folder in zip(runs, folders):
+        run.rename(folder / "run")
+    shutil.rmtree(output, ignore_errors=True)
+
+
+def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> None:
+    """Record each run that the corpus lacks. With `again`, first delete those of `ways`, or all."""
+    waiting = {}
+    for group, plan in plans(corpus).items():
+        runs = {case["name"]: case["way"] for case in plan["cases"]}
+        for name, way in {"reference": "reference", **runs}.items() if runs else ():
+            if again and (not ways or way in ways):
+                shutil.rmtree(group / name / "run", ignore_errors=True)
+            if not (group / name / "run").exists():
+                (group / name / "outputs.npz").unlink(missing_ok=True)
+                waiting[group / name] = way
+    in_torch = [folder for folder, way in waiting.items() if not is_onnx(way)]
+    for start in range(0, len(in_torch), _RUNS_OF_A_SERVER):
+        print(f"recording PyTorch: {start} of {len(in_torch)} runs", flush=True)
+        _record_in_torch(corpus, in_torch[start : start + _RUNS_OF_A_SERVER])
+    for folder in (folder for folder, way in waiting.items() if is_onnx(way)):
+        print(f"recording ONNX Runtime: {folder.relative_to(corpus)}", flush=True)
+        _dbgext_run(corpus, folder / "recording", [], [Path(__file__).with_name("in_onnxruntime.py"), folder])
+        (folder / "recording").rename(folder / "run")
+
+
+def _error(group: Path, case: dict[str, Any]) -> float | None:
+    """Return how far a recorded program's outputs are from the reference's, or None if either failed."""
+    paths = [group / name / "outputs.npz" for name in (case["name"], "reference")]
+    if not all(map(Path.exists, paths)):
+        return None
+    return distance(*(dict(np.load(path)) for path in paths), case["way"], case["is_left_padded"])
+
+
+def _why_dropped(case: dict[str, Any], error: float | None, twins_error: float | None) -> str | None:
+    if error is None or twins_error is None:
+        return "a recorded program fails"
+    if not twins_error <= WAYS[case["way"]].near:
+        return "a recorded twin is not near the reference"
+    if case["change"] and not is_fault(error, twins_error):
+        return "a recorded change has a borderline effect"
+    return None
+
+
+def write_cases(corpus: Path) -> int:
+    """Write cases.jsonl and drops.json, and return the number of cases."""
+    lines, drops = [], collections.Counter()
+    for group, plan in plans(corpus).items():
+        drops.update(plan["drops"])
+        errors = {case["name"]: _error(group, case) for case in plan["cases"]}
+        for case in plan["cases"]:
+            name, way = case["name"], case["way"]
+            if reason := _why_dropped(case, errors[name], errors[way]):
+                drops[reason] += 1
+                continue
+            fields = {
+                "id": f"{group.name}/{name}",
+                "architecture": plan["architecture"],
+                "way": way,
+                "actual": f"{group.name}/{name}/run",
+                "reference": f"{group.name}/reference/run",
+                "flags": WAYS[way].flags,
+                "error": errors[name] if np.isfinite(errors[name]) else None,
+                "twins_error": errors[way],
+            }
+            lines.append(json.dumps({**fields, "change": case["change"], "truth": case["truth"]}) + "\n")
+    (corpus / CASES).write_text("".join(lines))
+    (corpus / DROPS).write_text(json.dumps(dict(drops.most_common()), indent=1) + "\n")
+    return len(lines)

@@ -1,0 +1,54 @@
+"""The recorded program for PyTorch: runs each folder's recipe in a process of its own, and saves its outputs.
+
+It forks after its imports, which take longer than all the rest.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from . import running
+from .architectures import model_class
+
+
+def _run(folder: Path, recipe: running.Recipe) -> None:
+    model = running.build(recipe, torch.load(folder / "weights.pt"))
+    with running.changed(model, recipe.change), torch.no_grad():
+        if recipe.way == "compile":
+            model.compile()
+        np.savez(
+            folder / "outputs.npz", **running.run(model, dict(np.load(folder / "inputs.npz")), recipe.way)
+        )
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.PreTrainedModel  # noqa: B018 (it is imported on first use)
+    gc.freeze()
+    for folder in map(Path, sys.argv[1:]):
+        recipe = running.Recipe(**json.loads((folder / "recipe.json").read_text()))
+        model_class(recipe.architecture)
+        if child := os.fork():
+            os.waitpid(child, 0)
+            continue
+        try:
+            _run(folder, recipe)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
