@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 # These have shaped dbgext, so they are never held out.
 KNOWN = ("llama", "gpt2", "bert", "t5", "whisper", "vit", "mixtral", "mamba", "resnet", "distilbert", "qwen3")
@@ -58,7 +59,8 @@ _STAGE_DEPTHS = ("depths", "num_blocks")
 
 def is_held_out(name: str) -> bool:
     """Return whether an architecture belongs to the half that is used only to report a score."""
-    return name not in KNOWN and hashlib.sha256(name.encode()).digest()[0] % 2 == 1
+    package = model_type_to_module_name(name)  # the parts of a model share its source, and so its half
+    return package not in KNOWN and hashlib.sha256(package.encode()).digest()[0] % 2 == 1
 
 
 def names() -> list[str]:
@@ -101,9 +103,9 @@ def _shrunk(defaults: dict[str, Any], is_staged: bool) -> dict[str, Any]:
 def tiny_settings(name: str) -> dict[str, Any]:
     """Return the arguments of a tiny configuration. Raise an exception if the recipe does not fit."""
     model = model_class(name)
-    if model.__module__.split(".")[-2] != name.replace("-", "_"):
-        raise ValueError("it is another name for, or a part of, another architecture")
-    if model.config_class.sub_configs:
+    if model.__module__.split(".")[-2] != model_type_to_module_name(name):
+        raise ValueError("it is another name for another architecture")
+    if {"text_config", "vision_config", "audio_config"} & {*model.config_class.sub_configs}:
         raise ValueError("it is made of several models")
     defaults = model.config_class().to_dict()
     settings = _shrunk(defaults, any(key in defaults for key in _STAGE_DEPTHS))

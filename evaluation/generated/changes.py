@@ -14,7 +14,7 @@ from .grading import short_path
 from .mutations import Mutation, mutations_of
 
 Weights = dict[str, torch.Tensor]
-SORTS = {"code": 6, "attribute": 1.5, "weight": 2.5}  # how often each is drawn
+SORTS = {"code": 7, "attribute": 1, "weight": 2}  # how often each is drawn
 _IN_ONE_LAYER = 0.5
 _RELATIONS = ("transposed", "shifted", "scaled", "zeroed", "swapped")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import inspect
 import json
 import random
 import shutil
@@ -53,7 +54,7 @@ def _padded(model: Any, inputs: Arrays, is_left: bool, rng: np.random.Generator)
         tokens, mask = np.pad(batch["input_ids"], widths, "reflect"), np.pad(inputs["input_ids"] >= 0, widths)
         tokens[0, ~mask[0]] = getattr(model.config, "pad_token_id", None) or 0
         batch.update(input_ids=tokens, attention_mask=np.concatenate([mask, mask | True]).astype(np.int64))
-        if is_left:
+        if is_left and "position_ids" in inspect.signature(model.forward).parameters:
             batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clip(0)
     return batch
 

@@ -22,7 +22,7 @@ import numpy as np
 from .ways import WAYS, distance, is_fault, is_onnx
 
 CASES, DROPS, PLAN = "cases.jsonl", "drops.json", "plan.json"
-_RUNS_OF_A_SERVER = 80
+_RUNS_OF_A_SERVER = 60
 
 
 def plans(corpus: Path) -> dict[Path, dict[str, Any]]:
@@ -61,9 +61,11 @@ def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> 
                 (group / name / "outputs.npz").unlink(missing_ok=True)
                 waiting[group / name] = way
     in_torch = [folder for folder, way in waiting.items() if not is_onnx(way)]
+    in_torch.sort(key=lambda folder: waiting[folder] == "compile")  # the slow ones last
     for start in range(0, len(in_torch), _RUNS_OF_A_SERVER):
         print(f"recording PyTorch: {start} of {len(in_torch)} runs", flush=True)
         _record_in_torch(corpus, in_torch[start : start + _RUNS_OF_A_SERVER])
+        write_cases(corpus)  # what is recorded so far can be scored
     for folder in (folder for folder, way in waiting.items() if is_onnx(way)):
         print(f"recording ONNX Runtime: {folder.relative_to(corpus)}", flush=True)
         _dbgext_run(corpus, folder / "recording", [], [Path(__file__).with_name("in_onnxruntime.py"), folder])
@@ -73,14 +75,14 @@ def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> 
 def _error(group: Path, case: dict[str, Any]) -> float | None:
     """Return how far a recorded program's outputs are from the reference's, or None if either failed."""
     paths = [group / name / "outputs.npz" for name in (case["name"], "reference")]
-    if not all(map(Path.exists, paths)):
+    if not all(path.exists() and path.with_name("run").exists() for path in paths):
         return None
     return distance(*(dict(np.load(path)) for path in paths), case["way"], case["is_left_padded"])
 
 
 def _why_dropped(case: dict[str, Any], error: float | None, twins_error: float | None) -> str | None:
     if error is None or twins_error is None:
-        return "a recorded program fails"
+        return "a program fails or is not recorded"
     if not twins_error <= WAYS[case["way"]].near:
         return "a recorded twin is not near the reference"
     if case["change"] and not is_fault(error, twins_error):

@@ -16,7 +16,7 @@ from . import mutations
 from .architectures import model_class
 from .ways import WAYS, Arrays
 
-_CACHES = ("past_key_values", "cache_params")
+_CACHES = ("cache", "past_key_values", "cache_params")
 _DECODED_TOKENS = 3
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 

@@ -21,7 +21,7 @@ class Way(NamedTuple):
 
 
 WAYS = {
-    "again": Way(2),
+    "again": Way(1.5),
     "attention": Way(4),
     "bfloat16": Way(3.5, 0.04, "bfloat16"),
     "float16": Way(2, 0.005, "float16"),
@@ -31,8 +31,8 @@ WAYS = {
     "onnx-dynamo": Way(1),
     "compile": Way(1.2),
     "cache": Way(5),
-    "padded": Way(2.5),
-    "part": Way(1, flags=("--partial",)),
+    "padded": Way(2),
+    "part": Way(0.7, flags=("--partial",)),
 }
 
 
