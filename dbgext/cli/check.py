@@ -1,7 +1,9 @@
 """Recompute each operator of one run in float64 from its own inputs, and name the first that is wrong.
 
 It needs no reference. RUN must have been recorded with --inputs; a program is recorded first.
-The exit status is 0 if every checked operator is sound, 1 if one is faulty, and 2 for trouble.
+The exit status is 0 if the run is sound: the program finished, its results are finite, and every
+operator on the way to them was checked and is right. It is 1 if the run is faulty or inconclusive,
+and 2 for trouble.
 
 examples:
   dbgext check -- python infer.py
@@ -104,6 +106,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from dbgext.api.opening import open_run
     from dbgext.replay.checking import DEFAULT_MEMORY, check
+    from dbgext.replay.result import SOUND
     from dbgext.report.check import check_json, check_text
     from dbgext.report.source import wants_colour
 
@@ -121,4 +124,4 @@ def execute(arguments: argparse.Namespace) -> int:
 
         write_text(arguments.html, check_html(result, run))
     print(check_json(result) if arguments.json else check_text(result, wants_colour(sys.stdout)))
-    return 1 if result.faults else 0
+    return int(result.verdict != SOUND)

@@ -99,7 +99,7 @@ def _first_match(actual: Run, pattern: str) -> tuple[Run, Record]:
 def _against_exact(actual: Run, pattern: str | None) -> _Chosen:
     if pattern is not None:
         (run, record), cause = _first_match(actual, pattern), None
-    elif fault := next(iter(check(actual).faults), None):
+    elif fault := next(iter((found := check(actual)).faults + found.remarks), None):
         run, record, cause = (
             actual if fault.rank is None else actual.ranks[fault.rank],
             fault.record,

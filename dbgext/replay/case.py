@@ -77,9 +77,7 @@ class Case:
 
     @staticmethod
     def of(run: Run, operator: Operator, records: Mapping[int, Record]) -> Case:
-        """`records` are the run's, by seq. Raises Skipped for a random operator, or if values are missing."""
-        if operator.kind is Kind.RANDOM:
-            raise Skipped(Reason.RANDOM, "it is random")
+        """`records` are the run's, by seq. Raises Skipped for compiled code, or if values are missing."""
         if operator.kind is Kind.COMPILED:
             raise Skipped(Reason.UNKNOWN, "it is compiled code", "check the program without compiling it")
         inputs = {}
@@ -99,7 +97,7 @@ class Case:
 
 
 class Split(NamedTuple):
-    """Taking some positions along these axes of the inputs gives the same positions of the only output."""
+    """Taking some positions along these axes of the inputs gives the same positions of the outputs."""
 
     inputs: Mapping[str, int]
     output: int
@@ -120,6 +118,7 @@ class Computation:
     rounds_to: str | None = None  # a narrower type for its operands, where the record does not say so
     accumulator: str | None = None  # a type narrower than float32
     alternative: Computation | None = None  # as right as this one, for all that the run says
+    doubt: Skipped | None = None  # it rests on a guess, so a mismatch proves no fault and is this instead
     # Other ways to compute it, which tell the causes of a fault apart.
     saturating: Compute | None = None  # pairs of 8-bit products are clipped to 16 bits
     as_recorded: Compute | None = None  # the framework's own kernel, in the recorded types

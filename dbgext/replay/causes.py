@@ -13,11 +13,12 @@ from dbgext.numerics.pair import compare_tensors
 from dbgext.replay.bound import narrowest_type, terms_summed, typical_size
 from dbgext.replay.case import Compute, Given, Skipped, Values
 from dbgext.replay.sample import dtype_of, widened
-from dbgext.replay.trial import Excess, Trial
+from dbgext.replay.trial import Excess, Trial, evaluate
 from dbgext.runs.kinds import Kind
+from dbgext.runs.record import Record
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
-from dbgext.tensor.source import ArrayTensor
+from dbgext.tensor.source import ArrayTensor, Tensor
 from dbgext.tensor.view import shape_text
 
 _SUMS = (Kind.MATMUL, Kind.CONVOLUTION, Kind.REDUCTION, Kind.POOLING, Kind.LOSS)
@@ -28,17 +29,21 @@ _MOST_SPREAD = 16  # how much larger than a strided tensor its memory may be, to
 _REARRANGED = ("layout", "channel-order")
 
 
-def relative_error(actual: Array, exact: Array) -> float:
-    """In the L2 norm, over the elements that are finite on both sides."""
+def error_and_size(actual: Array, exact: Array) -> tuple[float, float]:
+    """Return the L2 norms of the error and of the exact result, where both sides are finite."""
     kept = np.isfinite(actual) & np.isfinite(exact)
     wanted = exact[kept].astype(np.result_type(exact, np.float64))
-    error, size = np.linalg.norm(actual[kept] - wanted), np.linalg.norm(wanted)
-    return float(error / size) if size else math.inf if error else 0.0
+    return float(np.linalg.norm(actual[kept] - wanted)), float(np.linalg.norm(wanted))
 
 
-def _result_of(trial: Trial, excess: Excess, compute: Compute | None, inputs: Values) -> Array | None:
+def relative_error(actual: Array, exact: Array) -> float:
+    error, size = error_and_size(actual, exact)
+    return error / size if size else math.inf if error else 0.0
+
+
+def _result_of(excess: Excess, compute: Compute | None, inputs: Values) -> Array | None:
     with contextlib.suppress(Skipped, ValueError):
-        found = trial.evaluate(compute, inputs)[excess.record.slot] if compute else None
+        found = evaluate(compute, inputs)[excess.record.slot] if compute else None
         return None if found is None else widened(np.reshape(found, excess.actual.shape))
     return None
 
@@ -54,7 +59,7 @@ def _explains(prediction: Array | None, excess: Excess) -> bool:
 
 
 def _saturated(trial: Trial, excess: Excess) -> Diagnosis | None:
-    if not _explains(_result_of(trial, excess, trial.computation.saturating, trial.inputs), excess):
+    if not _explains(_result_of(excess, trial.computation.saturating, trial.inputs), excess):
         return None
     return Diagnosis(
         "saturation",
@@ -100,10 +105,10 @@ def _strides_ignored(trial: Trial, excess: Excess) -> Diagnosis | None:
             ("it were dense", "its last stride were 1"), zip(*map(readings.__getitem__, names))
         ):
             inputs = {**trial.inputs, **dict(zip(names, misread))}
-            if _explains(_result_of(trial, excess, trial.computation.compute, inputs), excess):
+            if _explains(_result_of(excess, trial.computation.compute, inputs), excess):
                 layout = _layout_of(names[0], strided[names[0]])
                 return Diagnosis("strides", (f"{layout}, and the kernel read it as if {way}", advice))
-    result = _result_of(trial, excess, trial.computation.with_strides, trial.inputs)
+    result = _result_of(excess, trial.computation.with_strides, trial.inputs)
     if result is not None and (again := trial.judge(excess.record, result)) and len(again.places):
         layout = _layout_of(*next(iter(strided.items())))
         return Diagnosis("strides", (f"{layout}, with which the float64 kernel goes wrong too", advice))
@@ -148,7 +153,7 @@ def _narrow_accumulator(trial: Trial, excess: Excess, diagnosis: Diagnosis | Non
     unit = dtype.eps * max(trial.condition(excess), 1)
     if not unit / 2 < error <= unit * terms:  # less is one rounding, and more is beyond any order of adding
         return None
-    is_repeated = _explains(_result_of(trial, excess, computation.as_recorded, trial.inputs), excess)
+    is_repeated = _explains(_result_of(excess, computation.as_recorded, trial.inputs), excess)
     has_no_pattern = diagnosis is None or diagnosis.cause in ("precision", "unknown")
     if not (is_repeated or (has_no_pattern and dtype.eps > DTYPES["float32"].eps)):
         return None
@@ -158,20 +163,32 @@ def _narrow_accumulator(trial: Trial, excess: Excess, diagnosis: Diagnosis | Non
     return Diagnosis("accumulator", (evidence, "convert the input to a wider type for this operator"))
 
 
-def _as_diff_would(excess: Excess) -> Diagnosis | None:
-    dtype, exact = dtype_of(excess.record), excess.exact
-    if exact.dtype.kind == "f" and not dtype.eps:
+def exact_to_compare(record: Record, actual: Array, exact: Array) -> Array:
+    """Return the exact result, rounded if the output is of integers, and as recorded where it is unknown."""
+    if exact.dtype.kind == "f" and not dtype_of(record).eps:
         exact = np.rint(exact)
-    exact = np.where(np.isnan(exact), excess.actual, exact)
-    found = compare_tensors(ArrayTensor(excess.actual, dtype), ArrayTensor(exact, dtype)).diagnosis
+    return np.where(np.isnan(exact), actual, exact)
+
+
+def pattern_of(actual: Tensor, exact: Tensor) -> Diagnosis | None:
+    """Return how the error looks, as `diff` would describe it."""
+    found = compare_tensors(actual, exact).diagnosis
     # Its advice is to look at the inputs, which here are the same.
     return found and Diagnosis(found.cause, tuple(line for line in found.evidence if line != UNRELATED))
 
 
 def cause_of(trial: Trial, excess: Excess) -> Diagnosis:
+    """Return why an operator that was replayed whole is wrong."""
+    dtype, exact = dtype_of(excess.record), exact_to_compare(excess.record, excess.actual, excess.exact)
+    return cause_given(
+        trial, excess, pattern_of(ArrayTensor(excess.actual, dtype), ArrayTensor(exact, dtype))
+    )
+
+
+def cause_given(trial: Trial, excess: Excess, pattern: Diagnosis | None) -> Diagnosis:
+    """Return why an operator is wrong. `pattern` is that of its whole output."""
     if found := _saturated(trial, excess) or _strides_ignored(trial, excess):
         return found
-    pattern = _as_diff_would(excess)
     if pattern and pattern.cause in _REARRANGED:
         return pattern
     if found := _cancelled(trial, excess) or _narrow_accumulator(trial, excess, pattern):

@@ -7,19 +7,24 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dbgext.replay.backends import computation_for
 from dbgext.replay.case import Case, Reason, Skipped
-from dbgext.replay.causes import cause_of, relative_error
+from dbgext.replay.checksums import passes_checksums
+from dbgext.replay.dropout import draws, given_its_mask, saved_masks
+from dbgext.replay.faults import WrongBand, fault_of, fault_of_bands
 from dbgext.replay.losses import by_line, loss_in
+from dbgext.replay.nonfinite import nonfinite_results
+from dbgext.replay.reach import leading_to, wanted_tensors
 from dbgext.replay.result import Check, Fault, Loss, Skip
 from dbgext.replay.sample import Sample
-from dbgext.replay.trial import Excess, Trial, tried
+from dbgext.replay.trial import tried
 from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
@@ -28,6 +33,11 @@ from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 
 DEFAULT_MEMORY = 1800 << 20
+_ADVICE = {
+    Reason.RANDOM: "check the model in evaluation mode, or with a dropout rate of 0",
+    Reason.UNKNOWN: "compare it with a good run by `dbgext diff`",
+    Reason.FAILED: "compare it with a good run by `dbgext diff`",
+}
 
 
 class _Task(NamedTuple):
@@ -35,13 +45,8 @@ class _Task(NamedTuple):
     rank: int | None
     operator: Operator
     records: Mapping[int, Record]
-
-
-class _Outcome(NamedTuple):
-    record: Record
-    share: float
-    fault: Fault | None
-    loss: Loss | None
+    reaches_result: bool
+    saved_mask: Record | None
 
 
 class _Memory:
@@ -70,58 +75,98 @@ def computes(operator: Operator) -> bool:
     return bool(operator.outputs) and not is_idle and not operator.displays
 
 
-def _fault(trial: Trial, excess: Excess, rank: int | None) -> Fault:
-    worst = int(np.argmax(excess.errors / np.fmax(excess.allowed, np.finfo(float).tiny)))
-    index = tuple(map(int, np.unravel_index(excess.places[worst], excess.actual.shape)))
-    diagnosis = cause_of(trial, excess)
-    return Fault(
-        excess.record,
-        rank,
-        trial.sample.index_in_whole(index),
-        excess.actual[index].item(),
-        excess.exact[index].item(),
-        float(excess.errors[worst]),
-        float(excess.allowed[worst]),
-        len(excess.places),
-        excess.judged,
-        relative_error(excess.actual, excess.exact),
-        diagnosis.cause,
-        diagnosis.evidence,
-    )
+def _judge_whole(sample: Sample) -> Fault | Loss | None:
+    trial, excess = tried(sample)
+    if excess and sample.computation.doubt:
+        raise sample.computation.doubt
+    return fault_of(trial, excess) if excess else loss_in(trial)
 
 
-def _judge(task: _Task, memory: _Memory) -> _Outcome | Skipped:
+def _judge_band(sample: Sample) -> WrongBand | Loss | Skipped | None:
+    try:
+        if passes_checksums(sample):
+            return None
+        trial, excess = tried(sample)
+    except Skipped as why:  # a later band may still prove a fault
+        return Skipped(why.reason, why.cause, why.hint)
+    return WrongBand.of(trial, excess) if excess else loss_in(trial)
+
+
+def _judge_bands(samples: Sequence[Sample]) -> Fault | Loss | Skipped | None:
+    found = list(map(_judge_band, samples))
+    if wrong := [each for each in found if isinstance(each, WrongBand)]:
+        return fault_of_bands(samples, wrong)
+    skipped = next((each for each in found if isinstance(each, Skipped)), None)
+    return skipped or next((each for each in found if isinstance(each, Loss)), None)
+
+
+def _judge(task: _Task, memory: _Memory) -> Fault | Loss | Skipped | None:
+    """Return what there is to say of one operator: None if it is right and loses no digits."""
+    if draws(task.operator):
+        return Skipped(Reason.RANDOM, "it draws random numbers, which are taken as given")
     try:
         case = Case.of(task.run, task.operator, task.records)
-        sample = Sample.of(case, computation_for(case)[1])
-        with memory.taken(sample.memory(memory.size)), np.errstate(all="ignore"):
-            trial, excess = tried(sample)
-            if excess:
-                return _Outcome(excess.record, sample.share, _fault(trial, excess, task.rank), None)
-            return _Outcome(case.outputs[0], sample.share, None, loss_in(trial))
+        case, computation = given_its_mask(case, task.saved_mask) or (case, computation_for(case)[1])
+        samples = Sample.covering(case, computation, memory.size)
+        with memory.taken(samples[0].memory(memory.size)), np.errstate(all="ignore"):
+            return _judge_bands(samples) if samples[0].split else _judge_whole(samples[0])
     except DbgextError as error:  # a new one, since a traceback would keep the tensors alive
         return Skipped(
             error.reason if isinstance(error, Skipped) else Reason.NO_VALUES, error.cause, error.hint
         )
 
 
-def _tasks(run: Run) -> list[_Task]:
-    parts: list[tuple[int | None, Run]] = [*run.ranks.items()] or [(None, run)]
-    tasks = []
+def _gaps(run: Run) -> Iterator[str]:
+    """Yield each reason why the run may not be the whole of a program that finished."""
+    yield from run.gaps
+    parts = run.ranks.items() or [(0, run)]
+    is_filtered = any(part.info.get("filters") or part.info.get("dropped_steps") for _, part in parts)
+    if is_filtered:
+        yield "it was recorded with a filter, so it holds a part of the program; record all of it"
     for rank, part in parts:
-        records = {record.seq: record for record in part}
-        tasks += [
-            _Task(part, rank, each, records)
-            for each in part.graph
-            if computes(each) and records[each.outputs[0]].phase != "setup"
-        ]
-    return tasks
+        status, name = (
+            part.info.get("exit_status"),
+            f"{part.part_kind} {rank}" if run.ranks else "the program",
+        )
+        if status:
+            yield f"{name} ended with status {status}; mend that first"
+        elif status is None and not (run.ranks or run.gaps or is_filtered):  # a pool kills its workers
+            yield "the program was not seen to finish; record it with `dbgext check -- PROGRAM`"
 
 
-def _gaps(run: Run) -> list[str]:
-    parts = run.ranks.values() or [run]
-    is_filtered = any(part.info.get("filters") or part.info.get("dropped_steps") for part in parts)
-    return [*run.gaps, *["it was recorded with a filter, so it holds a part of the program"] * is_filtered]
+def _skips(skipped: Sequence[tuple[_Task, Skipped]]) -> list[Skip]:
+    """Group skipped operators by their reason, with those that hold back "sound" first."""
+    groups: dict[tuple[Reason, str, bool], list[_Task]] = collections.defaultdict(list)
+    for task, why in skipped:
+        is_needed = task.reaches_result and not draws(task.operator)
+        hint = why.hint or _ADVICE.get(why.reason, "")
+        if is_needed:
+            text = str(DbgextError(why.cause, hint))
+        else:
+            text = why.cause if draws(task.operator) else f"{why.cause}, and it reaches no result"
+        groups[why.reason, text, is_needed].append(task)
+    skips = []
+    for (reason, text, is_needed), tasks in groups.items():
+        ops = dict(collections.Counter(each.operator.op for each in tasks).most_common())
+        skips.append(Skip(reason, text, ops, is_needed, tasks[0].records[tasks[0].operator.outputs[0]]))
+    return sorted(skips, key=lambda each: (not each.is_needed, -each.count))
+
+
+def _judged(
+    tasks: Sequence[_Task], memory: int, progress: Callable[[int, int], None] | None
+) -> list[Fault | Loss | Skipped | None]:
+    shared, found = _Memory(memory), []
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a framework's, about operators that the user has already run
+        try:
+            for outcome in pool.map(lambda task: _judge(task, shared), tasks):
+                found.append(outcome)
+                if progress:
+                    progress(len(found), len(tasks))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return found
 
 
 def check(
@@ -131,36 +176,33 @@ def check(
 
     `memory` is the most bytes to use, and `progress` is told how many operators are done, out of how many.
     """
-    tasks, shared = _tasks(run), _Memory(memory)
-    result = Check(run.path, {rank: part.part_kind for rank, part in run.ranks.items()}, gaps=_gaps(run))
+    result = Check(run.path, {rank: part.part_kind for rank, part in run.ranks.items()}, gaps=[*_gaps(run)])
+    parts: list[tuple[int | None, Run]] = [*run.ranks.items()] or [(None, run)]
+    tasks = []
+    for rank, part in parts:
+        records = {record.seq: record for record in part}
+        wanted = wanted_tensors(part, records)
+        needed, masks = leading_to(part, wanted), saved_masks(part.graph, records)
+        result.nonfinite += nonfinite_results(part.graph, records, wanted, rank)
+        for operator in filter(computes, part.graph):
+            if (made := records[operator.outputs[0]]).phase != "setup":
+                # The edges do not lead from an operator that is nested in another to that one's output.
+                reaches_result = operator.call in needed or bool(made.depth)
+                tasks.append(_Task(part, rank, operator, records, reaches_result, masks.get(operator.call)))
     if not tasks:
         raise DbgextError(
             f"{run.path} holds no operator to check", "record it with `dbgext run --inputs -- PROGRAM`"
         )
-    skips: dict[tuple[Reason, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a framework's, about operators that the user has already run
-        try:
-            for done, (task, found) in enumerate(zip(tasks, pool.map(lambda t: _judge(t, shared), tasks)), 1):
-                if isinstance(found, Skipped):
-                    skips[found.reason, str(found)][task.operator.op] += 1
-                else:
-                    result.checked += 1
-                    result.faults += filter(None, [found.fault])
-                    result.losses += filter(None, [found.loss])
-                    result.sampled += [(found.record, found.share)] * (found.share < 1)
-                if progress:
-                    progress(done, len(tasks))
-        finally:
-            pool.shutdown(cancel_futures=True)
-    result.faults.sort(key=lambda each: (each.record.step, each.record.seq))
-    result.losses = by_line(result.losses)
-    result.skips = sorted(
-        (Skip(*key, dict(ops.most_common())) for key, ops in skips.items()), key=lambda each: -each.count
-    )
+    outcomes = list(zip(tasks, _judged(tasks, memory, progress)))
+    for task, found in outcomes:
+        if isinstance(found, Fault):
+            (result.faults if task.reaches_result else result.remarks).append(replace(found, rank=task.rank))
+    for faults in (result.faults, result.remarks):
+        faults.sort(key=lambda each: (each.record.step, each.record.seq))
+    result.losses = by_line(found for _, found in outcomes if isinstance(found, Loss))
+    result.skips = _skips([(task, found) for task, found in outcomes if isinstance(found, Skipped)])
+    result.checked = len(tasks) - result.skipped
     if not result.checked:
         advised = next((each for each in result.skips if each.reason is Reason.NO_FRAMEWORK), result.skips[0])
-        hint = "compare it with a good run by `dbgext diff`" if advised.reason is Reason.UNKNOWN else ""
-        raise DbgextError(f"no operator of {run.path} could be checked: {advised.why}", hint)
+        raise DbgextError(f"no operator of {run.path} could be checked: {advised.why}")
     return result

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from dbgext.replay.case import Reason
 from dbgext.runs.record import Record
+
+SOUND, FAULTY, INCONCLUSIVE = "sound", "faulty", "inconclusive"
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,32 @@ class Loss:
     calls: int = 1  # from this line
 
 
+class Onset(NamedTuple):
+    """The first record that holds a NaN or an Inf: an operator's output, or an input that none made."""
+
+    kind: str  # nan or inf
+    record: Record
+
+
+@dataclass(frozen=True)
+class Nonfinite:
+    """A result that holds a NaN or an Inf."""
+
+    result: Record
+    rank: int | None
+    onset: Onset
+    inf_before: Onset | None  # of an Inf that the operator read when it made the NaN
+
+
 @dataclass(frozen=True)
 class Skip:
+    """Operators that were not checked, for one reason."""
+
     reason: Reason
     why: str
     ops: dict[str, int]  # how many calls of each
+    is_needed: bool  # "sound" needs them checked: they lead to a result, and do more than draw numbers
+    first: Record  # the first one's output
 
     @property
     def count(self) -> int:
@@ -53,15 +77,23 @@ class Check:
     path: Path
     part_kinds: dict[int, str] = field(default_factory=dict)  # whether each of a run's ranks is a process
     checked: int = 0
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)  # on the way to a result
+    remarks: list[Fault] = field(default_factory=list)  # in operators that reach no result
+    nonfinite: list[Nonfinite] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
-    sampled: list[tuple[Record, float]] = field(default_factory=list)  # and the share that was checked
     gaps: list[str] = field(default_factory=list)  # why the run may lack operators
 
     @property
+    def unchecked(self) -> int:
+        """How many of the skipped operators keep the run from being sound."""
+        return sum(each.count for each in self.skips if each.is_needed)
+
+    @property
     def verdict(self) -> str:
-        return "faulty" if self.faults else "sound"
+        if self.faults:
+            return FAULTY
+        return INCONCLUSIVE if self.gaps or self.nonfinite or self.unchecked else SOUND
 
     @property
     def skipped(self) -> int:

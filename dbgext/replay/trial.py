@@ -51,6 +51,17 @@ def _distance(actual: Array, exact: Array) -> Array:
     return np.asarray(apart)
 
 
+def evaluate(compute: Compute, inputs: Values) -> Sequence[Array | None]:
+    """Return what a kernel computes. Raises Skipped for any error of its own."""
+    try:
+        return compute(inputs)
+    except DbgextError:
+        raise
+    except Exception as error:  # the arguments come from a file, and frameworks raise what they like
+        text = str(error).strip().partition("\n")[0][:160]
+        raise Skipped(Reason.FAILED, f"replay failed ({type(error).__name__}: {text})") from error
+
+
 class Trial:
     """Call its methods with NumPy's floating-point warnings off."""
 
@@ -59,16 +70,7 @@ class Trial:
         self.case, self.computation = sample.case, sample.computation
         self.inputs = sample.inputs()
         self._random = np.random.default_rng(0)
-        self._exact = self.evaluate(self.computation.compute, self.inputs)
-
-    def evaluate(self, compute: Compute, inputs: Values) -> Sequence[Array | None]:
-        try:
-            return compute(inputs)
-        except DbgextError:
-            raise
-        except Exception as error:  # the arguments come from a file, and frameworks raise what they like
-            text = str(error).strip().partition("\n")[0][:160]
-            raise Skipped(Reason.FAILED, f"replay failed ({type(error).__name__}: {text})") from error
+        self._exact = evaluate(self.computation.compute, self.inputs)
 
     def exact(self, record: Record) -> Array | None:
         found = self._exact[record.slot] if 0 <= record.slot < len(self._exact) else None
@@ -96,7 +98,7 @@ class Trial:
 
     def movement(self, record: Record, step: float, places: Array | slice = slice(None)) -> Array:
         """How far elements of an output move in one probe. A probe that leaves the domain shows nothing."""
-        probed = self.evaluate(self.computation.compute, self._moved(step))[record.slot]
+        probed = evaluate(self.computation.compute, self._moved(step))[record.slot]
         exact = self.exact(record)
         assert exact is not None
         size, exact = exact.size, exact.reshape(-1)[places]

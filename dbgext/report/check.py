@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dbgext.replay.result import Check, Fault, Loss
+from dbgext.replay.result import INCONCLUSIVE, SOUND, Check, Fault, Loss, Nonfinite, Onset
 from dbgext.report.source import stack_lines, stack_of
+from dbgext.runs.nonfinite import LABELS
 from dbgext.runs.record import Record
 from dbgext.support.errors import printable
 from dbgext.support.wording import MOST_LISTED, aligned, counted, finite, first_few
@@ -28,16 +29,38 @@ def coverage(check: Check) -> str:
     return f"{check.checked:,} of {total} checked ({_percent(check.share)})"
 
 
-def _when(check: Check, fault: Fault) -> str:
-    part = "" if fault.rank is None else f", {check.part_kinds[fault.rank]} {fault.rank}"
-    return f"step {fault.record.step}{part}"
+def _when(check: Check, record: Record, rank: int | None) -> str:
+    part = "" if rank is None else f", {check.part_kinds[rank]} {rank}"
+    return f"step {record.step}{part}"
+
+
+def _beginning(onset: Onset) -> str:
+    return f"{'came in with' if onset.record.role == 'input' else 'began at'} {onset.record.title}"
+
+
+def nonfinite_text(check: Check, found: Nonfinite) -> str:
+    onset, before = found.onset, found.inf_before
+    text = f"the result {found.result.title} holds {LABELS[onset.kind]}, which {_beginning(onset)}"
+    text += f", {_when(check, onset.record, found.rank)}"
+    return f"{text}; that read an Inf, which {_beginning(before)}" if before else text
+
+
+def answer(check: Check) -> str:
+    """Return the main reason for the verdict."""
+    if check.faults:
+        first = check.faults[0]
+        return f"the first wrong operator is {first.record.title}, {_when(check, first.record, first.rank)}"
+    if check.nonfinite:
+        return nonfinite_text(check, check.nonfinite[0])
+    if check.gaps:
+        return "no checked operator on the way to the results is wrong, but the run is incomplete"
+    if check.unchecked:
+        return f"{counted(check.unchecked, 'operator')} on the way to the results could not be checked"
+    return "no operator on the way to the results is wrong beyond rounding"
 
 
 def headline(check: Check) -> str:
-    if not check.faults:
-        return f"sound: no operator is wrong beyond rounding; {coverage(check)}"
-    first = check.faults[0]
-    return f"faulty: the first wrong operator is {first.record.title}, {_when(check, first)}"
+    return f"{check.verdict}: {answer(check)}" + (f"; {coverage(check)}" if check.verdict == SOUND else "")
 
 
 def fault_facts(fault: Fault) -> list[tuple[str, str]]:
@@ -59,7 +82,8 @@ def place(record: Record) -> str:
 
 def fault_row(check: Check, fault: Fault) -> list[str]:
     record = fault.record
-    return [record.title, _when(check, fault), fault.cause, f"{fault.relative_l2:.2g}", place(record)]
+    when = _when(check, record, fault.rank)
+    return [record.title, when, fault.cause, f"{fault.relative_l2:.2g}", place(record)]
 
 
 def loss_text(loss: Loss) -> str:
@@ -68,18 +92,23 @@ def loss_text(loss: Loss) -> str:
 
 
 def caveats(check: Check) -> Iterator[str]:
-    """What was not checked."""
+    """Yield what was not checked, and how to see it."""
+    yield from (f"the run is incomplete: {gap}" for gap in check.gaps)
     for skip in check.skips:
         ops = first_few([f"{op} x{count}" if count > 1 else op for op, count in skip.ops.items()])
         yield f"skipped {skip.count:,} ({ops}): {skip.why}"
-    if check.sampled:
-        shares = first_few([f"{_percent(share)} of {record.title}" for record, share in check.sampled])
-        yield f"checked {counted(len(check.sampled), 'huge operator')} on a sample: {shares}"
-    yield from (f"the run is incomplete: {gap}" for gap in check.gaps)
 
 
 def _indented_stack(record: Record, is_coloured: bool) -> Iterator[str]:
     return (f"  {line}" for line in stack_lines(stack_of(record), is_coloured))
+
+
+def _fault_table(check: Check, title: str, faults: Sequence[Fault]) -> Iterator[str]:
+    if faults:
+        yield f"\n{title}:"
+        rows = [fault_row(check, each) for each in faults[:MOST_LISTED]]
+        yield from (f"  {line}" for line in aligned(rows, _WIDEST))
+        yield from ["  ... --json and --html list all"] * (len(faults) > MOST_LISTED)
 
 
 def _lines(check: Check, is_coloured: bool) -> Iterator[str]:
@@ -88,13 +117,20 @@ def _lines(check: Check, is_coloured: bool) -> Iterator[str]:
         first, *others = check.faults
         yield from _indented_stack(first.record, is_coloured)
         yield from (f"  {line}" for line in aligned(fault_facts(first), _WIDEST))
-        if others:
-            yield f"\n{counted(len(others), 'more operator')} wrong, each for its own inputs:"
-            rows = [fault_row(check, each) for each in others[:MOST_LISTED]]
-            yield from (f"  {line}" for line in aligned(rows, _WIDEST))
-            yield from ["  ... --json and --html list all"] * (len(others) > MOST_LISTED)
-        yield f"\n{coverage(check)}"
+        title = f"{counted(len(others), 'more operator')} wrong, each for its own inputs"
+        yield from _fault_table(check, title, others)
+        yield ""
+    if check.nonfinite:
+        if check.faults:
+            yield printable(nonfinite_text(check, check.nonfinite[0]))
+        yield from _indented_stack(check.nonfinite[0].onset.record, is_coloured)
+    elif check.verdict == INCONCLUSIVE and not check.gaps:
+        yield from _indented_stack(check.skips[0].first, is_coloured)
+    if check.verdict != SOUND:
+        yield coverage(check)
     yield from map(printable, caveats(check))
+    title = f"{counted(len(check.remarks), 'operator')} wrong, but on the way to no result"
+    yield from _fault_table(check, title, check.remarks)
     if check.losses:
         yield "\nno fault, but here the program's own formula subtracts nearly equal rounded values:"
     for loss in check.losses[:MOST_LISTED]:
@@ -135,6 +171,17 @@ def _fault_data(fault: Fault) -> dict[str, Any]:
     }
 
 
+def _finding_data(check: Check, found: Nonfinite) -> dict[str, Any]:
+    return {
+        "kind": "nonfinite",
+        **_identity(found.onset.record),
+        "rank": found.rank,
+        "value": found.onset.kind,
+        "result": _identity(found.result),
+        "text": nonfinite_text(check, found),
+    }
+
+
 def check_json(check: Check) -> str:
     faults = list(map(_fault_data, check.faults))
     data = {
@@ -145,11 +192,19 @@ def check_json(check: Check) -> str:
         "share": check.share,
         "run": str(check.path),
         "faults": faults,
+        "remarks": list(map(_fault_data, check.remarks)),
+        "findings": [_finding_data(check, each) for each in check.nonfinite],
         "skips": [
-            {"reason": each.reason.value, "why": each.why, "count": each.count, "ops": each.ops}
+            {
+                "reason": each.reason.value,
+                "why": each.why,
+                "count": each.count,
+                "ops": each.ops,
+                "needed": each.is_needed,
+            }
             for each in check.skips
         ],
-        "sampled": [{**_identity(record), "share": share} for record, share in check.sampled],
+        "sampled": [],  # kept for the programs that read it; no operator is checked in part
         "losses": [
             {
                 **_identity(each.record),

@@ -10,7 +10,6 @@ from pathlib import Path
 from replay.driver import checked
 
 MODELS = ("resnet18", "distilgpt2", "smollm2", "minilm")
-LEAST_SHARE = 0.95
 _PROGRAMS = Path(__file__).parents[1] / "real_models/programs"
 
 
@@ -39,15 +38,15 @@ def _variants(name: str, folder: Path) -> Iterator[tuple[str, Sequence[object]]]
 
 
 def report(name: str, folder: Path, keep: bool) -> int:
-    """Gives how many variants were blamed, or too little checked."""
+    """Return how many variants were not found sound."""
     misses = 0
     for variant, command in _variants(name, folder):
         result = checked(folder / variant, command)
-        answer = f"`{result['first']['name']}`" if result["first"] else "sound"
+        answer = f"`{result['first']['name']}`" if result["first"] else result["verdict"]
         print(
             f"| {name} | {variant} | {result['checked']:,} | {result['share']:.1%} | {answer} |", flush=True
         )
-        misses += bool(result["first"]) or result["share"] < LEAST_SHARE or bool(result["incomplete"])
+        misses += result["verdict"] != "sound"
         if not keep:
             shutil.rmtree(folder / variant)
     return misses

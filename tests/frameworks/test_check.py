@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,10 +59,14 @@ def damaged(run):
 def assert_judges_all(run, least, lenient=()):
     """Each operator is sound as recorded, and is blamed once one of its elements is wrong."""
     result = check(run)
-    assert not result.faults, check_text(result, False)
+    assert result.verdict == "sound" and not result.remarks, check_text(result, False)
+    with mock.patch("dbgext.replay.sample._MOST_MADE", 256):  # so that whatever can be split is
+        in_bands = check(run)
+    assert (in_bands.verdict, in_bands.checked) == ("sound", result.checked), check_text(in_bands, False)
     assert {each.reason for each in result.skips} <= {"random"}, result.skips
     assert result.checked >= least
-    blamed = {each.record.call for each in check(damaged(run)).faults}
+    wrong = check(damaged(run))
+    blamed = {each.record.call for each in wrong.faults + wrong.remarks}
     ops = {op for each in result.skips for op in each.ops}
     passed = [each.op for each in computing(run) if each.call not in blamed and each.op not in ops]
     assert sorted(passed) == sorted(lenient)

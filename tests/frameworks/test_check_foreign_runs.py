@@ -12,6 +12,7 @@ from harness import need_package
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import RunWriter
+from dbgext.replay.trial import tried
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 CODE = '"); open("marker", "w"); ("\n\x1b[2J'
@@ -34,7 +35,7 @@ def write(op, inputs, output, runtime="torch", kind="elementwise", **arguments):
     line = {"call": seq, "op": op, "step": 0, "kind": kind, "arguments": arguments}
     Path("run/operators.jsonl").write_text(json.dumps({**line, "inputs": slots, "outputs": [seq]}) + "\n")
     info = json.loads(Path("run/run.json").read_text())
-    info.update(runtimes=[runtime, "planted"], command=["touch", "marker"])
+    info.update(runtimes=[runtime, "planted"], command=["touch", "marker"], exit_status=0)
     Path("run/run.json").write_text(json.dumps(info))
     Path("run/planted.py").write_text('open("marker", "w")')
 
@@ -116,13 +117,49 @@ def test_a_run_without_inputs_is_not_sound(shell):
     assert status == 2 and "--inputs" in text
 
 
-def test_a_huge_operator_is_sampled_and_a_large_one_skipped(shell, monkeypatch):
-    monkeypatch.setattr("dbgext.replay.sample._MOST_MADE", 1 << 16)
-    x = np.ones((32, 4098), "f4")
-    y = x * 2
-    y[5, -1] = 3
-    write("SCALE", {"src0": x}, y, "ggml", s=2, b=0)
-    result = shell.json("check", "run")
-    assert result["first"]["index"] == [5, 4097] and 0.4 < result["sampled"][0]["share"] < 0.5
+@pytest.mark.parametrize("rows", [(0, 3), (300, 520), (1020, 1030)])
+def test_a_huge_operator_is_checked_whole_and_reported_by_its_own_indices(shell, monkeypatch, rows):
+    monkeypatch.setattr("dbgext.replay.sample._MOST_MADE", 1 << 13)
+    x = np.random.default_rng(0).normal(size=(1030, 64)).astype("f4")
+    y = x * x[:1]
+    exact = y.copy()
+    y[slice(*rows)] = 0
+    write("MUL", {"src0": x, "src1": x[:1]}, y, "ggml")
+    fault = shell.json("check", "run")["first"]
+    assert f"indices {rows[0]} to {rows[1] - 1} of axis 0" in " ".join(fault["evidence"])
+    assert (fault["wrong"], fault["elements"]) == ((rows[1] - rows[0]) * 64, x.size)
+    assert fault["index"][0] in range(*rows) and fault["exact"] == pytest.approx(exact[tuple(fault["index"])])
+    assert fault["relative_l2"] == pytest.approx(np.linalg.norm(y - exact) / np.linalg.norm(exact), 1e-4)
+
+
+def test_bands_fit_the_memory_or_the_operator_is_skipped(shell):
+    x = np.random.default_rng(0).normal(size=(512, 256)).astype("f4")
+    write(
+        "SOFT_MAX", {"src0": x}, np.exp(x) / np.exp(x).sum(1)[:, None], "ggml", "softmax", scale=1, max_bias=0
+    )
+    assert shell("check", "run", "--memory", "1M")[0] == 0
+    write("SUM", {"src0": x}, x.sum(), "ggml", "reduction")
     status, text = shell("check", "run", "--memory", "1M")
     assert status == 2 and "raise --memory" in text
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("f4", 0.001), ("f2", 0.03)])
+def test_checksums_cover_each_element_of_a_huge_product(shell, monkeypatch, dtype, error):
+    monkeypatch.setattr("dbgext.replay.sample._MOST_MADE", 1 << 12)
+    replayed = []
+    monkeypatch.setattr("dbgext.replay.checking.tried", lambda band: replayed.append(band) or tried(band))
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(40, 64)).astype(dtype), random.normal(size=(1003, 64)).astype(dtype)
+    weights[::2] /= 100  # an error in a small column must not hide behind a large one
+    right = (x.astype("f8") @ weights.T.astype("f8")).astype(dtype)
+
+    def faults(output):
+        replayed.clear()
+        write("MUL_MAT", {"src0": weights, "src1": x}, output, "ggml", "matmul")
+        return [(each["index"], each["wrong"]) for each in shell.json("check", "run")["faults"]]
+
+    assert faults(right) == [] and not replayed
+    for row, column in ((0, 0), (17, 450), (23, 777), (39, 1002)):
+        wrong = right.copy()
+        wrong[row, column] += error * right[:, column].astype("f8").std()
+        assert faults(wrong) == [([row, column], 1)] and len(replayed) == 1

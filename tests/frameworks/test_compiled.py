@@ -84,7 +84,8 @@ def test_the_lines_are_this_programs_when_another_filled_the_cache(compiled, cac
 
 def test_check_replays_the_library_calls(compiled):
     done = dbgext("check", compiled[0].path)
-    assert done.returncode == 0 and "it is compiled code" in done.stdout, done.stdout
+    assert done.returncode == 1 and done.stdout.startswith("inconclusive"), done.stdout
+    assert "it is compiled code" in done.stdout
     assert "mm.out" not in done.stdout
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dbgext.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle
 from dbgext.replay.case import Case, Computation, Reason, Skipped, unknown
+from dbgext.runs.kinds import Kind
 
 _BACKENDS: dict[str, Callable[[Case], Computation]] = {
     "onnxruntime": onnx.computation,
@@ -19,6 +20,8 @@ _BACKENDS: dict[str, Callable[[Case], Computation]] = {
 
 def computation_for(case: Case) -> tuple[str, Computation]:
     """And the name of the runtime whose operator it is. A process may have loaded several."""
+    if case.operator.kind is Kind.RANDOM:
+        raise Skipped(Reason.RANDOM, "it is random")
     loaded = case.run.info.get("runtimes")
     refusals = []
     for runtime, backend in _BACKENDS.items():

@@ -204,8 +204,6 @@ def _call(
     torch, written = _torch(), written_arguments(overload)
 
     def made(value: Any, is_written: bool) -> Any:
-        if isinstance(value, list):
-            return [made(each, is_written) for each in value]
         if isinstance(value, Named):
             return getattr(torch, value.name)
         if not isinstance(value, Loaded):
@@ -216,7 +214,13 @@ def _call(
         tensor = tensor.to(getattr(torch, dtype_of(given.record).name)) if keeps_types else tensor
         return _strided(tensor, given.strides) if keeps_strides and given.strides else tensor
 
-    given = {name: made(value, name in written) for name, value in arguments.items()}
+    # `made` must not call itself: that would be a cycle, which keeps the inputs until the collector runs.
+    given = {
+        name: [made(each, name in written) for each in value]
+        if isinstance(value, list)
+        else made(value, name in written)
+        for name, value in arguments.items()
+    }
     declared = overload._schema.arguments
     result = overload(
         *(given[each.name] for each in declared if not each.kwarg_only),

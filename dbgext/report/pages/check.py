@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from dbgext.replay.checking import computes
 from dbgext.replay.result import Check
-from dbgext.report.check import caveats, coverage, fault_facts, fault_row, loss_text, place
+from dbgext.report.check import (
+    answer,
+    caveats,
+    coverage,
+    fault_facts,
+    fault_row,
+    loss_text,
+    nonfinite_text,
+    place,
+)
 from dbgext.report.diff import error_text
 from dbgext.report.pages.calls import call_of, excerpts_of, places_of
 from dbgext.report.pages.graph import graph_around
@@ -27,7 +36,7 @@ def _marks(check: Check, side: Side, rank: int | None) -> dict[int, Mark]:
         if (maker := side.operator(record)) and computes(maker) and maker.op not in skipped
         if record.phase != "setup"
     }
-    for fault in (each for each in check.faults if each.rank == rank):
+    for fault in (each for each in check.faults + check.remarks if each.rank == rank):
         maker = side.operator(fault.record)
         for seq in maker.outputs if maker else ():
             marks.pop(seq, None)
@@ -45,6 +54,7 @@ def check_html(check: Check, run: Run) -> str:
         ShortPaths([check.path], (each for part in (run, *run.ranks.values()) for each in part)),
         check=check,
         verdict=check.verdict,
+        answer=answer(check),
         first=first,
         rank=rank,
         coverage=coverage(check),
@@ -57,6 +67,10 @@ def check_html(check: Check, run: Run) -> str:
             first.record if first else None,
         ),
         faults=[fault_row(check, each) for each in check.faults[:MOST_ROWS]],
+        remarks=[fault_row(check, each) for each in check.remarks[:MOST_ROWS]],
+        findings=[
+            (nonfinite_text(check, each), place(each.onset.record)) for each in check.nonfinite[:MOST_ROWS]
+        ],
         losses=[
             (loss_text(each), place(each.record), next((line.code for line in stack_of(each.record)), ""))
             for each in check.losses[:MOST_ROWS]
