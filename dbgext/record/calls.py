@@ -96,6 +96,8 @@ class Call:
     outputs: Callable[[], list[Operand]] = list
     model_inputs: Callable[[], list[Operand]] = list  # those that this operator is the first to need
     results: Callable[[], list[Operand]] = list  # on return: those with labels that are none of its outputs
+    written_as: dict[int, int] = field(default_factory=dict)  # on return: for inputs that it changed, by slot
+    destinations: tuple[Operand, ...] = ()  # lasting tensors that it writes without having them as inputs
     name: str | None = None
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type than its result's, for its operands
@@ -107,6 +109,18 @@ class Call:
     depth: int = 0
     step: int = 0
     number: int = 0
+
+
+def lying_alike(inputs: list[Operand], outputs: list[Operand]) -> dict[int, int]:
+    """Return `written_as` for a runtime whose outputs lie where an input does only if they change it."""
+
+    def place(view: TensorView) -> Hashable:
+        return view.byte_range(), view.shape, view.strides
+
+    written = {place(each.view): each.slot for each in outputs if each.view and each.view.size}
+    return {
+        each.slot: written[place(each.view)] for each in inputs if each.view and place(each.view) in written
+    }
 
 
 def matches(pattern: str, op: str, scope: str | None) -> bool:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from dbgext.record.calls import Call, Operand
 from dbgext.record.history import Buffer, MemoryHistory, Region
+from dbgext.record.options import RecordOptions
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.memory import BufferMemory, Memory
-from dbgext.tensor.source import ViewTensor
+from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_IDENTITIES = 1 << 16
@@ -34,9 +35,11 @@ def _region(found: Operand) -> Region | None:
 class DataFlow:
     """Edges come from the runtime's own identities where it has them, and otherwise from memory."""
 
-    def __init__(self, is_a_watch: bool = False) -> None:
-        """A watch describes no inputs but literals and numbers."""
-        self._is_a_watch = is_a_watch
+    def __init__(self, options: RecordOptions, keep: Callable[[Input, Tensor], str | None]) -> None:
+        """`keep` saves the values of a tensor that has been described, and returns the file."""
+        self._is_a_watch = options.limits.is_a_watch  # which describes no inputs but literals and numbers
+        self._keep = None if options.limits.stats_only or options.inputs else keep
+        self._drops_records = options.limits.keep_steps is not None
         self.history = MemoryHistory()
         self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and layout
         self.kept_from = 0  # records before this seq may be dropped from the run
@@ -90,13 +93,14 @@ class DataFlow:
 
     def _find_edges(
         self, given: Input, found: Operand, region: Region | None, memory: Memory
-    ) -> Buffer | None:
+    ) -> tuple[Buffer | None, bool]:
+        """Fill in the edges. Return its buffer, and whether a record of the setup made some of it."""
         if found.identity is not None and found.identity in self._identities:
             given.producer, place = self._identities[found.identity]
             given.is_part = bool(region and place and place != region.place[2:]) or None
-            return None
+            return None, False
         if region is None or found.is_foreign:
-            return None
+            return None, False
         buffer = self.history.buffer_of(region, memory)
         if makers := self.history.makers(region, found.handle, buffer):
             latest = makers[0]
@@ -104,27 +108,32 @@ class DataFlow:
             given.is_part = (latest.seq is not None and latest.region.place != region.place) or None
             given.also_from = tuple([each.seq for each in makers[1:] if each.seq is not None])
             given.is_weight = given.is_weight or latest.is_setup or None
-        return buffer
+        return buffer, any(each.is_setup for each in makers)
 
     def input_for(self, call: Call, found: Operand, memory: Memory) -> Input:
         view, region, memory = found.view, _region(found), found.memory or memory
         given = Input(found.slot, parameter=found.parameter, name=found.weight_name)
         given.is_weight = found.is_weight or None
-        buffer = self._find_edges(given, found, region, memory)
+        buffer, is_from_setup = self._find_edges(given, found, region, memory)
         if view is None:
             return given
         given.shape, given.dtype = view.shape, view.value_dtype.name
         given.strides = None if view.is_dense or view.blocking else view.strides
         if self._is_a_watch and not found.is_foreign:
             return given
-        is_in_use = given.is_weight and call.origin.phase != "setup"
-        if (
-            is_in_use or given.producer is None or given.producer < self.kept_from
-        ) and not found.uninitialized:
-            with contextlib.suppress(DbgextError):
-                description = self._description(found, region or Region(view), buffer, memory)
-                for name in _DESCRIPTION:
-                    setattr(given, name, getattr(description, name))
+        is_setup, producer = call.origin.phase == "setup", given.producer
+        is_in_use = (given.is_weight or is_from_setup) and not is_setup
+        if found.uninitialized or not (is_in_use or producer is None or producer < self.kept_from):
+            return given
+        is_a_record = producer is not None and not (given.is_part or given.also_from or is_from_setup)
+        is_a_number = found.is_foreign and not view.shape  # its description is its value
+        needs_a_file = not (is_setup or is_a_number or (is_a_record and not self._drops_records))
+        with contextlib.suppress(DbgextError):
+            description = self._description(found, region or Region(view), buffer, memory)
+            for name in _DESCRIPTION:
+                setattr(given, name, getattr(description, name))
+            if self._keep and needs_a_file:
+                given.file = description.file = self._keep(description, ViewTensor(view, memory))
         return given
 
     def _description(self, found: Operand, region: Region, buffer: Buffer | None, memory: Memory) -> Input:

@@ -158,6 +158,11 @@ class MemoryHistory:
         buffer.writes = sorted(writes, key=lambda write: write.time)[-MOST_WRITES:]
         return buffer
 
+    def kept_files(self) -> list[str]:
+        """Return the files of the values that it has described, and that may still be in memory."""
+        described = (each for buffer in self._buffers.values() for _, each in buffer.descriptions.values())
+        return [each.file for each in described if each.file]
+
     def forget(self, region: Region) -> None:
         for each in self._overlapping(region.low, region.high):
             self._remove(each)

@@ -49,6 +49,14 @@ class ResultCopy(NamedTuple):
     record: Record
 
 
+def _unread(found: Operand) -> Input:
+    given = Input(found.slot, parameter=found.parameter, is_unread=True, name=found.weight_name)
+    given.is_weight = found.is_weight or None
+    if found.view:
+        given.shape, given.dtype = found.view.shape, found.view.value_dtype.name
+    return given
+
+
 def _with_values(written: list[_Written]) -> list[tuple[Record, ViewTensor]]:
     return [(record, tensor) for _, record, tensor in written if tensor is not None]
 
@@ -69,7 +77,6 @@ class Recorder:
         self._say = say
         self.is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
-        self.flow = DataFlow(options.limits.is_a_watch)
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
         self._thrown = 0
         self._is_out_of_space = False
@@ -88,6 +95,11 @@ class Recorder:
         if options.limits.is_a_watch:
             info = {**info, "is_a_watch": True}
         self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
+        self.flow = DataFlow(options, self.recording.keep)
+        self.recording.remembered["history"] = self.flow.history.kept_files
+        self.recording.remembered["calls"] = lambda: [
+            each.file for inputs in self._inputs.values() for each in inputs if each.file
+        ]
         self.hunt = Hunt(self.recording, activity, options, say)
 
     @property
@@ -172,6 +184,10 @@ class Recorder:
         self._thrown += not returned
         written = self._record(program, call, "output", call.outputs() if returned else [])
         outputs = tuple([record.seq for _, record, _ in written])
+        if returned:
+            inputs += map(_unread, call.destinations)
+            for each in inputs:
+                each.written_as = call.written_as.get(each.slot)
         operator = Operator(
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )

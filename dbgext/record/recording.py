@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +13,13 @@ from dbgext.record.options import Limits
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import Result
 from dbgext.runs.lines import Position
-from dbgext.runs.operators import Operator
+from dbgext.runs.operators import OPERATORS, Input, Operator
 from dbgext.runs.record import Record
-from dbgext.runs.weights import hash_of
+from dbgext.runs.weights import KEPT_FILE, hash_of, kept_file, kept_part
 from dbgext.runs.writer import RunWriter, lock_manifest
 from dbgext.support.files import DiskFull
 from dbgext.support.reading import PathLike
-from dbgext.tensor.npy import stored_bytes
+from dbgext.tensor.npy import save_npy, stored_bytes
 from dbgext.tensor.source import Tensor
 
 _BYTES_PER_FILE = 128  # the header
@@ -83,6 +84,9 @@ class Recording(RunWriter):
         self._last_step = -1
         self._data_bytes = 0
         self._is_disk_full = False
+        self._kept: dict[str, int] = {}  # the files of weights, with their sizes
+        # Each gives texts that a later line may be made from. A weight's file stays while one names it.
+        self.remembered: dict[str, Callable[[], Iterable[str]]] = {}
         super().__init__(
             path, overwrite=overwrite, stats_only=limits.stats_only, hashes=limits.hashes, info=info
         )
@@ -113,6 +117,9 @@ class Recording(RunWriter):
 
     def finish(self, gaps: list[Gap]) -> None:
         self._gaps += gaps
+        if self._steps:
+            self.remembered.clear()
+            self._drop_unnamed_weights()
         try:
             self.close()
         except DiskFull:
@@ -191,21 +198,46 @@ class Recording(RunWriter):
                 self._steps[-1].files[record.file] = step.files.pop(record.file)
         return self._append(record)
 
-    def _add_own(self, record: Record, tensor: Tensor) -> Record:
-        size, budget = stored_bytes(tensor) + _BYTES_PER_FILE, self._limits.budget
-        self.stats_only = self._limits.stats_only or self._is_disk_full or record.phase == "setup"
-        if not self.stats_only and budget is not None and self._data_bytes + size > budget:
-            self.stats_only = True
+    def keep(self, described: Input, tensor: Tensor) -> str | None:
+        """Return the file with a weight's values or its corner, or None if there is no room for one."""
+        name = described.file or kept_file(described)
+        if name not in self._kept:
+            part = kept_part(tensor)
+            if not self._has_room_for(size := stored_bytes(part) + _BYTES_PER_FILE):
+                return None
+            try:
+                save_npy(self.path / name, part)
+            except DiskFull:
+                self._disk_filled_up()
+                return None
+            self._kept[name] = size
+            self._data_bytes += size
+        return name
+
+    def _has_room_for(self, size: int) -> bool:
+        """Return whether a file may be written. If the budget forbids it, the run gets a gap."""
+        budget = self._limits.budget
+        if self._limits.stats_only or self._is_disk_full:
+            return False
+        if budget is not None and self._data_bytes + size > budget:
             text = f"the disk budget of {budget} bytes ran out, so some tensors have only statistics"
             self._add_gap(Gap(text, GapCode.NO_SPACE))
+            return False
+        return True
+
+    def _disk_filled_up(self) -> None:
+        self._is_disk_full = True
+        self._add_gap(Gap("the disk filled up, so later tensors have only statistics", GapCode.NO_SPACE))
+
+    def _add_own(self, record: Record, tensor: Tensor) -> Record:
+        size = stored_bytes(tensor) + _BYTES_PER_FILE
+        self.stats_only = record.phase == "setup" or not self._has_room_for(size)
         try:
             self._add_tensor(record, tensor)
         except DiskFull:
             if self.stats_only:
                 raise
-            self._is_disk_full = True
-            text = "the disk filled up, so later tensors have only statistics"
-            self._add_gap(Gap(text, GapCode.NO_SPACE))
+            self._disk_filled_up()
             return self._add_own(record, tensor)
         if record.file:
             self._note_file(record.file, size)
@@ -234,3 +266,18 @@ class Recording(RunWriter):
         for file, size in oldest.files.items():
             (self.path / file).unlink(missing_ok=True)
             self._data_bytes -= size
+        self._drop_unnamed_weights()
+
+    def _drop_unnamed_weights(self) -> None:
+        def lines() -> list[str]:
+            with contextlib.suppress(FileNotFoundError):
+                return [(self.path / OPERATORS).read_text()]
+            return []
+
+        unnamed = set(self._kept)
+        for texts in (lines, *self.remembered.values()):
+            if unnamed:
+                unnamed.difference_update(KEPT_FILE.findall(" ".join(texts())))
+        for file in unnamed:
+            (self.path / file).unlink(missing_ok=True)
+            self._data_bytes -= self._kept.pop(file)

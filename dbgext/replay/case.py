@@ -81,7 +81,7 @@ class Case:
         if operator.kind is Kind.COMPILED:
             raise Skipped(Reason.UNKNOWN, "it is compiled code", "check the program without compiling it")
         inputs = {}
-        for each in operator.inputs:
+        for each in (given for given in operator.inputs if not given.is_unread):
             if each.record is None:
                 raise Skipped(Reason.NO_VALUES, "its inputs were not recorded", "record with --inputs")
             name = each.parameter or str(each.slot)

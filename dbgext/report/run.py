@@ -50,6 +50,8 @@ def _input_text(given: Input) -> str:
     made = f"parts of {made}" if given.also_from else f"part of {made}" if given.is_part else made
     if given.name or given.is_weight:
         made = (given.name or "a weight") + (f" from {made}" if seqs else "")
+    if given.written_as is not None:
+        made = f"{given.name or 'a tensor'} (written)" if given.is_unread else f"{made} (changed)"
     return f"{given.parameter}={made}" if given.parameter else made
 
 

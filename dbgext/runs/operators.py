@@ -46,6 +46,8 @@ class Input:
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     strides: tuple[int, ...] | None = None  # in elements, if it was not dense
+    written_as: int | None = None  # the slot of the output with its new values, if it is changed in place
+    is_unread: bool | None = None  # the operator only writes it, so it has no edges and no description
     # The rest describe a tensor that no recorded operator made, such as a weight.
     is_weight: bool | None = None
     name: str | None = None
@@ -55,6 +57,7 @@ class Input:
     mean: float | None = None
     norm: float | None = None
     projections: tuple[float, ...] = ()  # see tensor/projections.py
+    file: str | None = None  # with its values, or with its leading corner if it is large; see Run.kept
 
     @property
     def producers(self) -> tuple[int, ...]:

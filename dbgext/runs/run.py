@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import Graph
+from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
+from dbgext.runs.weights import kept_part, kept_shape
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import check_shape
 
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
@@ -83,3 +87,29 @@ class Run:
     def load(self, which: Record | str) -> Array:
         """The values of a record, or of the first tensor with a name."""
         return self.tensor(self.find(which) if isinstance(which, str) else which).read()
+
+    @functools.cached_property
+    def _by_seq(self) -> dict[int | None, Record]:
+        return {each.seq: each for each in self.records}
+
+    def kept(self, given: Input) -> Array | None:
+        """Return the values of an operator's input, or only its leading corner if it is large.
+
+        Returns None if the run has neither, and raises if a file is not what the run says it is.
+        """
+        import numpy as np
+
+        if given.shape is None:
+            return None
+        check_shape(given.shape)
+        if given.file is not None:
+            name, shape = given.name or "a weight", kept_shape(given.shape)
+            return self.load(
+                Record(-1, name, "weight", "input", shape=shape, dtype=given.dtype, file=given.file)
+            )
+        is_exact = not (given.is_part or given.also_from)
+        for record in map(self._by_seq.get, (given.record, given.producer if is_exact else None)):
+            if record and record.file and record.shape == given.shape and not record.replaced:
+                return kept_part(self.tensor(record)).read()
+        is_a_number = given.shape == () and given.min is not None and "complex" not in (given.dtype or "")
+        return np.array(given.min) if is_a_number else None

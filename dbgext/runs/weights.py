@@ -1,11 +1,41 @@
-"""Describing a tensor that no recorded operator made, so that two runs can compare it without its values."""
+"""Describing a tensor that no recorded operator made, and choosing the part of it that a run keeps."""
 
 from __future__ import annotations
 
 import hashlib
+import math
+import re
 
 from dbgext.runs.operators import Input
-from dbgext.tensor.source import Tensor
+from dbgext.tensor.source import ArrayTensor, Tensor
+
+KEPT_WHOLE_UP_TO = 1 << 18  # elements
+_CORNER_SIZE = 1 << 14
+KEPT_FILE = re.compile(r"kept_[0-9a-f]{32}\.npy")
+
+
+def kept_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of what a run keeps: all of it, or a corner that no order of the axes changes."""
+    if math.prod(shape) <= KEPT_WHOLE_UP_TO:
+        return shape
+    side = 0
+    for bit in reversed(range(_CORNER_SIZE.bit_length())):
+        if math.prod(min(size, side | 1 << bit) for size in shape) <= _CORNER_SIZE:
+            side |= 1 << bit
+    return tuple(min(size, side) for size in shape)
+
+
+def kept_part(tensor: Tensor) -> Tensor:
+    shape = kept_shape(tensor.shape)
+    if shape == tensor.shape:
+        return tensor
+    return ArrayTensor(tensor.read(tuple(slice(0, size) for size in shape)), tensor.dtype)
+
+
+def kept_file(described: Input) -> str:
+    """Return the name of the file for a tensor. The same bytes may stand for another shape or type."""
+    contents = f"{described.hash} {described.dtype} {described.shape}"
+    return f"kept_{hashlib.sha256(contents.encode()).hexdigest()[:32]}.npy"
 
 
 def hash_of(tensor: Tensor) -> str:

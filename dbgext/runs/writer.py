@@ -23,12 +23,12 @@ from dbgext.runs.lines import LineFile, encode_line
 from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.steps import encode_results
-from dbgext.runs.weights import measure_weight
+from dbgext.runs.weights import KEPT_FILE, kept_file, kept_part, measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull, write_error, write_text
 from dbgext.support.reading import PathLike
 from dbgext.tensor.dtypes import dtype_named
-from dbgext.tensor.npy import save_tiles
+from dbgext.tensor.npy import save_npy, save_tiles
 from dbgext.tensor.source import ArrayTensor, Tensor
 from dbgext.tensor.view import Box
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
     from dbgext.tensor.decode import Array
 
-_OWN_FILE = re.compile(r"\d{6,}_.*\.npy|\.dbgext-\w+\.partial")
+_OWN_FILE = re.compile(rf"\d{{6,}}_.*\.npy|{KEPT_FILE.pattern}|\.dbgext-\w+\.partial")
 _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
 
 
@@ -202,7 +202,13 @@ class RunWriter:
             raise DbgextError(f"'{given.name}' is no record of this run", "pass what `add` returned")
         if given is None or isinstance(given, Record):
             return Input(slot, given.seq if given else None)
-        return dataclasses.replace(measure_weight(ArrayTensor(given)), slot=slot, is_weight=True)
+        weight = dataclasses.replace(measure_weight(tensor := ArrayTensor(given)), slot=slot, is_weight=True)
+        if not self.stats_only:
+            self._check_open()
+            weight.file = kept_file(weight)
+            if not (self.path / weight.file).exists():
+                save_npy(self.path / weight.file, kept_part(tensor))
+        return weight
 
     def _flush_pending(self) -> None:
         operator, self._pending = self._pending, None

@@ -5,6 +5,7 @@ import shutil
 import struct
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from harness import assert_same_bits, need_dependency
 from llama_file import write_llama
@@ -54,13 +55,15 @@ def test_llama_against_its_own_graph(tmp_path, build, llama, matrices, tokens, m
             sources = [at for each in group for at in each["src"] if at not in own]
             bases = [base_of(tensors, at) for at in sources]
             if operator.op == "SET_ROWS":
-                cache_writes.setdefault(bases.pop()["name"], []).extend(operator.outputs)
-            assert len(operator.inputs) == len(bases)
+                cache_writes.setdefault(cache := bases.pop()["name"], []).extend(operator.outputs)
+                assert (operator.inputs[-1].name, operator.inputs[-1].written_as) == (cache, 0)
+            assert len(operator.inputs) == len(bases) + (operator.op == "SET_ROWS")
             for given, base in zip(operator.inputs, bases):
                 assert bool(given.is_weight) == (base["name"] in weights)
                 if given.is_weight:
                     assert (given.name, given.producers) == (base["name"], ())
                     assert given.max == weights[given.name].max()
+                    assert np.array_equal(run.kept(given), weights[given.name])
                 elif base["name"] in cache_writes:
                     assert sorted(given.producers) == cache_writes[base["name"]]
                 elif base["op"] == "NONE":
@@ -110,7 +113,13 @@ def test_arguments_and_edges_in_a_build_without_headers(tmp_path, build, llama):
 
     assert producers("product") == [[], ["x@1"]]
     assert producers("normal") == [["scaled@1"]]  # which wrote in place
-    assert producers("stored") == [["turned@1"]]
+    assert producers("stored") == [["turned@1"], []]
+    changed = {name: [each.written_as for each in operator.inputs] for name, operator in found.items()}
+    assert {name: slots for name, slots in changed.items() if 0 in slots} == {
+        "scaled": [0],
+        "stored": [None, 0],
+    }
+    assert (found["stored"].inputs[1].name, found["stored"].inputs[1].is_unread) == ("cache", True)
     assert producers("scores") == [["stored@0", "stored@1"], ["normal@1"]]
     assert producers("moved") == [["soft@1"]] and producers("aside") == [["soft@1"]] * 2
     assert sorted(names[seq] for seq in run.graph.step_outputs) == ["result@0", "result@1"]

@@ -18,4 +18,9 @@ def test_inputs_edges_and_arguments(debugger, build, onednn):
             (name, run.records[0].seq if made == "input" else made and operators[made[0]].outputs[made[1]])
             for name, made in asked["inputs"].items()
         ]
-        assert all(each.hash for each in operator.inputs if each.producer is None)
+        assert all(each.hash and each.file for each in operator.inputs if each.producer is None)
+        assert all(
+            each.written_as == 0
+            for each in operator.inputs
+            if each.parameter == "dst" and "post_ops" in operator.arguments
+        )

@@ -57,6 +57,10 @@ def test_dygraph_and_the_default_executor(debugger):
     assert check_step(run, run.records[-1].step, account["trees"]) == ["fetch0", "fetch1"]
     assert check_step(run, 0, account["trees"], account["weights"].get) == ["[0]", "[1]"]
     eager = {each.op: each for each in run.graph if each.step == 0}
+    changed = [
+        (each.op, given.parameter) for each in run.graph for given in each.inputs if given.written_as == 0
+    ]
+    assert ("add", "x") in changed and "transpose" not in dict(changed)
     static = {each.op: each for each in run.graph if each.step}
     assert (eager["transpose"].kind, static["pd_op.transpose"].kind) == ("view", "rearrange")
 

@@ -38,12 +38,14 @@ def codes(run):
     return {gap.code for gap in run.gaps}
 
 
-@pytest.mark.parametrize("flags", [["--stats-only"], []])
+@pytest.mark.parametrize("flags", [["--stats-only"], [], ["--keep-last", 5]])
 def test_every_type_and_repeated_steps(tmp_path, flags):
-    run, done = with_both([*CASES, "types_and_strides", "steps"], *flags)
+    cases = ["steps"] if "--keep-last" in flags else ["types_and_strides", "steps"]
+    run, done = with_both([*CASES, *cases], *flags)
     results_of_steps = [(each.step, each.op) for each in run if each.seq in run.graph.step_outputs]
-    assert results_of_steps == [(step, op) for step in range(9) for op in ("matmul", "mean")]
-    if flags:
+    steps = range(4 if "--keep-last" in flags else 0, 9)
+    assert results_of_steps == [(step, op) for step in steps for op in ("matmul", "mean")]
+    if "--stats-only" in flags:
         assert results(done.stdout) == bare(tmp_path, *CASES, "types_and_strides", "steps")
 
 

@@ -48,3 +48,34 @@ def test_each_output_is_one_record_with_its_path_and_place(recorded):
     }
     assert len({each.call for each in graph}) == len(graph)
     assert "output 4 of step 3: moments.mu" in dbgext("show", recorded.run.path).stdout
+
+
+def test_small_weights_are_kept_whole_and_large_ones_by_their_corner(recorded):
+    run, expected = recorded.run, recorded.expected
+    inputs = [given for each in run.graph if each.step == 4 for given in each.inputs]
+    named = {f"weight {each.name}": each for each in inputs}
+    for key in (key for key in expected if key.startswith("weight")):
+        assert_same_bits(run.kept(named[key]), expected[key][: 2**14 // 6])
+    history = next(each for each in run.graph if (each.step, each.op) == (4, "sum.dim_IntList")).inputs[0]
+    assert_same_bits(run.kept(history), expected["history"])  # which is part setup and part forward
+    assert history.also_from and history.norm == pytest.approx(np.linalg.norm(expected["history"]))
+    mean = named["weight norm.running_mean"]
+    assert mean.file is None and mean.hash  # the step before has its record
+    assert_same_bits(run.kept(mean), run.load(recorded.records[mean.producer]))
+    files = {given.file for each in run.graph for given in each.inputs if given.file}
+    assert files == {each.name for each in run.path.glob("kept_*")}
+
+
+def test_an_input_that_is_changed_names_its_output(recorded):
+    run = recorded.run
+    changed = {
+        each.op: {given.parameter: given.written_as for given in each.inputs if given.written_as is not None}
+        for each in run.graph
+    }
+    assert changed["copy_"] == changed["add_.Tensor"] == {"self": 0} and not changed["detach"]
+    assert changed["_foreach_add_.Scalar"] == {"self[0]": 0, "self[1]": 1}
+    assert changed["mul.out"] == {"other": 0, "out": 0}
+    norm = [each for each in run.graph if each.op == "batch_norm"][-1]
+    assert changed["batch_norm"].keys() == {"running_mean", "running_var"}
+    written = recorded.records[norm.outputs[changed["batch_norm"]["running_mean"]]]
+    assert_same_bits(run.load(written), recorded.expected["running_mean"])

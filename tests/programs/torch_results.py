@@ -47,9 +47,13 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 3)
+        self.table, self.norm = nn.Embedding(50_000, 6), nn.BatchNorm1d(6)
+        self.history = torch.randn(5, 6)  # no buffer, so it has no name
 
     def forward(self, x, is_lone=False):
-        hidden = self.first(x)
+        hidden = self.norm(self.first(x) + self.table.weight[:2])
+        self.history[0] = hidden[0].detach()
+        hidden = hidden + self.history.sum(0)
         logits = self.second(hidden.tanh())
         if is_lone:
             return logits
@@ -83,4 +87,13 @@ for step in range(4):
     for name, tensor in named.items():
         expect(f"output {step} {name}", tensor)
 expect("output 4 None", net(torch.randn(2, 4), is_lone=True))
+for name, tensor in net.state_dict().items():
+    if "running" not in name and "tracked" not in name:
+        expect(f"weight {name}", tensor)
+expect("history", net.history)
+expect("running_mean", net.norm.running_mean)
+
+one, other = torch.ones(3), torch.ones(3)
+torch._foreach_add_([one, other], 2.0)
+torch.mul(one, other, out=other)
 np.savez("expected.npz", **expected)

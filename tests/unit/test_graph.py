@@ -1,5 +1,6 @@
 """A run's graph: writing it, reading it, keeping it within limits, and refusing a damaged one."""
 
+import dataclasses
 import errno
 import json
 import os
@@ -37,6 +38,7 @@ def test_a_written_graph_opens(folder):
     assert run.complete and (linear.kind, topk.kind) == ("matmul", "other")
     assert [each.producer for each in linear.inputs] == [0, None, None]
     assert (linear.inputs[1].is_weight, linear.inputs[1].norm) == (True, pytest.approx(3**0.5))
+    assert np.array_equal(run.kept(linear.inputs[1]), np.eye(3)) and run.kept(linear.inputs[2]) is None
     assert (topk.arguments, topk.outputs) == ({"k": 1, "fill": "-inf"}, (2, 3))
     assert run.graph.maker(run.find("top:1")) is topk and run.graph.users(run.find("fc")) == [topk]
     assert run.graph.step_outputs == {3} and run.graph.maker(0) is None
@@ -91,6 +93,33 @@ def test_a_damaged_result_is_a_gap(folder, old, new, said):
     path.write_text(path.read_text().replace(old, new))
     run = open_run(folder)
     assert [said in gap for gap in run.gaps] == [True] and not run.graph.results
+
+
+def test_a_large_weight_keeps_a_corner_that_survives_a_transpose(tmp_path):
+    weight = np.arange(700 * 400, dtype="f4").reshape(700, 400)
+    cube, zeros = weight.reshape(4, 70, 1000), np.zeros(6)
+    with RunWriter(tmp_path / "run") as run:
+        run.add("y", [1.0], inputs=[weight, weight.T, cube, zeros, zeros.reshape(2, 3), weight.copy()])
+    run = open_run(tmp_path / "run")
+    expected = weight[:128, :128], weight[:128, :128].T, cube[:, :64, :64], zeros, zeros.reshape(2, 3)
+    assert all(map(np.array_equal, map(run.kept, run.graph.operators[0].inputs), expected))
+    assert len(list(run.path.glob("kept_*"))) == 5
+    with RunWriter(tmp_path / "run", overwrite=True, stats_only=True) as run:
+        run.add("y", [1.0], inputs=[zeros])
+    assert not list(run.path.glob("*.npy"))
+
+
+def test_a_weights_file_is_not_trusted(folder):
+    run = open_run(folder)
+    weight = run.graph.operators[0].inputs[1]
+    for change, said in (
+        ({"file": f"../run/{weight.file}"}, "outside"),
+        ({"file": "absent.npy"}, "missing"),
+        ({"shape": (9,)}, "altered"),
+        ({"shape": (-3, -3)}, "not plausible"),
+    ):
+        with pytest.raises(DbgextError, match=said):
+            run.kept(dataclasses.replace(weight, **change))
 
 
 def test_no_line_is_too_long_to_read(tmp_path):
@@ -150,6 +179,22 @@ def test_dropped_steps_keep_the_files_that_later_ones_share(tmp_path):
     assert len({each.file for each in run}) == 6 and len(run.graph.step_outputs) == 4
     oldest = run.graph.operators[0].inputs[1]
     assert (oldest.producer, oldest.mean) == (None, -8)
+
+
+def test_weights_count_in_the_budget_and_go_with_their_last_reader(tmp_path):
+    machine = Machine(tmp_path / "run", limits=Limits(keep_steps=2, budget=6 * 1200))
+    machine.values[WEIGHT] = 0.5
+    for step in range(12):
+        machine.values[STATE] = step + 1
+        machine.run([WEIGHT, STATE] if step % 5 == 0 else [STATE], RESULT, -step, step)
+    run = machine.finish()
+    inputs = [given for each in run.graph for given in each.inputs]
+    assert run.complete and [run.kept(each)[0] for each in inputs] == [0.5, 11, 12]
+    assert {each.file for each in inputs} == {each.name for each in run.path.glob("kept_*")}
+    machine = Machine(tmp_path / "tight", limits=Limits(budget=1200))
+    machine.run([WEIGHT], RESULT, 1)
+    run = machine.finish()
+    assert [gap.code for gap in run.gaps] == [GapCode.NO_SPACE] and run.records[0].file is None
 
 
 def test_a_watch_does_not_blame_an_operator_for_weights_that_it_never_saw(tmp_path):

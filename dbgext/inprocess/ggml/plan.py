@@ -190,7 +190,8 @@ class _Planner:
     def _line(self, operator: Operator, given: list[Operand]) -> dict[str, Any]:
         """Return the fields of a task that write an operator's line."""
         inputs, edges = zip(*map(self._edge, given, operator.inputs)) if given else ((), ())
-        holes = {"call": "\0d", "step": "\0d", "inputs": inputs, "outputs": ["\0d"]}
+        unread = [each.to_json() for each in operator.inputs[len(given) :]]
+        holes = {"call": "\0d", "step": "\0d", "inputs": [*inputs, *unread], "outputs": ["\0d"]}
         return {
             "call": operator.call - self._seen[0].call.number,
             "line": with_holes({**operator.to_json(), **holes}).replace('"from": %s, "is_part": true', "%s"),

@@ -25,6 +25,7 @@ class Replay:
         self._seqs: list[int] = []  # of the step's records so far
         self._first_call = 0
         self.is_under_way = self._has_run = False
+        writer.recorder.recording.remembered["plan"] = lambda: [each.line or "" for each in plan.tasks]
 
     def begin(self) -> None:
         self.flush()

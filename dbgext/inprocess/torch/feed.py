@@ -27,7 +27,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.autograd import ForwardOperators
 from dbgext.runtimes.torch.collectives import InFlight
 from dbgext.runtimes.torch.compiled.launches import GENERATED_LIBRARY, unseen_kernels_in
-from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.effects import Effects, set_outputs
 from dbgext.runtimes.torch.python_side import is_no_operator
 from dbgext.runtimes.torch.schemas import parse_schema
 from dbgext.support.errors import DbgextError, one_line
@@ -290,7 +290,7 @@ class ShimFeed:
         given = self._in_flight.veiled(launch.inputs(inputs, self._effects.weights) if launch else inputs)
         call.inputs = lambda: given
         if launch:
-            launch.describe(call)
+            launch.describe(call, inputs)
         self._open[call.number] = _Open(call, entry, report, inputs)
         if self._recorder.hunt.is_on:
             self._choose_holding(call, entry, report, inputs)
@@ -362,6 +362,6 @@ class ShimFeed:
             for view in (each.view for each in outputs if each.view):
                 self._memory.add_storage(view.address, view.allocation_size or 0)
             self._repeats.forget(outputs)
-        call.outputs = lambda: outputs
+        set_outputs(call, outputs)
         self._writer.recorded(self._recorder.left(self._process, call, returned))
         return False

@@ -134,6 +134,9 @@ class Repeats:
         self._storages: dict[int, _Storage] = {}
         self._step = self._era = 0
         self._models = (0, 0)
+        self._recorder.recording.remembered["repeats"] = lambda: [
+            edge for storage in self._storages.values() for edge in storage.edges.values()
+        ]
 
     def new_step(self, step: int) -> None:
         self._step = step
@@ -185,7 +188,7 @@ class Repeats:
         may_change = given.hash is None and (
             self._describes_older or (given.producer is None and not self._options.limits.is_a_watch)
         )
-        if layout and epoch and not (may_change or found.is_foreign):
+        if layout and epoch and not (may_change or found.is_foreign) and given.written_as is None:
             storage = self._storages.get(address)
             if storage is None or storage.epoch != epoch:
                 storage = self._keep(address, _Storage(epoch))

@@ -183,6 +183,22 @@ class Graph:
                     found[f"{prefix}src{number}"] = self._node(at)
         return found
 
+    def _note_writes(self, call: Call, node: Node, sources: list[Node]) -> Call:
+        """A node that owns no memory writes that of a source: its destination, or else its first."""
+        number = _DESTINATIONS.get(self.op(node), 0)
+        if not (node.viewed and node.sources[number]):
+            return call
+        target = self._node(node.sources[number])
+        if target in sources:
+            call.written_as = {slot: 0 for slot, each in enumerate(sources) if each == target}
+        elif number:
+            owner = self._node(node.viewed)
+            found = operand(len(sources), lambda: ggml.layout_of(self._process, target))
+            name = owner.name or None if self.op(owner) == "NONE" else None
+            call.destinations = (found._replace(parameter=f"src{number}", weight_name=name),)
+            call.written_as = {found.slot: 0}
+        return call
+
     def _own_arguments(self, node: Node) -> dict[str, Any]:
         return arguments_of(self.op(node), self._family(node), node.parameters)
 
@@ -240,7 +256,7 @@ class Graph:
         rounds_to = None if implementation else self._rounds_to(nodes[-1])
         rounds_to = self._rounds_on_a_device(nodes) if output.memory else rounds_to
         layer = next(filter(None, (re.search(r"-(\d+)( |$)", each.name) for each in nodes[::-1])), None)
-        return Call(
+        call = Call(
             "+".join(map(self.op, nodes)),
             thread,
             origin._replace(scope=f"blk.{layer[1]}" if layer else None),
@@ -254,3 +270,4 @@ class Graph:
             arguments=self._arguments(nodes),
             has_outputs_on_entry=True,
         )
+        return self._note_writes(call, nodes[-1], list(sources.values()))

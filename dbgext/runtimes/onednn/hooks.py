@@ -13,7 +13,7 @@ from dbgext.hooks.origins import Origins
 from dbgext.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
-from dbgext.record.calls import Call, Operand, operand
+from dbgext.record.calls import Call, Operand, lying_alike, operand
 from dbgext.record.fresh_inputs import FreshInputs
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import onednn
@@ -151,7 +151,7 @@ class Hooks(RuntimeHooks):
         call.implementation = implementation
         call.arguments = {**described.arguments, **({} if described.is_complete else {"incomplete": True})}
         call.kind = _kind(described, inputs, outputs)
-        call.has_outputs_on_entry = True
+        call.has_outputs_on_entry, call.written_as = True, lying_alike(inputs, outputs)
         return self.feed.follow(thread, call, caller) or stop
 
     def _note_step(self, thread: Thread, work: tuple[int, ...]) -> bool:

@@ -15,7 +15,7 @@ from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.stack import argument, innermost_frame
 from dbgext.native.stl import read_string
-from dbgext.record.calls import Call, Label, Operand, Origin, operand
+from dbgext.record.calls import Call, Label, Operand, Origin, lying_alike, operand
 from dbgext.record.fresh_inputs import FreshInputs
 from dbgext.record.unwritten import Unwritten
 from dbgext.record.weight_names import WeightNames
@@ -61,6 +61,12 @@ def _only_looks(call: Call, inputs: list[Operand], outputs: list[Operand]) -> bo
         return False
     views = [each.view for each in outputs if each.view and not each.uninitialized]
     return bool(views) and all(each.address == source.address for each in views)
+
+
+def _may_write(call: Call) -> bool:
+    """A norm that does not train gives its running statistics back as they are."""
+    keeps_statistics = call.arguments.get("is_test") or call.arguments.get("use_global_stats")
+    return not (call.is_view or (call.kind is Kind.NORMALIZATION and keeps_statistics))
 
 
 class Hooks(RuntimeHooks):
@@ -214,6 +220,7 @@ class Hooks(RuntimeHooks):
             if returned and not found:
                 found = [Operand(0, None, error="none of its outputs has memory")]
             call.outputs = lambda: found
+            call.written_as = lying_alike(inputs, found) if _may_write(call) else {}
             return self.feed.leave(thread, call, returned)
 
         inputs = list(map(self._as_input, self._operands(operator.inputs, is_legacy)))

@@ -24,6 +24,14 @@ _HANDS_OVER_TO_NUMPY = "resolve_neg"  # the last operator of Tensor.numpy()
 _FINISHES_A_LITERAL = "to.device"
 
 
+def set_outputs(call: Call, outputs: list[Operand]) -> None:
+    """Give a call its settled outputs. One that has an input's handle and is no mere view has changed it."""
+    written = {each.handle: each.slot for each in outputs if each.is_alias is False}
+    given = [each for each in (*call.inputs(), *call.destinations) if not each.is_foreign]
+    call.outputs = lambda: outputs
+    call.written_as = {each.slot: written[each.handle] for each in given if each.handle in written}
+
+
 class Effects:
     """Operands need their `parameter`, and a `handle` such as the address of their TensorImpl."""
 

@@ -35,7 +35,7 @@ from dbgext.runtimes.torch.compiled.launches import (
     is_compiling,
     unseen_kernels_in,
 )
-from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.effects import Effects, set_outputs
 from dbgext.runtimes.torch.frame import SavedArguments
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays, is_no_operator
@@ -299,7 +299,7 @@ class Hooks(RuntimeHooks):
         call.inputs = lambda: given + lost
         if launch:
             given = launch.inputs(given, self._effects.weights)
-            launch.describe(call)
+            launch.describe(call, inputs)
 
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
@@ -312,7 +312,7 @@ class Hooks(RuntimeHooks):
                 works.clear()
 
             def end(thread: Thread, outputs: list[Operand]) -> bool:
-                call.outputs = lambda: launch.outputs(outputs) if launch else outputs
+                set_outputs(call, launch.outputs(outputs) if launch else outputs)
                 return self.feed.leave(thread, call, returned)
 
             return self._in_flight.returned(thread, call.kind, started, outputs, end)

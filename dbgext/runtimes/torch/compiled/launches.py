@@ -96,14 +96,20 @@ class Launch(NamedTuple):
         declared = ", ".join(f"{kind} {each.name}" for kind, each in zip(types, self.parameters))
         return f"{self.op}({declared}) -> ()"
 
-    def describe(self, call: Call) -> None:
-        """Gives a call its line, and a kernel's its kind and the operators in it."""
+    def describe(self, call: Call, given: list[Operand]) -> None:
+        """Gives a call its line, and a kernel's its kind, its operators and what it only overwrites."""
         origin = call.origin
         if self.source:
             own = (origin.called_from or origin.source) if is_installed(self.source) else None
             call.origin = origin._replace(source=self.source, called_from=own)
         if self.parameters:
             call.kind, call.arguments = Kind.COMPILED, {**call.arguments, "fused": list(self.fused)}
+            parameters = {each.name: each for each in self.parameters}
+            pairs = [(parameters[each.parameter or ""], each) for each in given]
+            read = {each.handle for parameter, each in pairs if parameter.read}
+            lasting = [each for parameter, each in pairs if parameter.written and parameter.is_a_whole_input]
+            unread = enumerate((each for each in lasting if each.handle not in read), len(read))
+            call.destinations = tuple(each._replace(slot=slot) for slot, each in unread)
 
     def inputs(self, given: list[Operand], weights: WeightNames) -> list[Operand]:
         """Without the memory that it is given only to write to, which may hold anything."""
