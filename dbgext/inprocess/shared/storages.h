@@ -13,6 +13,7 @@ struct Storage {
   uint64_t epoch = 0;  // changes when the memory is used again, or is written outside an operator
   // Until this step the writer knows which record made the values, and so has no need to read them.
   int64_t known_until = -1;
+  int64_t written_in = -1;             // the step in which an operator last wrote it
   std::unordered_set<uint64_t> shown;  // the views whose present values the writer could read
 };
 

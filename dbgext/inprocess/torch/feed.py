@@ -33,7 +33,7 @@ from dbgext.runtimes.torch.schemas import parse_schema
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
 
-_IDLE, _INPUTS, _HUNTS, _ALWAYS_WAITS = 1, 2, 4, 8
+_IDLE, _INPUTS, _HUNTS, _ALWAYS_WAITS, _DROPS_STEPS = 1, 2, 4, 8, 16
 _COPIED = "tensors on a device were copied by PyTorch around each operator, so the device fused none of them"
 _THREE_WORDS, _TWO_WORDS, _LOCATE = struct.Struct("<8x3Q"), struct.Struct("<8x2Q"), struct.Struct("<8x6Q")
 _HEAD, _PLACE = struct.Struct("<8xQqII"), struct.Struct("<QII")
@@ -131,6 +131,7 @@ class ShimFeed:
         modes |= _HUNTS * bool(options.stop_on) | _ALWAYS_WAITS * bool(
             writer.has_finding or options.replace_from or self._in_flight
         )
+        modes |= _DROPS_STEPS * (options.limits.keep_steps is not None)
         version = modules.structures if modules else 0
         self._channel.configure([self._steps.begun, writer.max_depth, modes, version, *self._python_layout])
 

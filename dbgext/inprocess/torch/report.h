@@ -120,8 +120,10 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::Array
       Storage& storage = state->storages.checked(seen.data, seen.storage_bytes);
       reported.epoch = storage.epoch;
       if (storage.shown.size() >= most_shown) storage.shown.clear();
+      // The writer describes what an earlier step wrote, if that step may be dropped, so it is shown once more.
+      bool is_recent = settings.modes & DropsSteps && storage.written_in == settings.step;
       if (is_recorded && seen.span && storage.known_until < settings.step && !(frame.treatment & (WaitsAtStart | HidesInputs)))
-        shows |= storage.shown.insert(mix(seen.layout + settings.sites_version)).second;
+        shows |= storage.shown.insert(mix(seen.layout + settings.sites_version) + is_recent).second;
       if (!is_copied) continue;
       if (!frame.copies) frame.copies.reset(thread.spare_copies ? thread.spare_copies.release() : new char[most_copied]);
       reported.copy = uint64_t(std::memcpy(&frame.copies[copied], seen.first, seen.span)), copied += seen.span;
@@ -165,6 +167,7 @@ void report_exit(Thread& thread, Frame& frame, c10::ArrayRef<c10::IValue> output
       uint64_t contents = is_checksummed ? measured.checksum : fingerprint(seen.data, seen.storage_bytes);
       if (is_new) storage = &state->storages.renewed(seen.data, seen.storage_bytes, contents);
       storage->length = seen.storage_bytes, storage->fingerprint = contents, storage->shown.clear();
+      storage->written_in = settings.step;
       int64_t until = frame.treatment & KnownForGood ? INT64_MAX : frame.treatment & Known ? settings.step : -1;
       storage->known_until = is_new ? until : std::min(until, storage->known_until);
     }

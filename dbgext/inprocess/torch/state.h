@@ -23,7 +23,7 @@ struct Settings {  // see sites.py
   uint64_t max_depth, modes, sites_version;
   PythonLayout python;
 };
-enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8 };
+enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8, DropsSteps = 16 };
 // The writer's answer for a site, which is one operator under one stack.
 enum Treatment : uint64_t {
   Transparent = 1, Recorded = 2, Measured = 4, Values = 8, Known = 16, KnownForGood = 32,
