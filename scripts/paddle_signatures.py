@@ -28,7 +28,8 @@ def main() -> None:
     def names(offset: int, size: int = STRING_SIZE) -> list[str]:
         return [read_string(memory, item) for item in vector_items(memory, start + offset, size)]
 
-    by_op: dict[str, list[list[str]]] = {}
+    # Dividing by a number has a kernel, but no operator to ask.
+    by_op: dict[str, list[list[str]]] = {"div_scale": [["x"], ["scale"], ["out"], [], ["scale"], []]}
     by_kernel: dict[str, list[list[str]]] = {}
     namesakes: set[str] = set()  # operators that have their kernel's name
     symbols = [each.name for each in ElfFile(path).matching(r"_ZN6paddle\w*7dialect\w+Op9GetOpInfoB5cxx11Ev")]

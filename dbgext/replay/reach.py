@@ -30,7 +30,8 @@ def wanted_tensors(run: Run, records: Mapping[int, Record]) -> list[Record]:
     for operator in graph:
         if operator.outputs and not operator.displays and not any(map(graph.users, operator.outputs)):
             made = records[operator.outputs[0]]
-            if made.phase != "setup" and made.seq not in calls.get(made.step, ()):
+            is_in_place = any(each.written_as is not None for each in operator.inputs)
+            if made.phase != "setup" and (is_in_place or made.seq not in calls.get(made.step, ())):
                 wanted += operator.outputs
     return [records[seq] for seq in dict.fromkeys(wanted)]
 

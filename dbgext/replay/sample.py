@@ -49,6 +49,8 @@ def _independent_axes(case: Case, kind: Kind) -> range:
 def _split_by_position(case: Case, kind: Kind) -> Split | None:
     """Return a split along the longest axis that each input either has in full or is broadcast along."""
     shape, found = case.outputs[0].shape or (), []
+    if any(len(each.shape or ()) != len(shape) for each in case.outputs):
+        return None
     for axis in _independent_axes(case, kind):
         last = axis - len(shape)
         spanning = {n: each.shape for n, each in case.inputs.items() if each.shape[last:][:1] != (1,)}

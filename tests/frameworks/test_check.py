@@ -18,6 +18,7 @@ from tracing import record
 from dbgext import RunWriter, compare, open_run
 from dbgext.replay.checking import check
 from dbgext.report.check import check_text
+from dbgext.runs.graph import Graph
 from dbgext.tensor.source import ArrayTensor
 
 TORCH = PROGRAMS / "torch_replay.py"
@@ -230,3 +231,14 @@ def test_paddle(tmp_path, shell):
     run = recorded(tmp_path, sys.executable, PROGRAMS / "paddle_replay.py")
     assert_judges_all(run, 45)
     assert reproduced(shell, run, "--op", "conv2d") < 1e-6
+
+
+def test_paddle_training_and_its_capped_cross_entropy(tmp_path):
+    need_package("paddle")
+    program = PROGRAMS / "paddle_training_replay.py"
+    run = recorded(tmp_path, sys.executable, program)
+    (fault,) = check(run).faults
+    assert (fault.record.called_from or fault.record.source).endswith(line_of(program.name, "# capped"))
+    assert fault.actual == pytest.approx(64, 0.02) and fault.exact > 100
+    healthy = [each for each in run.graph if each.outputs and each.outputs[0] < fault.record.seq - 1]
+    assert_judges_all(dataclasses.replace(run, graph=Graph(healthy)), 300)

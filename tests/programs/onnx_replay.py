@@ -49,6 +49,8 @@ scale, zero, none = np.float32(0.02), np.uint8(120), np.int8(0)
 small, large = (np.float32(0.001), none), (np.float32(0.04), zero)
 image, tokens, mask = f(2, 4, 9, 8), f(2, 5, 16), i32([[1, 1, 1, 0, 0], [1] * 5])
 
+node("SoftmaxCrossEntropyLoss", f(4, 5), np.int64([3, 1, 0, 4]), np.abs(f(5)), ignore_index=1)
+node("NegativeLogLikelihoodLoss", f(4, 5), np.int64([3, 1, 0, 4]), reduction="none")
 blocked = node("Relu", node("Conv", image, f(20, 4, 3, 3), f(20), pads=[1, 0, 2, 1], strides=[2, 1]))
 blocked = node("Conv", node("MaxPool", blocked, kernel_shape=[2, 2]), f(20, 1, 2, 2), group=20)
 node("GlobalAveragePool", node("Conv", blocked, f(12, 20, 1, 1)))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dbgext.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle
+from dbgext.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle, paddle_training
 from dbgext.replay.case import Case, Computation, Reason, Skipped, unknown
 from dbgext.runs.kinds import Kind
 
-_BACKENDS: dict[str, Callable[[Case], Computation]] = {
-    "onnxruntime": onnx.computation,
-    "ggml": ggml.computation,
-    "paddle": paddle.computation,
-    "torch": aten.computation,
-    "ncnn": ncnn.computation,
-    "onednn": onednn.computation,
-}
+_BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
+    ("onnxruntime", onnx.computation),
+    ("ggml", ggml.computation),
+    ("paddle", paddle.computation),
+    ("paddle", paddle_training.computation),
+    ("torch", aten.computation),
+    ("ncnn", ncnn.computation),
+    ("onednn", onednn.computation),
+]
 
 
 def computation_for(case: Case) -> tuple[str, Computation]:
@@ -24,7 +25,7 @@ def computation_for(case: Case) -> tuple[str, Computation]:
         raise Skipped(Reason.RANDOM, "it is random")
     loaded = case.run.info.get("runtimes")
     refusals = []
-    for runtime, backend in _BACKENDS.items():
+    for runtime, backend in _BACKENDS:
         if isinstance(loaded, list) and runtime not in loaded:
             continue
         try:

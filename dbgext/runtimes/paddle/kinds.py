@@ -40,7 +40,7 @@ _OPERATORS = {
         erfinv exp expm1 fmax fmin fused_elementwise_add fused_elementwise_div fused_elementwise_mul
         fused_elementwise_sub increment label_smooth lamb lerp lgamma log log10 log1p log2 logit maximum
         merged_adam merged_momentum minimum momentum multiply pow reciprocal rmsprop rsqrt scale sgd sin sinh
-        sqrt square subtract tan""",
+        sqrt square subtract tan div_scale""",
     Kind.DECISION: """all allclose any arg_max arg_min argmax argmin argsort bitwise_and bitwise_not
         bitwise_or bitwise_xor ceil elementwise_floordiv elementwise_mod equal equal_all floor floor_divide
         greater_equal greater_than heaviside isclose isfinite isinf isnan kthvalue less_equal less_than
