@@ -24,8 +24,9 @@ from dbgext.host.base import (
     call_expression,
     call_failed,
 )
-from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create
+from dbgext.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create_at_place
 from dbgext.host.lldb_console import ALIVE, GROUP, LldbConsole
+from dbgext.host.lldb_functions import FunctionBreakpoint, create_at_entries
 from dbgext.host.ptrace import signal_thread
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import has_ended
@@ -84,7 +85,13 @@ class LldbHost(LldbConsole):
         return LldbBreakpoint(handle, on_hit, self._breakpoints)
 
     def add_breakpoint(self, where: int | str, on_hit: OnHit) -> Breakpoint:
-        return self._adopt(create(self._prepare(), where), on_hit)
+        target = self._prepare()
+        if (handle := create_at_place(target, where)) is not None:
+            return self._adopt(handle, on_hit)
+        name = str(where).strip("'")
+        handle = create_at_entries(target, name)
+        handle.AddName(GROUP)
+        return FunctionBreakpoint(name, handle, on_hit, self._breakpoints, self._adopt)
 
     def _hit(self, frame: Any, location: Any) -> bool:
         handle = location.GetBreakpoint()
@@ -203,9 +210,7 @@ class LldbHost(LldbConsole):
             "_exit": self._exiting,
         }
         for name, on_hit in hooks.items():
-            handle = target.BreakpointCreateByName(
-                name, lldb.eFunctionNameTypeFull, files, lldb.SBFileSpecList()
-            )
+            handle = create_at_entries(target, name, lldb.eFunctionNameTypeFull, files, lldb.SBFileSpecList())
             self._loader_hooks.append(self._adopt(handle, on_hit))
         self._watch_process()
 
@@ -214,6 +219,9 @@ class LldbHost(LldbConsole):
         if self._listener and self.is_live and self._process.GetUniqueID() != self._ended_id:
             self._prepare()
             self._watch_process()
+            for each in list(self._breakpoints.values()):
+                if isinstance(each, FunctionBreakpoint):
+                    each.settle()
             self._listener.program_changed()
         return False
 

@@ -9,7 +9,7 @@ from typing import Any
 import lldb
 
 from dbgext.host.base import OnHit, is_source_line
-from dbgext.host.lldb_values import evaluate
+from dbgext.host.lldb_values import evaluate, is_cold
 from dbgext.host.values import Value
 from dbgext.support.errors import DbgextError
 
@@ -45,18 +45,28 @@ class LldbThread:
 
     def evaluate(self, expression: str) -> Value:
         frame, target = self._thread.GetFrameAtIndex(0), self._thread.GetProcess().GetTarget()
-        function = frame.GetFunction()
-        # At a function's entry, LLDB 21 may already be inside the first call that was inlined into it.
-        while frame.IsInlined() and (
-            frame.GetPC()
-            <= function.GetStartAddress().GetLoadAddress(target) + function.GetPrologueByteSize()
-        ):
+        symbol = frame.GetSymbol()
+        entry = (symbol if symbol.IsValid() else frame.GetFunction()).GetStartAddress()
+        # At a function's entry, LLDB may already be inside the first call that was inlined into it.
+        while frame.IsInlined() and frame.GetPC() <= entry.GetLoadAddress(target) + prologue_bytes(entry):
             frame = self._thread.GetFrameAtIndex(frame.GetFrameID() + 1)
         return evaluate(frame, target, expression)
 
 
-def create(target: Any, where: int | str) -> Any:
-    """Takes GDB's spellings of a location, so that scripts work in both debuggers."""
+def prologue_bytes(entry: Any) -> int:
+    """The length of the prologue at an entry, or 0 if that is not known.
+
+    LLDB measures it at what it takes for the function's start, which in LLDB 19 is a cold part.
+    """
+    function, symbol = entry.GetFunction(), entry.GetSymbol()
+    if not function.IsValid() or function.GetStartAddress() != entry or is_cold(entry):
+        return 0
+    length = int(function.GetPrologueByteSize())
+    return length if not symbol.IsValid() or length < symbol.GetSize() else 0
+
+
+def create_at_place(target: Any, where: int | str) -> Any:
+    """A breakpoint at an address or a line, in GDB's spellings. Returns None for a function's name."""
     if isinstance(where, int):
         return target.BreakpointCreateByAddress(where)
     if re.fullmatch(r"\*\s*(0x[0-9a-fA-F]+|\d+)", where):
@@ -66,7 +76,7 @@ def create(target: Any, where: int | str) -> Any:
         if not file:
             raise DbgextError(f"line {line} of which file?", "write FILE:LINE")
         return target.BreakpointCreateByLocation(file, int(line))
-    return target.BreakpointCreateByName(where.strip("'"))
+    return None
 
 
 class LldbWatchpoint:

@@ -14,7 +14,7 @@ from dbgext.host.base import Command, Host, Source, Thread, cannot_write, error_
 from dbgext.host.core_files import CoreFile
 from dbgext.host.lldb_breakpoints import LldbThread
 from dbgext.host.lldb_formatters import add_formatters
-from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables
+from dbgext.host.lldb_values import LldbType, LldbValue, evaluate, frame_variables, has_only_registers
 from dbgext.host.parts import Formatter
 from dbgext.host.values import Scope, Type, Value, Variable
 from dbgext.support.errors import DbgextError, UnreadableMemory
@@ -154,7 +154,9 @@ class LldbConsole(Host):
     def doubtful_frame(self) -> tuple[int, int] | None:
         # LLDB 19 misreads the unwind tables of some functions that GCC optimised.
         frame = self._frame()
-        return (frame.GetSP(), frame.GetCFA()) if frame.GetFunction().IsValid() else None
+        if not frame.GetFunction().IsValid() or has_only_registers(frame):
+            return None
+        return frame.GetSP(), frame.GetCFA()
 
     def find_type(self, name: str) -> Type | None:
         if self._lazy_symbols:

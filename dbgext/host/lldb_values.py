@@ -182,6 +182,22 @@ def frame_variables(frame: Any) -> list[Variable]:
     return found
 
 
+def is_cold(address: Any) -> bool:
+    """Whether an address is in the rarely used part that a compiler split off a function."""
+    symbol = address.GetSymbol()
+    return ".cold" in (symbol.GetMangledName() or symbol.GetName() or "")
+
+
+def has_only_registers(frame: Any) -> bool:
+    """Whether a function is at its first instruction, with no parameter in memory."""
+    if frame.GetPCAddress() != frame.GetSymbol().GetStartAddress() or is_cold(frame.GetPCAddress()):
+        return False
+    while frame.IsInlined():
+        frame = frame.get_parent_frame()
+    parameters = frame.GetVariables(True, False, False, True)
+    return not any((each.GetLocation() or "").startswith("0x") for each in parameters)
+
+
 def _indexes_a_tensor(frame: Any, path: str) -> bool:
     """As a path, `t[7]` would be whatever an IDE shows in the seventh place under `t`."""
     for bracket in re.finditer(r"\[", path):
