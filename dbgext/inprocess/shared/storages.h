@@ -5,16 +5,18 @@
 #include <unordered_set>
 
 #include "measure.h"
+#include "own_heap.h"
 
 namespace dbgext {
 
 struct Storage {
+  explicit Storage(OwnHeap& heap) : shown(heap.resource()) {}
   uint64_t length = 0, fingerprint = 0;
   uint64_t epoch = 0;  // changes when the memory is used again, or is written outside an operator
   // Until this step the writer knows which record made the values, and so has no need to read them.
   int64_t known_until = -1;
-  int64_t written_in = -1;             // the step in which an operator last wrote it
-  std::unordered_set<uint64_t> shown;  // the views whose present values the writer could read
+  int64_t written_in = -1;                  // the step in which an operator last wrote it
+  std::pmr::unordered_set<uint64_t> shown;  // the views whose present values the writer could read
 };
 
 constexpr size_t checked_whole_up_to = 256 << 10;
@@ -31,7 +33,8 @@ inline uint64_t fingerprint(const char* data, size_t length) {
 
 class Storages {
   static constexpr size_t most = 1 << 15;
-  std::unordered_map<const char*, Storage> recent_, older_;
+  OwnHeap heap_;
+  std::pmr::unordered_map<const char*, Storage> recent_{heap_.resource()}, older_{heap_.resource()};
   uint64_t epochs_ = 0;
 
  public:
@@ -40,7 +43,7 @@ class Storages {
     if (auto found = recent_.find(data); found != recent_.end()) return found->second;
     if (recent_.size() >= most) older_ = std::move(recent_), recent_.clear();
     auto kept = older_.extract(data);
-    return kept ? recent_.insert(std::move(kept)).position->second : recent_[data];
+    return kept ? recent_.insert(std::move(kept)).position->second : recent_.try_emplace(data, heap_).first->second;
   }
 
   Storage& renewed(const char* data, size_t length, uint64_t contents) {
