@@ -25,7 +25,7 @@ class Input:
     """As it was on entry."""
 
     operand: Operand
-    tensor: Tensor
+    tensor: Tensor  # without its repeats, if it is vast
     is_a_copy: bool
     is_saved: bool = False
     producers: tuple[int, ...] = ()  # the seq of each record that made some of it
@@ -34,7 +34,8 @@ class Input:
     def statistics(self) -> Statistics:
         from dbgext.tensor.stats import statistics_of
 
-        return statistics_of(self.tensor)
+        found, view = statistics_of(self.tensor), self.operand.view
+        return found.repeated(view.size // self.tensor.size) if view and view.is_vast else found
 
     def still_there(self) -> Tensor | None:
         try:
@@ -50,8 +51,8 @@ def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> lis
     """An operator may overwrite or free its inputs."""
     held = []
     for operand in operands:
-        if operand.view is not None:
-            tensor = ViewTensor(operand.view, operand.memory or memory)
+        if view := operand.view and operand.view.affordable():
+            tensor = ViewTensor(view, operand.memory or memory)
             is_small = stored_bytes(tensor) <= _COPY_BYTES
             values = ArrayTensor(tensor.read(), tensor.dtype) if is_small else tensor
             held.append(Input(operand, values, is_small, operand.slot in saved))
@@ -63,4 +64,6 @@ def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> lis
 def stays_as_it_is(call: Call, operand: Operand) -> bool:
     """Whether it is a weight that the operator only reads. Those are most of the bytes, and need no copy."""
     in_place = plain_name(call.op).endswith("_") or call.op.endswith(("_", "out"))
+    if operand.view and operand.view.is_vast:
+        return False
     return operand.is_weight and call.kind in (Kind.MATMUL, Kind.CONVOLUTION, Kind.GATHER) and not in_place

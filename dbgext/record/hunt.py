@@ -62,7 +62,7 @@ class Hunt:
 
     def _keep_values(self, record: Record, tensor: Tensor) -> None:
         """The tensors of a finding are saved whatever the limits, as further records."""
-        if record.file is None:
+        if record.file is None and record.shape == tensor.shape:  # or it is vast
             with contextlib.suppress(DiskFull):
                 self._recording.add_dump(replace(record), tensor)
 

@@ -95,6 +95,10 @@ class Recording(RunWriter):
     def count(self) -> int:
         return self._manifest.count
 
+    @property
+    def keeps_values(self) -> bool:
+        return not self._limits.stats_only
+
     def kept_from(self, step: int) -> int:
         """The first seq that stays in the run for as long as this step does."""
         self._note_step(step)

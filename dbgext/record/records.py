@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dbgext.record.calls import Call, Operand
 from dbgext.record.recording import Recording
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
+from dbgext.tensor.view import VAST_ELEMENTS
 
 
 def record_for(call: Call, role: str, found: Operand, is_model_input: bool = False) -> Record:
@@ -37,10 +39,25 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     return record
 
 
+def _write_vast(recording: Recording, record: Record, tensor: ViewTensor) -> ViewTensor:
+    """Writes its exact statistics, which need each element only once, and returns those elements."""
+    from dbgext.tensor.stats import statistics_of
+
+    if (view := tensor.view.affordable()) is None:
+        raise DbgextError(f"its {tensor.size:,} elements overlap, and are too many to read")
+    distinct = ViewTensor(view, tensor.memory)
+    record.describe(tensor, statistics_of(distinct).repeated(tensor.size // distinct.size))
+    recording.add_without_values(record)
+    if recording.keeps_values and record.phase != "setup":
+        text = f"broadcast views of more than {VAST_ELEMENTS:,} elements have only statistics"
+        recording.add_gap(Gap(text, GapCode.NO_SPACE))
+    return distinct
+
+
 def write_record(
     recording: Recording, memory: Memory, record: Record, found: Operand, may_share: bool
 ) -> ViewTensor | None:
-    """The tensor, if it had values and they could be read."""
+    """The tensor, if it had values and they could be read. A vast one comes without its repeats."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, found.memory or memory)
         if found.measured:
@@ -48,6 +65,8 @@ def write_record(
 
             tensor = MeasuredTensor(found.view, memory, *found.measured)
         try:
+            if found.view.is_vast:
+                return _write_vast(recording, record, tensor)
             recording.add_tensor(record, tensor, may_share)
             return tensor
         except DiskFull:

@@ -81,7 +81,8 @@ class Marks:
         """The flags of a view within the range: its shape, and a last axis for the parts of an element."""
         import numpy as np
 
-        if any(view.blocking) or view.dtype.group > 1:
+        view = view.affordable() or view
+        if any(view.blocking) or view.dtype.group > 1 or view.is_vast:
             low, high = view.byte_range()
             return self.flags[(low - self._low) // self.unit : -((self._low - high) // self.unit), None]
         parts = view.dtype.size // self.unit

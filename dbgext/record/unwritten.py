@@ -67,7 +67,7 @@ class Unwritten:
             self.forget(view)
             return
         marks = buffer.marks_of(view)
-        if mark is None:
+        if mark is None or view.is_vast:
             marks[...] = True
         else:
             for part in range(marks.shape[-1]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,11 @@ class Statistics:
     @property
     def mean(self) -> float | None:
         return self._mean if self.finite else None
+
+    def repeated(self, times: int) -> Statistics:
+        """Those of the same tensor, broadcast to so many times its size."""
+        counts = {name: getattr(self, name) * times for name in ("finite", "nan", "inf", "negative_inf")}
+        return replace(self, **counts)
 
     def add(self, box: Box, values: Array) -> None:
         with np.errstate(all="ignore"):

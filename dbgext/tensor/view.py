@@ -13,6 +13,7 @@ from dbgext.tensor.dtypes import DTYPES, DType, dtype_named
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
+VAST_ELEMENTS, VAST_REPEATS = 1 << 28, 16  # inprocess/torch/describe.h has the same
 
 Box = tuple[slice, ...]  # one slice for each axis, each with a start and a stop and no step
 
@@ -130,6 +131,21 @@ class TensorView:
         """Whether the bytes in memory are already those of a .npy file."""
         changed = self.dtype.widened or self.conjugate or self.negate or self.scale is not None
         return not changed and self.is_dense
+
+    @property
+    def is_vast(self) -> bool:
+        """Whether it repeats a little memory so often that reading each element would stall a program."""
+        if self.size <= VAST_ELEMENTS:
+            return False
+        low, high = self.byte_range()
+        return self.size > VAST_REPEATS * ((high - low) // self.dtype.size * self.dtype.group)
+
+    def affordable(self) -> TensorView | None:
+        """Itself, or if it is vast, one index of each broadcast axis. None if that is still vast."""
+        if not self.is_vast:
+            return self
+        view = self.sliced([slice(None) if stride else slice(1) for stride in self.strides])
+        return None if view.is_vast else view
 
     def blocking_of(self, axis: int) -> Blocking | None:
         return self.blocking[axis] if self.blocking else None

@@ -13,7 +13,10 @@
 
 namespace dbgext {
 
-// A tensor is plain if it lies in ordinary memory, in a type that `measure` knows. The writer reads the rest.
+constexpr int64_t vast_elements = 1 << 28, vast_repeats = 16;  // see TensorView.is_vast
+
+// A tensor is plain if it lies in ordinary memory, in a type that `measure` knows, and is not vast.
+// The writer reads the rest.
 struct Seen {
   c10::TensorImpl* impl;
   Element element = Element::Other;
@@ -70,7 +73,9 @@ inline Seen look_at(c10::TensorImpl* impl) {
     last += (size - 1) * stride, seen.layout = mix(seen.layout + size) + stride;
   }
   seen.first = seen.data + offset, seen.span = impl->numel() ? (last + 1) * impl->itemsize() : 0;
-  return seen.span && (!seen.data || offset + seen.span > seen.storage_bytes) ? Seen{impl} : seen;
+  if (seen.span && (!seen.data || offset + seen.span > seen.storage_bytes)) return {impl};
+  bool is_vast = impl->numel() > vast_elements && impl->numel() > vast_repeats * (last + 1);
+  return is_vast ? Seen{impl, Element::Other, seen.data, seen.storage_bytes} : seen;
 }
 
 // The C++ object behind an instance of a custom class.
