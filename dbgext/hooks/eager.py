@@ -127,14 +127,21 @@ class Modules:
 
     def _path(self, chain: tuple[int, ...]) -> str:
         """As in named_modules(). An outermost module goes by its class."""
-        if chain not in self._paths and (plain := tuple(dict.fromkeys(map(self._unwrapped, chain)))) != chain:
-            self._paths[chain] = self._scopes[chain[-1]] = self._path(plain)
         if chain not in self._paths:
-            name = self._name_under(chain[-2], chain[-1]) if len(chain) > 1 else None
-            name = name or self._objects.type_name(chain[-1])
-            self._paths[chain] = f"{self._path(chain[:-1])}.{name}" if len(chain) > 2 else name
-            self._scopes[chain[-1]] = self._paths[chain]
+            plain = tuple(dict.fromkeys(map(self._unwrapped, chain)))
+            self._paths[chain] = self._scopes[chain[-1]] = self._find_path(plain)
         return self._paths[chain]
+
+    def _find_path(self, chain: tuple[int, ...]) -> str:
+        module = chain[-1]
+        for length in reversed(range(1, len(chain))):  # its caller may have been handed it
+            if name := self._name_under(chain[length - 1], module):
+                return f"{self._path(chain[:length])}.{name}" if length > 1 else name
+        # No module has it as a child. Without weights it is only a function, as transformers' wrappers are.
+        if len(chain) > 1 and not self._tables(module, self._style.children, *_WEIGHT_TABLES):
+            return self._path(chain[:-1])
+        name = self._objects.type_name(module)
+        return f"{self._path(chain[:-1])}.{name}" if len(chain) > 2 else name
 
     def _arguments(self, call: PythonFrame) -> list[Operand]:
         objects, local = self._objects, self._python.local
@@ -164,14 +171,22 @@ class Modules:
     def _is_setting_up(self, stack: list[PythonFrame]) -> bool:
         return any(_makes_weights(*each.code[:2]) or self._is_a_constructor(each) for each in stack)
 
+    def _calls_in(self, stack: list[PythonFrame]) -> list[PythonFrame]:
+        """Return the frames that call modules, the outermost first."""
+        function, file = self._style.function, self._style.file
+        return [
+            each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
+        ]
+
+    def is_outside(self, stack: list[PythonFrame]) -> bool:
+        """Return whether a stack neither runs a model nor sets one up."""
+        return not (self._calls_in(stack) or self._is_setting_up(stack))
+
     def locate(
         self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool, is_nested: bool = False
     ) -> Position:
         """`is_nested` is for an operator that another one calls."""
-        function, file = self._style.function, self._style.file
-        calls = [
-            each for each in reversed(stack) if each.code.name == function and each.code.file.endswith(file)
-        ]
+        calls = self._calls_in(stack)
         # A module that another builds as it runs is part of the computation; a constructor's dry run is not.
         if not in_backward and self._is_setting_up(stack[stack.index(calls[0]) :] if calls else stack):
             self._root_calls.pop(thread.id, None)

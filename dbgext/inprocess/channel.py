@@ -32,6 +32,7 @@ class Event(enum.IntEnum):
     STARTED = 7  # a collective's Work
     WAITED = 8
     COPIED = 9  # from a device, for the first time
+    SAVED = 10  # a tensor is being pickled
 
 
 class ProgramGone(DbgextError):

@@ -13,6 +13,7 @@ import numpy as np
 from dbgext.inprocess.measurements import REPORTED, Reported
 from dbgext.inprocess.writer import Writer
 from dbgext.record.calls import Operand
+from dbgext.runs.graph import Result
 from dbgext.runs.lines import encode_line
 from dbgext.runs.record import Record
 from dbgext.runs.writer import file_suffix
@@ -86,11 +87,15 @@ class Lines:
         self._records: list[str] = []
         self._seq = 0  # of the next record, while some are waiting
         self.operators: list[str] = []
+        self.results: list[list[Result]] = []  # for a line each
         self.has_files = not writer.options.limits.stats_only
 
     def flush(self) -> None:
         if self._records or self.operators:
             self._recorder.add_repeats(self._records, self.operators)
+            for results in self.results:
+                self._recorder.add_results(results)
+            self.results.clear()
             self._records.clear()
             self.operators.clear()
             self._writer.is_done |= self._recorder.is_full

@@ -102,6 +102,7 @@ class Call:
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type than its result's, for its operands
     is_view: bool = False  # it computes nothing
+    passes_on: bool = False  # if it copies nothing, its output is its input again, as `detach`'s is
     kind: Kind = Kind.OTHER
     arguments: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, by the runtime's names
     displays: bool = False  # it runs only to show a value

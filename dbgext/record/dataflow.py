@@ -58,7 +58,7 @@ class DataFlow:
             self._identified(found, seq)
         elif region := _region(found):
             if self.history.buffer_of(region, memory).writes:
-                self.history.aliased(region, found.handle, seq, is_setup=False)
+                self.history.aliased(region, found.handle, seq, is_setup=False, passes_on=True)
             else:
                 self.history.wrote(region, found.handle, seq, False, memory)
 
@@ -78,7 +78,7 @@ class DataFlow:
         elif seq is not None and not call.displays:
             if found.is_alias is None:  # it may be a copy after all, in memory that is not known yet
                 history.buffer_of(region, memory)
-            history.aliased(region, found.handle, seq, is_setup)
+            history.aliased(region, found.handle, seq, is_setup, call.passes_on)
 
     def edge(self, found: Operand, memory: Memory) -> Input:
         """Only what made it, with no description."""
@@ -90,6 +90,18 @@ class DataFlow:
         """Return the seq of the record that has exactly a tensor's present values, if one does."""
         given = self.edge(found, found.memory or memory)
         return None if given.is_part or given.also_from or given.is_weight else given.producer
+
+    def first_holder(self, found: Operand, memory: Memory) -> int | None:
+        """Return `holder` for the tensor as it was before any operator that only passed it on."""
+        if (region := _region(found)) is None:
+            return None
+        makers = self.history.first_makers(region, self.history.buffer_of(region, found.memory or memory))
+        if len(makers) != 1 or makers[0].is_setup:
+            return None
+        ours, theirs = (
+            (each.place, each.view.conjugate, each.view.negate) for each in (region, makers[0].region)
+        )
+        return makers[0].seq if ours == theirs else None
 
     def _find_edges(
         self, given: Input, found: Operand, region: Region | None, memory: Memory

@@ -42,6 +42,8 @@ class Made(NamedTuple):
     time: int
     is_setup: bool = False
     fingerprint: int | None = None  # of its own range
+    passes_on: bool = False  # it only repeats an earlier record
+    view_before: Made | None = None  # then the latest view of the same place that does not
 
 
 class Buffer:
@@ -209,12 +211,19 @@ class MemoryHistory:
                 buffer.writes.append(Made(region, seq, self._time, False, contents))
             buffer.writes, buffer.fingerprint = buffer.writes[-MOST_WRITES:], None
 
-    def aliased(self, region: Region, handle: int | None, seq: int, is_setup: bool) -> None:
+    def aliased(self, region: Region, handle: int | None, seq: int, is_setup: bool, passes_on: bool) -> None:
         """A record holds what the region holds now, although its operator wrote nothing."""
         self._time += 1
-        made = Made(region, seq, self._time, is_setup)
+        made = Made(
+            region, seq, self._time, is_setup, None, passes_on, self._view(region) if passes_on else None
+        )
         self._remember((region.place, handle), made)
         self._remember((region.place, None), made)
+
+    def _view(self, region: Region) -> Made | None:
+        """Return the latest view of a region that did more than pass it on."""
+        made = self._tensors.get((region.place, None))
+        return made.view_before if made and made.passes_on else made
 
     def _remember(self, key: Hashable, made: Made) -> None:
         self._tensors[key] = made
@@ -222,15 +231,14 @@ class MemoryHistory:
         if len(self._tensors) > _MOST_TENSORS:
             self._tensors.popitem(last=False)
 
-    def _since_made(self, region: Region, handle: int | None, buffer: Buffer) -> list[Made]:
-        made = self._tensors.get((region.place, handle))
+    def _since(self, made: Made | None, region: Region, buffer: Buffer) -> list[Made]:
         if made is None or made.time < buffer.known_since:
             return []
         return _showing(region, [made, *(each for each in buffer.writes if each.time > made.time)])
 
     def makers(self, region: Region, handle: int | None, buffer: Buffer) -> list[Made]:
         """What made the values of a region of `buffer`, the latest first."""
-        if found := self._since_made(region, handle, buffer):
+        if found := self._since(self._tensors.get((region.place, handle)), region, buffer):
             return found
         found = _showing(region, buffer.writes)
         if (region.place, handle) in self._tensors or any(
@@ -238,4 +246,8 @@ class MemoryHistory:
         ):
             return found
         # Autograd saves a view under a new handle.
-        return self._since_made(region, None, buffer) or found
+        return self._since(self._tensors.get((region.place, None)), region, buffer) or found
+
+    def first_makers(self, region: Region, buffer: Buffer) -> list[Made]:
+        """Return `makers` without the records that only passed the values on."""
+        return self._since(self._view(region), region, buffer) or _showing(region, buffer.writes)

@@ -20,7 +20,7 @@ from dbgext.record.program import Program
 from dbgext.record.recording import Recording
 from dbgext.record.records import record_for, write_record
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.graph import RESULT_COPY, Result
+from dbgext.runs.graph import RESULT_COPY, VALUE, Result
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
@@ -243,7 +243,8 @@ class Recorder:
         """Return the seq of the one record with a result's values, which is written if there is none."""
         with self._minding_the_disk():
             self.flow.kept_from = self.recording.kept_from(call.step)
-        seq = self.flow.holder(found, program.memory)
+        is_taken = found.labels[0].kind == VALUE
+        seq = (self.flow.first_holder if is_taken else self.flow.holder)(found, program.memory)
         if seq is not None and seq >= self.flow.kept_from:
             return seq
         for copy in self.latest_copies:

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
-from harness import dbgext, results
+from harness import assert_same_bits, dbgext, results
 from llama_file import write_llama
 from tracing import bare, with_both
 
@@ -32,6 +32,15 @@ def test_a_session_that_moves_and_restores_its_cache(tmp_path, build, llama, mat
 
 def test_graphs_with_no_scheduler(build, llama):
     assert with_both([build("ggml_operators.cc", "-g0", *llama)], "--inputs")[0].graph.operators
+
+
+def test_outputs_that_are_views_or_are_changed_later(build, llama):
+    run, _ = with_both([build("ggml_outputs.cc", *llama)], env={"DBGEXT_LOG": "log"})
+    assert "step 4 follows a plan" in Path("log").read_text()
+    last = [each for each in run.graph.results if each.step == 4]
+    assert [(each.name, each.place) for each in last] == [("row", 0), ("sum", 1)]
+    for each in last:
+        assert_same_bits(run.load(run.records[each.record]), Path(f"expected_{each.name}.npy"))
 
 
 def test_the_program_finishes_a_graph_that_the_recording_leaves(tmp_path, build, llama):

@@ -18,6 +18,12 @@ RUN_ONCE = """import sys, numpy, onnxruntime
 options = onnxruntime.SessionOptions()
 options.optimized_model_filepath = "optimised.onnx"
 onnxruntime.InferenceSession(sys.argv[1], options).run(None, {"x": numpy.load("x.npy")})"""
+GIVES_BACK = """import numpy, onnx.parser, onnxruntime
+model = onnx.parser.parse_model('''<ir_version: 8, opset_import: ["" : 17]>
+g (float[2] x) => (float[2] y, float[2] folded, float[2] x)
+<float[2] w = {3, 4}> { y = Relu(x) folded = Neg(w) }''')
+session = onnxruntime.InferenceSession(model.SerializeToString())
+numpy.save("expected.npy", session.run(["folded", "y", "x"], {"x": numpy.float32([-1, 2])}))"""
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +77,14 @@ def test_packed_weights_and_attributes(tmp_path, models):
     for name in ("wide_w", "narrow_w", "integer_w", "lstm_w", "lstm_r"):
         assert_same_bits(run.load(saved[name]), np.load(models / "packed.npz")[name])
     assert {each.op: each.rounds_to for each in run if each.rounds_to} == {"DynamicQuantizeMatMul": "int8"}
+
+
+def test_outputs_that_no_node_makes(tmp_path, models):
+    run, _ = record(tmp_path, [sys.executable, "-c", GIVES_BACK])
+    expected = np.load(tmp_path / "expected.npy")
+    found = sorted(run.graph.results, key=lambda each: each.place)
+    assert run.complete and [each.name for each in found] == [None, "y", "x"]
+    assert_same_bits(np.stack([run.load(run.records[each.record]) for each in found]), expected)
 
 
 def test_an_edge_from_a_node_that_is_left_out_is_null(tmp_path, models):

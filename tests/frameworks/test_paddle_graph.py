@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, need_package
+from harness import PROGRAMS, ROOT, line_of, need_package
 from tracing import record
 
 PROGRAM = [sys.executable, PROGRAMS / "paddle_graph.py"]
@@ -56,6 +56,9 @@ def test_dygraph_and_the_default_executor(debugger):
     assert run.complete, run.gaps
     assert check_step(run, run.records[-1].step, account["trees"]) == ["fetch0", "fetch1"]
     assert check_step(run, 0, account["trees"], account["weights"].get) == ["[0]", "[1]"]
+    taken = [each for each in run.graph.results if each.kind == "value"]
+    assert [run.load(run.records[each.record]).tolist() for each in taken] == account["taken"]
+    assert taken[0].name == line_of("paddle_graph.py", "the takings")
     eager = {each.op: each for each in run.graph if each.step == 0}
     changed = [
         (each.op, given.parameter) for each in run.graph for given in each.inputs if given.written_as == 0

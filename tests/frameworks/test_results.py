@@ -25,9 +25,10 @@ def results(recorded, kind):
     """Those of one kind, once they have been held against the program's own."""
     found = [each for each in recorded.run.graph.results if each.kind == kind]
     expected = {key: values for key, values in recorded.expected.items() if key.startswith(kind)}
-    assert [f"{kind} {each.step} {each.name}" for each in found] == list(expected)
-    for each, values in zip(found, expected.values()):
-        assert_same_bits(recorded.run.load(recorded.records[each.record]), values)
+    keys = [f"{kind} {each.step} {each.name}" for each in found]
+    assert keys == list(expected) if kind != "gradient" else sorted(keys) == sorted(expected)
+    for each, key in zip(found, keys):
+        assert_same_bits(recorded.run.load(recorded.records[each.record]), expected[key])
     return found
 
 
@@ -48,6 +49,31 @@ def test_each_output_is_one_record_with_its_path_and_place(recorded):
     }
     assert len({each.call for each in graph}) == len(graph)
     assert "output 4 of step 3: moments.mu" in dbgext("show", recorded.run.path).stdout
+
+
+def test_a_value_is_the_tensor_that_the_program_took(recorded):
+    ops = [recorded.records[each.record].op for each in results(recorded, "value")]
+    assert ops == ["mean"] * 4 + [
+        "view",
+        "select.int",
+        "t",
+        "view",
+        "sum",
+        "mean",
+        "result",
+        "view",
+        "result",
+    ]
+
+
+def test_each_gradient_is_named_after_its_parameter(recorded):
+    ops = {each.step: recorded.records[each.record].op for each in results(recorded, "gradient")}
+    assert ops == {0: "detach", 1: "detach", 2: "add_.Tensor", 3: "detach"}
+
+
+def test_scopes_are_those_of_named_modules(recorded):
+    scopes = {each.op: each.scope for each in recorded.records if each.phase == "forward"}
+    assert (scopes["tanh"], scopes["linear"]) == ("block", "second")
 
 
 def test_small_weights_are_kept_whole_and_large_ones_by_their_corner(recorded):

@@ -95,7 +95,12 @@ def legacy_tree(block, name):
 account = {}
 if not IS_LEGACY:
     network = Network()
-    network(**{name: paddle.to_tensor(value) for name, value in FEEDS.items()})
+    features, weights = network(**{name: paddle.to_tensor(value) for name, value in FEEDS.items()})
+    total = features.sum()
+    taken = features.numpy().tolist()  # the takings
+    account["taken"] = [taken, weights.tolist(), total.item(), float(total)]
+    account["taken"] += [np.array(network.mix).tolist()] * 3
+    repr(network.mix), paddle.save(network.mix, "mix.pdtensor")
 paddle.enable_static()
 network, executor = Network(), paddle.static.Executor(paddle.CPUPlace())
 feeds = [paddle.static.data(name, value.shape) for name, value in FEEDS.items()]

@@ -3,6 +3,8 @@
 import collections
 import ctypes
 import dataclasses
+import io
+import sys
 import typing
 
 import numpy as np
@@ -20,6 +22,29 @@ def expect(key, tensor):
     memory = ctypes.string_at(storage.data_ptr(), storage.nbytes())
     strides = [4 * stride for stride in tensor.stride()]
     expected[key] = np.ndarray(tensor.shape, "f4", memory, 4 * tensor.storage_offset(), strides)
+
+
+def taken(tensor):
+    """For a tensor whose values the calling line takes."""
+    expect(f"value {net.steps - 1} torch_results.py:{sys._getframe(1).f_lineno}", tensor)
+    return tensor
+
+
+class Function(nn.Module):
+    """As transformers wraps a function that a kernel may replace. No model has it as a child."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+squash = Function(lambda x, inner=Function(torch.tanh): inner(x))  # noqa: B008
+
+
+class Block(nn.Module):
+    def forward(self, x, shared):
+        float(x.detach().sum())  # inside a model, so it is no result
+        return shared(squash(x))
 
 
 class Moments(typing.NamedTuple):
@@ -47,6 +72,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 3)
+        self.block, self.steps = Block(), 0
         self.table, self.norm = nn.Embedding(50_000, 6), nn.BatchNorm1d(6)
         self.history = torch.randn(5, 6)  # no buffer, so it has no name
 
@@ -54,7 +80,8 @@ class Net(nn.Module):
         hidden = self.norm(self.first(x) + self.table.weight[:2])
         self.history[0] = hidden[0].detach()
         hidden = hidden + self.history.sum(0)
-        logits = self.second(hidden.tanh())
+        logits = self.block(hidden, self.second)
+        self.steps += 1
         if is_lone:
             return logits
         parts = torch.empty(2, 6)
@@ -86,12 +113,33 @@ for step in range(4):
     }
     for name, tensor in named.items():
         expect(f"output {step} {name}", tensor)
+    if step != 2:  # so that one gradient is added to another
+        net.zero_grad()
+    loss = result["logits"].square().mean()
+    loss.backward()
+    for name, parameter in net.named_parameters():
+        expect(f"gradient {step} {name}", parameter.grad)
+    taken(loss).item()
 expect("output 4 None", net(torch.randn(2, 4), is_lone=True))
 for name, tensor in net.state_dict().items():
     if "running" not in name and "tracked" not in name:
         expect(f"weight {name}", tensor)
 expect("history", net.history)
 expect("running_mean", net.norm.running_mean)
+
+wide = torch.arange(2000.0).view(2, 1000)
+taken(wide).detach().cpu().numpy()
+taken(wide[1]).tolist()
+np.asarray(taken(wide.t()))
+repr(taken(wide))
+bool(taken(wide.sum()))
+f"{taken(loss):.3f}"
+repr(taken(net.first.bias))
+torch.save({"wide": taken(wide)}, io.BytesIO())
+row = wide[0]
+wide += 1
+taken(row).numpy()
+torch.optim.Adam([net.first.bias]).step()  # which takes its count of steps
 
 one, other = torch.ones(3), torch.ones(3)
 torch._foreach_add_([one, other], 2.0)

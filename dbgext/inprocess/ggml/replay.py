@@ -52,9 +52,9 @@ class Replay:
             if cache:
                 cache.wrote(address, data, seq)
             if results:
-                self.flush()
-                named = [each._replace(record=seqs[each.record], step=step) for each in results]
-                self._writer.recorder.add_results(named)
+                self._lines.results.append(
+                    [each._replace(record=seqs[each.record], step=step) for each in results]
+                )
             start += length
         return start
 

@@ -28,7 +28,7 @@ struct Shared {
   uint64_t settings[60];  // the writer changes these only while the shim waits
 };
 
-enum Event : uint32_t { Bytes, Wait, Locate, Enter, Leave, Step, Result, Started, Waited, Copied };
+enum Event : uint32_t { Bytes, Wait, Locate, Enter, Leave, Step, Result, Started, Waited, Copied, Saved };
 constexpr uint32_t waits = 1 << 8;
 
 template <class Items>

@@ -18,6 +18,7 @@ struct PythonLayout {
   uint64_t position_bytes, frame_bytes, code_bytes;
 };
 constexpr uint64_t absent = ~uint64_t(0);
+constexpr int owned_by_the_interpreter = 3;
 
 struct Whereabouts {
   uint64_t place = 0;      // stands for the whole stack, and the modules on it
@@ -38,11 +39,22 @@ inline const char* innermost_frame(const PythonLayout& at) {
 
 template <class Visit>
 void for_each_frame(const PythonLayout& at, Visit visit) {
-  constexpr int most_frames = 300, owned_by_the_interpreter = 3;
+  constexpr int most_frames = 300;
   const char* frame = innermost_frame(at);
   for (int count = 0; frame && count < most_frames; frame = pointer_at(frame + at.caller), count++)
     if (at.owner == absent || frame[at.owner] < owned_by_the_interpreter)
       visit(frame, (const char*)(load<uint64_t>(frame + at.code) & ~3));
+}
+
+inline bool is_text(const PythonLayout& at, const char* text, std::string_view wanted) {
+  return load<size_t>(text + 16) == wanted.size() && !memcmp(text + at.text, wanted.data(), wanted.size());
+}
+
+// Whether the thread's innermost frame is of a function with this name.
+inline bool runs_function(const PythonLayout& at, std::string_view name) {
+  const char* frame = innermost_frame(at);
+  const char* code = frame ? (const char*)(load<uint64_t>(frame + at.code) & ~3) : nullptr;
+  return code && (at.owner == absent || frame[at.owner] < owned_by_the_interpreter) && is_text(at, pointer_at(code + at.name), name);
 }
 
 // Modules are called through `module_call(self, *args, **kwargs)`.
@@ -50,9 +62,7 @@ inline Whereabouts whereabouts(const PythonLayout& at, std::string_view module_c
   Whereabouts found;
   for_each_frame(at, [&](const char* frame, const char* code) {
     const char* name = pointer_at(code + at.name);
-    auto is_named = [&](std::string_view wanted) {
-      return load<size_t>(name + 16) == wanted.size() && !memcmp(name + at.text, wanted.data(), wanted.size());
-    };
+    auto is_named = [&](std::string_view wanted) { return is_text(at, name, wanted); };
     auto local = [&](int number) { return load<uint64_t>(frame + at.locals + 8 * number) & ~3; };
     uint64_t position = at.position_bytes == 8 ? load<uint64_t>(frame + at.position) : load<uint32_t>(frame + at.position);
     // A freed code object's address is soon used again, so the address alone is no key.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import struct
@@ -17,7 +18,7 @@ from dbgext.inprocess.measurements import REPORTED, Reported, hold_lazily
 from dbgext.inprocess.process import served_thread
 from dbgext.inprocess.torch.calls import Entry, Slot, parse_entry, parse_exit
 from dbgext.inprocess.torch.repeats import Repeats, Seen
-from dbgext.inprocess.torch.sites import Sites, Treatment, filled
+from dbgext.inprocess.torch.sites import Node, Sites, Treatment, filled
 from dbgext.inprocess.writer import Writer
 from dbgext.native.elf import ElfFile
 from dbgext.native.lifecycle import Lifecycle
@@ -28,8 +29,10 @@ from dbgext.runtimes.torch.autograd import ForwardOperators
 from dbgext.runtimes.torch.collectives import InFlight
 from dbgext.runtimes.torch.compiled.launches import GENERATED_LIBRARY, unseen_kernels_in
 from dbgext.runtimes.torch.effects import Effects, set_outputs
+from dbgext.runtimes.torch.gradients import labelled
 from dbgext.runtimes.torch.python_side import is_no_operator
 from dbgext.runtimes.torch.schemas import parse_schema
+from dbgext.runtimes.torch.takings import Taking
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
 
@@ -89,8 +92,9 @@ class ShimFeed:
             dict
         )  # for each thread's next event
         self._model_inputs: dict[int, Callable[[], list[Operand]]] = {}  # by thread
+        self._threads: dict[int, Thread] = {}  # by id
         self._step_of: dict[int, int] = {}  # by thread
-        self._copying: set[int] = set()  # the threads that are copying a step's results from a device
+        self._copying: set[int] = set()  # the threads that are copying results from a device
         self._in_flight = InFlight[None]()
         self._works: defaultdict[int, list[int]] = defaultdict(list)  # those of each thread's open calls
         self._handlers: dict[int, Callable[[int, int, bool], int | None]] = {
@@ -101,6 +105,7 @@ class ShimFeed:
             Event.LEAVE: self._leave,
             Event.STEP: self._scripted_step,
             Event.RESULT: self._result,
+            Event.SAVED: self._saved,
             Event.STARTED: self._started,
             Event.WAITED: self._waited,
             Event.COPIED: lambda start, end, waits: writer.remark(_COPIED),
@@ -132,8 +137,8 @@ class ShimFeed:
             writer.has_finding or options.replace_from or self._in_flight
         )
         modes |= _DROPS_STEPS * (options.limits.keep_steps is not None)
-        version = modules.structures if modules else 0
-        self._channel.configure([self._steps.begun, writer.max_depth, modes, version, *self._python_layout])
+        versions = (modules.structures, modules.weight_walks) if modules else (0, 0)
+        self._channel.configure([self._steps.begun, writer.max_depth, modes, *versions, *self._python_layout])
 
     def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
         queue, repeats = self._channel.queue, self._repeats
@@ -176,18 +181,19 @@ class ShimFeed:
         self._writer.new_step(self._steps.step)
 
     def _locate(self, start: int, end: int, waits: bool) -> int:
-        site, thread, pointer, _, has_node, length = _LOCATE.unpack_from(self._channel.queue, start)
+        site, thread, pointer, _, node_address, length = _LOCATE.unpack_from(self._channel.queue, start)
         text = self._channel.queue[start + _LOCATE.size : start + _LOCATE.size + length]
         declaration, node, addresses, *kernel = json.loads(text.decode("utf-8", "replace"))
         schema, begun = parse_schema(declaration), self._steps.begun
         if is_no_operator(schema.op):
             return Treatment.TRANSPARENT
         self._show(thread, waits)
+        self._threads[thread] = served_thread(thread, pointer)
         model_inputs = self._sites.locate(
             site,
-            served_thread(thread, pointer),
+            self._threads[thread],
             schema.op,
-            node if has_node else None,
+            Node(node, node_address) if node_address else None,
             addresses,
             bool(kernel),
         )
@@ -215,20 +221,39 @@ class ShimFeed:
     def _at_a_steps_edge(self, operands: list[Operand]) -> list[Operand]:
         return self._repeats.catch_up_on(list(map(filled, operands)))
 
-    def _result(self, start: int, end: int, waits: bool) -> int:
+    def _record_results(self, thread: int, step: int, results: list[Operand]) -> int:
         """Gives 1 to have the shim copy the results from their device, and then report them again."""
-        thread, result = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        if self._sites.has_device_tensors and thread not in self._copying:
+            self._copying.add(thread)
+            return 1
+        self._copying.discard(thread)
+        self._recorder.results_seen(self._process, thread, step, self._at_a_steps_edge(results))
+        return 0
+
+    def _result(self, start: int, end: int, waits: bool) -> int:
+        thread, _, result = _THREE_WORDS.unpack_from(self._channel.queue, start)
         self._show(thread, waits)
         self._model_inputs.pop(thread, None)
-        if self._sites.modules:
-            results = self._sites.modules.results.tensors_in(result)
-            if self._sites.has_device_tensors and thread not in self._copying:
-                self._copying.add(thread)
-                return 1
-            self._copying.discard(thread)
-            step = self._step_of.pop(thread)
-            self._recorder.results_seen(self._process, thread, step, self._at_a_steps_edge(results))
-        return 0
+        if not self._sites.modules:
+            return 0
+        return self._record_results(
+            thread, self._step_of[thread], self._sites.modules.results.tensors_in(result)
+        )
+
+    def _saved(self, start: int, end: int, waits: bool) -> int:
+        thread, pointer, tensor = _THREE_WORDS.unpack_from(self._channel.queue, start)
+        self._show(thread, waits)
+        return self._record_results(
+            thread, self._steps.step, self._sites.saved(served_thread(thread, pointer), tensor)
+        )
+
+    def _taken(self, call: Call, taking: Taking, inputs: list[Operand]) -> list[Operand]:
+        """The shim waits at the end of such a call."""
+        if taking.is_printed:
+            return self._at_a_steps_edge(self._sites.printed(self._threads[call.thread], call.op, taking))
+        for view in (each.view for each in inputs if each.view):
+            self._memory.add_storage(view.address, view.allocation_size or 0)
+        return taking.of_input(inputs)
 
     def _started(self, start: int, end: int, waits: bool) -> None:
         thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
@@ -338,6 +363,10 @@ class ShimFeed:
             outputs = self._effects.ended(call, entry.schema, inputs, outputs)
         if call.depth == 0:
             self._forward.made_nodes(call, report.node)
+            site = self._sites[report.site]
+            outputs = labelled(outputs, site.labels)
+            if taking := site.taking:
+                call.results = functools.partial(self._taken, call, taking, inputs)
         if launch := self._sites[report.site].launch if call.depth == 0 else None:
             outputs = launch.outputs(outputs)
         works = self._works[call.thread] if call.depth else self._works.pop(call.thread, [])

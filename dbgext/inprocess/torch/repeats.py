@@ -18,7 +18,7 @@ from dbgext.inprocess.lines import Lines, RecordTemplate, with_holes
 from dbgext.inprocess.measurements import REPORTED, Reported
 from dbgext.inprocess.torch.calls import Layout
 from dbgext.inprocess.writer import Writer
-from dbgext.record.calls import Call, Operand
+from dbgext.record.calls import Call, Label, Operand
 from dbgext.record.regions import fingerprint
 from dbgext.runs.lines import encode_line
 from dbgext.runs.operators import Input, Operator
@@ -50,6 +50,7 @@ class _Output(NamedTuple):
     layout: Layout
     alias_of: int | None  # the input whose storage it lies in
     record: RecordTemplate
+    labels: tuple[Label, ...]
 
 
 class _Template(NamedTuple):
@@ -112,9 +113,9 @@ def _template(
     for (layout, reported, found), record in zip(outputs, records):
         assert layout and found.view
         alias_of = addresses.index(reported.address) if found.is_alias else None
-        made.append(_Output(layout, alias_of, RecordTemplate(record, found.view, has_files)))
+        made.append(_Output(layout, alias_of, RecordTemplate(record, found.view, has_files), found.labels))
     holes = {"call": "\0d", "step": "\0d", "inputs": edges, "outputs": ["\0d"] * len(made)}
-    kept = dataclasses.replace(call, inputs=list, outputs=list, model_inputs=list)
+    kept = dataclasses.replace(call, inputs=list, outputs=list, model_inputs=list, results=list)
     return _Template(kept, places, made, with_holes({**operator.to_json(), **holes}))
 
 
@@ -329,6 +330,8 @@ class Repeats:
                     storage.aliased(handle, output.layout, seq)
                 storage.journal.append((call, output, handle, seq))
                 holes.append(seq)
+                if output.labels:
+                    self._lines.results.append([label.of(seq, step) for label in output.labels])
             operators.append(line % tuple(holes))
             if made_node >= 0:
                 self._forward.made_nodes(call, made_node)

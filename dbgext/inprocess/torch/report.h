@@ -34,6 +34,11 @@ const Schema& schema_of(const at::RecordFunction& function, const c10::OperatorN
   return found->second;
 }
 
+// Laid out as AccumulateGrad is, whose header takes long to compile.
+struct Accumulator : torch::autograd::Node {
+  at::Tensor variable;
+};
+
 // Asks the writer about a site that is new, or that begins or ends a call of the outermost module.
 void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node, void* kernel_arguments = nullptr) {
   Channel& channel = state->channel;
@@ -44,6 +49,10 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
   std::string_view applied = thread.nodes.empty() ? "" : std::string_view(thread.nodes.back());
   frame.site = mix(where.place + schema.hash) + mix(std::hash<std::string_view>()(applied) + 2 * thread.frames.size() + bool(node));
   for (uint64_t address : thread.native) frame.site = mix(frame.site + address);
+  if (node && applied == "torch::autograd::AccumulateGrad") {  // a site for each parameter, which the writer names
+    auto* parameter = static_cast<const Accumulator*>(node)->variable.unsafeGetTensorImpl();
+    frame.site = mix(frame.site + uint64_t(parameter)) + mix(state->settings().names_version);
+  }
   auto known = state->sites.find(frame.site);
   if (known != state->sites.end() && (where.root_call == thread.root_call || known->second & Compiling))
     return void(frame.treatment = known->second);
@@ -61,11 +70,11 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
     for (const void* address : {kernel_arguments, (void*)roles.data()}) place.text += ',', place.number(uint64_t(address));
   }
   place.text += ']';
-  uint64_t head[] = {frame.site, thread.id, pthread_self(), thread.frames.size(), bool(node), place.text.size()};
+  uint64_t head[] = {frame.site, thread.id, pthread_self(), thread.frames.size(), uint64_t(node), place.text.size()};
   frame.treatment = channel.emit(Locate | waits, {{(char*)head, sizeof head}, place.text});
   if (state->sites_version != state->settings().sites_version || state->sites.size() >= most_sites) state->sites.clear();
   state->sites_version = state->settings().sites_version;
-  state->sites[frame.site] = frame.treatment & ~BeganStep;
+  if (!(frame.treatment & AsksAgain)) state->sites[frame.site] = frame.treatment & ~BeganStep;
   if (!(frame.treatment & Compiling)) thread.root_call = where.root_call;
   thread.is_in_a_step |= bool(frame.treatment & BeganStep);
 }

@@ -3,19 +3,29 @@
 #include <ATen/record_function.h>
 #include <c10/util/ParallelGuard.h>
 
+#include "pickling.h"
 #include "report.h"
 
 namespace dbgext {
 namespace {
 
-void module_returned(void* result) {
-  Thread& thread = this_thread();
-  uint64_t head[] = {thread.id, uint64_t(result)};
-  if (!std::exchange(thread.is_in_a_step, false) || !result) return;
+// Has the writer look for results in a Python object.
+void show_object(Thread& thread, Event event, void* object) {
+  uint64_t head[] = {thread.id, pthread_self(), uint64_t(object)};
   bool wants_copies = false;
-  auto tell = [&] { wants_copies = state->channel.emit(Result | waits, {{(char*)head, sizeof head}}); };
+  auto tell = [&] { wants_copies = state->channel.emit(event | waits, {{(char*)head, sizeof head}}); };
   thread.wanted.clear(), guarded(tell);
   if (wants_copies) copy_wanted(thread), guarded(tell);
+}
+
+void module_returned(void* result) {
+  Thread& thread = this_thread();
+  if (std::exchange(thread.is_in_a_step, false) && result) show_object(thread, Result, result);
+}
+
+void asked_for_an_offset(void* tensor) {
+  if (!state->channel.is_open() || state->settings().modes & Idle) return;
+  if (runs_function(state->settings().python, "_reduce_ex_internal")) show_object(this_thread(), Saved, tensor);
 }
 
 void keep_storages(Frame& frame, const c10::IValue& given) {
@@ -81,7 +91,11 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
   if (thread.is_waiting || (thread.is_gloos && !innermost_frame(state->settings().python))) return nullptr;
   auto name = function.operator_name();  // a range such as "Torch-Compiled Region" has none
   if (!name || (thread.frames.empty() && c10::ParallelGuard::is_enabled())) return nullptr;
-  if (innermost_frame(state->settings().python)) ModuleCalls::watch(module_returned), Kernels::watch(around_a_kernel);
+  if (innermost_frame(state->settings().python)) {
+    ModuleCalls::watch(module_returned);
+    Kernels::watch(around_a_kernel);
+    Pickling::watch(asked_for_an_offset);
+  }
   auto node = torch::autograd::get_current_node();
   Frame frame{&function, 0, Transparent, 0, std::uncaught_exceptions()};
   if (state->settings().modes & Hunts)

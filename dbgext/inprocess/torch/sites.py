@@ -6,6 +6,7 @@ A site is one operator under one stack. The shim asks about each once, and again
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,17 +19,19 @@ from dbgext.inprocess.process import DICT_VERSION, native_frames, python_layout
 from dbgext.inprocess.writer import Writer
 from dbgext.native.python import Python, PythonFrame
 from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.record.calls import Operand, Origin
+from dbgext.record.calls import Label, Operand, Origin
 from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch import operators
 from dbgext.runtimes.torch.compiled.launches import Launch, Launches, is_compiling
 from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.gradients import gradient_labels
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays
 from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema
+from dbgext.runtimes.torch.takings import Taking, saving_at, taking_at
 from dbgext.support.errors import DbgextError
 from dbgext.values.devices import OnDevice
 
@@ -50,7 +53,15 @@ class Treatment(enum.IntFlag):
     SHOWS_INPUTS = 512
     COMPILING = 1024  # it only serves the compiler, and is left out with all that it calls
     GENERATED = 2048  # a module of torch.compile calls it
+    ASKS_AGAIN = 4096  # each time, since the writer reads its stack and must know the thread
     HIDES_INPUTS = 1 << 16  # not even new weights are described
+
+
+class Node(NamedTuple):
+    """The one of the backward pass that is being applied."""
+
+    name: str
+    address: int
 
 
 class Site(NamedTuple):
@@ -58,6 +69,8 @@ class Site(NamedTuple):
     displays: bool
     names_forward: bool  # it differentiates an operator, rather than running a module again
     launch: Launch | None = None
+    taking: Taking | None = None
+    labels: tuple[Label, ...] = ()  # of its output
 
 
 def filled(found: Operand) -> Operand:
@@ -162,7 +175,7 @@ class Sites:
         return self._origins.native(native_frames(self._process, addresses))
 
     def locate(
-        self, site: int, thread: Thread, op: str, node: str | None, addresses: list[int], is_kernel: bool
+        self, site: int, thread: Thread, op: str, node: Node | None, addresses: list[int], is_kernel: bool
     ) -> Callable[[], list[Operand]] | None:
         """`node` is None outside the backward pass. Gives the model's inputs, if a step begins here.
 
@@ -180,13 +193,34 @@ class Sites:
         origin = self._origins.in_python(stack) if stack else self._native_origin(addresses)
         origin = origin._replace(scope=position.scope, phase=position.phase)
         if in_backward or node is not None:
-            scope = position.scope or (node or "").partition("<")[0].rpartition("::")[2] or None
+            scope = (
+                position.scope or (node.name if node else "").partition("<")[0].rpartition("::")[2] or None
+            )
             origin = origin._replace(scope=scope, phase="backward")
         if len(self._recent) >= _MOST_SITES:
             self._older, self._recent = self._recent, {}
         shows = any(displays(each.code.file, each.code.name) for each in stack[:4])
-        self._recent[site] = Site(origin, shows, node is not None and not position.scope, launch)
+        read, weights = functools.partial(self._placed, 0), self._effects.weights
+        labels = (
+            gradient_labels(self._process, op, origin, stack, node.address, read, weights) if node else ()
+        )
+        names_forward = node is not None and not position.scope
+        self._recent[site] = Site(origin, shows, names_forward, launch, taking_at(op, origin, stack), labels)
         return position.model_inputs
+
+    def printed(self, thread: Thread, op: str, taking: Taking) -> list[Operand]:
+        assert self._origins.python
+        stack = self._origins.python_stack(thread)
+        return taking.of_print(op, self._origins.python, stack, functools.partial(self._as_operand, 0, ""))
+
+    def saved(self, thread: Thread, python_object: int) -> list[Operand]:
+        """Return a tensor that is being pickled, if that is a result."""
+        stack = self._origins.python_stack(thread)
+        taking = saving_at(self._origins.in_python(stack), stack)
+        if not (taking and self.modules and self.modules.is_outside(stack)):
+            return []
+        found = self._as_operand(0, "", python_object)
+        return taking.of_input([found] if found else [])
 
     def tell_roles(self, launch: Launch, arguments: int, roles: int) -> None:
         """Tells the shim how to take each item of the tuple that a kernel is given."""
@@ -216,6 +250,8 @@ class Sites:
             chosen |= Treatment.GENERATED | (
                 Treatment.WAITS_AT_END if any(each.cuts for each in launch.results) else 0
             )
+        if taking := self[site].taking:
+            chosen |= Treatment.WAITS_AT_END | (Treatment.ASKS_AGAIN if taking.is_printed else 0)
         if marker_for(schema.op.partition(".")[0], {}, {}):
             chosen |= Treatment.WAITS_AT_END
         if (

@@ -20,7 +20,7 @@ namespace {
 
 struct Settings {  // see sites.py
   int64_t step;
-  uint64_t max_depth, modes, sites_version;
+  uint64_t max_depth, modes, sites_version, names_version;
   PythonLayout python;
 };
 enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8, DropsSteps = 16 };
@@ -28,7 +28,7 @@ enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8, DropsSt
 enum Treatment : uint64_t {
   Transparent = 1, Recorded = 2, Measured = 4, Values = 8, Known = 16, KnownForGood = 32,
   WaitsAtStart = 64, WaitsAtEnd = 128, BeganStep = 256, ShowsInputs = 512, Compiling = 1024, Generated = 2048,
-  HidesInputs = 1 << 16,
+  AsksAgain = 4096, HidesInputs = 1 << 16,
 };
 
 struct Schema {

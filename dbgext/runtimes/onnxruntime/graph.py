@@ -137,9 +137,6 @@ def full_layout(process: Process, layout: Layout, context: int, kernel_context: 
     found = graph.node(memory.pointer(node))
     if found.kernel != kernel or not found.op.isprintable() or not found.op or not found.outputs:
         raise DbgextError("node")
-    for value, tensor in graph.constants(found).items():
-        if memory.pointer(graph.value(value)) != tensor:
-            raise DbgextError("table of constants")
     output = found.outputs[0].definition
     count = len(_inlined_items(memory, frame + _FRAME_VALUES, VALUE_SIZE))
 
@@ -147,10 +144,15 @@ def full_layout(process: Process, layout: Layout, context: int, kernel_context: 
         fetches = _numbers(memory, _inlined_items(memory, frame + offset, 4), "i")
         return memory.pointer(frame + offset - 8) == count and all(0 <= each < count for each in fetches)
 
-    return layout._replace(
+    layout = layout._replace(
         name=_search("tensor name", range(24, 96, 8), lambda offset: bool(_name_at(memory, output + offset))),
         fetches=_search("list of a graph's outputs", range(56, 136, 8), holds_fetches),
     )
+    fetches = Graph(process, layout, context).fetches  # a constant among them has been copied
+    for value, tensor in graph.constants(found).items():
+        if value not in fetches and memory.pointer(graph.value(value)) != tensor:
+            raise DbgextError("table of constants")
+    return layout
 
 
 class Graph:

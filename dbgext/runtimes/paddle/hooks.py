@@ -9,6 +9,7 @@ from collections import Counter
 from dbgext.hooks.eager import Modules, ModuleStyle, Position
 from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.hooks.origins import Origins, symbol_names
+from dbgext.hooks.takings import value_label
 from dbgext.host.base import Thread
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
@@ -29,6 +30,7 @@ from dbgext.runtimes.paddle.kernels import kernel_operator
 from dbgext.runtimes.paddle.kinds import kind_of
 from dbgext.runtimes.paddle.ports import Operator, Port, Role
 from dbgext.runtimes.paddle.signatures import plain_name
+from dbgext.runtimes.paddle.takings import HANDING_OUT, taking_methods
 from dbgext.values.adapter import NotAllocated
 
 _FRAMEWORK = "_ZN6paddle9framework"
@@ -326,7 +328,18 @@ class Hooks(RuntimeHooks):
         style = ModuleStyle(
             "nn/layer/layers.py", "__call__", "Layer", "_sub_layers", as_operand, self._weights
         )
+        for method in taking_methods(self.process) if self.sink.reads_weights else ():
+            self.feed.break_at(method, self._taking)
         return Modules(self.feed, self._origins.python, style) if self._origins.python else None
+
+    def _taking(self, thread: Thread) -> bool:
+        stack = self._origins.python_stack(thread)
+        label = value_label(self._origins.in_python(stack), stack, HANDING_OUT)
+        if label and self._modules and self._modules.is_outside(stack):
+            found = self._as_input(self._operand(0, argument(self.process, thread, 0) + PYTHON_HEADER))
+            if found.error_code != NotAllocated.code:
+                self.sink.results_seen(thread, self.feed.step, [found._replace(labels=(label,))])
+        return False
 
     def _position(self, thread: Thread, op: str) -> tuple[Origin, Position]:
         stack = self._origins.python_stack(thread)

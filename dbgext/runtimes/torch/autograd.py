@@ -34,6 +34,11 @@ _MOST_NODES_OF_AN_OPERATOR = 64
 _MOST_REMEMBERED = 100_000
 
 
+def meta_of(process: Process, impl: int) -> int:
+    """Return the address of a tensor's AutogradMeta, or 0."""
+    return process.memory.pointer(impl + facts_for(process, SCHEMA)[_META])
+
+
 class ForwardOperators:
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -47,7 +52,7 @@ class ForwardOperators:
 
     def _number_of_node(self, tensor: int) -> int:
         memory, found = self._process.memory, torch.find_impl(self._process, tensor)
-        meta = memory.pointer(found[0] + self._facts()[_META]) if found else 0
+        meta = meta_of(self._process, found[0]) if found else 0
         node = memory.pointer(meta + self._facts()[_NODE]) if meta else 0
         return memory.integer(node + self._facts()[_NUMBER]) if node else -1
 

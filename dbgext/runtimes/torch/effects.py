@@ -19,6 +19,7 @@ from dbgext.tensor.view import TensorView
 
 _FILLED_OUTSIDE_AN_OPERATOR = ("lift_fresh", "set_")
 _RESIZES = ("resize_", "resize_as_")
+_PASS_ON = ("detach", "detach_", "to", "contiguous", "alias", "resolve_conj", "resolve_neg")
 _HANDS_OVER_TO_NUMPY = "resolve_neg"  # the last operator of Tensor.numpy()
 # In torch.tensor(), just before lift_fresh. Whether the data differs from what lay there before is chance.
 _FINISHES_A_LITERAL = "to.device"
@@ -49,6 +50,7 @@ class Effects:
         call.is_view = (
             schema.may_return_a_view or operators.writes_nothing(schema, call.arguments) or is_bookkeeping
         )
+        call.passes_on = plain_name(call.op) in _PASS_ON
         if call.op == "lift_fresh":
             return [each._replace(is_foreign=True) for each in inputs]
         for each in inputs:

@@ -20,7 +20,7 @@ from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
 from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
-from dbgext.record.calls import Call, Operand, Origin
+from dbgext.record.calls import Call, Label, Operand, Origin
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators
@@ -37,9 +37,11 @@ from dbgext.runtimes.torch.compiled.launches import (
 )
 from dbgext.runtimes.torch.effects import Effects, set_outputs
 from dbgext.runtimes.torch.frame import SavedArguments
+from dbgext.runtimes.torch.gradients import gradient_labels, labelled
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.python_side import STYLE, displays, is_no_operator
 from dbgext.runtimes.torch.schemas import load_schemas, parse_schema
+from dbgext.runtimes.torch.takings import saving_at, taking_at
 from dbgext.runtimes.torch.threads import DispatchingThreads
 from dbgext.runtimes.torch.unboxed import Signature, signature_of, unboxed
 from dbgext.support.demangle import demangle, short_name
@@ -51,6 +53,7 @@ _UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
 _BOXED = "_ZNK3c1010Dispatcher9callBoxed"
 _SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
 _KERNEL_BINDING = r"_ZL9kernel_pyP7_objectS0_"  # (self, arguments)
+_STORAGE_OFFSET = "_ZN5torch8autogradL26THPVariable_storage_offsetEP7_objectS2_"
 _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
 
 
@@ -82,6 +85,9 @@ class Hooks(RuntimeHooks):
         self.hook(module, EVALUATES_A_NODE, self._evaluating)
 
     def other_module_loaded(self, module: Module) -> None:
+        is_binding = module.name == "libtorch_python.so" and self.sink.reads_weights
+        if is_binding and (address := module.find(_STORAGE_OFFSET)):
+            self.feed.break_at(address, self._may_be_saving)
         if not GENERATED_LIBRARY.fullmatch(module.name):
             return
         if gap := unseen_kernels_in(module.file):
@@ -93,22 +99,31 @@ class Hooks(RuntimeHooks):
     def _schemas(self) -> dict[str, str]:
         return load_schemas(self._library.file)
 
+    def _as_operand(self, slot: int, name: str, python_object: int) -> Operand | None:
+        assert self._origins.python
+        handle = torch.python_handle(self.process, python_object, self._origins.python.objects.header)
+        return (
+            self._effects.described(self._operands.one(slot, handle))._replace(name=name) if handle else None
+        )
+
     @functools.cached_property
     def _modules(self) -> Modules | None:
-        python = self._origins.python
-        if python is None:
-            return None
+        style = ModuleStyle(*STYLE, self._as_operand, weights=self._effects.weights)
+        return Modules(self.feed, self._origins.python, style) if self._origins.python else None
 
-        def as_operand(slot: int, name: str, python_object: int) -> Operand | None:
-            handle = torch.python_handle(self.process, python_object, python.objects.header)
-            return (
-                self._effects.described(self._operands.one(slot, handle))._replace(name=name)
-                if handle
-                else None
-            )
+    def _may_be_saving(self, thread: Thread) -> bool:
+        stack = self._origins.python_stack(thread)
+        taking = saving_at(self._origins.in_python(stack), stack)
+        if taking and self.feed.calls and self._modules and self._modules.is_outside(stack):
+            found = self._as_operand(0, "", argument(self.process, thread, 0))
+            self.sink.results_seen(thread, self.feed.step, taking.of_input([found] if found else []))
+        return False
 
-        style = ModuleStyle(*STYLE, as_operand, weights=self._effects.weights)
-        return Modules(self.feed, python, style)
+    def _taken(self, call: Call, stack: list[PythonFrame], inputs: list[Operand]) -> list[Operand]:
+        taking, python = taking_at(call.op, call.origin, stack), self._origins.python
+        if taking and taking.is_printed and python:
+            return taking.of_print(call.op, python, stack, functools.partial(self._as_operand, 0, ""))
+        return taking.of_input(inputs) if taking else []
 
     @functools.cached_property
     def _launches(self) -> Launches | None:
@@ -255,7 +270,8 @@ class Hooks(RuntimeHooks):
 
     def _position(
         self, thread: Thread, op: str, caller: Frame | None, stack: list[PythonFrame]
-    ) -> tuple[Origin, Position]:
+    ) -> tuple[Origin, Position, tuple[Label, ...]]:
+        """The labels are those of its output."""
         in_backward = any(frame.code.name == "_engine_run_backward" for frame in stack)
         position = (
             self._modules.locate(thread, stack, op, in_backward, self._depths[thread.id] > 0)
@@ -266,7 +282,7 @@ class Hooks(RuntimeHooks):
         origin = self._origins.in_python(stack) if stack else self._origins.native(frames)
         names = list(symbol_names(self.process, frames))
         if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
-            return origin._replace(scope=position.scope, phase=position.phase), position
+            return origin._replace(scope=position.scope, phase=position.phase), position, ()
         node = next(filter(None, map(_BACKWARD_NODE.match, names)), None)
         evaluator = next((at for at, name in zip(frames, names) if re.match(EVALUATES_A_NODE, name)), None)
         caller = evaluator and evaluator.caller()
@@ -274,7 +290,11 @@ class Hooks(RuntimeHooks):
         forward = self._forward.of(current, self.feed.joined_late) if current else None
         name = node[1] if node else None
         scope = position.scope or self._custom_node(stack, name == "PyNode") or name
-        return origin._replace(scope=scope, phase="backward", forward=forward), position
+        origin = origin._replace(scope=scope, phase="backward", forward=forward)
+        if not current or self._depths[thread.id]:
+            return origin, position, ()
+        read, weights = functools.partial(self._operands.one, 0), self._effects.weights
+        return origin, position, gradient_labels(self.process, op, origin, stack, current, read, weights)
 
     def _follow(
         self,
@@ -285,7 +305,7 @@ class Hooks(RuntimeHooks):
         launch: Launch | None,
     ) -> bool:
         schema, depth = dispatch.schema, self._depths[thread.id]
-        origin, position = self._position(thread, schema.op, caller, stack)
+        origin, position, labels = self._position(thread, schema.op, caller, stack)
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
@@ -297,6 +317,8 @@ class Hooks(RuntimeHooks):
         lost = [Operand(len(dispatch.inputs), None, error=dispatch.error)] if dispatch.error else []
         given = self._in_flight.veiled(inputs)
         call.inputs = lambda: given + lost
+        if depth == 0:
+            call.results = lambda: self._taken(call, stack, inputs)
         if launch:
             given = launch.inputs(given, self._effects.weights)
             launch.describe(call, inputs)
@@ -304,7 +326,7 @@ class Hooks(RuntimeHooks):
         def left(thread: Thread, returned: bool) -> bool:
             self._depths[call.thread] = depth
             self._mute(False)
-            outputs = self._outputs(thread, call, dispatch, inputs) if returned else []
+            outputs = labelled(self._outputs(thread, call, dispatch, inputs), labels) if returned else []
             if depth == 0:
                 self._forward.returned(call, [each.handle for each in outputs])
             started = works[first_work:]
