@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dbgext.operators.readers import normalize
 from dbgext.record.activity import Activity
 from dbgext.record.calls import Call, Operand, Origin, matches
 from dbgext.record.dataflow import DataFlow
@@ -192,6 +193,7 @@ class Recorder:
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )
         self.latest = operator, [record for _, record, _ in written]
+        normalize(*self.latest)
         self._add_operator(operator)
         found_now = not self._is_out_of_space and self.hunt.operator_left(call, inputs, _with_values(written))
         if self._replacer:

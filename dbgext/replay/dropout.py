@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from dbgext.operators.kernels.rows import softmax
 from dbgext.replay.case import Case, Computation, Given, Reason, Skipped, Split, Values
-from dbgext.replay.kernels.rows import softmax
 from dbgext.runs.aten_kinds import DROPOUTS, base_name
 from dbgext.runs.graph import Graph
 from dbgext.runs.kinds import Kind

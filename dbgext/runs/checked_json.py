@@ -13,7 +13,19 @@ from typing import Any
 MAX_NESTING = 32
 # Texts that a long run holds many thousand times.
 _REPEATED = frozenset(
-    {"name", "op", "role", "dtype", "source", "scope", "phase", "called_from", "layout", "parameter"}
+    {
+        "name",
+        "op",
+        "role",
+        "dtype",
+        "source",
+        "scope",
+        "phase",
+        "called_from",
+        "layout",
+        "parameter",
+        "function",
+    }
 )
 
 

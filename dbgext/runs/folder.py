@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dbgext.operators.readers import normalize
 from dbgext.runs.checked_json import parse_object
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import Graph, Result
@@ -156,6 +157,10 @@ def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tu
         gaps = _read_lines(folder, OPERATORS, checker.operator)[1]
     if not gaps and isinstance(expected, int) and expected != len(operators):
         gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
+    by_seq = {record.seq: record for record in records}
+    for operator in operators:
+        if operator.function is None:  # an older release wrote it, or knew less
+            normalize(operator, [by_seq[seq] for seq in operator.outputs])
     if os.path.lexists(folder / STEPS):
         gaps += _read_lines(folder, STEPS, checker.step)[1]
     return Graph(operators, checker.step_outputs, checker.results), gaps

@@ -42,6 +42,7 @@ class Input:
     is_part: bool | None = None  # it is not exactly that record's tensor, but overlaps it in memory
     also_from: tuple[int, ...] = ()  # earlier records that wrote other parts of it
     parameter: str | None = None  # the runtime's name for this argument, such as "bias"
+    role: str | None = None  # what the operator's function takes it as, such as "query"
     record: int | None = None  # the seq of its own record, under --inputs
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
@@ -86,17 +87,24 @@ class Operator:
     inputs: list[Input] = field(default_factory=list)
     outputs: tuple[int, ...] = ()  # the seq of each record that it wrote
     displays: bool | None = None  # it ran only to show a value, as under `print`
+    function: str | None = None  # its name in the vocabulary, if all of it is understood; see operators/
+    normalized: dict[str, Any] = field(default_factory=dict)  # the function's arguments
 
     def to_json(self) -> dict[str, Any]:
         inputs = [each.to_json() for each in self.inputs]
         arguments = argument_value(self.arguments)
-        return {**_known(vars(self)), "arguments": arguments, "inputs": inputs, "outputs": self.outputs}
+        fields = {**_known(vars(self)), "arguments": arguments, "inputs": inputs, "outputs": self.outputs}
+        if self.function is None:
+            del fields["normalized"]
+        return fields
 
     def encoded(self) -> bytes:
         """One line, or for thousands of tensors several, all but the first marked as `continued`."""
         fields = self.to_json()
         if len(line := encode_line(fields)) <= MAX_LINE_BYTES:
             return line
+        if len(encode_line(self.normalized)) > MAX_LINE_BYTES // 4:
+            del fields["function"], fields["normalized"]
         arguments = fields["arguments"]
         sizes = {name: len(encode_line({name: value})) for name, value in arguments.items()}
         while sum(sizes.values()) > MAX_LINE_BYTES // 2:

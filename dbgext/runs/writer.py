@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dbgext import __version__
+from dbgext.operators.readers import normalize
 from dbgext.runs.folder import within
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import OUTPUT, Result
@@ -213,6 +214,7 @@ class RunWriter:
     def _flush_pending(self) -> None:
         operator, self._pending = self._pending, None
         if operator:
+            normalize(operator, [])
             self._add_operator(operator)
 
     def _add_operator(self, operator: Operator) -> None:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dbgext.replay.kernels import products, rows, windows
-from dbgext.replay.kernels.pointwise import ACTIVATIONS, erf
+from dbgext.operators.kernels import products, rows, windows
+from dbgext.operators.kernels.pointwise import ACTIVATIONS, erf
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

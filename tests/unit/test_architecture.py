@@ -5,8 +5,8 @@ import pytest
 from harness import ROOT
 
 LAYERS = [
-    "support", "tensor", "runs", "numerics", "replay", "verdict", "vendors", "api", "quant", "bisect",
-    "record", "host", "native", "values", "hooks", "runtimes", "probes", "inprocess",
+    "support", "tensor", "operators", "runs", "numerics", "replay", "verdict", "vendors", "api",
+    "quant", "bisect", "record", "host", "native", "values", "hooks", "runtimes", "probes", "inprocess",
     "report", "commands", "cli",
 ]  # fmt: skip
 MODULES = {

@@ -55,10 +55,10 @@ class _Output(NamedTuple):
 
 class _Template(NamedTuple):
     call: Call
-    # For each input: where it is in the event, its layout, the text before and after its producer, its slot
-    # and its parameter.
+    # For each input: where it is in the event, its layout, the text before and after its producer, its slot,
+    # and its parameter and role.
     # A Python number is part of the line, and is left out here.
-    inputs: list[tuple[int, Layout, str, str, int, str | None]]
+    inputs: list[tuple[int, Layout, str, str, int, tuple[str | None, str | None]]]
     outputs: list[_Output]
     line: str
 
@@ -85,9 +85,18 @@ def _takes_a_view(storage: _Storage, era: int) -> bool:
     return storage.era == era and len(storage.made) < _MOST_VIEWS and len(storage.journal) < _MOST_VIEWS
 
 
+def _naming(given: Input) -> tuple[str | None, str | None]:
+    return given.parameter, given.role
+
+
 def _around_the_producer(given: Input) -> tuple[str, str]:
     plain = Input(
-        given.slot, parameter=given.parameter, shape=given.shape, dtype=given.dtype, strides=given.strides
+        given.slot,
+        parameter=given.parameter,
+        role=given.role,
+        shape=given.shape,
+        dtype=given.dtype,
+        strides=given.strides,
     )
     before, _, after = encode_line(plain.to_json()).decode().rstrip().partition("null")
     return before, after
@@ -107,7 +116,7 @@ def _template(
         edges.append(given.to_json() if found.is_foreign else "\0s")
         if not found.is_foreign:
             offset = _HEAD.size + number * REPORTED.size
-            places.append((offset, layout, *_around_the_producer(given), given.slot, given.parameter))
+            places.append((offset, layout, *_around_the_producer(given), given.slot, _naming(given)))
             addresses.append(reported.address)
     made = []
     for (layout, reported, found), record in zip(outputs, records):
@@ -194,9 +203,8 @@ class Repeats:
             if storage is None or storage.epoch != epoch:
                 storage = self._keep(address, _Storage(epoch))
             if storage.era != self._era and len(storage.edges) < _MOST_VIEWS:
-                storage.edges[handle, layout, given.slot, given.parameter] = encode_line(given.to_json())[
-                    :-1
-                ].decode()
+                edge = encode_line(given.to_json())[:-1].decode()
+                storage.edges[handle, layout, given.slot, _naming(given)] = edge
 
     def _learn_output(self, call: Call, seen: Seen, record: Record | None, given: set[int]) -> bool:
         """Returns whether a repeat of the call could have handled it."""
@@ -292,7 +300,7 @@ class Repeats:
             call, inputs, outputs, line = template
             holes: list[object] = [number, step]
             addresses = []
-            for offset, layout, before, after, slot, parameter in inputs:
+            for offset, layout, before, after, slot, naming in inputs:
                 address, handle, epoch = read_place(queue, start + offset)
                 storage = storages.get(address)
                 if storage is None or storage.epoch != epoch:
@@ -301,7 +309,7 @@ class Repeats:
                     producer = storage.made.get((handle, layout), storage.made.get(layout))
                     edge = None if producer is None else f"{before}{producer}{after}"
                 else:
-                    edge = storage.edges.get((handle, layout, slot, parameter))
+                    edge = storage.edges.get((handle, layout, slot, naming))
                 if not edge:
                     return start
                 holes.append(edge)

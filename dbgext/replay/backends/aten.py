@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dbgext.operators.kernels.products import matmul, offset_matmul
 from dbgext.replay.case import (
     Case,
     Computation,
@@ -22,7 +23,6 @@ from dbgext.replay.case import (
     missing_framework,
     unknown,
 )
-from dbgext.replay.kernels.products import matmul, offset_matmul
 from dbgext.replay.sample import dtype_of
 from dbgext.runs.aten_kinds import DROPOUTS, listed_kind
 from dbgext.runs.graph import Graph

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dbgext.operators.kernels.pointwise import ACTIVATIONS, FUNCTIONS
 from dbgext.replay.case import Case, Computation, Reason, Skipped, Values, unknown
-from dbgext.replay.kernels.pointwise import ACTIVATIONS, FUNCTIONS
 from dbgext.replay.sample import dtype_of
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array

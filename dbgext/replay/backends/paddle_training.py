@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from dbgext.operators.kernels import rows
+from dbgext.operators.kernels.pointwise import ACTIVATIONS, erf
 from dbgext.replay.case import Case, Computation, Values, unknown
-from dbgext.replay.kernels import rows
-from dbgext.replay.kernels.pointwise import ACTIVATIONS, erf
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
 

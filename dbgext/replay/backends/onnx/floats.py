@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dbgext.operators.kernels import products, rows, windows
+from dbgext.operators.kernels.pointwise import ACTIVATIONS, erf
 from dbgext.replay.backends.onnx.node import Kernel, Node
 from dbgext.replay.case import unknown
-from dbgext.replay.kernels import products, rows, windows
-from dbgext.replay.kernels.pointwise import ACTIVATIONS, erf
 from dbgext.tensor.decode import Array
 
 NCHWC = "com.microsoft.nchwc"

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dbgext.operators.kernels import products, windows
+from dbgext.operators.kernels.pointwise import ACTIVATIONS, clipped_to, dequantized
 from dbgext.replay.backends.onnx.floats import pooled, transposed_if, window_of
 from dbgext.replay.backends.onnx.node import Kernel, Node
-from dbgext.replay.kernels import products, windows
-from dbgext.replay.kernels.pointwise import ACTIVATIONS, clipped_to, dequantized
 from dbgext.tensor.decode import Array
 
 

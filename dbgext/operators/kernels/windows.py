@@ -1,15 +1,17 @@
-"""Convolution and pooling, on [batch, channels, ...] with any number of further axes."""
+"""Convolution, pooling and resizing, on [batch, channels, ...] with any number of further axes."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dbgext.replay.kernels.products import offset_matmul
+from dbgext.operators.kernels.limits import check_size
+from dbgext.operators.kernels.products import offset_matmul
+from dbgext.operators.kernels.rows import affine, per_channel
 from dbgext.tensor.decode import Array
 
 
@@ -46,6 +48,7 @@ class Window(NamedTuple):
             yield (slice(None),) * 2 + tuple(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)
 
     def padded(self, x: Array, value: float) -> Array:
+        check_size([*x.shape[:2], *(n + a + b for n, a, b in zip(x.shape[2:], self.before, self.after))])
         return np.pad(x, [(0, 0), (0, 0), *zip(self.before, self.after)], constant_values=value)
 
 
@@ -68,6 +71,7 @@ def convolution(
     """`filters` are [out, in / groups, ...]. `zeros` are the zero points of quantised `x` and `filters`."""
     shape, made = window.output_shape(x.shape[2:]), len(filters)
     padded = window.padded(x, zeros[0])
+    check_size([len(x), made, *shape])
     filter_zero = np.broadcast_to(zeros[1], made).reshape(groups, 1, -1)
     total = np.zeros((groups, len(x) * math.prod(shape), made // groups))
     for tap, places in enumerate(window.taps(shape)):
@@ -87,6 +91,7 @@ def transposed_convolution(
     """`filters` are [in, out / groups, ...], and `shape` is the output's spatial shape."""
     spread = [(n - 1) * s + r for n, s, r in zip(x.shape[2:], window.strides, window.reach())]
     room = [max(size, start + n) for size, start, n in zip(spread, window.before, shape)]
+    check_size([len(x), groups, filters.shape[1], *room])
     total = np.zeros((len(x), groups * filters.shape[1], *room))
     rows = x.reshape(len(x), groups, x.shape[1] // groups, -1)
     for tap, places in enumerate(window.taps(x.shape[2:])):
@@ -124,3 +129,115 @@ def adaptive_pooling(x: Array, shape: Sequence[int], is_max: bool) -> Array:
         parts = (x.take(range(n * size // count, -(-(n + 1) * size // count)), axis) for n in range(count))
         x = np.stack([part.max(axis) if is_max else part.mean(axis) for part in parts], axis)
     return x
+
+
+def _window(size: Sequence[int], stride: list[int], dilation: list[int], padding: list[list[int]]) -> Window:
+    if not len(size) == len(stride) == len(dilation) == len(padding) or min(*stride, *dilation) < 1:
+        raise ValueError("its window is not well formed")
+    return Window(size, stride, dilation, [each[0] for each in padding], [each[1] for each in padding])
+
+
+def _in_rank(values: Array, rank: int) -> Array:
+    """Some runtimes leave out leading axes of one element, such as the batch."""
+    return values.reshape((1,) * (rank - values.ndim) + values.shape)
+
+
+def _convolution(is_transposed: bool) -> Callable[..., Array]:
+    def kernel(
+        input: Array,
+        weight: Array,
+        shape: tuple[int, ...],
+        stride: list[int],
+        dilation: list[int],
+        padding: list[list[int]],
+        groups: int,
+        bias: Array | None = None,
+        blocked: bool = False,
+    ) -> Array:
+        rank = len(stride) + 2
+        x, filters, shape = _in_rank(input, rank), _in_rank(weight, rank), ((1,) * rank + shape)[-rank:]
+        if blocked:  # the weights are padded to whole blocks of channels, and the recorded tensors are not
+            filters, bias = (
+                filters[: shape[1], : x.shape[1] // groups],
+                None if bias is None else bias[: shape[1]],
+            )
+        window = _window(filters.shape[2:], stride, dilation, padding)
+        if is_transposed:
+            result = transposed_convolution(x, filters, window, groups, shape[2:])
+        else:
+            result = convolution(x, filters, window, groups)
+        return affine(result, None, per_channel(bias, rank))
+
+    return kernel
+
+
+def _pooling(
+    input: Array,
+    shape: tuple[int, ...],
+    mode: str,
+    axes: list[int] | None = None,
+    size: Sequence[int] = (),
+    stride: Any = None,
+    dilation: Any = None,
+    padding: Any = None,
+    counts_padding: bool = False,
+    ceil_mode: bool = False,
+) -> Array:
+    """With `axes` in place of a window it is adaptive."""
+    rank, is_max = len(axes or size), {"max": True, "mean": False}[mode]
+    x, made = _in_rank(input, rank + 2), ((1,) * rank + shape)[-rank:]
+    if axes:
+        return adaptive_pooling(x, made, is_max)
+    window = _window(size, stride, dilation, padding)
+    most = window.output_shape(x.shape[2:], ceil_mode)
+    if not all(0 <= limit - count <= ceil_mode for limit, count in zip(most, made)):
+        raise ValueError("its window does not give the recorded shape")
+    return pooling(x, window, made, is_max, counts_padding)
+
+
+def _cubic(distance: Array) -> Array:
+    a, d = -0.75, np.abs(distance)
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a)
+
+
+def _resize(
+    input: Array,
+    shape: tuple[int, ...],
+    mode: str,
+    axes: list[int],
+    align_corners: bool,
+    half_pixel: bool,
+    scales: list[float] | None = None,
+) -> Array:
+    for number, axis in enumerate(axes):
+        check_size([input.size // input.shape[axis], shape[axis]])
+        size, count, offset = input.shape[axis], shape[axis], 0.5 * half_pixel
+        step = (
+            (size - 1) / max(count - 1, 1)
+            if align_corners
+            else 1 / scales[number]
+            if scales
+            else size / count
+        )
+        if mode == "nearest":  # runtimes find the pixel in float32, which decides a tie
+            places = (np.arange(count, dtype=np.float32) + offset) * np.float32(step)
+            input = input.take(places.astype(np.intp), axis, mode="clip")
+            continue
+        places = (np.arange(count) + offset) * step - offset
+        total: Any = 0
+        for tap in {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
+            source = np.floor(places) + tap
+            weights = _cubic(source - places) if mode == "cubic" else 1 - np.abs(source - places)
+            total += input.take(source.astype(np.intp), axis, mode="clip") * weights.reshape(
+                -1, *[1] * (-1 - axis)
+            )
+        input = total
+    return input
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "convolution": _convolution(is_transposed=False),
+    "transposed_convolution": _convolution(is_transposed=True),
+    "pooling": _pooling,
+    "resize": _resize,
+}

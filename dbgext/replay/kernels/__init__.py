@@ -1,1 +1,0 @@
-"""Plain NumPy kernels that the backends share. Floats come and go as float64."""
