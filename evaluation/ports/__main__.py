@@ -5,10 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ports import known, unseen
+from ports import known, pretrained, unseen
 from ports.case import judge
 
-PORTS = {**known.PORTS, **unseen.PORTS}
+PORTS = {**known.PORTS, **unseen.PORTS, **pretrained.PORTS}
 
 
 def main():

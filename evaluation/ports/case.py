@@ -26,6 +26,15 @@ def preparing(program, *words):
     return lambda folder: call(python(program, *words), folder)
 
 
+def download(model, *files):
+    """Return the folder that holds a Hugging Face model's configuration, its weights and these files."""
+    from huggingface_hub import hf_hub_download
+
+    names = ("config.json", "model.safetensors", *files)
+    (folder,) = {Path(hf_hub_download(model, name)).parent for name in names}
+    return folder
+
+
 class Case(NamedTuple):
     """`place` has globs for either side's name, separated by `|`. With none, the port is healthy."""
 

@@ -1,21 +1,15 @@
 """The ports that the verdict was designed on."""
 
-from pathlib import Path
-
-from ports.case import ROOT, Case, Port, preparing, python, runs
+from ports.case import ROOT, Case, Port, download, preparing, python, runs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is Paris and the"
 
 
 def _convert_smol(folder):
-    from huggingface_hub import hf_hub_download
     from real_models.llama_converter import convert, interleaved
 
-    (source,) = {
-        Path(hf_hub_download(SMOL, name)).parent
-        for name in ("config.json", "tokenizer.json", "model.safetensors")
-    }
+    source = download(SMOL, "tokenizer.json")
 
     def unpermute(weights):
         for name, rows in weights.items():
@@ -30,7 +24,7 @@ def _convert_smol(folder):
         convert(source, folder / f"{name}.gguf", "F32", tamper)
 
 
-def _llama(model, *flags, tokens=1):
+def llama(model, *flags, tokens=1):
     fixed = ["-n", str(tokens), "--temp", "0", "-no-cnv", "--no-warmup", "--fit", "off", "-t", "1"]
     return [
         str(ROOT / ".deps/llama/bin/llama-completion"),
@@ -49,13 +43,13 @@ PORTS = {
         {
             "transformers": python("causal.py", "smol", "sample"),
             "longer": python("causal.py", "smol", "longer"),
-            "default": _llama("good"),
-            "wide": _llama("good", *WIDE_CACHE),
-            "decoding": _llama("good", tokens=3),
-            "unpermuted": _llama("unpermuted"),
-            "base": _llama("good", "--rope-freq-base", "10000"),
-            "epsilon": _llama("good", "--override-kv", "llama.attention.layer_norm_rms_epsilon=float:1e-6"),
-            "values": _llama("values"),
+            "default": llama("good"),
+            "wide": llama("good", *WIDE_CACHE),
+            "decoding": llama("good", tokens=3),
+            "unpermuted": llama("unpermuted"),
+            "base": llama("good", "--rope-freq-base", "10000"),
+            "epsilon": llama("good", "--override-kv", "llama.attention.layer_norm_rms_epsilon=float:1e-6"),
+            "values": llama("values"),
         },
         [
             Case("default", "transformers", "SmolLM2 against transformers"),

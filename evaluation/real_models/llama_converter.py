@@ -20,15 +20,29 @@ def interleaved(rows: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
     return rows.reshape(heads, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, folder: Path) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, splitter: str) -> None:
+    """Add a byte-pair vocabulary. `splitter` is llama.cpp's name for how text is cut into words."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     numbers, special = tokenizer["model"]["vocab"], {each["id"] for each in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitter)
     writer.add_token_list(sorted(numbers, key=numbers.get))
     kinds = gguf.TokenType
     writer.add_token_types([kinds.CONTROL if n in special else kinds.NORMAL for n in range(len(numbers))])
     writer.add_token_merges(tokenizer["model"]["merges"])
+
+
+def write(writer: gguf.GGUFWriter, weights: Weights, kind: str) -> None:
+    """Finish the file, with the matrices stored as `kind`. Vectors and a table of positions stay float32."""
+    for name, values in weights.items():
+        is_narrowed = values.ndim == 2 and name != "position_embd.weight"
+        stored = gguf.GGMLQuantizationType[kind if is_narrowed else "F32"]
+        with np.errstate(over="ignore"):
+            writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def convert(
@@ -47,7 +61,7 @@ def convert(
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    _add_vocabulary(writer, folder)
+    add_vocabulary(writer, folder, "smollm")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     weights: Weights = {}
@@ -57,12 +71,5 @@ def convert(
         weights[name] = interleaved(values, count) if count else values
     if tamper:
         tamper(weights)
-    for name, values in weights.items():
-        stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
-        with np.errstate(over="ignore"):
-            writer.add_tensor(f"{name}.weight", gguf.quants.quantize(values, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write(writer, {f"{name}.weight": values for name, values in weights.items()}, kind)
     return str(target)

@@ -1,4 +1,4 @@
-"""A language model in transformers: smol or gpt2, and then any changes."""
+"""A language model in transformers: smol, gpt2 or gpt2-124m, and then any changes."""
 
 import sys
 
@@ -10,6 +10,7 @@ words = sys.argv[1:]
 name, prompt = {
     "smol": ("HuggingFaceTB/SmolLM2-135M-Instruct", [504, 3575, 282, 4649, 314, 7042, 284, 260]),
     "gpt2": ("distilbert/distilgpt2", [464, 3139, 286, 4881, 318, 6342, 290, 262]),
+    "gpt2-124m": ("openai-community/gpt2", [464, 3139, 286, 4881, 318, 6342, 290, 262]),
 }[words[0]]
 dtype = torch.bfloat16 if "bfloat16" in words else torch.float32
 layers = {"num_hidden_layers": 3} if "short" in words else {}
