@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import importlib.util
 import tempfile
 from pathlib import Path
@@ -12,9 +13,8 @@ from faults import recorded, simulated
 from faults.case import JUDGES, score
 
 
-def sources():
+def recorded_sources():
     """Each yields cases, given a folder and a seed."""
-    yield simulated.cases
     for package, cases in (("torch", recorded.torch_cases), ("paddle", recorded.paddle_cases)):
         if importlib.util.find_spec(package):
             yield cases
@@ -42,11 +42,9 @@ def print_table(title, outcomes, is_counted):
         print(f"| {group} | {len(members)} | {' | '.join(cells)} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="scripts/fault-scores", description=__doc__)
-    parser.add_argument("seeds", type=int, nargs="*", default=[200, 201], metavar="SEED")
-    seeds, outcomes = parser.parse_args().seeds, []
-    for source in sources():
+def report(sources, seeds):
+    outcomes = []
+    for source in sources:
         for seed in seeds:
             with tempfile.TemporaryDirectory() as folder:
                 outcomes += map(score, source(Path(folder), seed))
@@ -69,6 +67,21 @@ def main():
     for outcome in known:
         if outcome.cause not in (*outcome.case.causes, "unknown"):
             print(f"other cause: {outcome.summary}")
+
+
+def main():
+    parts = {
+        "edges": ("Simulated, with edges", [functools.partial(simulated.cases, has_edges=True)]),
+        "no-edges": ("Simulated, without edges", [simulated.cases]),
+        "recorded": ("Recorded from real runtimes", recorded_sources()),
+    }
+    parser = argparse.ArgumentParser(prog="scripts/fault-scores", description=__doc__)
+    parser.add_argument("seeds", type=int, nargs="*", default=[200, 201], metavar="SEED")
+    parser.add_argument("--only", action="append", choices=parts, help="one part of the set; repeatable")
+    given = parser.parse_args()
+    for title, sources in map(parts.get, given.only or parts):
+        print(f"\n# {title}", flush=True)
+        report(sources, given.seeds)
 
 
 main()

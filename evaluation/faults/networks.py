@@ -8,6 +8,23 @@ import numpy as np
 
 _erf = np.vectorize(math.erf)
 
+# Each operator's kind and arguments, as a recorder would write them.
+OPERATORS = {
+    "conv": ("convolution", {"stride": [1, 1], "padding": [1, 1]}),
+    "batch_norm": ("normalization", {"eps": 0.0}),
+    "layer_norm": ("normalization", {"eps": 1e-20}),
+    "relu": ("activation", {}),
+    "gelu": ("activation", {"approximate": "none"}),
+    "softmax": ("softmax", {"dim": -1}),
+    "max_pool": ("pooling", {"kernel_size": [2, 2], "stride": [2, 2]}),
+    "linear": ("matmul", {}),
+    "matmul": ("matmul", {}),
+    "add": ("elementwise", {}),
+    "masked_fill": ("elementwise", {}),
+    "mean": ("reduction", {"dim": [2, 3]}),
+    "sum": ("reduction", {}),
+}
+
 
 @dataclass
 class Node:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dbgext import RunWriter
 from faults.case import Case
-from faults.networks import NETWORKS
+from faults.networks import NETWORKS, OPERATORS
 from faults.planted import FAULTS
 
 DTYPES = {"float32": "f4", "bfloat16": ml_dtypes.bfloat16, "float16": "f2", "float64": "f8"}
@@ -77,8 +77,35 @@ def _shown(net, values, style):
             yield "reorder", "reorder", output, []
 
 
-def write(folder, net, outputs, style):
-    """Returns the (step, nodes) of each record."""
+def _operator(group, records, dtype):
+    """Return the kind, inputs and arguments of the one operator that computes a group of nodes."""
+    inner = {node.name for node in group}
+    inputs, arguments = [], {}
+    for node in group:
+        inputs += [records[name] for name in node.inputs if name not in inner]
+        inputs += [weight.astype(dtype) for weight in node.weights]
+        arguments.update(OPERATORS[node.op][1])
+    return {"kind": OPERATORS[group[0].op][0], "inputs": inputs, "arguments": arguments}
+
+
+def _add_with_edges(run, net, step, shown):
+    """Write one step with its true graph. Whatever follows a reorder reads the reordered copy."""
+    nodes, records, latest = {node.name: node for node in net.nodes}, {}, "input"
+    for place, (name, op, array, members) in enumerate(shown, 1):
+        if op == "input":
+            fields = {"role": "input"}
+        elif members:
+            fields, latest = (
+                _operator([nodes[member] for member in members], records, array.dtype),
+                members[-1],
+            )
+        else:
+            fields = {"kind": "copy", "inputs": [records[latest]]}
+        records[latest] = run.add(name, array, op=op, step=step, is_step_output=place == len(shown), **fields)
+
+
+def write(folder, net, outputs, style, has_edges):
+    """Returns the (step, nodes) of each record. A plain folder cannot hold edges."""
     shown = [(step, *item) for step, values in enumerate(outputs) for item in _shown(net, values, style)]
     if style == "plain folder":
         folder.mkdir(parents=True)
@@ -87,6 +114,10 @@ def write(folder, net, outputs, style):
                 folder / f"{number}_{name}.npy",
                 array.astype("f4") if array.dtype == ml_dtypes.bfloat16 else array,
             )
+    elif has_edges:
+        with RunWriter(folder) as run:
+            for step, values in enumerate(outputs):
+                _add_with_edges(run, net, step, list(_shown(net, values, style)))
     else:
         with RunWriter(folder) as run:
             for step, name, op, array, _ in shown:
@@ -98,14 +129,14 @@ def _fits(dtype, scale):
     return dtype != "float16" or scale == 1  # a healthy float16 run would overflow or vanish
 
 
-def _reference(folder, net, seed, dtype, steps):
+def _reference(folder, net, seed, dtype, steps, has_edges):
     """Narrow runs are held against float32, and wide ones against a more exact sum of their own type."""
     if dtype in ("float16", "bfloat16"):
         outputs = execute(net, seed, "float32", steps)
     else:
         exact = execute(net, seed, "exact" if dtype == "float64" else "float64", steps)
         outputs = [{name: array.astype(dtype) for name, array in values.items()} for values in exact]
-    write(folder, net, outputs, "same names")
+    write(folder, net, outputs, "same names", has_edges)
     return outputs
 
 
@@ -124,17 +155,17 @@ def _is_changed(faulty, clean, name):
     return not np.array_equal(faulty[-1][name].astype("f8"), clean[-1][name].astype("f8"))
 
 
-def cases(scratch, seed, share=1.0):
+def cases(scratch, seed, share=1.0, has_edges=False):
     """Every healthy pair, and a random `share` of the faults, each at a random operator."""
     rng, folders = np.random.default_rng(seed), (scratch / f"{seed}-{n}" for n in itertools.count())
     for label, net, dtype, scale in _settings(seed):
         references = {steps: next(folders) for steps in (1, 2)}
         clean = {}
         for steps, folder in references.items():
-            _reference(folder, net, seed, dtype, steps)
+            _reference(folder, net, seed, dtype, steps, has_edges)
             clean[steps] = execute(net, seed, dtype, steps)
         for style, steps in zip(STYLES, (2, 1, 2, 1)):
-            write(actual := next(folders), net, clean[steps], style)
+            write(actual := next(folders), net, clean[steps], style, has_edges)
             yield Case(f"{label} {style}, seed {seed}", "healthy, simulated", actual, references[steps])
         ops = {"input": "input", **{node.name: node.op for node in net.nodes}}
         for fault in FAULTS:
@@ -150,7 +181,7 @@ def cases(scratch, seed, share=1.0):
             faulty = execute(net, seed, dtype, steps, fault, culprit)
             group = next((g for g in _groups(net, style) if culprit in [node.name for node in g]), None)
             if _is_changed(faulty, clean[steps], group[-1].name if group else culprit):
-                members = write(actual := next(folders), net, faulty, style)
+                members = write(actual := next(folders), net, faulty, style, has_edges)
                 seq = next(
                     n for n, (step, names) in enumerate(members) if step == fault.step and culprit in names
                 )
