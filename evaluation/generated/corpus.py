@@ -38,6 +38,15 @@ def _dbgext_run(corpus: Path, output: Path, flags: list[str], program: list[Any]
         subprocess.run(command, cwd=corpus, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
+def _keep(run: Path, folder: Path) -> None:
+    """Put a new recording and its program's outputs in the place of the old ones."""
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    (folder / "outputs.npz").unlink(missing_ok=True)
+    if (folder / "saved.npz").exists():
+        (folder / "saved.npz").rename(folder / "outputs.npz")
+    run.rename(folder / "run")
+
+
 def _record_in_torch(corpus: Path, folders: list[Path]) -> None:
     output = corpus / "recording"
     _dbgext_run(corpus, output, ["--recorder", "inprocess"], ["-m", f"{__package__}.in_torch", *folders])
@@ -45,20 +54,17 @@ def _record_in_torch(corpus: Path, folders: list[Path]) -> None:
     if len(list(output.glob("**/run.json"))) != len(runs) or not all(map(Path.exists, runs)):
         sys.exit(f"{output} does not hold {len(runs)} runs; see {corpus / 'recording.log'}")
     for run, folder in zip(runs, folders):
-        run.rename(folder / "run")
+        _keep(run, folder)
     shutil.rmtree(output, ignore_errors=True)
 
 
 def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> None:
-    """Record each run that the corpus lacks. With `again`, first delete those of `ways`, or all."""
+    """Record each run that the corpus lacks. With `again`, replace those of `ways`, or all."""
     waiting = {}
     for group, plan in plans(corpus).items():
         runs = {case["name"]: case["way"] for case in plan["cases"]}
         for name, way in {"reference": "reference", **runs}.items() if runs else ():
-            if again and (not ways or way in ways):
-                shutil.rmtree(group / name / "run", ignore_errors=True)
-            if not (group / name / "run").exists():
-                (group / name / "outputs.npz").unlink(missing_ok=True)
+            if (again and (not ways or way in ways)) or not (group / name / "run").exists():
                 waiting[group / name] = way
     in_torch = [folder for folder, way in waiting.items() if not is_onnx(way)]
     in_torch.sort(key=lambda folder: waiting[folder] == "compile")  # the slow ones last
@@ -69,13 +75,13 @@ def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> 
     for folder in (folder for folder, way in waiting.items() if is_onnx(way)):
         print(f"recording ONNX Runtime: {folder.relative_to(corpus)}", flush=True)
         _dbgext_run(corpus, folder / "recording", [], [Path(__file__).with_name("in_onnxruntime.py"), folder])
-        (folder / "recording").rename(folder / "run")
+        _keep(folder / "recording", folder)
 
 
 def _error(group: Path, case: dict[str, Any]) -> float | None:
     """Return how far a recorded program's outputs are from the reference's, or None if either failed."""
     paths = [group / name / "outputs.npz" for name in (case["name"], "reference")]
-    if not all(path.exists() and path.with_name("run").exists() for path in paths):
+    if not all(map(Path.exists, paths)):
         return None
     return distance(*(dict(np.load(path)) for path in paths), case["way"], case["is_left_padded"])
 

@@ -26,7 +26,12 @@ _RELATIONS = {
     "distant": r"differs .*?by (?:about )?([\d.]*\d(?:e[-+]?\d+)?)(%?)",
     "rounded": r"\brounded|\bquantised",
 }
-_SYNONYMS = {"rsub": "sub", "truediv": "div", "swish": "silu", "linear": "matmul", "concat": "cat"}
+# What dbgext's vocabulary calls those of PyTorch's operators that it does not call by their own names.
+_SYNONYMS = {
+    "rsub": "sub", "linear": "matmul", "bmm": "matmul", "addmm": "matmul", "cat": "concatenate",
+    "scaled_dot_product_attention": "attention", "tril": "triangle", "triu": "triangle", "clip": "clamp",
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+}  # fmt: skip
 _DIGITS = 0.01  # a number may have been kept in 16 bits, or printed short
 
 
@@ -46,7 +51,8 @@ def _place(first: Json | None, truth: Json) -> str:
         return MISPLACED
     ours = (first.get("actual") or "").rpartition("/")[0], first.get("source")
     theirs = first.get("reference_scope"), first.get("reference_source")
-    named = [[scope, short_path(source or "")] for scope, source in (ours, theirs)]
+    # Older recorders put the class of transformers' function wrappers, `Func`, into a scope.
+    named = [[re.sub(r"\.Func\b", "", scope or ""), short_path(at or "")] for scope, at in (ours, theirs)]
     node = re.sub(r":\d+$", "", first.get("actual") or "")
     if node in truth.get("nodes", ()) or any(place in truth["places"] for place in named):
         return PLACED

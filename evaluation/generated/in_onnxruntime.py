@@ -11,6 +11,4 @@ options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession(folder / "model.onnx", options)
 inputs = np.load(folder / "inputs.npz")
 values = session.run(None, {given.name: inputs[given.name] for given in session.get_inputs()})
-np.savez(
-    folder / "outputs.npz", **{output.name: value for output, value in zip(session.get_outputs(), values)}
-)
+np.savez(folder / "saved.npz", **{output.name: value for output, value in zip(session.get_outputs(), values)})

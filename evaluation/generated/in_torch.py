@@ -26,9 +26,7 @@ def _run(folder: Path, recipe: running.Recipe) -> None:
     with running.changed(model, recipe.change), torch.no_grad():
         if recipe.way == "compile":
             model.compile()
-        np.savez(
-            folder / "outputs.npz", **running.run(model, dict(np.load(folder / "inputs.npz")), recipe.way)
-        )
+        np.savez(folder / "saved.npz", **running.run(model, dict(np.load(folder / "inputs.npz")), recipe.way))
 
 
 def main() -> None:

@@ -87,25 +87,31 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.operators: list[Operator] = []
         self._turns: collections.Counter[Any] = collections.Counter()
-        self._names: dict[tuple[Any, Any], str] = {}
+        self._scopes: dict[tuple[Any, ...], str] = {}
 
-    def _name(self, parent: Any, module: Any) -> str:
-        if (parent, module) not in self._names:
-            paths = (path for path, child in parent.named_modules() if child is module)
-            self._names[parent, module] = next(paths, type(module).__name__)
-        return self._names[parent, module]
+    def _scope(self, modules: tuple[Any, ...]) -> str:
+        """Return the last module's path below its callers. One that only wraps a function has its caller's."""
+        if modules not in self._scopes:
+            paths = (
+                f"{self._scope(modules[:depth])}.{path}" if depth > 1 else path
+                for depth in reversed(range(1, len(modules)))
+                for path, child in modules[depth - 1].named_modules()
+                if path and child is modules[-1]
+            )
+            outer = self._scope(modules[:-1]) if len(modules) > 1 else type(modules[0]).__name__
+            self._scopes[modules] = next(paths, outer)
+        return self._scopes[modules]
 
     def _position(self) -> tuple[str, tuple[Frame, ...]]:
         frames, frame = [], sys._getframe(2)
         while frame.f_code is not trace.__code__:
             frames.append(frame)
             frame = frame.f_back
-        modules, path, scope, stack = [], [], "", []
+        modules, scope, stack = [], "", []
         for frame in reversed(frames):
             if frame.f_code is torch.nn.Module._call_impl.__code__:
                 modules.append(frame.f_locals["self"])
-                path += [self._name(*modules[-2:])] if len(modules) > 1 else []
-                scope = ".".join(path) or type(modules[0]).__name__
+                scope = self._scope(tuple(modules))
             elif "-packages/torch/" not in frame.f_code.co_filename:
                 stack.append(Frame(scope, short_path(frame.f_code.co_filename), frame.f_lineno))
         return scope, tuple(stack)
