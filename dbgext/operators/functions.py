@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 # These say how operands and results are laid out, and not what is computed.
 LAYOUT_ARGUMENTS = frozenset(
-    {"transposed", "channels_last", "flattens", "heads", "heads_last", "blocked", "batched", "dtype"}
-)
+    {
+        "transposed", "rows_first", "weight_shape", "channels_last", "flattens", "trailing_axes", "heads",
+        "heads_last", "blocked", "batched", "dtype",
+    }
+)  # fmt: skip
 # The values of these inputs are not needed: `normalized` and the recorded shapes say all that they do.
 UNREAD_ROLES = ("shape", "constant")
 
@@ -63,9 +66,9 @@ COMPARISONS = {
 }  # fmt: skip  # each with the one that swaps its operands
 BINARY = f"{COMMUTATIVE} less less_equal greater greater_equal sub div pow remainder atan2"
 _ACTIVATIONS = {
-    "tanh sigmoid relu mish": _takes("input bias"),
+    "tanh sigmoid relu mish": _takes("input"),
     "gelu": _takes("input bias", approximate="none"),
-    "silu": _takes("input bias", slope=1),
+    "silu": _takes("input", slope=1),
     "leaky_relu": _takes("input weight"),
     "elu": _takes("input", alpha=1),
     "softplus": _takes("input", beta=1),

@@ -13,6 +13,7 @@ from dbgext.operators.functions import COMMUTATIVE, COMPARISONS, FUNCTIONS, Desc
 Meaning = tuple[str, dict[str, Any]]  # a function and its normalised arguments
 Reader = Callable[["Reading"], Meaning]
 _REQUIRED: Any = object()
+_SOFTPLUS_IS_LINEAR = 20  # from here on, to better than float32's precision
 NOT_FINITE = ("inf", "-inf", "nan")
 
 
@@ -55,8 +56,26 @@ def renamed(function: str, **names: str) -> Reader:
     return lambda op: (function, op.renamed(**names))
 
 
+def ignoring(names: str, reader: Reader) -> Reader:
+    def read(op: Reading) -> Meaning:
+        op.ignore(names)
+        return reader(op)
+
+    return read
+
+
 def leaky_relu(slope: float) -> Meaning:
     return ("leaky_relu", {"slope": slope}) if slope else ("relu", {})
+
+
+def clamp(low: Any, high: Any) -> Meaning:
+    """Return a clamp without its open ends. The largest float is an end, since it replaces an infinity."""
+    ends = (("min", low, -math.inf), ("max", high, math.inf))
+    return "clamp", {name: end for name, end, open_end in ends if end not in (None, open_end)}
+
+
+def softplus(beta: float, threshold: float) -> Meaning:
+    return "softplus", {"beta": beta, **({"threshold": threshold} if threshold < _SOFTPLUS_IS_LINEAR else {})}
 
 
 def scaled(factor: float, offset: float) -> Meaning:
@@ -221,6 +240,12 @@ class Reading:
             return "copy", {}
         require(is_float(dtype) or dtype == "bool" or "int" in dtype)
         return "cast", {"to": "float" if is_float(dtype) else dtype, "dtype": dtype}
+
+    def full(self, constant: Any) -> Meaning:
+        dtype = self.outputs[0].dtype
+        return "full", {
+            "constant": (float if is_float(dtype) else bool if dtype == "bool" else int)(constant)
+        }
 
     def sliced(self, ranges: Mapping[int, slice]) -> Meaning:
         """Axes that are taken whole are left out."""

@@ -8,6 +8,7 @@ type, but a sum's error may grow with its length only at the precision of the ac
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ import numpy as np
 from dbgext.replay.case import Case, Computation
 from dbgext.replay.sample import dtype_of
 from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS, DType
@@ -73,8 +75,26 @@ def narrowest_type(case: Case, computation: Computation, output: Record) -> DTyp
     return max((each for each in types if each.eps), key=lambda each: each.eps, default=_FLOAT32)
 
 
+def _terms_of_function(operator: Operator) -> int | None:
+    """How many terms its function sums for one element. None if it has no function that says so."""
+    shapes, arguments = {each.role: each.shape or (1,) for each in operator.inputs}, operator.normalized
+    if operator.function == "matmul" and not arguments.keys() & {"weight_shape", "rows_first"}:
+        return shapes["weight"][-2:][-1 if "weight" in arguments.get("transposed", ()) else 0]
+    if operator.function == "convolution":
+        return math.prod(shapes["weight"][-1 - len(arguments["stride"]) :])
+    if operator.function == "attention":
+        return max(shapes["key"][-2:])  # over the tokens, and over the width
+    if operator.kind is Kind.REDUCTION and "input" in shapes and "table" not in shapes:
+        axes = [arguments["axis"]] if "axis" in arguments else arguments.get("axes")
+        return None if axes is None else math.prod(shapes["input"][axis] for axis in axes)
+    return None
+
+
 def terms_summed(case: Case, computation: Computation, output: Record) -> float:
-    """About how many terms go into one element of the output, from the shapes alone."""
+    """About how many terms go into one element of the output. Without a function, the sizes must tell."""
+    with contextlib.suppress(LookupError, TypeError):  # the arguments come from a file
+        if terms := _terms_of_function(case.operator):
+            return terms
     shapes = [given.shape for given in case.inputs.values()]
     sizes = sorted((math.prod(shape) for shape in shapes), reverse=True) or [1]
     made, kind = max(math.prod(output.shape or ()), 1), computation.kind
@@ -109,6 +129,10 @@ def _effect_of_positions(case: Case) -> float:
 def _largest_gradient(case: Case) -> float:
     gradients = (given.record for name, given in case.inputs.items() if "grad" in name)
     return max((abs(end or 0) for each in gradients for end in (each.min, each.max)), default=0)
+
+
+def _is_logarithm(softmax: Operator) -> bool:
+    return "log" in (softmax.function or softmax.op).lower()
 
 
 def _gated_size(case: Case) -> float:
@@ -152,7 +176,7 @@ class Bound:
             absolute += wide * _SLOPE_ERROR * _largest_gradient(case)
         if kind in _JUDGED_BY_TYPICAL_SIZE or decodes or (computation.is_backward and kind in _BUILT_ON_EXP):
             absolute += relative * typical_size(exact)
-        elif kind in _BUILT_ON_EXP and (kind is not Kind.SOFTMAX or "log" in case.op.lower()):
+        elif kind in _BUILT_ON_EXP and (kind is not Kind.SOFTMAX or _is_logarithm(case.operator)):
             # Their formulas add 1 to small numbers, as in 1 + erf(x). A softmax's sum may be kept narrow.
             absolute += in_wide * _gated_size(case) if kind is Kind.ACTIVATION else in_wide + narrow
         return Bound(relative, absolute, sensitive, step, largest)

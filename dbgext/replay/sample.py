@@ -35,7 +35,7 @@ def widened(values: Array) -> Array:
 def _independent_axes(case: Case, kind: Kind) -> range:
     """Return the axes of the output along which each position is computed from its own inputs alone."""
     rank, arguments = len(case.outputs[0].shape or ()), case.arguments
-    if kind in _POINTWISE:
+    if kind in _POINTWISE and case.operator.function != "reshape":
         return range(rank)
     has_rows = kind is Kind.SOFTMAX or (kind is Kind.NORMALIZATION and _NORM_OF_ROWS.search(case.op))
     if not (rank and has_rows) or arguments.get("max_bias"):  # ALiBi's slope depends on the head's number

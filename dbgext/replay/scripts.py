@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dbgext.replay.backends import aten, computation_for, paddle
+from dbgext.operators.readers import paddle
+from dbgext.replay.backends import aten, computation_for
 from dbgext.replay.backends.onnx.floats import NCHWC
 from dbgext.replay.backends.onnx.node import Node
 from dbgext.replay.backends.onnx.reference import node_proto, onnx_module

@@ -14,6 +14,7 @@ from harness import PROGRAMS, TIMEOUT, dbgext, line_of, need_debugger, need_pack
 from llama_file import write_llama
 from shell import shell_fixture  # noqa: F401
 from tracing import record
+from vocabulary import survey
 
 from dbgext import RunWriter, compare, open_run
 from dbgext.replay.checking import check
@@ -61,6 +62,8 @@ def assert_judges_all(run, least, lenient=()):
     """Each operator is sound as recorded, and is blamed once one of its elements is wrong."""
     result = check(run)
     assert result.verdict == "sound" and not result.remarks, check_text(result, False)
+    mismatches, functions, _ = survey(run)
+    assert functions and not mismatches, "\n".join(mismatches)
     with mock.patch("dbgext.replay.sample._MOST_MADE", 256):  # so that whatever can be split is
         in_bands = check(run)
     assert (in_bands.verdict, in_bands.checked) == ("sound", result.checked), check_text(in_bands, False)
@@ -226,11 +229,30 @@ def test_ncnn(tmp_path):
     assert_judges_all(recorded(tmp_path, sys.executable, PROGRAMS / "ncnn_replay.py"), 45)
 
 
+def test_ncnn_layers_that_only_the_vocabulary_knows(tmp_path):
+    need_package("ncnn")
+    run = recorded(tmp_path, sys.executable, PROGRAMS / "ncnn_replay.py", "others")
+    mismatches, functions, unread = survey(run)
+    assert not mismatches, "\n".join(mismatches)
+    assert {"convolution", "matmul", "pooling", "layer_norm", "rms_norm", "softmax"} <= functions.keys()
+    assert unread.keys() <= {"Input"}
+
+
 def test_paddle(tmp_path, shell):
     need_package("paddle")
     run = recorded(tmp_path, sys.executable, PROGRAMS / "paddle_replay.py")
     assert_judges_all(run, 45)
     assert reproduced(shell, run, "--op", "conv2d") < 1e-6
+
+
+@pytest.mark.parametrize("is_pir", ["1", "0"], ids=["default", "legacy"])
+def test_paddle_executors(tmp_path, is_pir):
+    need_package("paddle")
+    program, environment = PROGRAMS / "paddle_graph.py", {**os.environ, "FLAGS_enable_pir_api": is_pir}
+    run = record(tmp_path, [sys.executable, program], "--inputs", env=environment)[0]
+    mismatches, _, unread = survey(run)
+    assert not mismatches and unread.keys() <= {"result"}
+    assert check(run).verdict == "sound"
 
 
 def test_paddle_training_and_its_capped_cross_entropy(tmp_path):

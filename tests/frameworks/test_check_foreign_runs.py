@@ -29,7 +29,10 @@ def write(op, inputs, output, runtime="torch", kind="elementwise", **arguments):
         {**json.loads(line), "call": seq} for line in Path("run/manifest.jsonl").read_text().splitlines()
     ]
     Path("run/manifest.jsonl").write_text("".join(json.dumps(each) + "\n" for each in manifest))
-    slots = [{"slot": each.slot, "from": None, "record": each.seq} for each in given]
+    slots = [
+        {"slot": each.slot, "from": None, "record": each.seq, "shape": each.shape, "dtype": each.dtype}
+        for each in given
+    ]
     if runtime != "onnxruntime":
         slots = [{**slot, "parameter": name} for slot, name in zip(slots, inputs)]
     line = {"call": seq, "op": op, "step": 0, "kind": kind, "arguments": arguments}

@@ -1,10 +1,9 @@
-"""The NumPy kernels of `dbgext check`, against PyTorch's float64."""
+"""The NumPy kernels of the vocabulary, against PyTorch's float64."""
 
 import numpy as np
 import pytest
 
-from dbgext.operators.kernels import products, rows, windows
-from dbgext.operators.kernels.pointwise import ACTIVATIONS, erf
+from dbgext.operators.kernels import apply, products, rows, windows
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -21,20 +20,21 @@ def assert_same(ours, function, *arguments, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("function", "arguments", "theirs"),
     [
-        (erf, torch.erf),
+        ("erf", {}, torch.erf),
         *(
-            (ACTIVATIONS[name], getattr(F, name.replace("_", "")))
-            for name in "relu relu6 elu gelu silu mish sigmoid softplus hard_sigmoid hard_swish tanh".split()  # noqa: SIM905
+            (name, {}, getattr(F, name.replace("_", "")))
+            for name in "relu elu gelu silu mish sigmoid softplus hard_sigmoid hard_swish tanh".split()  # noqa: SIM905
         ),
-        (ACTIVATIONS["gelu_tanh"], lambda x: F.gelu(x, approximate="tanh")),
-        (lambda x: ACTIVATIONS["leaky_relu"](x, 0.01), F.leaky_relu),
+        ("clamp", {"min": 0, "max": 6}, F.relu6),
+        ("gelu", {"approximate": "tanh"}, lambda x: F.gelu(x, approximate="tanh")),
+        ("leaky_relu", {"slope": 0.01}, F.leaky_relu),
     ],
 )
-def test_activations(ours, theirs):
+def test_activations(function, arguments, theirs):
     x = np.linspace(-19, 19, 10007)
-    assert_same(ours(x), theirs, x)
+    assert_same(apply(function, {"input": x, **arguments})[0], theirs, x)
 
 
 def test_rows():

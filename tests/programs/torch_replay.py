@@ -36,6 +36,7 @@ def healthy():
     F.interpolate(torch.randn(1, 1, 1, 45), (1, 129))  # float64 takes another pixel
     F.log_softmax(torch.tensor([7.0, 0.0], dtype=torch.bfloat16), 0)  # its sum is kept in bfloat16
     torch.add(torch.full([3], 0.1) == 0.1, 1, out=torch.empty(0))
+    torch.tensor([-torch.inf, 1.0]).clamp(min=torch.finfo().min)  # the lowest float is still a limit
     x = torch.linspace(-6, 6, 4096, requires_grad=True)
     F.gelu(x, approximate="tanh").backward(torch.where(x < -4.5, 100.0, 1.0))  # large where the slope is 0
     F.dropout(F.dropout(terms, 0.5, training=False), 0.0)

@@ -56,10 +56,14 @@ def _repeat(input: Array, axis: int, count: int) -> Array:
     return input.repeat(count, axis)
 
 
-def _gather(table: Array, indices: Array, axis: int, batched: bool = False) -> Array:
+def _gather(
+    table: Array, indices: Array, axis: int, batched: bool = False, zero_at: int | None = None
+) -> Array:
     """If `batched`, each matrix of the table has its own row of indices."""
     table = table.reshape((1,) * (-axis - table.ndim) + table.shape)
     check_size([table.size // max(table.shape[axis], 1), indices.shape[-1] if batched else indices.size])
+    if zero_at is not None:
+        return np.where((indices == zero_at)[..., None], 0, table[indices])
     if batched:
         return np.take_along_axis(table, indices.reshape(*table.shape[:-2], -1, 1), axis)
     return np.asarray(table.take(indices, axis))

@@ -36,40 +36,8 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def softplus(x: Array) -> Array:
-    return np.asarray(np.logaddexp(x, 0))
-
-
-def hard_sigmoid(x: Array, slope: float = 1 / 6, offset: float = 0.5) -> Array:
-    return np.asarray(np.clip(slope * x + offset, 0, 1))
-
-
-# Each takes the values, and then any parameters that it has.
-ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "identity": lambda x: x,
-    "linear": lambda x, slope, offset: slope * x + offset,
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: np.clip(x, 0, 6),
-    "leaky_relu": lambda x, slope: np.where(x > 0, x, slope * x),
-    "clip": np.clip,
-    "elu": lambda x, alpha=1.0: np.where(x > 0, x, alpha * np.expm1(x)),
-    "gelu": lambda x: x / 2 * (1 + erf(x / math.sqrt(2))),
-    "gelu_tanh": lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
-    "gelu_quick": lambda x, alpha=1.702: x * sigmoid(alpha * x),
-    "silu": lambda x, alpha=1.0: x * sigmoid(alpha * x),
-    "mish": lambda x: x * np.tanh(softplus(x)),
-    "sigmoid": sigmoid,
-    "softplus": lambda x, beta=1.0: softplus(beta * x) / beta,
-    "hard_sigmoid": hard_sigmoid,
-    "hard_swish": lambda x, slope=1 / 6, offset=0.5: x * hard_sigmoid(x, slope, offset),
-    "tanh": np.tanh,
-}
-FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "abs": np.abs, "neg": np.negative, "exp": np.exp, "expm1": np.expm1, "log": np.log, "sqrt": np.sqrt,
-    "square": np.square, "rsqrt": lambda x: x**-0.5, "sin": np.sin, "cos": np.cos, "erf": erf,
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "max": np.maximum,
-    "min": np.minimum,
-}  # fmt: skip
+def _hard_sigmoid(input: Array, slope: float, offset: float) -> Array:
+    return np.asarray(np.clip(slope * input + offset, 0, 1))
 
 
 def dequantized(codes: Array, scale: Array | float, zero: Array | int) -> Array:
@@ -101,10 +69,11 @@ def broadcast(*operands: Any) -> list[Any]:
 
 def rounded_to(constant: float, dtype: str | None) -> float:
     """A constant as a tensor of this type holds it, which decides a comparison such as x == 0.1."""
+    if dtype not in ("float16", "bfloat16"):
+        return constant
     import ml_dtypes
 
-    narrow: Any = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}.get(dtype or "")
-    return float(narrow(constant)) if narrow else constant
+    return float((np.float16 if dtype == "float16" else ml_dtypes.bfloat16)(constant))
 
 
 def _as_float(x: Array) -> Array:
@@ -153,12 +122,11 @@ def _where(
     return np.asarray(np.where(*broadcast(condition, *operands[:: -1 if reversed else 1])))
 
 
-def _biased(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda input, bias=0: function(np.add(*broadcast(_as_float(input), bias)))
-
-
 def _gelu(input: Array, approximate: str, bias: Any = 0) -> Array:
-    return ACTIVATIONS[{"none": "gelu", "tanh": "gelu_tanh"}[approximate]](np.add(*broadcast(input, bias)))
+    x = np.add(*broadcast(input, bias))
+    if {"none": False, "tanh": True}[approximate]:
+        return np.asarray(x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return np.asarray(x / 2 * (1 + erf(x / math.sqrt(2))))
 
 
 def _leaky_relu(
@@ -167,11 +135,12 @@ def _leaky_relu(
     """A `weight` has the slopes, along `axis` if that is given."""
     if weight is not None:
         slope = weight if axis is None else weight.reshape(-1, *[1] * (input.ndim - 1 - axis % input.ndim))
-    return ACTIVATIONS["leaky_relu"](*broadcast(input, slope))
+    input, slope = broadcast(input, slope)
+    return np.asarray(np.where(input > 0, input, slope * input))
 
 
 def _softplus(input: Array, beta: float, threshold: float = math.inf) -> Array:
-    return np.where(input * beta > threshold, input, softplus(beta * input) / beta)
+    return np.asarray(np.where(input * beta > threshold, input, np.logaddexp(beta * input, 0) / beta))
 
 
 def _clamp(input: Array, min: Any = None, max: Any = None) -> Array:
@@ -189,8 +158,8 @@ def _cast(input: Array, to: str, shape: tuple[int, ...]) -> Array:
 
 
 def _copy(input: Array, shape: tuple[int, ...]) -> Array:
-    """Into a larger tensor it broadcasts."""
-    return np.broadcast_to(input, shape) if input.size != math.prod(shape) else input.reshape(shape)
+    """ggml may copy into another shape."""
+    return input.reshape(shape) if input.size == math.prod(shape) else input
 
 
 def gate_and_gated(given: dict[str, Any]) -> list[Array]:
@@ -215,15 +184,17 @@ def _function(name: str) -> Any:
 KERNELS: dict[str, Callable[..., Any]] = {
     **{name: _unary(_function(name), name in ("neg", "abs", "sign")) for name in UNARY.split()},
     **{name: _binary(_function(name)) for name in BINARY.split()},
-    **{name: _biased(ACTIVATIONS[name]) for name in ("tanh", "sigmoid", "mish")},
-    "relu": lambda input, bias=0: np.maximum(np.add(*broadcast(input, bias)), 0),
+    "tanh": lambda input: np.tanh(_as_float(input)),
+    "sigmoid": lambda input: sigmoid(_as_float(input)),
+    "mish": lambda input: input * np.tanh(np.logaddexp(input, 0)),
+    "relu": lambda input: np.maximum(input, 0),
     "gelu": _gelu,
-    "silu": lambda input, slope, bias=0: ACTIVATIONS["silu"](np.add(*broadcast(input, bias)), slope),
+    "silu": lambda input, slope: input * sigmoid(slope * input),
     "leaky_relu": _leaky_relu,
-    "elu": lambda input, alpha: ACTIVATIONS["elu"](input, alpha),
+    "elu": lambda input, alpha: np.where(input > 0, input, alpha * np.expm1(input)),
     "softplus": _softplus,
-    "hard_sigmoid": lambda input, slope, offset: hard_sigmoid(input, slope, offset),
-    "hard_swish": lambda input, slope, offset: input * hard_sigmoid(input, slope, offset),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda input, slope, offset: input * _hard_sigmoid(input, slope, offset),
     "clamp": _clamp,
     "where": _where,
     "cast": _cast,

@@ -43,24 +43,6 @@ def offset_matmul(a: Array, a_zero: Array | int, b: Array, b_zero: Array | int, 
     return exact + saturation_error(a, b) if saturates else exact
 
 
-def attention(
-    query: Array,
-    key: Array,
-    value: Array,
-    scale: float,
-    mask: Array | None = None,
-    softcap: float = 0.0,
-    sinks: Array | None = None,
-) -> Array:
-    """On [..., heads, tokens, width]. Query heads may share a key head. For `sinks` see softmax."""
-    key, value = (np.repeat(each, query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = query @ key.swapaxes(-1, -2) * scale
-    if softcap:
-        scores = softcap * np.tanh(scores / softcap)
-    weights = softmax(scores if mask is None else scores + mask, -1, sinks)
-    return np.asarray(weights @ value)
-
-
 def _grouped(shared: Array, like: Array) -> Array:
     """Repeats each matrix for the neighbours that share it, as query heads share a key head."""
     for axis in range(-min(shared.ndim, like.ndim), -2):
@@ -98,7 +80,7 @@ def _matmul(
     if flattens:
         input = input.reshape(*shape[:-1], len(weight))
     product = matmul(input, _grouped(weight, input))
-    if input.dtype.kind != "f" and weight.dtype.kind != "f":
+    if input.dtype.kind != "f" and weight.dtype.kind != "f":  # float64 cannot hold every sum
         product = input.astype(np.int64) @ weight
     product = product if scale == 1 else product * scale
     return product if bias is None else np.asarray(np.add(*broadcast(product, bias * bias_scale)))
@@ -115,20 +97,20 @@ def split_heads(values: Array, count: int) -> Array:
     return values if values.ndim == 4 else values.reshape(*values.shape[:2], count, -1).swapaxes(1, 2)
 
 
-def _attention(
+def attention(
     query: Array,
     key: Array,
     value: Array,
-    shape: tuple[int, ...],
     scale: float,
-    causal: bool,
     mask: Array | None = None,
+    causal: bool = False,
     sinks: Array | None = None,
     softcap: float = 0,
     max_bias: float = 0,
     heads: list[int] | None = None,
     heads_last: bool = False,
 ) -> Array:
+    """On [..., heads, tokens, width]. Query heads may share a key head. For `sinks` see softmax."""
     if heads:
         query, key, value = map(split_heads, (query, key, value), (*heads, heads[1]))
     if mask is not None and mask.dtype == bool:
@@ -143,7 +125,9 @@ def _attention(
         scores = np.where(places <= np.arange(scores.shape[-2])[:, None], scores, -np.inf)
     sees_nothing = np.isneginf(scores).all(-1, keepdims=True)
     result = matmul(np.where(sees_nothing, 0, softmax(scores, -1, sinks)), _grouped(value, query))
-    return result.swapaxes(-2, -3).reshape(shape) if heads or (heads_last and result.ndim > 2) else result
+    if heads:
+        return result.swapaxes(1, 2).reshape(len(result), result.shape[2], -1)
+    return result.swapaxes(-2, -3) if heads_last and result.ndim > 2 else result
 
 
-KERNELS: dict[str, Callable[..., Any]] = {"matmul": _matmul, "einsum": _einsum, "attention": _attention}
+KERNELS: dict[str, Callable[..., Any]] = {"matmul": _matmul, "einsum": _einsum, "attention": attention}

@@ -26,6 +26,7 @@ def _extreme(function: Callable[..., Any], place_of: Callable[..., Any]) -> Call
 
 
 def _logsumexp(x: Array, axes: tuple[int, ...]) -> Any:
+    x = x.astype(np.float64, copy=False)  # a difference of integers may wrap
     top = np.nan_to_num(x.max(axes, keepdims=True), posinf=0, neginf=0)
     return np.log(np.exp(x - top).sum(axes, keepdims=True)) + top
 

@@ -165,7 +165,7 @@ def _cross_entropy(
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[reduction]
 
 
-def rope(
+def _rope(
     input: Array,
     positions: Array,
     convention: str,
@@ -175,6 +175,7 @@ def rope(
     amplitude: float = 1,
     table: Array | None = None,
     yarn: Sequence[float] | None = None,
+    reversed: bool = False,
 ) -> Array:
     """On [..., tokens, heads, width]. `yarn` is the mix, the trained length, and the fast and slow turns."""
     pairs = np.arange(min(width, input.shape[-1]) // 2)
@@ -187,7 +188,7 @@ def rope(
         kept = (1 - np.clip((pairs - low) / max(0.001, high - low), 0, 1)) * mix
         amplitude, stretch = amplitude * (1 + 0.1 * math.log(1 / scale)), scale * (1 - kept) + kept
     input = input.reshape((1,) * (3 - input.ndim) + input.shape)
-    angles = positions.reshape(input.shape[-3], 1, 1) * frequencies * stretch
+    angles = positions.reshape(input.shape[-3], 1, 1) * frequencies * stretch * (-1 if reversed else 1)
     is_interleaved = {"interleaved": True, "halves": False}[convention]
     return rotated(input, amplitude * np.cos(angles), amplitude * np.sin(angles), is_interleaved)
 
@@ -202,5 +203,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     ),
     "batch_norm": _batch_norm,
     "cross_entropy": _cross_entropy,
-    "rope": rope,
+    "rope": _rope,
 }

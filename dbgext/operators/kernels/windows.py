@@ -27,16 +27,6 @@ class Window(NamedTuple):
     def reach(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations)]
 
-    def same(self, shape: Sequence[int], extra_goes_last: bool = True) -> Window:
-        """Padded so that the output's size is the input's divided by the stride."""
-        totals = [max((-(-n // s) - 1) * s + r - n, 0) for n, s, r in zip(shape, self.strides, self.reach())]
-        less, more = [each // 2 for each in totals], [each - each // 2 for each in totals]
-        return (
-            self._replace(before=less, after=more)
-            if extra_goes_last
-            else self._replace(before=more, after=less)
-        )
-
     def output_shape(self, shape: Sequence[int], rounds_up: bool = False) -> list[int]:
         room = [n + a + b - r for n, a, b, r in zip(shape, self.before, self.after, self.reach())]
         return [(-(-each // s) if rounds_up else each // s) + 1 for each, s in zip(room, self.strides)]
@@ -131,7 +121,9 @@ def adaptive_pooling(x: Array, shape: Sequence[int], is_max: bool) -> Array:
     return x
 
 
-def _window(size: Sequence[int], stride: list[int], dilation: list[int], padding: list[list[int]]) -> Window:
+def window_of(
+    size: Sequence[int], stride: list[int], dilation: list[int], padding: list[list[int]]
+) -> Window:
     if not len(size) == len(stride) == len(dilation) == len(padding) or min(*stride, *dilation) < 1:
         raise ValueError("its window is not well formed")
     return Window(size, stride, dilation, [each[0] for each in padding], [each[1] for each in padding])
@@ -139,7 +131,9 @@ def _window(size: Sequence[int], stride: list[int], dilation: list[int], padding
 
 def _in_rank(values: Array, rank: int) -> Array:
     """Some runtimes leave out leading axes of one element, such as the batch."""
-    return values.reshape((1,) * (rank - values.ndim) + values.shape)
+    return values.reshape(
+        ((1,) * rank + values.shape)[-rank:] if values.ndim <= rank else (-1, *values.shape[1 - rank :])
+    )
 
 
 def _convolution(is_transposed: bool) -> Callable[..., Array]:
@@ -161,7 +155,7 @@ def _convolution(is_transposed: bool) -> Callable[..., Array]:
                 filters[: shape[1], : x.shape[1] // groups],
                 None if bias is None else bias[: shape[1]],
             )
-        window = _window(filters.shape[2:], stride, dilation, padding)
+        window = window_of(filters.shape[2:], stride, dilation, padding)
         if is_transposed:
             result = transposed_convolution(x, filters, window, groups, shape[2:])
         else:
@@ -182,17 +176,18 @@ def _pooling(
     padding: Any = None,
     counts_padding: bool = False,
     ceil_mode: bool = False,
+    flattens: bool = False,
 ) -> Array:
     """With `axes` in place of a window it is adaptive."""
     rank, is_max = len(axes or size), {"max": True, "mean": False}[mode]
     x, made = _in_rank(input, rank + 2), ((1,) * rank + shape)[-rank:]
     if axes:
-        return adaptive_pooling(x, made, is_max)
-    window = _window(size, stride, dilation, padding)
+        return adaptive_pooling(x, [1] * rank if flattens else made, is_max)
+    window = window_of(size, stride, dilation, padding)
     most = window.output_shape(x.shape[2:], ceil_mode)
     if not all(0 <= limit - count <= ceil_mode for limit, count in zip(most, made)):
         raise ValueError("its window does not give the recorded shape")
-    return pooling(x, window, made, is_max, counts_padding)
+    return pooling(x, window, made, is_max, counts_padding).reshape(*input.shape[:-rank], *made)
 
 
 def _cubic(distance: Array) -> Array:

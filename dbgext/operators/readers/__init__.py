@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Optional
 
 from dbgext.operators.functions import Described, Shaped
-from dbgext.operators.readers import aten, ggml, onnx, written
+from dbgext.operators.readers import aten, ggml, ncnn, onednn, onnx, paddle, written
+from dbgext.operators.reading import Meaning, Reading
 
-_READERS = (aten.read, onnx.read, ggml.read, written.read)
+_Read = Callable[[Described, Sequence[Shaped]], Optional[tuple[Reading, Meaning]]]
+_READERS = (aten.read, onnx.read, ggml.read, paddle.read, ncnn.read, onednn.read, written.read)
+
+
+def understood(read: _Read, operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meaning] | None:
+    """Returns what one runtime's reader makes of an operator, if it understands all of it."""
+    try:
+        found = read(operator, outputs)
+        return found and (found[0], found[0].finish(found[1]))
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError):
+        return None  # the arguments may come from a file, and two runtimes may share a name
 
 
 def normalize(operator: Described, outputs: Sequence[Shaped]) -> None:
     """Fills in `function`, `normalized` and the roles, or leaves all out if anything is not understood."""
     # A function that `--at` hooks has no kind, and may have any name.
     for read in (written.read,) if operator.kind == "other" else _READERS:
-        try:
-            if found := read(operator, outputs):
-                reading, meaning = found
-                operator.function, operator.normalized = reading.finish(meaning)
-                for name, given in reading.inputs.items():
-                    given.role = reading.roles[name]
-                return
-        except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError):
-            continue  # the arguments may come from a file, and two runtimes may share a name
+        if found := understood(read, operator, outputs):
+            reading, (operator.function, operator.normalized) = found
+            for name, given in reading.inputs.items():
+                given.role = reading.roles[name]
+            return

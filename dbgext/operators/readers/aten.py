@@ -13,6 +13,8 @@ from dbgext.operators.reading import (
     Reader,
     Reading,
     by_name,
+    clamp,
+    ignoring,
     is_float,
     last_axes,
     leaky_relu,
@@ -22,6 +24,7 @@ from dbgext.operators.reading import (
     renamed,
     require,
     same_padding,
+    softplus,
     transposition,
     when_set,
     window,
@@ -36,7 +39,6 @@ _ROLES = {
 _HARMLESS = """device pin_memory non_blocking copy memory_format cudnn_enable cudnn_enabled benchmark
     deterministic allow_tf32 sparse_grad keepdim dtype out_dtype half_to_float"""
 _FLOAT32_EPS, _FLOAT64_EPS = 2.0**-23, 2.0**-52
-_SOFTPLUS_IS_LINEAR = 20  # from here on, to better than float32's precision
 
 
 def _number(op: Reading, name: str) -> Any:
@@ -44,6 +46,11 @@ def _number(op: Reading, name: str) -> Any:
     value = op.take(name, None)
     require(value is None or isinstance(value, (int, float)))
     return value
+
+
+def _require_no_truncation(op: Reading, *numbers: Any) -> None:
+    """A kernel on integers drops the fractions of its arguments."""
+    require(is_float(op.outputs[0].dtype) or not any(each and each % 1 for each in numbers))
 
 
 def _binary(function: str) -> Reader:
@@ -83,16 +90,9 @@ def _masked_fill(op: Reading) -> Meaning:
 
 
 def _clamp(op: Reading) -> Meaning:
-    ends = {"min": _number(op, "min min_val"), "max": _number(op, "max max_val")}
-    return "clamp", {name: end for name, end in ends.items() if end is not None and math.isfinite(end)}
-
-
-def _softplus(op: Reading) -> Meaning:
-    threshold = op.take("threshold")
-    return "softplus", {
-        "beta": op.take("beta"),
-        **when_set(threshold=threshold < _SOFTPLUS_IS_LINEAR and threshold),
-    }
+    ends = _number(op, "min min_val"), _number(op, "max max_val")
+    _require_no_truncation(op, *ends)
+    return clamp(*ends)
 
 
 def _elu(op: Reading) -> Meaning:
@@ -113,7 +113,9 @@ def _product(op: Reading) -> Meaning:
         op.assign(shape="self")
     if op.has("offsets"):
         require((len(op.shape()), len(op.shape("weight"))) == (2, 3) and not op.has("bias"))
-    return "matmul", {"scale": op.take("alpha", 1), **when_set(bias_scale=beta != 1 and beta)}
+    scale = op.take("alpha", 1)
+    _require_no_truncation(op, scale, beta)
+    return "matmul", {"scale": scale, **when_set(bias_scale=beta != 1 and beta)}
 
 
 def _convolution(op: Reading) -> Meaning:
@@ -132,6 +134,7 @@ def _spatial_rank(op: Reading) -> int:
 
 def _pooling(op: Reading) -> Meaning:
     rank, mode = _spatial_rank(op), "max" if "max" in op.op else "mean"
+    require(mode == "max" or is_float(op.outputs[0].dtype))  # a mean of integers is truncated
     if "adaptive" in op.op:
         op.ignore("output_size")
         return "pooling", {"mode": mode, "axes": last_axes(rank)}
@@ -273,6 +276,8 @@ def _cast(op: Reading) -> Meaning:
     op.assign(shape="other")
     if "src" in op.inputs:
         op.assign(shape="self", input="src")
+    if math.prod(op.shape()) != math.prod(op.outputs[0].shape or ()):  # `copy_` broadcasts
+        return _by_shape("expand")(op)
     return op.cast()
 
 
@@ -333,10 +338,7 @@ def _full(value: int | None) -> Reader:
     def read(op: Reading) -> Meaning:
         op.assign(shape="self")
         op.ignore("size")
-        constant, dtype = _number(op, "fill_value value s") if value is None else value, op.outputs[0].dtype
-        return "full", {
-            "constant": (float if is_float(dtype) else bool if dtype == "bool" else int)(constant)
-        }
+        return op.full(_number(op, "fill_value value s") if value is None else value)
 
     return read
 
@@ -397,7 +399,7 @@ _READERS: dict[str, Reader] = by_name(
         "leaky_relu": lambda op: leaky_relu(op.take("negative_slope")),
         "prelu": _prelu,
         "elu": _elu,
-        "softplus": _softplus,
+        "softplus": lambda op: softplus(op.take("beta"), op.take("threshold")),
         "hardsigmoid": plain("hard_sigmoid"),
         "hardswish": plain("hard_swish"),
         "glu": lambda op: (
@@ -417,7 +419,8 @@ _READERS: dict[str, Reader] = by_name(
         upsample_nearest_exact2d upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
         upsample_trilinear3d upsample_bicubic2d""": _resize,
         "scaled_dot_product_attention scaled_dot_product_flash_attention_for_cpu": _attention,
-        "softmax": _along("softmax"),
+        "softmax special_softmax": _along("softmax"),
+        "special_log_softmax": _along("log_softmax"),
         "layer_norm native_layer_norm rms_norm fused_rms_norm": _layer_norm,
         "group_norm native_group_norm instance_norm": _group_norm,
         "batch_norm native_batch_norm": _batch_norm,
@@ -427,7 +430,7 @@ _READERS: dict[str, Reader] = by_name(
         "linalg_vector_norm norm": _reduction("norm", order="ord p"),
         "topk": _ordered("topk", k="k", descending="largest"),
         "nonzero": plain("nonzero"),
-        "one_hot": lambda op: ("one_hot", op.ignore("num_classes") or {}),
+        "one_hot": ignoring("num_classes", plain("one_hot")),
         "embedding": _embedding,
         "index_select": _gather("gather"),
         "gather": _gather("gather_elements"),

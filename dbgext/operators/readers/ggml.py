@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from dbgext.operators.functions import Described, Shaped
@@ -11,7 +10,9 @@ from dbgext.operators.reading import (
     Reader,
     Reading,
     by_name,
+    clamp,
     fused,
+    ignoring,
     last_axes,
     leaky_relu,
     padded,
@@ -54,8 +55,7 @@ def _glu(op: Reading) -> Meaning:
 
 
 def _product(op: Reading) -> Meaning:
-    op.ignore("prec")
-    op.expect(hint=0)
+    op.ignore("prec hint")
     return "matmul", {"transposed": ["input" if op.op == "OUT_PROD" else "weight"]}
 
 
@@ -82,7 +82,7 @@ def _rope(op: Reading) -> Meaning:
     return "rope", {
         "convention": _CONVENTIONS[op.take("mode")],
         **arguments,
-        **when_set(yarn=yarn[0] and yarn),
+        **when_set(yarn=yarn[0] and yarn, reversed="BACK" in op.op),
     }
 
 
@@ -130,15 +130,6 @@ def _roll(op: Reading) -> Meaning:
     return "roll", {"axes": axes, "shifts": [shifts[axis] for axis in axes]}
 
 
-def _clamp(op: Reading) -> Meaning:
-    return "clamp", {name: end for name in ("min", "max") if math.isfinite(end := op.take(name))}
-
-
-def _arange(op: Reading) -> Meaning:
-    op.ignore("stop")
-    return "arange", op.renamed(start="start", step="step")
-
-
 # The roles of src0, src1 and so on, and the reader.
 _READERS: dict[str, tuple[str, Reader]] = by_name(
     {
@@ -150,7 +141,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         " ".join(_GATES): ("input other", _glu),
         "ADD1": ("input other", plain("add")),
         "SCALE": ("input", lambda op: scaled(op.take("s"), op.take("b"))),
-        "CLAMP": ("input", _clamp),
+        "CLAMP": ("input", lambda op: clamp(op.take("min"), op.take("max"))),
         "LEAKY_RELU": ("input", lambda op: leaky_relu(op.take("negative_slope"))),
         "MUL_MAT MUL_MAT_ID OUT_PROD": ("weight input indices", _product),
         "CONV_2D CONV_2D_DW": ("weight input", _convolution),
@@ -158,7 +149,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "POOL_1D POOL_2D": ("input", _pooling),
         "FLASH_ATTN_EXT": ("query key value mask sinks", _attention),
         "SOFT_MAX": ("input mask sinks", _softmax),
-        "ROPE": ("input positions table", _rope),
+        "ROPE ROPE_BACK": ("input positions table", _rope),
         "NORM": ("input", renamed("layer_norm", eps="eps")),
         "RMS_NORM RMS_NORM+MUL": ("input", _rms_norm),
         "SUM": ("input", lambda op: ("sum", {"axes": op.axes(None)})),
@@ -174,7 +165,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "PAD PAD_REFLECT_1D": ("input", _pad),
         "ROLL": ("input", _roll),
         "FILL": ("shape", renamed("full", constant="c")),
-        "ARANGE": ("", _arange),
+        "ARANGE": ("", ignoring("stop", renamed("arange", start="start", step="step"))),
     }
 )
 

@@ -12,7 +12,9 @@ from dbgext.operators.reading import (
     Reader,
     Reading,
     by_name,
+    clamp,
     fused,
+    ignoring,
     is_float,
     last_axes,
     leaky_relu,
@@ -29,7 +31,6 @@ from dbgext.operators.reading import (
 
 _STANDARD, _MICROSOFT, _BLOCKED = ("", "ai.onnx"), "com.microsoft", "com.microsoft.nchwc"
 _HARMLESS = "domain opset keepdims stash_type saturate round_mode storage_order"
-_LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
 def _constant(op: Reading, slot: int) -> Any:
@@ -65,20 +66,13 @@ def _binary(function: str) -> Reader:
     return read
 
 
-def _clamp(low: Any, high: Any) -> Meaning:
-    ends = {"min": low, "max": high}
-    return "clamp", {
-        name: end for name, end in ends.items() if end is not None and abs(end) < _LARGEST_FLOAT32
-    }
-
-
 def _activation(op: Reading) -> dict[str, Any]:
     name = op.take("activation", "")
     numbers = op.take("activation_params", None) or [
         op.take(f"activation_{each}", 0) for each in ("alpha", "beta")
     ]
     if name == "Clip":
-        return fused(_clamp(*numbers))
+        return fused(clamp(*numbers))
     if name == "LeakyRelu":
         return fused(leaky_relu(numbers[0]))
     if name == "HardSigmoid":
@@ -88,16 +82,20 @@ def _activation(op: Reading) -> dict[str, Any]:
 
 
 def _product(op: Reading) -> Meaning:
-    op.expect(transBatchA=0, transBatchB=0)
-    transposed = [role for role, side in (("input", "A"), ("weight", "B")) if op.take(f"trans{side}", 0)]
+    sides = {"input": "A", "weight": "B"}
+    transposed, rows_first = (
+        [role for role in sides if op.take(name + sides[role], 0)] for name in ("trans", "transBatch")
+    )
     beta = op.take("beta", 1)
     if not beta:
         op.assign(shape="2")
-    extras = when_set(transposed=transposed, bias_scale=op.has("bias") and beta != 1 and beta)
+    extras = when_set(
+        transposed=transposed, rows_first=rows_first, bias_scale=op.has("bias") and beta != 1 and beta
+    )
     return "matmul", {"scale": op.take("alpha", 1), **extras, **_activation(op)}
 
 
-def _window(op: Reading, size: Sequence[int], shape: Sequence[int]) -> dict[str, Any]:
+def window_arguments(op: Reading, size: Sequence[int], shape: Sequence[int]) -> dict[str, Any]:
     """`shape` is the input's spatial shape."""
     rank, mode, pads = len(size), op.take("auto_pad", "") or "NOTSET", op.take("pads", None)
     stride, dilation = op.take("strides", None) or 1, op.take("dilations", None) or 1
@@ -115,18 +113,19 @@ def _convolution(op: Reading) -> Meaning:
     groups, blocks = op.take("group", 1), when_set(blocked=op.arguments["domain"] == _BLOCKED)
     if blocks and groups > 1:  # it counts the groups that fill up the last block
         groups = op.shape()[1] // op.shape("weight")[1]
-    arguments = {**_window(op, size, op.shape()[2:]), "groups": groups, **blocks, **_activation(op)}
+    arguments = {**window_arguments(op, size, op.shape()[2:]), "groups": groups, **blocks, **_activation(op)}
     return "transposed_convolution" if is_transposed else "convolution", arguments
 
 
-def _pooling(op: Reading) -> Meaning:
+def read_pooling(op: Reading) -> Meaning:
     mode, is_last = "max" if "Max" in op.op else "mean", op.take("channels_last", op.op.startswith("Nhwc"))
     shape = op.shape()[1:-1] if is_last else op.shape()[2:]
+    layout = when_set(channels_last=bool(is_last))
     if "Global" in op.op:
-        return "pooling", {"mode": mode, "axes": last_axes(len(shape))}
+        return "pooling", {"mode": mode, "axes": last_axes(len(shape)), **layout}
     size, counts = op.take("kernel_shape"), op.take("count_include_pad", 0)
-    name, arguments = pooling(mode, size, counts, op.take("ceil_mode", 0), _window(op, size, shape))
-    return name, {**arguments, **when_set(channels_last=bool(is_last))}
+    name, arguments = pooling(mode, size, counts, op.take("ceil_mode", 0), window_arguments(op, size, shape))
+    return name, {**arguments, **layout}
 
 
 def _resize(op: Reading) -> Meaning:
@@ -264,10 +263,6 @@ def _reordered(op: Reading) -> Meaning:
     return transposition((0, 3, 1, 2) if op.op == "ReorderInput" else (0, 2, 3, 1))
 
 
-def _ignoring(names: str, reader: Reader) -> Reader:
-    return lambda op: op.ignore(names) or reader(op)  # type: ignore[func-returns-value]
-
-
 def _full(op: Reading) -> Meaning:
     (value,) = op.take("value", {"values": [0.0]})["values"]
     return "full", {"constant": value}
@@ -300,7 +295,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "Not": ("input", plain("logical_not")),
         "IsNaN": ("input", plain("is_nan")),
         "Where": ("condition input other", lambda op: op.where(_constant(op, 1), _constant(op, 2))),
-        "Clip": ("input min max", lambda op: _clamp(_argument(op, 1, "min"), _argument(op, 2, "max"))),
+        "Clip": ("input min max", lambda op: clamp(_argument(op, 1, "min"), _argument(op, 2, "max"))),
         "Gelu BiasGelu": ("input bias", lambda op: ("gelu", {"approximate": op.take("approximate", "none")})),
         "FastGelu": ("input bias", plain("gelu", approximate="tanh")),
         "QuickGelu Swish": ("input", renamed("silu", slope="alpha")),
@@ -312,7 +307,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "MatMul Gemm FusedMatMul TransposeMatMul FusedGemm": (_NORM, _product),
         "Einsum": ("part", lambda op: ("einsum", {"equation": op.take("equation").replace(" ", "")})),
         "Conv FusedConv ConvTranspose": (f"{_NORM} residual", _convolution),
-        "MaxPool AveragePool GlobalMaxPool GlobalAveragePool NhwcMaxPool": ("input", _pooling),
+        "MaxPool AveragePool GlobalMaxPool GlobalAveragePool NhwcMaxPool": ("input", read_pooling),
         "Resize Upsample": ("input shape shape shape", _resize),
         "Attention": ("query key value mask", _attention),
         "MultiHeadAttention": ("query key value - - mask", _attention),
@@ -337,15 +332,15 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "GatherElements": ("table indices", _along("gather_elements", 0, "table")),
         "GatherND": ("table indices", lambda op: op.expect(batch_dims=0) or ("index", {})),
         "ScatterND ScatterElements": ("table indices input", _scatter),
-        "Cast CastLike": ("input shape", _ignoring("to", Reading.cast)),
+        "Cast CastLike": ("input shape", ignoring("to", Reading.cast)),
         "Identity MemcpyFromHost MemcpyToHost Dropout": (
             "input shape",
-            _ignoring("ratio seed", plain("copy")),
+            ignoring("ratio seed", plain("copy")),
         ),
         "ReorderInput ReorderOutput": ("input", _reordered),
         "Reshape Flatten Squeeze Unsqueeze": (
             "input shape",
-            _ignoring("allowzero axis axes", plain("reshape")),
+            ignoring("allowzero axis axes", plain("reshape")),
         ),
         "Expand": ("input shape", plain("expand")),
         "Tile": ("input shape", plain("tile")),

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dbgext.operators.kernels import products, rows, windows
-from dbgext.operators.kernels.pointwise import ACTIVATIONS, FUNCTIONS, clipped_to
+from dbgext.operators.kernels import apply, products, rows, windows
+from dbgext.operators.kernels.pointwise import clipped_to
+from dbgext.operators.readers import onednn as reader
+from dbgext.operators.reading import Meaning
 from dbgext.replay.case import Case, Computation, Reason, Skipped, Values, unknown
 from dbgext.replay.sample import dtype_of
 from dbgext.runs.kinds import Kind
@@ -18,40 +20,16 @@ from dbgext.tensor.decode import Array
 
 _PRODUCTS = ("convolution", "deconvolution", "inner_product", "matmul")
 _MATH_MODES = {"bf16": "bfloat16", "any": "bfloat16", "f16": "float16", "tf32": "float16"}
-# Each takes the values, alpha and beta. Version 2 has no alpha for soft_relu and hardswish.
-_ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
-    "relu": lambda x, alpha, _: ACTIVATIONS["leaky_relu"](x, alpha),
-    "elu": lambda x, alpha, _: ACTIVATIONS["elu"](x, alpha),
-    "swish": lambda x, alpha, _: ACTIVATIONS["silu"](x, alpha),
-    "soft_relu": lambda x, alpha, _: ACTIVATIONS["softplus"](x, alpha or 1),
-    "logsigmoid": lambda x, *_: ACTIVATIONS["softplus"](x, -1),
-    "bounded_relu": lambda x, alpha, _: x.clip(0, alpha),
-    "hardswish": lambda x, alpha, beta: ACTIVATIONS["hard_swish"](x, *((alpha, beta) if alpha else ())),
-    "pow": lambda x, alpha, beta: alpha * x**beta,
-    "hardsigmoid": ACTIVATIONS["hard_sigmoid"],
-    "linear": ACTIVATIONS["linear"],
-    "clip": np.clip,
-    "clip_v2": np.clip,
-}
-_PLAIN_ELTWISE: dict[str, Callable[..., Array]] = {
-    **{name: FUNCTIONS[name] for name in ("square", "abs", "sqrt", "exp", "log")},
-    **{name: ACTIVATIONS[name] for name in ("tanh", "gelu_tanh", "mish")},
-    "logistic": ACTIVATIONS["sigmoid"], "gelu_erf": ACTIVATIONS["gelu"], "round": np.rint,
-}  # fmt: skip
 
 
-def _eltwise(x: Array, arguments: Mapping[str, Any]) -> Array:
-    name = arguments["alg_kind"].removeprefix("eltwise_").removesuffix("_use_dst_for_bwd")
-    if name in _PLAIN_ELTWISE:
-        return _PLAIN_ELTWISE[name](x)
-    return _ELTWISE[name](x, float(arguments["alpha"]), float(arguments["beta"]))
+def _applied(meaning: Meaning, shape: tuple[int, ...], **operands: Any) -> Array:
+    return np.asarray(apply(meaning[0], {**meaning[1], **operands}, [shape])[0])
 
 
-def _binary(x: Array, y: Array, arguments: Mapping[str, Any]) -> Array:
-    name = arguments["alg_kind"].removeprefix("binary_")
-    if name not in FUNCTIONS:
-        raise unknown(f"replay does not know binary_{name}")
-    return FUNCTIONS[name](x, y)
+def _post_op(result: Array, post_op: Mapping[str, Any], other: Array | None) -> Array:
+    if post_op["kind"] == "binary":
+        return _applied(reader.binary(post_op), result.shape, input=result, other=other)
+    return np.asarray(_applied(reader.eltwise(post_op), result.shape, input=result) * post_op["scale"])
 
 
 class _Primitive:
@@ -60,6 +38,7 @@ class _Primitive:
         self._shape = case.outputs[0].shape or ()
         self._saturates = saturates and values["weights"].dtype == np.int8
         self._weight_factor = weight_factor
+        self._reading = reader.reading_of(case.operator, case.outputs)
         self._source = values["src"].astype(np.float64)
 
     def _along(self, name: str, default: float) -> Any:
@@ -79,13 +58,6 @@ class _Primitive:
             raise unknown(f"the run does not say along which axis {name} lies")
         return given.reshape(-1, *[1] * (len(shape) - 1 - axes[0]))
 
-    def _window(self, size: tuple[int, ...]) -> windows.Window:
-        arguments = self._arguments
-        dilations = [each + 1 for each in arguments.get("dilations") or [0] * len(size)]
-        return windows.Window(
-            size, arguments["strides"], dilations, arguments["padding_l"], arguments["padding_r"]
-        )
-
     def _product(self) -> Array:
         x, weights, op = self._values["src"], self._values["weights"], self._case.op
         zeros = int(self._along("zero_points.src", 0)), int(self._along("zero_points.weights", 0))
@@ -94,7 +66,10 @@ class _Primitive:
                 x, weights = x.reshape(len(x), -1), weights.reshape(len(weights), -1).T
             return products.offset_matmul(x, zeros[0], weights, zeros[1], self._saturates)
         grouped = weights if weights.ndim > x.ndim else weights[None]
-        window, groups = self._window(grouped.shape[3:]), len(grouped)
+        window, groups = (
+            windows.window_of(grouped.shape[3:], **reader.window_arguments(self._reading)),
+            len(grouped),
+        )
         if op == "convolution":
             filters = grouped.reshape(-1, *grouped.shape[2:])
             return windows.convolution(x, filters, window, groups, zeros, self._saturates)
@@ -115,49 +90,23 @@ class _Primitive:
         codes = self._source - self._along("zero_points.src", 0)
         return np.asarray(codes * self._along("scales.src", 1) * self._weight_factor)
 
-    def eltwise(self) -> Array:
-        return _eltwise(self._source, self._arguments)
-
-    def prelu(self) -> Array:
-        return ACTIVATIONS["leaky_relu"](self._source, self._values["weights"])
-
-    def binary(self) -> Array:
-        other = self._values["src_1"] * self._along("scales.src_1", 1)
-        return _binary(self._source * self._along("scales.src", 1), other, self._arguments)
-
-    def pooling(self) -> Array:
-        window, algorithm = self._window(self._arguments["kernel"]), self._arguments["alg_kind"]
-        return windows.pooling(
-            self._source, window, self._shape[2:], "max" in algorithm, "include" in algorithm
-        )
-
-    def softmax(self) -> Array:
-        function = rows.log_softmax if self._arguments["alg_kind"] == "softmax_log" else rows.softmax
-        return np.asarray(function(self._source, self._arguments["axis"]) * self._along("scales.src", 1))
+    def by_function(self) -> Array:
+        """The vocabulary knows the primitive, though perhaps not with these attributes."""
+        meaning, scale = reader.PRIMITIVES[self._case.op](self._reading), self._along("scales.src", 1)
+        roles = {name: role for name, role in self._reading.roles.items() if role not in ("-", "shape")}
+        given = {role: self._values[name].astype(np.float64) for name, role in roles.items()}
+        if "use_scaleshift" in self._arguments.get("flags", ()):
+            given["weight"], given["bias"] = given["weight"]
+        if self._case.op != "binary":
+            return np.asarray(_applied(meaning, self._shape, **given) * scale)
+        other = given["other"] * self._along("scales.src_1", 1)
+        return _applied(meaning, self._shape, input=self._source * scale, other=other)
 
     def lrn(self) -> Array:
         size, *parameters = (self._arguments[name] for name in ("local_size", "alpha", "beta", "k"))
         if self._arguments["alg_kind"] != "lrn_across_channels" or size % 2 == 0:
             raise unknown("replay knows only an odd window across channels")
         return rows.local_response_norm(self._source, size, *parameters)
-
-    def normalization(self) -> Array:
-        values, arguments, x, op = self._values, self._arguments, self._source, self._case.op
-        flags, eps = arguments["flags"], arguments["epsilon"]
-        scale = values.get("scale") if "use_scale" in flags else None
-        shift = values.get("shift") if "use_shift" in flags else None
-        scale, shift = values["weights"] if "use_scaleshift" in flags else (scale, shift)
-        if op == "batch_normalization":
-            result = rows.batch_norm(x, values.get("mean"), values.get("variance"), eps, scale, shift)
-            result = result + values["src_1"] if "fuse_norm_add_relu" in flags else result
-            return np.maximum(result, 0) if any(each.endswith("relu") for each in flags) else result
-        if "use_global_stats" in flags:
-            raise unknown("replay does not know use_global_stats for this norm")
-        if op == "group_normalization":
-            result = rows.group_norm(x, arguments["groups"], eps, scale, shift)
-        else:
-            result = rows.layer_norm(x, -1, eps, scale, shift, "rms_norm" not in flags)
-        return np.asarray(result * self._along("scales.src", 1))
 
     def finished(self, result: Array) -> Array:
         result = result * self._along("output_scales", 1)
@@ -166,10 +115,8 @@ class _Primitive:
                 result = result + post_op["scale"] * (
                     self._values["dst"].astype(float) - post_op["zero_point"]
                 )
-            elif post_op["kind"] == "eltwise":
-                result = _eltwise(result, post_op) * post_op["scale"]
-            elif post_op["kind"] == "binary":
-                result = _binary(result, self._values[f"post_op_{number}.src_1"], post_op)
+            elif post_op["kind"] in ("eltwise", "binary"):
+                result = _post_op(result, post_op, self._values.get(f"post_op_{number}.src_1"))
             else:
                 raise unknown(f"replay does not know the post-op {post_op['kind']}")
         result = result / self._along("scales.dst", 1) + self._along("zero_points.dst", 0)
@@ -177,12 +124,10 @@ class _Primitive:
 
 
 _KERNELS: dict[str, Callable[[_Primitive], Array]] = {
+    **dict.fromkeys(reader.PRIMITIVES, _Primitive.by_function),
     **dict.fromkeys(_PRODUCTS, _Primitive.product),
-    **{f"{each}_normalization": _Primitive.normalization for each in ("batch", "layer", "group")},
-    **{
-        name: getattr(_Primitive, name)
-        for name in ("reorder", "eltwise", "prelu", "binary", "pooling", "softmax", "lrn")
-    },
+    "reorder": _Primitive.reorder,
+    "lrn": _Primitive.lrn,
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dbgext.operators.kernels import rows
-from dbgext.operators.kernels.pointwise import ACTIVATIONS, erf
+from dbgext.operators.kernels.pointwise import erf, sigmoid
 from dbgext.replay.case import Case, Computation, Values, unknown
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
@@ -102,7 +102,7 @@ def _with_logits(x: Array, label: Array, normalize: bool, ignore_index: int, pos
 def _with_logits_grad(
     x: Array, label: Array, out_grad: Array, normalize: bool, ignore_index: int, pos_weight: Any = 1
 ) -> Array:
-    slopes = 1 - label - pos_weight * ACTIVATIONS["sigmoid"](-x)
+    slopes = 1 - label - pos_weight * sigmoid(-x)
     return np.asarray(out_grad * slopes * _share_of_each(label, normalize, ignore_index))
 
 
@@ -184,7 +184,7 @@ def _gelu_grad(x: Array, out_grad: Array, approximate: bool) -> Array:
 
 
 def _silu_grad(x: Array, out_grad: Array) -> Array:
-    gate = ACTIVATIONS["sigmoid"](x)
+    gate = sigmoid(x)
     return np.asarray(out_grad * gate * (1 + x * (1 - gate)))
 
 
@@ -260,13 +260,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "label_smooth": _label_smooth,
     "one_hot": lambda x, shapes: 1.0 * (x[..., None] == np.arange(shapes[0][-1])),
     "gather_nd": lambda x, index: x[tuple(np.moveaxis(index, -1, 0))],
-    "mean_all": lambda x: x.mean(),
-    "full": lambda value, shapes: np.full(shapes[0], float(value) if isinstance(value, str) else value),
-    "cast": lambda x, dtype: x if "float" in dtype else x.astype(dtype),
-    "multiply": lambda x, y: x * y,
     "div_scale": lambda x, scale: x / scale,
-    "equal": lambda x, y: x == y,
-    "not_equal": lambda x, y: x != y,
     # Gradients.
     "accumulate_grad": lambda x, y: x + y,
     "matmul_grad": _matmul_grad,
@@ -317,8 +311,7 @@ def _kind(case: Case) -> Kind:
 def computation(case: Case) -> Computation:
     """Raises Skipped for an operator that has no kernel here."""
     name = case.op.rpartition(".")[2].rstrip("_")
-    is_float_product = name == "multiply" and case.outputs[0].dtype not in ("int32", "int64")  # maybe fused
-    if name not in _KERNELS or is_float_product or any(each in case.inputs for each in _UNKNOWN_INPUTS):
+    if name not in _KERNELS or any(each in case.inputs for each in _UNKNOWN_INPUTS):
         raise unknown()
     kernel, shapes = _KERNELS[name], {each.slot: each.shape or () for each in case.outputs}
     parameters, known = inspect.signature(kernel).parameters, {**_attributes(case), "shapes": shapes}

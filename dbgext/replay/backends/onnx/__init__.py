@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from dbgext.replay.backends import vocabulary
 from dbgext.replay.backends.onnx import floats, integers, reference
 from dbgext.replay.backends.onnx.node import Kernel, Node
 from dbgext.replay.case import Case, Computation, Split, Values, unknown
@@ -21,9 +22,10 @@ def _kernel(case: Case) -> Kernel:
     if domain not in _DOMAINS:
         raise unknown()
     own = floats.KERNELS_BY_DOMAIN.get((domain, op)) or floats.KERNELS.get(op) or integers.KERNELS.get(op)
-    if own is None and (domain not in _STANDARD or op not in reference.PURE):
-        raise unknown()
-    return own or reference.kernel_for(case)
+    if own or (domain in _STANDARD and op in reference.PURE):
+        return own or reference.kernel_for(case)
+    shared = vocabulary.computation(case).compute
+    return lambda node: shared(node.values)
 
 
 def _split(case: Case) -> Split | None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dbgext.operators.kernels import products, windows
-from dbgext.operators.kernels.pointwise import ACTIVATIONS, clipped_to, dequantized
-from dbgext.replay.backends.onnx.floats import pooled, transposed_if, window_of
+from dbgext.operators.kernels import apply, products, windows
+from dbgext.operators.kernels.pointwise import clipped_to, dequantized, sigmoid
+from dbgext.operators.readers.onnx import read_pooling, window_arguments
 from dbgext.replay.backends.onnx.node import Kernel, Node
 from dbgext.tensor.decode import Array
 
@@ -68,7 +68,10 @@ def _linear_matmul(node: Node) -> Array:
 
 
 def _gemm(node: Node) -> Array:
-    a, b = transposed_if(node, "transA", node[0]), transposed_if(node, "transB", node[3])
+    a, b = (
+        node[0].T if node.attribute("transA") else node[0],
+        node[3].T if node.attribute("transB") else node[3],
+    )
     sums = _sums(node, a, node[2], b, node[5]) + node.optional(6, 0)
     real: Array = sums * node.attribute("alpha", 1) * node[1] * node[4]
     return real if node.optional(7) is None else _codes(node, real, 7)
@@ -104,7 +107,8 @@ def _matmul_n_bits(node: Node) -> Array:
 
 
 def _convolved(node: Node, x: Array, x_zero: Array | int, filters: Array, filter_zero: Array | int) -> Array:
-    window, groups = window_of(node, filters.shape[2:], x.shape[2:]), node.attribute("group", 1)
+    size, groups = filters.shape[2:], node.attribute("group", 1)
+    window = windows.window_of(size, **window_arguments(node.reading(), size, x.shape[2:]))
     zeros = int(np.reshape(x_zero, ())), filter_zero
     return windows.convolution(x, filters, window, groups, zeros, node.saturates and filters.dtype == np.int8)
 
@@ -123,6 +127,11 @@ def _linear_conv(node: Node) -> Array:
 
 def _unary(function: Callable[[Node, Array], Array]) -> Kernel:
     return lambda node: _codes(node, function(node, _real(node, 0)), 3)
+
+
+def _pooled(node: Node, x: Array) -> Array:
+    function, arguments = read_pooling(node.reading())
+    return np.asarray(apply(function, {**arguments, "input": x}, [node.output_shape])[0])
 
 
 def _concatenated(node: Node) -> Array:
@@ -149,8 +158,8 @@ KERNELS: dict[str, Kernel] = {
     "QLinearAdd": lambda node: _codes(node, _real(node, 0) + _real(node, 3), 6),
     "QLinearMul": lambda node: _codes(node, _real(node, 0) * _real(node, 3), 6),
     "QLinearConcat": _concatenated,
-    "QLinearSigmoid": _unary(lambda _, x: ACTIVATIONS["sigmoid"](x)),
-    "QLinearLeakyRelu": _unary(lambda node, x: ACTIVATIONS["leaky_relu"](x, node.attribute("alpha", 0.01))),
-    "QLinearAveragePool": _unary(pooled),
-    "QLinearGlobalAveragePool": _unary(pooled),
+    "QLinearSigmoid": _unary(lambda _, x: sigmoid(x)),
+    "QLinearLeakyRelu": _unary(lambda node, x: np.where(x > 0, x, x * node.attribute("alpha", 0.01))),
+    "QLinearAveragePool": _unary(_pooled),
+    "QLinearGlobalAveragePool": _unary(_pooled),
 }

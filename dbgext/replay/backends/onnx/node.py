@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional, Union
 
+from dbgext.operators.reading import Reading
 from dbgext.replay.case import Case, Values, unknown
 from dbgext.tensor.decode import Array
 
@@ -39,6 +40,12 @@ class Node:
     @property
     def output_type(self) -> str:
         return self.case.outputs[0].dtype or ""
+
+    def reading(self) -> Reading:
+        """For the vocabulary's readers of its attributes."""
+        op = Reading(self.case.operator, self.case.outputs, self.case.inputs)
+        op.assign(input="0")
+        return op
 
     def refuse(self, *features: int | str) -> None:
         """Raises Skipped if it has an input in one of these slots, or one of these attributes is set."""
