@@ -4,20 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from dbgext.runs.graph import OUTPUT
+from dbgext.runs.graph import OUTPUT, Graph
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
 from dbgext.runs.results import results_of
 from dbgext.runs.run import Run
 
 
-def _model_calls(run: Run) -> dict[int, range]:
-    """Return for each step the seqs between its model's input and its last output.
+def _is_from_outside(graph: Graph, given: Input) -> bool:
+    """Return whether an input may have been computed unseen, as by NumPy or a kernel that got a pointer."""
+    if given.is_weight or given.is_unread or given.shape == ():
+        return False
+    maker = None if given.producer is None else graph.maker(given.producer)
+    return given.producer is None or (maker is not None and maker.kind is Kind.ALLOCATION)
 
-    It is empty unless the recorder named the results, since only then is it known what left such a call.
+
+def _dead_ends(run: Run) -> dict[int, range]:
+    """Return for each step the seqs at which a tensor that nothing reads is known to be of no use.
+
+    Those lie in the model's call, after the last data from outside, which may come from any tensor before it.
+    There are none unless the recorder named the results, since only then is it known what left the call.
     """
     ends = {each.step: each.record for each in results_of(run) if each.kind == OUTPUT}
     starts = {each.step: each.seq for each in reversed(run.records) if each.op == "input"}
-    return {step: range(starts[step], ends[step]) for step in ends.keys() & starts if run.graph.results}
+    spans = {step: range(starts[step], ends[step] + 1) for step in ends.keys() & starts if run.graph.results}
+    for operator in run.graph:
+        span = spans.get(operator.step, range(0))
+        is_inside = operator.outputs and operator.outputs[0] in span
+        if is_inside and any(_is_from_outside(run.graph, each) for each in operator.inputs):
+            spans[operator.step] = range(operator.outputs[0], span.stop)
+    return spans
 
 
 def wanted_tensors(run: Run, records: Mapping[int, Record]) -> list[Record]:
@@ -25,13 +42,13 @@ def wanted_tensors(run: Run, records: Mapping[int, Record]) -> list[Record]:
 
     A loss that the program computes last and never prints may be just what its user wants checked.
     """
-    graph, calls = run.graph, _model_calls(run)
+    graph, dead_ends = run.graph, _dead_ends(run)
     wanted = [each.record for each in results_of(run)]
     for operator in graph:
         if operator.outputs and not operator.displays and not any(map(graph.users, operator.outputs)):
             made = records[operator.outputs[0]]
             is_in_place = any(each.written_as is not None for each in operator.inputs)
-            if made.phase != "setup" and (is_in_place or made.seq not in calls.get(made.step, ())):
+            if made.phase != "setup" and (is_in_place or made.seq not in dead_ends.get(made.step, ())):
                 wanted += operator.outputs
     return [records[seq] for seq in dict.fromkeys(wanted)]
 

@@ -16,7 +16,7 @@ def report(folder: Path, seed: int, samples: int) -> None:
     calls = folder / "calls.pt"
     subprocess.run([sys.executable, PROGRAM, calls, str(seed), str(samples)], check=True)
     result = checked(folder / "run", [sys.executable, PROGRAM, calls])
-    faults = result["faults"]
+    faults = result["faults"] + result["remarks"]
     print(f"{len(faults)} alarms in {result['checked']:,} operators ({len(faults) / result['checked']:.2%})")
     groups = collections.defaultdict(list)
     for fault in faults:

@@ -69,6 +69,11 @@ def test_a_fault_that_reaches_no_result_is_a_remark(training):
     assert "on the way to no result" in text and "on the way to no result" in check_html(result, run)
 
 
+def test_a_tensor_that_goes_through_numpy_reaches_the_results(training):
+    result = check(changed(training, {"sin"}, lambda values: values + 1))
+    assert result.verdict == "faulty" and result.faults[0].record.op == "sin"
+
+
 @pytest.mark.parametrize(
     ("info", "why"),
     [

@@ -20,6 +20,7 @@ class Net(nn.Module):
     def forward(self, x):
         x = F.alpha_dropout(F.dropout1d(self.layers(x), 0.3), 0.1, training=True)
         x = torch.native_dropout(F.dropout(x.relu().clone(), 0.4, inplace=True), 0.2, True)[0]
+        x = x + torch.from_numpy(x.detach().sin().numpy() * 2)  # no edge leads on from the sine
         torch.ops.own.twice(x.detach().exp())  # unused
         return x.mean(1).masked_fill(torch.arange(8) == 7, -torch.inf)
 
