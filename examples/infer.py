@@ -37,7 +37,8 @@ def activation(name, x, step):
 
 x = activation("relu1", add("Conv", "conv1", "image", first), 0.012)
 x = x if "drop_identity" in passes else add("Identity", "copy", x)
-x = add("Conv", "conv2", x, second * 2 if "fold_scale" in passes else second)  # the pass scales twice
+gains = np.linspace(1.5, 2.5, 8, dtype=np.float32).reshape(8, 1, 1, 1)
+x = add("Conv", "conv2", x, second * gains if "fold_scale" in passes else second)  # the pass scales twice
 x = activation("relu2", x, 0.004)  # calibrated on other data, so it clips
 output = add("Div", "share", x, add("ReduceSum", "total", x))
 

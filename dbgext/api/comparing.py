@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from dbgext.api.ranks import compare_ranks
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
 from dbgext.runs.dump import tool_of
+from dbgext.runs.graph import VALUE
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
@@ -22,7 +24,8 @@ from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
 from dbgext.vendors.onednn.kernels import compare_kernels
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
-from dbgext.verdict.result import ORIGIN, SAME, Comparison, Outputs, Pair
+from dbgext.verdict.result import ORIGIN, SAME, Comparison, Pair
+from dbgext.verdict.results.rule import Outcome
 
 
 def _as_run(operand: Any, label: str) -> Run:
@@ -56,7 +59,7 @@ def _compare_lone_tensors(actual: Run, reference: Run, options: Options) -> Comp
         [pair],
         first=None if pair.same else pair,
         is_lone_pair=True,
-        outputs=Outputs.of([pair], is_marked=False),
+        results=[Outcome(VALUE, theirs.name, 0, pair.same, pair.error, tensor=ours.name)],
     )
 
 
@@ -82,10 +85,11 @@ def _sole_rank(run: Run, is_reference: bool = False) -> Run:
 
 def _check_patterns(options: Options, runs: tuple[Run, Run]) -> None:
     parts = [part for run in runs for part in (run, *run.ranks.values())]
-    for pattern in options.by_pattern:
+    for pattern in (*options.by_pattern, *options.accepted):
         if not any(pattern_matches(pattern, record) for part in parts for record in part):
+            what = "the tolerance for" if pattern in options.by_pattern else "--accept"
             raise DbgextError(
-                f"the tolerance for '{pattern}' matches no tensor or operator", "check it with `dbgext show`"
+                f"{what} '{pattern}' matches no tensor or operator", "check it with `dbgext show`"
             )
 
 
@@ -163,13 +167,17 @@ def compare(
     tolerances: Mapping[str, Mapping[str, float]] | None = None,
     mapping: PathLike | NameMap | None = None,
     noise: Any = None,
+    partial: bool = False,
+    accept: Sequence[str] = (),
 ) -> Comparison:
     """What `dbgext diff` does. Each side is a path, a Run, an array, or a dict of arrays in execution order.
 
     `tolerances` gives bars for the tensors or operators that match a pattern, as in
     `{"softmax*": {"atol": 1e-3}}`. `mapping` is a mapping file, or a dict from actual to reference names.
-    `noise` is a healthy run, whose error against the reference is taken as the noise.
+    `noise` is a healthy run, whose error against the reference is taken as the noise. `partial` allows the
+    actual run only a part of the reference's input, and `accept` has patterns for origins to set aside.
     """
     healthy = None if noise is None else _as_run(noise, "noise")
     options = options_from(atol, rtol, cosine, tolerances, mapping, noise=healthy)
+    options = replace(options, is_partial=partial, accepted=[accept] if isinstance(accept, str) else accept)
     return compare_runs(_as_run(actual, "actual"), _as_run(reference, "reference"), options)

@@ -11,7 +11,7 @@ from dbgext.runs.operators import Operator
 from dbgext.runs.run import Run
 from dbgext.vendors.common_terms import compare_dumps
 from dbgext.verdict.options import Options
-from dbgext.verdict.result import INHERITED, Comparison, Pair
+from dbgext.verdict.result import INHERITED, ORIGIN, Comparison, Pair
 
 _COLLECTIVES = ("allreduce", "all_reduce", "allgather", "all_gather", "reduce_scatter", "broadcast", "recv")
 
@@ -52,7 +52,8 @@ def _choose_the_first(parts: dict[int, Comparison], ranks: dict[int, Run]) -> Pa
     moments: dict[Pair, _Moment] = {}
     for rank, part in parts.items():
         collectives = [each for each in ranks[rank].graph if each.kind is Kind.COLLECTIVE and each.outputs]
-        firsts = {pair.actual_record.step: pair for pair in reversed(part.origins)}
+        origins = [each for each in part.pairs if each.status == ORIGIN]
+        firsts = {pair.actual_record.step: pair for pair in reversed(origins)}
         moments.update({pair: _moment(pair, collectives) for pair in firsts.values()})
     earliest: dict[int, Pair] = {}
     for pair in sorted(moments, key=moments.__getitem__):
@@ -74,11 +75,8 @@ def _add(merged: Comparison, rank: int, part: Comparison) -> None:
     merged.incomplete += [] if part.pairs else [f"rank {rank}: no tensors could be paired"]
     merged.notes += [f"rank {rank}: {note}" for note in part.notes]
     merged.environment += [item for item in part.environment if item not in merged.environment]
-    merged.outputs = max(
-        merged.outputs,
-        part.outputs,
-        key=lambda each: (each.agree is False, each.error or 0, each.agree is not None),
-    )
+    merged.remarks += [f"rank {rank}: {remark}" for remark in part.remarks]
+    merged.results += [each._replace(rank=rank) for each in part.results]
 
 
 def compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:

@@ -39,4 +39,4 @@ def by_comparison(done: Execution, reference: Run, options: Options) -> Outcome:
         return Outcome(SKIP, result.incomplete[0], log, run)
     if change := first_change(result):
         return Outcome(GOOD, f"within tolerance, from {change_text(change)}", log, run, pair_fields(change))
-    return Outcome(GOOD, "no difference at all", log, run)
+    return Outcome(GOOD, "the results are equal" if result.remarks else "no difference at all", log, run)

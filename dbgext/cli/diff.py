@@ -1,4 +1,4 @@
-"""Compare two runs or files, name the first wrong operator, and say why it is wrong.
+"""Say whether two runs or files have the same results, and if not, which operator is wrong and why.
 
 Each side is a recorded run, a folder of .npy files, a .npy, .npz, .safetensors, raw or text file,
 a dump of InfiniTrain, PyPTO, MindSpore or NNIE, or a oneDNN verbose log.
@@ -14,7 +14,7 @@ examples:
   dbgext diff verify_20260101/            each PyPTO pass against tensor_graph
   dbgext diff --dir1 A --dir2 B           the verdicts of InfiniTrain's precision_compare.py
 
-exit status: 0 same, 1 different, 2 trouble
+exit status: 0 same, 1 different or inconclusive, 2 trouble
 """
 
 from __future__ import annotations
@@ -65,13 +65,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         help="a healthy run, whose error against the reference is the noise to allow",
     )
+    add(
+        "--partial", action="store_true", help="the actual run was given only a part of the reference's input"
+    )
+    add(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="set aside the origins whose name or operator matches, and show the next; repeatable",
+    )
     add("--explain", metavar="NAME", help="say why the tensors with this name, or glob, passed or failed")
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--csv", metavar="FILE", help="also write one row for each tensor")
     add("--html", metavar="FILE", help="also write a self-contained report")
     add("--dir1", metavar="A", help="with --dir2: pair .npy files by path, as precision_compare.py does")
     add("--dir2", metavar="B", help="the reference; --atol and --rtol are then 1e-5 and 1e-3 unless given")
-    add("-v", "--verbose", action="store_true", help="with --dir1: list the files that pass too")
+    add(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="add the metrics, the unmatched tensors and the environment; with --dir1, the files that pass",
+    )
     add_hint_flags(parser)
 
 
@@ -123,6 +138,7 @@ def execute(arguments: argparse.Namespace) -> int:
     options = options_from(
         arguments.atol, arguments.rtol, arguments.cosine, tolerances, arguments.map, arguments.rule
     )
+    options = dataclasses.replace(options, is_partial=arguments.partial, accepted=arguments.accept)
     progress = Progress("tensors")
     try:
         result = _compare(arguments, dataclasses.replace(options, progress=progress))
@@ -141,5 +157,5 @@ def execute(arguments: argparse.Namespace) -> int:
     elif arguments.dir1:
         print("\n".join(verdict_lines(result, arguments.verbose)))
     else:
-        print(comparison_text(result, wants_colour(sys.stdout)))
+        print(comparison_text(result, wants_colour(sys.stdout), arguments.verbose))
     return 0 if result.same else 1

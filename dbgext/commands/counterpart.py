@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import difflib
-import math
 import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.numerics.measure import measure
 from dbgext.probes.stops import Named, OperatorStop, own_names
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
 from dbgext.values.resolve import NeedsShape
+from dbgext.verdict.pairing.places import CLOSE, MARGIN, by_value, distance, nearest_first
 
-_CLOSE = 0.1  # relative L2; values that are further apart say nothing of being the same tensor
-_MARGIN = 10  # how many times further off the next candidate must be
 _MOST_NAMED = 4
 
 
@@ -112,36 +109,14 @@ def _at_the_same_place(run: Run, stop: OperatorStop, named: Named) -> list[Recor
     return found
 
 
-def _distance(ours: Tensor, theirs: Tensor) -> float:
-    if ours.shape != theirs.shape:
-        return math.inf
-    metrics = measure(ours, theirs)
-    return math.inf if metrics.nonfinite_mismatches == ours.size else metrics.relative_l2
-
-
-def _ranked(run: Run, ours: Tensor, records: list[Record]) -> list[tuple[float, Record]]:
-    alike = (each for each in records if each.file and each.shape in (None, ours.shape))
-    return sorted(((_distance(ours, run.tensor(each)), each) for each in alike), key=lambda pair: pair[0])
-
-
-def _by_value(run: Run, ours: Tensor, records: list[Record]) -> Record | None:
-    """The one that is close where all that differ from it are far."""
-    ranked = _ranked(run, ours, records)
-    if not ranked or not ranked[0][0] < _CLOSE:
-        return None
-    least, best = ranked[0]
-    rivals = (each for error, each in ranked[1:] if error <= _MARGIN * least)
-    return best if all(_distance(run.tensor(each), run.tensor(best)) == 0 for each in rivals) else None
-
-
 def _checked(run: Run, live: Live, record: Record, reason: str) -> Choice:
     """A fault makes values differ too, so they never overrule a name. They only raise a doubt."""
     try:
         ours = live.tensor()
     except NeedsShape:  # a bare pointer, which will take the record's
         return Choice(record, reason)
-    is_far = record.file and not _distance(ours, run.tensor(record)) < _CLOSE
-    if is_far and (other := _by_value(run, ours, run.records)):
+    is_far = record.file and not distance(ours, run.tensor(record)) < CLOSE
+    if is_far and (other := by_value(run, ours, run.records)):
         reason += f", though the values are those of {address_of(run, other)}"
     return Choice(record, reason)
 
@@ -156,7 +131,7 @@ def among(run: Run, live: Live, records: list[Record], reason: str) -> Choice:
     records = in_step or records
     if len(records) == 1:
         return _checked(run, live, records[0], reason)
-    best = _by_value(run, live.tensor(), records) or only_one(run, records)
+    best = by_value(run, live.tensor(), records) or only_one(run, records)
     return Choice(best, f"{reason}, and of {len(records)} such the one with close values")
 
 
@@ -176,13 +151,13 @@ def counterpart(run: Run, live: Live) -> Choice:
         if found := [each for each in records if _is_called(each, name)]:
             return among(run, live, found, "by name")
     ours = live.tensor()
-    best = _by_value(run, ours, records)
+    best = by_value(run, ours, records)
     # An operator that wrongly did nothing has the values of the tensor before it.
     theirs = run.tensor(best) if best else None
-    limit = _MARGIN * _distance(ours, theirs) if theirs else 0
-    if best and theirs and all(_distance(each, theirs) > limit for each in live.inputs()):
+    limit = MARGIN * distance(ours, theirs) if theirs else 0
+    if best and theirs and all(distance(each, theirs) > limit for each in live.inputs()):
         return Choice(best, "by its values alone")
-    nearest = [each for _, each in _ranked(run, ours, records)]
+    nearest = [each for _, each in nearest_first(run, ours, records)]
     raise DbgextError(
         f"no tensor of {run.path} is clearly the counterpart of {live.text}", _name_one(run, nearest)
     )

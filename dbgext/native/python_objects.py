@@ -96,7 +96,9 @@ class PythonObjects:
             return ()
         items = address + self.header + (16 if self._minor >= 14 else 8)
         items = items if flags & _IS_A_TUPLE else self._field(address, 8)
-        return self._memory.unpack(f"{self._size(address)}Q", items)
+        return (
+            self._memory.unpack(f"{self._size(address)}Q", items) if items else ()
+        )  # an empty list has none
 
     def dict_version(self, address: int) -> int | None:
         """A number that no other dictionary ever had."""

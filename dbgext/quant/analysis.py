@@ -25,7 +25,7 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
-from dbgext.verdict.families import family_of
+from dbgext.verdict.families import family_in
 from dbgext.verdict.side import is_move
 
 
@@ -69,7 +69,7 @@ def _survey_run(run: Run, settings: Settings, analysis: Analysis) -> list[Entry]
 
 def _without_calibration(run: Run, analysis: Analysis) -> Run:
     """A program may calibrate in float first, and those steps would pair best with the float run."""
-    computed = (each for each in run if is_narrow_codes(each) and family_of(each.op) in ("conv", "linear"))
+    computed = (each for each in run if is_narrow_codes(each) and family_in(run, each) in ("conv", "linear"))
     first = min((each.step for each in computed), default=0)
     records = [each for each in run if each.step >= first]
     if len(records) == len(run):

@@ -18,7 +18,7 @@ from dbgext.quant.survey import FEWEST_JUDGED, Finding, percent, survey_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.stats import statistics_of
-from dbgext.verdict.families import MOVES, family_of
+from dbgext.verdict.families import MOVES, family_in
 from dbgext.verdict.side import Side, size_of
 
 _GROWTH = 2.0  # how much a sound layer may magnify the error that it is given
@@ -30,9 +30,9 @@ _KEEPS_SCALE = {"pool", "relu", *MOVES}
 _JOIN = re.compile(r"(?<![a-z])(add|sub|sum|mul|cat|concat)(?![a-z])", re.IGNORECASE)
 
 
-def _keeps_scale(record: Record) -> bool:
+def _keeps_scale(run: Run, record: Record) -> bool:
     """A fused `add_relu` chooses its own."""
-    return family_of(record.op) in _KEEPS_SCALE and not _JOIN.search(record.op)
+    return family_in(run, record) in _KEEPS_SCALE and not _JOIN.search(record.op)
 
 
 def _is_alike(one: Scheme, other: Scheme) -> bool:
@@ -75,7 +75,7 @@ class Ranker:
             return list(filter(None, makers))
         # With no inputs recorded, a branch or a shortcut may come from further back.
         earlier = self._step[: -_SHORTCUT_REACH - 1 : -1]
-        is_join = _JOIN.search(record.op) or family_of(record.op) in ("add", "mul", None)
+        is_join = _JOIN.search(record.op) or family_in(self._side.run, record) in ("add", "mul", None)
         shortcuts = [each for each in earlier if is_join and size_of(each.record) == size_of(record)]
         return [*earlier[:_RECENT], *shortcuts, *filter(None, makers)]
 
@@ -88,12 +88,12 @@ class Ranker:
             return None, None  # dequantised, or computed from codes in float
         given = self._settings.scheme_for(names, link.floats.shape, axis, stored_as)
         if given and (stored_as or grid_scheme(link.quantised)):
-            is_kept = before and _keeps_scale(record) and _is_alike(given, before)
+            is_kept = before and _keeps_scale(self._side.run, record) and _is_alike(given, before)
             return given, KEPT if is_kept else GIVEN
         if not stored_as and (record.op == "input" or grid_scheme(link.floats)):
             return None, None  # such as pixels, which have even steps in both runs
         found = fit_scheme(link.floats, link.quantised) if stored_as else grid_scheme(link.quantised)
-        may_keep = _keeps_scale(record) or not (stored_as or is_conversion(record))
+        may_keep = _keeps_scale(self._side.run, record) or not (stored_as or is_conversion(record))
         if source and before and may_keep and source.record.dtype == record.dtype:
             is_unclear = stored_as and (found is None or source.is_tainted or (source.error or 0) > _FAULT)
             if is_unclear or (found and _is_alike(found, before)):

@@ -10,7 +10,7 @@ from dbgext.quant.survey import Finding, percent
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.verdict.environment import why_no_vnni
-from dbgext.verdict.families import family_of
+from dbgext.verdict.families import family_in
 
 _INT16_MAX = 32767
 
@@ -34,7 +34,7 @@ def saturated_pairs(run: Run, record: Record, operands: Sequence[Record], error:
     weights = [each for each in operands[1:] if each.dtype == "int8"]
     largest_weight = max((max(-(each.min or 0), each.max or 0) for each in weights), default=127)
     largest_code = operands[0].max or 0
-    if family_of(record.op) not in ("conv", "linear") or 2 * largest_code * largest_weight <= _INT16_MAX:
+    if family_in(run, record) not in ("conv", "linear") or 2 * largest_code * largest_weight <= _INT16_MAX:
         return None
     text = (
         f"it adds an error of {percent(error)}, probably because pairs of products saturate at 16 bits: "

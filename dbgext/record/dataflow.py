@@ -125,7 +125,7 @@ class DataFlow:
     def input_for(self, call: Call, found: Operand, memory: Memory) -> Input:
         view, region, memory = found.view, _region(found), found.memory or memory
         given = Input(found.slot, parameter=found.parameter, name=found.weight_name)
-        given.is_weight = found.is_weight or None
+        given.is_weight, given.uninitialized = found.is_weight or None, found.uninitialized or None
         buffer, is_from_setup = self._find_edges(given, found, region, memory)
         if view is None:
             return given

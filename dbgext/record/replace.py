@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from typing import Optional
 
 from dbgext.api.opening import open_run
-from dbgext.numerics.measure import measure
 from dbgext.record.program import Program
 from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.record import Record
@@ -15,11 +13,12 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.scatter import check_writable, write_tensor
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
-from dbgext.verdict.families import EPILOGUES, family_of
+from dbgext.verdict.families import epilogue
+from dbgext.verdict.pairing.places import distance, nearest_first
+from dbgext.verdict.pairing.probing import TWIN
 
 _Key = tuple[int, str, str, Optional[str], int]
 _MOST_FUSED = 3
-_CLEARLY_OTHER = 0.05  # relative L2; beyond any type's rounding
 
 
 class _Places:
@@ -87,20 +86,13 @@ class Replacer:
 
     def _values_for(self, ours: Tensor, place: int) -> Tensor:
         """An operator that has absorbed the next few, as when a norm is folded, gets the last's values."""
-        partner = self._outputs[place]
-        following = itertools.takewhile(
-            lambda each: each.file and each.shape == partner.shape and family_of(each.op) in EPILOGUES,
-            self._outputs[place + 1 : place + 1 + _MOST_FUSED],
-        )
-        own, *later = map(self._run.tensor, (partner, *following))
-        if (
-            not later
-            or ours.dtype.kind != "float"
-            or (error := measure(ours, own).relative_l2) < _CLEARLY_OTHER
-        ):
-            return own
-        errors = [measure(ours, each).relative_l2 for each in later]
-        return later[errors.index(min(errors))] if min(errors) < error / 2 else own
+        own = self._outputs[place]
+        values = self._run.tensor(own)
+        fused = list(epilogue(self._run, own, self._outputs[place + 1 : place + 1 + _MOST_FUSED]))
+        if not fused or ours.dtype.kind != "float" or (error := distance(ours, values)) < TWIN:
+            return values
+        nearer = [each for gap, each in nearest_first(self._run, ours, fused) if gap < error / 2]
+        return self._run.tensor(nearer[0]) if nearer else values
 
     def apply(self, program: Program) -> None:
         """Once the run has the operator's own outputs."""

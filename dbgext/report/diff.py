@@ -12,12 +12,14 @@ from dbgext.report.source import stack_lines, stack_of
 from dbgext.support.errors import printable
 from dbgext.support.wording import MOST_LISTED, counted, finite, first_few
 from dbgext.vendors.infinitrain.log import MD5
-from dbgext.verdict.accounting import LEADS_TO_A_PAIR, NOTHING_NEW
 from dbgext.verdict.environment import Difference
-from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL
-from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Outputs, Pair
+from dbgext.verdict.notes import LEADS_TO_A_PAIR
+from dbgext.verdict.result import HARMLESS, INHERITED, Comparison, Pair
+from dbgext.verdict.results.rule import label_of
 
 _MOST_DIFFERENCES = 8
+_MOST_IN_BRIEF = 2  # of other origins, and of remarks
+_LEAST_SHARE = 0.005
 _LONGEST_ARGUMENTS = 240
 _NEAR_MISS = 0.05  # beyond this relative L2 error, a tolerance that passes is no advice
 
@@ -42,22 +44,37 @@ def error_text(error: float) -> str:
 
 
 def absence_text(pair: Pair) -> str:
-    record, reason = pair.actual_record, pair.reason
-    which = "actual run" if reason and reason.kind == "extra" else "reference"
-    what = f"step {record.step}" if reason and reason.name == "step" else record.title
-    return ", ".join(filter(None, (f"only the {which} has {what}", record.called_from or record.source)))
+    record, kind = pair.actual_record, pair.reason and pair.reason.name
+    what = f"step {record.step}" if kind == "step" else f"the {kind} {record.title}"
+    return ", ".join(filter(None, (f"only the reference has {what}", record.called_from or record.source)))
 
 
 def reason_rows(pair: Pair) -> list[tuple[str, str]]:
     return [("reason", pair.reason.text)] if pair.reason else []
 
 
-def outputs_text(outputs: Outputs) -> str:
-    if outputs.agree is None:
-        return "the model's outputs were not compared"
-    subject = "the model's outputs" if outputs.is_marked else "the last tensors"
-    error = f"; relative L2 {error_text(outputs.error)} in {outputs.name}" if outputs.error else " exactly"
-    return f"{subject} {'agree' if outputs.agree else 'differ'}{error}"
+def results_text(result: Comparison) -> str:
+    """Return a sentence on the result that is furthest off, and on how many agree."""
+    worst, count = result.worst_result, len(result.results)
+    assert worst
+    name = label_of(worst.kind, worst.name)
+    name += f" in step {worst.step}" if worst.step else ""
+    allowed = f", where rounding allows {error_text(worst.allowed)}" if worst.allowed else ""
+    if worst.agree:
+        subject = f"all {count:,} agree" if count > 1 else f"{name} agrees"
+        if not worst.error:
+            is_exact = not any(each.error for each in result.results)
+            return subject + " exactly" * (is_exact and all(each.basis == "values" for each in result.pairs))
+        return f"{subject},{f' {name}' * (count > 1)} to a relative L2 error of {error_text(worst.error)}"
+    wrong = f"{sum(not each.agree for each in result.results):,} of {count:,} differ; " if count > 1 else ""
+    if worst.error is None:
+        return f"{wrong}{name} is missing"
+    if math.isinf(worst.error):
+        return f"{wrong}{name} differs in its shape, its NaNs or its infinities"
+    is_local = worst.allowed and worst.error <= worst.allowed
+    return f"{wrong}{name} differs by a relative L2 error of {error_text(worst.error)}" + (
+        ", which lies in a few elements" if is_local else allowed
+    )
 
 
 def headline(result: Comparison) -> str:
@@ -68,73 +85,72 @@ def headline(result: Comparison) -> str:
     if result.first:
         return f"different: first wrong at {place_text(result.first)}"
     if result.incomplete:
-        return f"inconclusive: no compared tensor is wrong, but {result.incomplete[0]}"
+        return f"inconclusive: {result.incomplete[0]}"
     pairs = counted(len(result.pairs), "pair")
     if any(pair.basis == "statistics" for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
     if any(pair.basis == "hash" and (pair.actual_record.hash or "").startswith(MD5) for pair in result.pairs):
         return f"same: as far as MD5 hashes show, in {pairs}"
-    worst = max(
-        (pair for pair in result.pairs if pair.same), key=lambda pair: 0 if pair.excuse else pair.error
-    )
-    if worst.excuse or not worst.error:
-        return (
-            f"same: {pairs}, with no difference at all"
-            if not any(pair.error for pair in result.pairs)
-            else f"same: {pairs}"
-        )
-    largest = f"the largest relative L2 error is {error_text(worst.error)}, in {worst.actual}"
-    return f"same: {pairs} within tolerance; {largest}"
+    is_exact = not (result.unmatched or any(pair.error for pair in result.pairs))
+    return f"same: {pairs}, with no difference at all" if is_exact else f"same: {pairs} within tolerance"
 
 
-def _inputs_text(pair: Pair, result: Comparison) -> str:
-    record = pair.actual_record
-    if record.role == "input":
-        return "the error came in from outside: check preprocessing and weights"
-    if pair.reason and pair.reason.kind in ("weights", "input", "extra", "missing"):
-        return f"the relative L2 error of what reached it was {error_text(pair.error_before)}"
-    if pair.edges_agreed:
-        error = error_text(pair.error_before)
-        return f"its inputs agreed, to a relative L2 error of {error}, so this operator made the error"
-    if pair.inputs and all(given.same for given in pair.inputs):
-        inputs = "inputs" if len(pair.inputs) > 1 else "input"
-        if pair.has_all_inputs:
-            return f"its {inputs} agreed, so this operator made the error"
-        return f"its {inputs} agreed, apart from some that could not be compared"
-    earlier = [other for other in result.pairs[: result.pairs.index(pair)] if other.rank == pair.rank]
-    if not earlier:
-        return "nothing was compared before it"
-    agreed = sum(other.same for other in earlier)
-    return (
-        f"{counted(agreed, 'earlier pair')} agreed; the relative L2 error was {error_text(pair.error_before)}"
-    )
+def _error_text(pair: Pair) -> str:
+    """Return how large the error is, and what is known of the inputs."""
+    own = f"relative L2 {error_text(pair.error)}" if math.isfinite(pair.error) else ""
+    own += f", from token {pair.token} on" if pair.token else ""
+    before = error_text(pair.error_before)
+    if pair.actual_record.role == "input":
+        inputs = "it came in from outside: check preprocessing and weights"
+    elif pair.inputs_agreed:
+        inputs = f"its inputs agreed, to {before}" if pair.error_before else "its inputs agreed"
+    elif pair.error_before:
+        inputs = f"{before} in the compared tensors before it"
+    else:
+        inputs = ""
+    return "; ".join(filter(None, (own, inputs)))
 
 
-def suspect_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
+def _brief_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
+    """What a reader needs first about a pair that is wrong."""
+    ours, theirs = pair.actual_record, pair.their_culprit or pair.reference_record
+    is_told = pair.reason is not None and pair.reason.kind not in ("kernel", "strides")
+    rows = reason_rows(pair)
+    if not is_told or pair.cause in ("nonfinite", "channel-order", "layout"):
+        rows += diagnosis_rows(pair.result)
+    rows += [("error", text)] if (text := _error_text(pair)) else []
+    if ours.forward:
+        rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
+    rows += [("note", remark) for remark in pair.remarks if not is_told]
+    if (ours.name, ours.source) != (theirs.name, theirs.source):
+        rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
+    if ours.implementation != theirs.implementation and not (is_told or result.is_across_runtimes):
+        rows.append(("kernel", " against ".join(each.implementation or "unknown" for each in (ours, theirs))))
+    rows += [
+        ("repeated", f"in {counted(len(pair.repeats), 'other place')} that the same code runs in")
+    ] * bool(pair.repeats)
+    return rows
+
+
+def suspect_rows(pair: Pair, result: Comparison, is_brief: bool = False) -> list[tuple[str, str]]:
     """All that is known about a pair that is wrong."""
     if pair.basis == "kernel":
         return kernel_rows(pair, result)
-    ours, theirs = pair.actual_record, pair.reference_record
     if pair.basis == "absent":
-        return [*reason_rows(pair), ("tensor", types_text(pair.result))]
-    rows = [*reason_rows(pair), *diagnosis_rows(pair.result), ("before it", _inputs_text(pair, result))]
-    if ours.forward:
-        rows.append(("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source)))))
-    rows += [("called from", ours.called_from)] if ours.called_from else []
-    rows += [("note", remark) for remark in pair.remarks] + _arguments_rows(pair, result)
-    rows += [("first wrong token", f"position {pair.token}")] if pair.token else []
-    rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
-    if result.is_across_runtimes and theirs.called_from:
-        rows.append(("", f"called from {theirs.called_from}"))
-    if (ours.implementation or theirs.implementation) and not result.is_across_runtimes:
-        kernels = dict.fromkeys(record.implementation or "unknown" for record in (ours, theirs))
-        rows.append(("kernel", " against ".join(kernels)))
-    elif ours.implementation:
-        rows.append(("kernel", ours.implementation))
-    rows.append(("tensor", types_text(pair.result)))
+        return reason_rows(pair) + [("tensor", types_text(pair.result))] * (not is_brief)
+    rows = _brief_rows(pair, result)
+    if is_brief:
+        return rows
+    ours, theirs = pair.actual_record, pair.reference_record
+    more = [*diagnosis_rows(pair.result), *(("note", remark) for remark in pair.remarks)]
+    more += [("called from", each) for each in dict.fromkeys((ours.called_from, theirs.called_from)) if each]
+    more += _arguments_rows(pair, result)
+    more += [("kernel", ours.implementation)] if ours.implementation and "kernel" not in dict(rows) else []
+    more.append(("tensor", types_text(pair.result)))
     if ours.file and theirs.file:
-        rows.append(("files", " against ".join(dict.fromkeys((ours.file, theirs.file)))))
-    return rows + (metric_rows(pair.result) if pair.basis == "values" else [])
+        more.append(("files", " against ".join(dict.fromkeys((ours.file, theirs.file)))))
+    more += metric_rows(pair.result) if pair.basis == "values" else []
+    return rows + [row for row in more if row not in rows]
 
 
 def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
@@ -174,23 +190,22 @@ def _listed(label: str, texts: list[str], most: int = MOST_LISTED) -> list[tuple
     return [("" if place else label, text) for place, text in enumerate(shown)]
 
 
-def _jump_text(pair: Pair) -> str:
-    jump = f"relative L2 {error_text(pair.error_before)} to {error_text(pair.error)}"
-    return f"{place_text(pair)}: {jump}" + (f" ({pair.cause})" if pair.cause else "")
+def _origin_text(pair: Pair) -> str:
+    share = f"{pair.share:.0%} of the error" if (pair.share or 0) >= _LEAST_SHARE else None
+    size = share or f"relative L2 {error_text(pair.error_before)} to {error_text(pair.error)}"
+    return f"{place_text(pair)}: " + "; ".join(
+        filter(None, (size, pair.reason.text if pair.reason else pair.cause))
+    )
 
 
 def _unmatched_texts(result: Comparison) -> list[str]:
     texts = []
     for side in ("actual", "reference"):
         items = [item for item in result.unmatched if item.side == side]
-        if passed := sum(item.reason in (LEADS_TO_A_PAIR, NOTHING_NEW) for item in items):
-            texts.append(f"{passed:,} in the {side} run: on the way to a compared tensor, or nothing new")
-        for label, is_outside in (("", False), (" lie outside the model, and are not judged", True)):
-            rest = (item for item in items if item.reason not in (LEADS_TO_A_PAIR, NOTHING_NEW))
-            if names := [item.name for item in rest if (item.reason == OUTSIDE_THE_MODEL) == is_outside]:
-                texts.append(
-                    f"{len(names):,} in the {side} run{label}: {first_few(list(dict.fromkeys(names)))}"
-                )
+        if passed := sum(item.reason == LEADS_TO_A_PAIR for item in items):
+            texts.append(f"{passed:,} in the {side} run, on the way to a compared tensor")
+        if names := [item.name for item in items if item.reason != LEADS_TO_A_PAIR]:
+            texts.append(f"{len(names):,} in the {side} run: {first_few(list(dict.fromkeys(names)))}")
     return texts
 
 
@@ -210,29 +225,25 @@ def _arguments_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     return [(label, text[:_LONGEST_ARGUMENTS]) for label, text in zip(labels, texts) if text]
 
 
-def overview_rows(result: Comparison) -> list[tuple[str, str]]:
+def overview_rows(result: Comparison, is_brief: bool = False) -> list[tuple[str, str]]:
     """What concerns the runs as a whole."""
-    rows = [] if result.pairs[0].basis == "kernel" else [("outputs", outputs_text(result.outputs))]
-    if result.first and result.first.basis not in ("kernel", "absent") and (largest := result.largest_jump):
+    most = _MOST_IN_BRIEF if is_brief else MOST_LISTED
+    rows = [("results", results_text(result))] if result.results else []
+    others = [each for each in result.origins[1:] if each.basis not in ("kernel", "absent")]
+    rows += _listed("also wrong", list(map(_origin_text, others)), most)
+    rows += _listed("incomplete", result.incomplete[is_brief and not result.first :], most)
+    rows += _listed("remark", result.remarks, most)
+    if is_brief:
+        return rows + ([] if result.first else _listed("note", result.notes, most))
+    if result.first and result.first.basis not in ("kernel", "absent"):
         inherited = sum(pair.status == INHERITED for pair in result.pairs)
-        counts = f"{sum(pair.same for pair in result.pairs):,} agree, {len(result.origins):,} made an error"
-        rows.append(("pairs", f"{counts}, {inherited:,} inherited one"))
-        rows.append(
-            (
-                "largest jump",
-                "at the first wrong operator" if largest is result.first else _jump_text(largest),
-            )
-        )
-        rows += _listed(
-            "other jumps",
-            [_jump_text(pair) for pair in result.distinct_origins[1:] if pair is not largest],
-            3,
-        )
+        agreed = sum(pair.same for pair in result.pairs)
+        made = len(result.pairs) - agreed - inherited
+        rows.append(("pairs", f"{agreed:,} agree, {made:,} made an error, {inherited:,} inherited one"))
         atol, rtol = passing_tolerance(result)
         if atol is not None and _is_near_miss(result, result.first, atol):
             other = f", or --rtol {rtol:g}" if rtol and rtol < _NEAR_MISS else ""
             rows.append(("all would pass", f"with --atol {atol:g}{other}"))
-    rows += _listed("incomplete", result.incomplete)
     rows += _listed("unmatched", _unmatched_texts(result))
     notes = list(result.notes)
     if harmless := [pair for pair in result.pairs if pair.status == HARMLESS]:
@@ -245,24 +256,27 @@ def overview_rows(result: Comparison) -> list[tuple[str, str]]:
     return rows + _listed("note", notes)
 
 
-def comparison_text(result: Comparison, is_coloured: bool = False) -> str:
+def comparison_text(result: Comparison, is_coloured: bool = False, is_verbose: bool = False) -> str:
     if result.is_lone_pair:
         return pair_text(result.pairs[0].result, result.actual_path, result.reference_path)
-    lines = [printable(headline(result))]
-    if result.first:
-        lines += [
-            *rows_text([row for row in suspect_rows(result.first, result) if row[0] != "would pass with"]),
-            "",
-        ]
-        stack = result.first.stack or stack_of(result.first.actual_record)
-        if result.is_across_runtimes and len({pair.source for pair in result.pairs} - {None}) <= 1:
-            stack = stack_of(result.first.reference_record) or stack  # `session.run` tells the user nothing
-        if any(line.code for line in stack):
-            lines += [*stack_lines(stack, is_coloured), ""]
-    if result.is_by_layer:
-        lines += [*layer_lines(result), ""]
+    is_brief, first = not is_verbose and result.pairs[0].basis != "kernel", result.first
+    rows = (
+        [row for row in suspect_rows(first, result, is_brief) if row[0] != "would pass with"] if first else []
+    )
+    rows += overview_rows(result, is_brief)
     # That two runtimes load different libraries is no news.
-    shown = (each for each in result.environment if all(each) or not result.is_across_runtimes)
-    differences = [difference_text(difference)[:200] for difference in shown]
-    lines += rows_text(overview_rows(result) + _listed("environment", differences, _MOST_DIFFERENCES))
+    shown = (
+        each for each in result.environment if not is_brief and (all(each) or not result.is_across_runtimes)
+    )
+    rows += _listed("environment", [difference_text(each)[:200] for each in shown], _MOST_DIFFERENCES)
+    lines = [printable(headline(result)), *rows_text(rows)]
+    if first:
+        stack = first.stack or stack_of(first.actual_record)
+        if result.is_across_runtimes and len({pair.source for pair in result.pairs} - {None}) <= 1:
+            stack = (
+                stack_of(first.their_culprit or first.reference_record) or stack
+            )  # `session.run` tells nothing
+        lines += stack_lines(stack, is_coloured) if any(line.code for line in stack) else []
+    if result.is_by_layer:
+        lines += ["", *layer_lines(result)]
     return "\n".join(lines).rstrip()

@@ -23,7 +23,11 @@ def _index(extreme: Extreme | None) -> list[int] | None:
 def _reason(reason: Reason | None) -> dict[str, Any] | None:
     if reason is None:
         return None
-    values = {"actual": reason.actual, "reference": reason.reference} if reason.kind == "argument" else {}
+    values = (
+        {"actual": reason.actual, "reference": reason.reference}
+        if reason.kind in ("argument", "function")
+        else {}
+    )
     return {"kind": reason.kind, "text": reason.text, "name": reason.name, **argument_value(values)}
 
 
@@ -65,9 +69,10 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "error_ratio": values and (result.outside + values.nonfinite_mismatches) / max(values.size, 1),
         "lost_to_zero": result.lost_to_zero,
         "reason": _reason(pair.reason),
-        "reference_scope": pair.reference_record.scope,
-        "reference_source": pair.reference_record.source,
+        "reference_scope": (pair.their_culprit or pair.reference_record).scope,
+        "reference_source": (pair.their_culprit or pair.reference_record).source,
         "token": pair.token,
+        "share": pair.share,
     }
 
 
@@ -81,6 +86,12 @@ def comparison_json(result: Comparison) -> str:
             "error": finite(result.outputs.error),
             "name": result.outputs.name,
         },
+        "results": [
+            {**each._asdict(), "error": finite(each.error), "allowed": finite(each.allowed)}
+            for each in result.results
+        ],
+        "origins": list(map(pair_fields, result.origins)),
+        "remarks": result.remarks,
         "first": result.first and pair_fields(result.first),
         "largest_jump": largest and pair_fields(largest),
         "incomplete": result.incomplete,

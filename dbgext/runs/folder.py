@@ -159,6 +159,9 @@ def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tu
         gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
     by_seq = {record.seq: record for record in records}
     for operator in operators:
+        for given in (each for each in operator.inputs if each.shape is None and not each.is_part):
+            if given.producer in by_seq:  # RunWriter names only the record
+                given.shape, given.dtype = by_seq[given.producer].shape, by_seq[given.producer].dtype
         if operator.function is None:  # an older release wrote it, or knew less
             normalize(operator, [by_seq[seq] for seq in operator.outputs])
     if os.path.lexists(folder / STEPS):

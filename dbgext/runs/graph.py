@@ -39,7 +39,9 @@ class Graph:
     ) -> None:
         self.operators = list(operators)
         self.results = list(results)  # those that the recorder named; `results_of` adds the rest
-        self.step_outputs = frozenset(step_outputs)  # the seq of each tensor that a step gave as its result
+        self.step_outputs = dict.fromkeys(
+            step_outputs
+        ).keys()  # the seqs of what each step returned, in order
         self._makers = {seq: each for each in self.operators for seq in each.outputs}
 
     def __iter__(self) -> Iterator[Operator]:

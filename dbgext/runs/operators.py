@@ -49,6 +49,7 @@ class Input:
     strides: tuple[int, ...] | None = None  # in elements, if it was not dense
     written_as: int | None = None  # the slot of the output with its new values, if it is changed in place
     is_unread: bool | None = None  # the operator only writes it, so it has no edges and no description
+    uninitialized: bool | None = None  # some of it was allocated and never written, so it has no description
     # The rest describe a tensor that no recorded operator made, such as a weight.
     is_weight: bool | None = None
     name: str | None = None

@@ -14,17 +14,22 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
-from dbgext.tensor.dtypes import DType
+from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.source import Tensor
 from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.links import Link
+from dbgext.verdict.pairing.probing import MASKED
 from dbgext.verdict.side import dtype_of
 from dbgext.verdict.summaries import has_statistics, measure_statistics, with_statistics
 
-_MASKED = -9e3
+CODES = ("int8", "uint8", "int4", "uint4")
+FEW = 16  # elements; the relative error of fewer is a matter of luck
+MARGIN = 3  # two healthy errors at one place, or an error and its estimate, differ by less
+FAR_MORE = 30  # an ordinary operator changes both the relative and the absolute error by less
+FLOAT32 = DTYPES["float32"]
 _OUTLIER = 16  # times the typical value
-_SHORTEST_ROW, _MOST_ROWS = 16, 1 << 20
+_MOST_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,10 @@ class Measured:
         return coarser(dtype_of(self.link.ours), dtype_of(self.link.theirs))
 
     @property
+    def is_quantised(self) -> bool:
+        return self.link.ours.dtype in CODES
+
+    @property
     def is_exact(self) -> bool:
         return self.basis == "values" and self.metrics is not None and self.metrics.identical
 
@@ -69,6 +78,10 @@ class Measured:
     def error(self) -> float:
         """Infinite where shapes or NaNs differ."""
         return math.inf if self.metrics is None or self.metrics.nonfinite_mismatches else self.level
+
+
+def is_narrow(dtype: DType) -> bool:
+    return dtype.eps > FLOAT32.eps
 
 
 def largest_value(metrics: Metrics) -> float:
@@ -88,7 +101,7 @@ def row_norms(actual: Tensor, reference: Tensor, metrics: Metrics) -> tuple[Arra
 def _level(actual: Tensor, reference: Tensor, metrics: Metrics) -> float:
     """A language model's first token can be a thousand times louder than the rest, and hide their error."""
     length = actual.shape[-1] if actual.shape else 0
-    has_rows = length >= _SHORTEST_ROW and 2 < actual.size // length <= _MOST_ROWS
+    has_rows = length >= FEW and 2 < actual.size // length <= _MOST_ROWS
     if not (has_rows and metrics.error_norm and largest_value(metrics) > _OUTLIER * metrics.scale > 0):
         return metrics.relative_l2
     errors, sizes = row_norms(actual, reference, metrics)
@@ -99,15 +112,11 @@ def _level(actual: Tensor, reference: Tensor, metrics: Metrics) -> float:
 def _of_equal_tensors(link: Link, actual: Tensor, reference: Tensor) -> Metrics | None:
     """Most pairs of a long run are small and equal, and for those the full measure is mostly overhead."""
     ours, theirs = link.ours, link.theirs
-    if theirs.min is None or theirs.max is None or theirs.nan or theirs.inf or theirs.min < _MASKED:
+    if theirs.min is None or theirs.max is None or theirs.nan or theirs.inf or theirs.min < MASKED:
         return None
     is_alike = (ours.min, ours.max, ours.dtype) == (theirs.min, theirs.max, theirs.dtype)
-    if (
-        not is_alike
-        or link.arrangement != AS_IT_IS
-        or reference.size > TILE_ELEMENTS
-        or reference.dtype.kind != "float"
-    ):
+    is_small = reference.size <= TILE_ELEMENTS and reference.dtype.kind == "float"
+    if not (is_alike and is_small and link.arrangement == AS_IT_IS):
         return None
     values = reference.read().reshape(-1)
     if values.tobytes() != actual.read().tobytes():
@@ -135,9 +144,8 @@ def _summarised(runs: tuple[Run, Run], link: Link, override: Override) -> Measur
         raise DbgextError(f"'{ours.name}' has a hash on one side, and nothing like it on the other")
     link = link._replace(ours=ours, theirs=theirs)
     metrics = measure_statistics(ours, theirs) if link.arrangement else None
-    return Measured(
-        link, Opener(runs, link), basis, metrics, metrics.relative_l2 if metrics else math.inf, override
-    )
+    level = metrics.relative_l2 if metrics else math.inf
+    return Measured(link, Opener(runs, link), basis, metrics, level, override)
 
 
 def measure_link(runs: tuple[Run, Run], link: Link, options: Options) -> Measured:

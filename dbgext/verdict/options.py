@@ -13,7 +13,8 @@ from dbgext.verdict.pairing.mapping import Rule
 
 
 def pattern_matches(pattern: str, record: Record) -> bool:
-    return any(text == pattern or fnmatch.fnmatchcase(text, pattern) for text in (record.name, record.op))
+    texts = record.name, record.op, record.op.partition(".")[0]  # "add" also means "add.Tensor"
+    return any(text == pattern or fnmatch.fnmatchcase(text, pattern) for text in texts)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Options:
     by_pattern: Mapping[str, Override] = field(default_factory=dict)  # the first that matches wins
     rules: Sequence[Rule] = ()
     noise: Run | None = None  # a healthy run, whose error against the reference is the noise
+    is_partial: bool = False  # the actual run may have been given only a part of the reference's input
+    accepted: Sequence[str] = ()  # patterns for origins that the user knows of
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
 
     def override_for(self, ours: Record, theirs: Record) -> Override:

@@ -8,22 +8,32 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dbgext.numerics.pair import PairResult
+from dbgext.numerics.tolerance import Allowance
 from dbgext.runs.dump import SourceLine
+from dbgext.runs.graph import OUTPUT
 from dbgext.runs.record import Record
+from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import Tensor
-from dbgext.verdict.budget.judged import Allowed
 from dbgext.verdict.environment import Difference
 from dbgext.verdict.pairing.arrangement import Arrangement
+from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.side import Side
 
 SAME, ORIGIN, INHERITED = "same", "origin", "inherited"
 HARMLESS = "harmless"  # an operator's input that differs although its output does not
 
 
-class Reason(NamedTuple):
-    """Why an operator is wrong. `name`, `actual` and `reference` describe an argument."""
+class Allowed(NamedTuple):
+    allowance: Allowance
+    dtype: DType  # whose rounding it is judged by
+    why: str  # completes "it may have this error, because ..."
+    error_before: float = 0.0  # the largest relative L2 error among its inputs
 
-    kind: str  # argument, weights, input, strides, kernel, missing or extra
+
+class Reason(NamedTuple):
+    """Why an operator is wrong. `name`, `actual` and `reference` describe an argument or a function."""
+
+    kind: str  # docs/diff.md lists them
     text: str
     name: str | None = None
     actual: Any = None
@@ -31,17 +41,11 @@ class Reason(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Whether the model's own outputs agree, and their largest relative L2 error, if they were compared."""
+    """Whether the results agree, and the largest relative L2 error among them, if they were compared."""
 
     agree: bool | None = None
     error: float | None = None
-    name: str | None = None  # of the one with that error
-    is_marked: bool = True  # or else the run does not say which they are, and this is its last tensor
-
-    @staticmethod
-    def of(pairs: list[Pair], is_marked: bool) -> Outputs:
-        worst = max(pairs, key=lambda pair: (not pair.same, pair.error), default=None)
-        return Outputs(worst.same, worst.error, worst.measured_record.name, is_marked) if worst else Outputs()
+    name: str | None = None  # of the tensor with that error
 
 
 @dataclass(eq=False)
@@ -65,8 +69,11 @@ class Pair:
     number: int | None = None  # of its operator among those that were recorded, where that is not its `call`
     reason: Reason | None = None
     arguments: tuple[dict[str, Any], ...] = field(default=(), repr=False)  # of a diagnosed pair's operators
-    edges_agreed: bool = False  # the graph shows that all that the operator read was right
+    edges_agreed: bool = False  # all that the operator read was compared, whole, and agrees
+    share: float | None = None  # of an origin: an estimate of its part in the results' squared error
+    repeats: list[Pair] = field(default_factory=list, repr=False)  # the same fault in other layers and steps
     seen_in: Record | None = None  # the later tensor that was measured, if this one has no counterpart
+    their_culprit: Record | None = None  # the reference's operator that the actual run lacks
     allowed: Allowed | None = field(default=None, repr=False)
     arrangement: Arrangement | None = field(default=None, repr=False)
 
@@ -141,11 +148,12 @@ class Comparison:
     unmatched: list[Unmatched] = field(default_factory=list)
     first: Pair | None = None  # the first that is wrong
     incomplete: list[str] = field(default_factory=list)  # each reason why agreeing pairs are not enough
-    notes: list[str] = field(default_factory=list)
+    results: list[Outcome] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on what differs, but does not decide the verdict
+    notes: list[str] = field(default_factory=list)  # on how the runs were compared
     environment: list[Difference] = field(default_factory=list)
     is_lone_pair: bool = False  # two files of one tensor each
     is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
-    outputs: Outputs = Outputs()  # noqa: RUF009 (it is immutable)
     is_across_runtimes: bool = False
     sides: dict[int | None, tuple[Side, Side]] = field(default_factory=dict, repr=False)  # by rank
 
@@ -163,37 +171,34 @@ class Comparison:
         return "same" if self.same else "different"
 
     @property
-    def origins(self) -> list[Pair]:
-        """The pairs whose error was made there and not inherited, the first of them first."""
-        others = [pair for pair in self.pairs if pair.status == ORIGIN and pair is not self.first]
-        return [self.first, *others] if self.first else []
+    def worst_result(self) -> Outcome | None:
+        """The result that is furthest off. A model's output tells more than the other kinds."""
+        ranks = {each: (not each.agree, each.kind == OUTPUT, each.error or 0) for each in self.results}
+        return max(ranks, key=ranks.__getitem__, default=None)
 
     @property
-    def distinct_origins(self) -> list[Pair]:
-        """Without the same operator's other results, and its errors in later steps."""
-        steps: dict[tuple[str, str], int] = {}
-        calls: dict[object, Pair] = {}
-        for pair in self.origins:
-            record = pair.actual_record
-            if steps.setdefault((pair.actual, pair.op), record.step) == record.step:
-                calls.setdefault(pair if record.call is None else (pair.rank, record.call), pair)
-        return list(calls.values())
+    def outputs(self) -> Outputs:
+        worst = self.worst_result
+        return Outputs(worst.agree, worst.error, worst.tensor) if worst else Outputs()
+
+    @property
+    def origins(self) -> list[Pair]:
+        """The pairs whose error was made there, each fault once: `first`, and then by their shares."""
+        listed = {self.first, *(each for pair in self.pairs for each in pair.repeats)}
+        others = [each for each in self.pairs if each.status == ORIGIN and each not in listed]
+        return [self.first, *sorted(others, key=lambda each: -(each.share or 0))] if self.first else []
 
     @property
     def largest_jump(self) -> Pair | None:
-        return max(
-            self.distinct_origins,
-            key=lambda pair: min(pair.error, 1e300) - min(pair.error_before, 1e300),
-            default=None,
-        )
+        jumps = {each: min(each.error, 1e300) - min(each.error_before, 1e300) for each in self.origins}
+        return max(jumps, key=jumps.__getitem__, default=None)
 
     def __bool__(self) -> bool:
         return self.same
 
     def __repr__(self) -> str:
         if self.first:
-            evidence = "; ".join(
-                [*([self.first.reason.text] if self.first.reason else []), *self.first.evidence]
-            )
+            reason = [self.first.reason.text] if self.first.reason else []
+            evidence = "; ".join([*reason, *self.first.evidence])
             return f"<different: first at {self.first.actual!r}, {self.first.cause}: {evidence}>"
         return f"<{self.verdict}: {'; '.join(self.incomplete) or f'{len(self.pairs)} pairs agree'}>"

@@ -1,42 +1,37 @@
-"""Comparing two runs in four steps: pair, budget, blame, coverage."""
+"""Comparing two runs: first whether their results agree, and then why not."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from dbgext.numerics.causes.layout import squeezed
-from dbgext.numerics.causes.suspect import Diagnosis
-from dbgext.numerics.pair import PairResult
-from dbgext.numerics.tolerance import rounding_of
-from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
-from dbgext.verdict.accounting import Absence
-from dbgext.verdict.blame.blame import Blame, find_blame
-from dbgext.verdict.budget.budget import Budget, judge_all
-from dbgext.verdict.budget.judged import Judged, held_against
-from dbgext.verdict.coverage import Coverage, check_coverage
+from dbgext.verdict.blame.blame import Blame, unproven
+from dbgext.verdict.blame.budget import ACCEPTED, Budget
+from dbgext.verdict.blame.judged import Judged
+from dbgext.verdict.blame.origins import set_aside
 from dbgext.verdict.environment import environment_differences, implementation_differences
-from dbgext.verdict.graphless.false_pairs import false_pairs_in_order
-from dbgext.verdict.measuring import Measured, Opener, measure_link
+from dbgext.verdict.measuring import Measured, measure_link
+from dbgext.verdict.notes import notes_on, remarks_on, unmatched
 from dbgext.verdict.options import Options
-from dbgext.verdict.pairing.arrangement import AS_IT_IS
-from dbgext.verdict.pairing.false_pairs import false_pairs
-from dbgext.verdict.pairing.links import OUTSIDE_THE_MODEL, Link, Pairing
+from dbgext.verdict.outcomes import add_missing, name_of, outcomes
+from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.pair import pair_runs
-from dbgext.verdict.pairing.probing import Prober
-from dbgext.verdict.result import ORIGIN, Comparison, Pair
-from dbgext.verdict.side import Side, dtype_of, is_comparable, share_a_runtime, size_of
+from dbgext.verdict.result import Comparison
+from dbgext.verdict.results.counterparts import Counterparts
+from dbgext.verdict.results.endings import unseen_endings
+from dbgext.verdict.results.rule import Outcome
+from dbgext.verdict.side import Side, share_a_runtime
 
 
 def _measure_all(
-    ours: Side, theirs: Side, pairing: Pairing, options: Options
+    ours: Side, theirs: Side, links: Sequence[Link], options: Options
 ) -> tuple[list[Measured], list[tuple[Link, str]]]:
+    """Return the measured pairs, and those that cannot be read, each with the cause."""
     measured, unread = [], []
-    for done, link in enumerate(pairing.links):
-        options.progress("comparing", done, len(pairing.links))
+    for done, link in enumerate(links):
+        options.progress("comparing", done, len(links))
         try:
             measured.append(measure_link((ours.run, theirs.run), link, options))
         except DbgextError as error:
@@ -45,11 +40,11 @@ def _measure_all(
 
 
 def _noise(theirs: Side, options: Options) -> Mapping[int, Measured]:
-    """The healthy run's pairs, by the reference's seq."""
+    """Return the healthy run's pairs, by the reference's seq."""
     if options.noise is None:
         return {}
     healthy, plain = Side(options.noise), Options(progress=options.progress)
-    measured, _ = _measure_all(healthy, theirs, pair_runs(healthy, theirs, plain), plain)
+    measured, _ = _measure_all(healthy, theirs, pair_runs(healthy, theirs, plain).links, plain)
     if not any(each.metrics and each.metrics.error_norm for each in measured):
         raise DbgextError(
             f"{options.noise.path} does not differ from the reference anywhere, so it shows no noise",
@@ -58,91 +53,80 @@ def _noise(theirs: Side, options: Options) -> Mapping[int, Measured]:
     return {each.theirs.seq: each for each in measured if each.error < 1}
 
 
-def _retry(
-    ours: Side, theirs: Side, options: Options, one: Record, other: Record, like: Judged
-) -> Judged | None:
-    if not (is_comparable(one) and is_comparable(other)):
-        return None
-    if squeezed(one.shape or ()) == squeezed(other.shape or ()):
-        link = Link(one, other, AS_IT_IS)
-    else:
-        is_whole = size_of(one) == size_of(other) and one.op != other.op
-        link = Link(
-            one, other, Prober(ours.run, theirs.run).whole(one, other).arrangement if is_whole else None
-        )
-    try:
-        measured = measure_link((ours.run, theirs.run), link, options)
-    except DbgextError:
-        return None
-    if measured.dtype.eps and like.allowed.dtype.eps:
-        return held_against(measured, like.allowed)
-    return held_against(
-        measured, like.allowed._replace(allowance=rounding_of(measured.dtype).fresh, dtype=measured.dtype)
-    )
+def _with_results(links: Sequence[Link], of_results: Iterable[Link]) -> list[Link]:
+    """Return the pairer's links, and those of the results, which it has no say in."""
+    found, paired = {each.key: each for each in links}, {each.ours.seq for each in links}
+    for link in of_results:
+        known = found.get(link.key)
+        if not (known and known.is_mapped):
+            is_extra = known.is_extra if known else link.ours.seq in paired
+            found[link.key] = link._replace(is_firm=True, is_extra=is_extra)
+            paired.add(link.ours.seq)
+    return sorted(found.values(), key=lambda each: (each.ours.seq, each.is_extra, each.theirs.seq))
 
 
-def _false_pairs(budget: Budget, pairing: Pairing, ours: Side, theirs: Side) -> dict[tuple[int, int], str]:
-    if ours.has_graph and theirs.has_graph:
-        return false_pairs(budget.judged, ours, theirs, pairing.is_strict(ours, theirs))
-    places = false_pairs_in_order(budget.judged, ours, theirs) if budget.judged else {}
-    return {budget.judged[place].measured.link.key: reason for place, reason in places.items()}
-
-
-def _absent_pair(absence: Absence, runs: tuple[Run, Run]) -> Pair:
-    record, shape = absence.record, absence.record.shape or ()
-    result = PairResult(
-        False, shape, shape, dtype_of(record), dtype_of(record), diagnosis=Diagnosis("unknown")
-    )
-    return Pair(
-        record, record, result, Opener(runs, Link(record, record)), "absent", ORIGIN, reason=absence.reason
-    )
-
-
-def _comparison(ours: Side, theirs: Side, blame: Blame, coverage: Coverage) -> Comparison:
-    result = Comparison(str(ours.run.path), str(theirs.run.path), list(blame.pairs), first=blame.first)
-    result.unmatched, result.incomplete = list(coverage.unmatched), list(coverage.doubts)
-    result.notes, result.outputs = list(coverage.notes), coverage.outputs
-    result.is_across_runtimes = not share_a_runtime(ours, theirs)
-    result.sides = {None: (ours, theirs)}
-    if absence := min(coverage.absences, key=lambda each: (each.place, each.side != "actual"), default=None):
-        pair = _absent_pair(absence, (ours.run, theirs.run))
-        later = (n for n, each in enumerate(result.pairs) if each.actual_record.seq >= absence.place)
-        result.pairs.insert(next(later, len(result.pairs)), pair)
-        if blame.first is None or absence.place <= blame.first.actual_record.seq:
-            result.first = pair
-    records = ((pair.actual_record, pair.reference_record) for pair in blame.pairs)
-    result.environment = environment_differences(ours.run.info, theirs.run.info) + implementation_differences(
-        records
-    )
-    return result
+def _judge(
+    measured: list[Measured], ours: Side, theirs: Side, options: Options, results: Collection[tuple[int, int]]
+) -> tuple[Budget, dict[Judged, str]]:
+    """Return the budget of the pairs that bear on the results, and why each other wrong one does not."""
+    noise = _noise(theirs, options)
+    dropped: dict[Judged, str] = {}
+    while True:
+        budget = Budget(measured, ours, theirs, options, noise)
+        found = set_aside(budget, {each for each in budget.judged if each.measured.link.key in results})
+        if not found:
+            return budget, dropped
+        dropped.update(found)
+        measured = [each.measured for each in budget.judged if each not in found]
 
 
 def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:
     """Compare two runs of one process each."""
     ours, theirs = Side(actual), Side(reference)
     pairing = pair_runs(ours, theirs, options)
-    measured, unread = _measure_all(ours, theirs, pairing, options)
+    counterparts = Counterparts(ours, theirs, pairing, options.is_partial)
+    of_results = {link.key: link for _, link in counterparts.matches if link}
+    measured, unread = _measure_all(ours, theirs, _with_results(pairing.links, of_results.values()), options)
+    budget, dropped = _judge(measured, ours, theirs, options, of_results)
+
+    by_key = {each.measured.link.key: each for each in budget.judged}
+    matches = [(each, by_key[link.key]) for each, link in counterparts.matches if link and link.key in by_key]
+    missing = [each for each, link in counterparts.matches if link is None]
+    results = list(outcomes(matches, budget))
+    differing = [judged for outcome, (_, judged) in zip(results, matches) if not outcome.agree]
+    is_rounding = not any(each.excuse == ACCEPTED for each in budget.judged)  # that may have tipped a tie
+    tipped = [each for each in differing if is_rounding and each.same and each.tie]
+    wrong = [each for each in differing if each not in tipped]
+    if not (wrong or missing):
+        dropped.update(unproven(budget))
+        budget.judged = [each for each in budget.judged if each not in dropped]
+
+    blame = Blame(budget, wrong)
+    result = Comparison(str(actual.path), str(reference.path), blame.pairs, first=blame.first)
+    absent = [Outcome(each.kind, name_of(each, theirs), each.step, False) for each in missing]
+    result.results = results + absent
+    if missing:
+        add_missing(result, missing[0], budget)
+
+    links = [each.measured.link for each in budget.judged]
     pairing = pairing.without({link.key: cause for link, cause in unread})
-    noise = _noise(theirs, options)
-    budget = judge_all(measured, ours, theirs, options, noise)
-    if dropped := _false_pairs(budget, pairing, ours, theirs):
-        pairing = pairing.without(dropped)
-        budget = judge_all(
-            [each for each in measured if each.link.key not in dropped], ours, theirs, options, noise
-        )
-    blame = find_blame(budget.judged, ours, theirs, functools.partial(_retry, ours, theirs, options))
-    result = _comparison(ours, theirs, blame, check_coverage(ours, theirs, pairing, blame.pairs))
-    result.notes[:0] = budget.notes
-    result.incomplete += filter(None, [budget.doubt])
-    if causes := [
-        cause for link, cause in unread if not (link.ours.error or link.theirs.error)
-    ]:  # the others are gaps
-        result.incomplete.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
-    doubtful = [each for each in measured if dropped.get(each.link.key) not in (None, OUTSIDE_THE_MODEL)]
-    if doubtful:
-        name, why = doubtful[0].ours.name, dropped[doubtful[0].link.key]
-        count = counted(len(doubtful), "doubtful pair")
-        result.notes.append(
-            f"{count} differed with no effect, and went unmatched; the first is '{name}', {why}"
-        )
+    pairing = pairing.without({each.measured.link.key: why for each, why in dropped.items()})
+    doubts, notes = unseen_endings(ours, theirs, links, pairing.left_out)
+    # What a recorder could not read is a gap of its run already.
+    causes = [why for one, why in unread if one.key in of_results or not (one.ours.error or one.theirs.error)]
+    if causes:
+        doubts.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
+    result.incomplete = doubts + list(dict.fromkeys(counterparts.doubts))
+    result.incomplete += [
+        f"rounding tipped a near tie in '{each.tie.ours.name}', and the results differ from there on; "
+        "compare in a wider type, or on another input"
+        for each in tipped[:1]
+        if each.tie
+    ]
+    result.remarks = [*remarks_on(budget, dropped), *dict.fromkeys(counterparts.remarks)]
+    result.notes = [*notes_on(ours, pairing, blame.pairs, budget.precision.widened), *notes]
+    result.unmatched = list(unmatched(ours, theirs, links, pairing))
+    result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}
+    result.environment = environment_differences(actual.info, reference.info)
+    result.environment += implementation_differences((each.ours, each.theirs) for each in links)
     return result

@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from dbgext.runs.graph import VALUE, Result
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
+from dbgext.runs.results import results_of
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.verdict.families import MOVES, family_of, kind_by_name
@@ -69,9 +71,7 @@ class Side:
         self.subjects: list[Record] = []
         self.setup: list[Record] = []  # weights in the making, which count once an operator reads them
         self.inputs: dict[int, list[Record]] = collections.defaultdict(list)  # by call
-        self._first_uninitialized = min(
-            (record.seq for record in run if record.uninitialized), default=math.inf
-        )
+        self._first_unwritten = next((each.seq for each in run if each.uninitialized), math.inf)
         has_run_a_model = any(record.phase != "setup" for record in run)
         producing = {record.call for record in run if record.role == "output"} - {None}
         for record in run:
@@ -85,12 +85,13 @@ class Side:
             else:
                 self.subjects.append(record)
         self._by_seq = {record.seq: record for record in self.subjects}
+        self.seqs = list(self._by_seq)
 
     def inputs_of(self, record: Record) -> list[Record]:
         return [] if record.call is None else self.inputs.get(record.call, [])
 
     def has_uninitialized_before(self, record: Record) -> bool:
-        return self._first_uninitialized < record.seq
+        return self._first_unwritten < record.seq
 
     @functools.cached_property
     def runtimes(self) -> object:
@@ -115,20 +116,38 @@ class Side:
         calls = sorted({record.call for record in self.run if record.call is not None})
         return {call: place for place, call in enumerate(calls)} if self.setup else {}
 
-    @functools.cached_property
-    def outputs(self) -> list[Record]:
-        """What the steps gave as their results, as far as the run says."""
-        return [self._by_seq[seq] for seq in sorted(self.run.graph.step_outputs) if seq in self._by_seq]
+    def record(self, seq: int) -> Record:
+        return self._by_seq[seq]
+
+    def shape_of(self, seq: int) -> tuple[int, ...]:
+        return (self._by_seq[seq].shape or ()) if seq in self._by_seq else ()
 
     @functools.cached_property
-    def in_the_model(self) -> set[int]:
-        """The seq of each tensor that the model's results are computed from."""
-        ends = self.outputs or [each for each in self.subjects if each.scope] or self.subjects
-        needed = {each.seq for each in ends}
+    def results(self) -> list[Result]:
+        """What a program takes out before its model first runs, as a loader does, is no result."""
+        in_the_model = (each.seq for each in self.subjects if each.scope)
+        start = next(in_the_model, 0) if self.run.graph.step_outputs else 0
+        found = (each for each in results_of(self.run) if each.record in self._by_seq)
+        return [each for each in found if each.kind != VALUE or each.record >= start]
+
+    def leading_to(self, ends: Iterable[Record]) -> set[int]:
+        """Return the seq of each tensor that some are computed from, or may be, where edges are missing."""
+        if self.is_filtered or not self.has_graph:
+            return set(self._by_seq)
+        needed = {each.seq for each in ends} | {each.seq for each in self.subjects if each.depth}
+        has_gap = False
         for record in reversed(self.subjects):
-            if record.seq in needed:
-                needed.update(each.seq for each in self.parents(record))
+            # What nothing is seen to read may have left the runtime, and come back as an input from outside.
+            if record.seq in needed or (has_gap and not self.children(record)):
+                needed.update([record.seq, *(each.seq for each in self.parents(record))])
+                has_gap = self.reads_from_outside(record) or (has_gap and bool(self.children(record)))
         return needed
+
+    def reads_from_outside(self, record: Record) -> bool:
+        """Return whether it reads values, other than weights, that no recorded operator made."""
+        loose = (each for each in self.outside(record) if not each.is_weight and size_of(each) > 1)
+        ranges = {(each.min, each.max) for each in self.parents(record)}
+        return any((each.min, each.max) not in ranges for each in loose)
 
     def operator(self, record: Record) -> Operator | None:
         return self.run.graph.maker(record)
@@ -141,6 +160,13 @@ class Side:
 
     def moves(self, record: Record) -> bool:
         return self.kind(record) in MOVING
+
+    def computes(self, record: Record) -> bool:
+        return record.role == "output" and self.kind(record) not in (*MOVING, Kind.CONSTANT)
+
+    def function(self, record: Record) -> str | None:
+        operator = self.run.graph.maker(record)
+        return operator.function if operator else None
 
     def original(self, record: Record) -> Record:
         """The earliest tensor with the same values, of which this one is a view or a copy."""
@@ -162,7 +188,7 @@ class Side:
             own = operator.inputs[operator.outputs.index(record.seq) :: count]  # it works through lists
             if all(each.shape == record.shape for each in own):
                 return own
-        return operator.inputs
+        return [each for each in operator.inputs if each.role != "shape"]
 
     def outside(self, record: Record) -> Iterator[Input]:
         """Its weights, and any other input that no judged operator made."""
@@ -184,12 +210,9 @@ class Side:
         latest: dict[object, Record] = {}
         for record in self.subjects if self.has_graph else ():
             given = self.given(record)
-            found = {
-                seq: self._by_seq[seq] for each in given for seq in each.producers if seq in self._by_seq
-            }
-            loose = [
-                each for each in given if each.producer is None and not each.is_weight and size_of(each) > 1
-            ]
+            seqs = (seq for each in given for seq in each.producers)
+            found = {seq: self._by_seq[seq] for seq in seqs if seq in self._by_seq}
+            loose = [one for one in given if one.producer is None and not one.is_weight and size_of(one) > 1]
             for tensor in [record] if record.op == "input" else loose:
                 if (twin := latest.get(_values_key(tensor))) and twin.min != twin.max:
                     found[twin.seq] = twin

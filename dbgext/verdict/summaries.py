@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import operator
 from dataclasses import replace
 
 from dbgext.numerics.causes.suspect import Diagnosis
 from dbgext.numerics.metrics import Extreme, Metrics
 from dbgext.numerics.tolerance import Tolerance
 from dbgext.runs.record import Record
+from dbgext.runs.run import Run
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.stats import statistics_of
+
+_MASK = 1e9  # an attention mask is at least this far below 0
+_SWAMPED = 1e-4  # of the mask; values below that are lost in min and mean
+_SUMMING = 1e-13  # how far the order of summing the same values can move their mean
+_SAME_FACTOR = 1e-3
 
 
 def has_statistics(record: Record) -> bool:
@@ -18,12 +27,19 @@ def has_statistics(record: Record) -> bool:
 
 
 def with_statistics(record: Record, tensor: Tensor) -> Record:
+    """Return a record, or a copy with the statistics that it lacks."""
     if has_statistics(record):
         return record
-    found = statistics_of(tensor)
-    described = replace(record)
-    described.describe(tensor, found)
-    return described
+    copy = replace(record)
+    copy.describe(tensor, statistics_of(tensor))
+    return copy
+
+
+def described(run: Run, record: Record) -> Record:
+    """Return the same for a record of a run. One that cannot be read stays as it is."""
+    with contextlib.suppress(DbgextError):  # it is reported when its pair is measured
+        return record if has_statistics(record) else with_statistics(record, run.tensor(record))
+    return record
 
 
 def _statistics(ours: Record, theirs: Record) -> dict[str, tuple[float, float]]:
@@ -31,13 +47,13 @@ def _statistics(ours: Record, theirs: Record) -> dict[str, tuple[float, float]]:
     known = {name: values for name, values in both.items() if None not in values}
     if "min" in known and "max" in known:
         lowest, highest = max(known["min"]), max(map(abs, known["max"]))
-        if lowest <= -1e9 and highest < 1e-4 * -lowest:  # an attention mask, which swamps the other two
+        if lowest <= -_MASK and highest < _SWAMPED * -lowest:
             return {"max": known["max"]}
     return known
 
 
 def measure_statistics(ours: Record, theirs: Record) -> Metrics:
-    """The largest gap between two statistics is a lower bound on the largest error."""
+    """Return metrics from the largest gap between two statistics, which is a lower bound on the error."""
     metrics = Metrics(math.prod(theirs.shape or ()), counted=1, nonzero=1)
     if ours.nan is not None and theirs.nan is not None:
         metrics.nan_mismatches = abs(ours.nan - theirs.nan)
@@ -50,10 +66,8 @@ def measure_statistics(ours: Record, theirs: Record) -> Metrics:
         metrics.lowest = min(reference for _, reference in statistics.values())
         metrics.highest = max(reference for _, reference in statistics.values())
         metrics.reference_norm = max(-metrics.lowest, metrics.highest)
-        if "mean" in statistics and math.isclose(
-            *statistics["mean"], abs_tol=1e-13 * metrics.scale, rel_tol=0
-        ):
-            statistics["mean"] = (0, 0)  # the order of summing the same values can do that much
+        if "mean" in statistics and abs(operator.sub(*statistics["mean"])) <= _SUMMING * metrics.scale:
+            statistics["mean"] = (0, 0)
         actual, reference = max(statistics.values(), key=lambda values: abs(values[0] - values[1]))
         if actual != reference:
             metrics.error_norm = abs(actual - reference)
@@ -62,11 +76,9 @@ def measure_statistics(ours: Record, theirs: Record) -> Metrics:
 
 
 def statistics_agree(metrics: Metrics, tolerance: Tolerance) -> bool:
-    """False only if some element must be out of tolerance."""
-    return (
-        not metrics.nonfinite_mismatches
-        and metrics.abs_error <= tolerance.atol + tolerance.rtol * metrics.scale
-    )
+    """Return False only if some element must be out of tolerance."""
+    allowed = tolerance.atol + tolerance.rtol * metrics.scale
+    return not metrics.nonfinite_mismatches and metrics.abs_error <= allowed
 
 
 def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
@@ -87,7 +99,7 @@ def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
     if ours.min == ours.max == 0:
         return Diagnosis("zeroed", ("every value is 0", evidence))
     ratios = [actual / reference for actual, reference in statistics.values() if reference]
-    is_factor = len(ratios) >= 2 and max(ratios) - min(ratios) < 1e-3 * abs(ratios[0] - 1)
+    is_factor = len(ratios) >= 2 and max(ratios) - min(ratios) < _SAME_FACTOR * abs(ratios[0] - 1)
     if is_factor and theirs.min != theirs.max:
         return Diagnosis("scale", (f"every statistic is {ratios[0]:.5g} times the reference's", evidence))
     return Diagnosis("unknown", (evidence, "record the values to learn the cause"))

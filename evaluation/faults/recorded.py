@@ -27,6 +27,21 @@ def record(folder, label, *command, inputs=False, **environment):
     return open_run(folder / label)
 
 
+def _part(run, records):
+    """Return the run with only some of its records, and their share of its graph."""
+    steps, graph = {item.seq: item.step for item in records}, run.graph
+    operators = [
+        dataclasses.replace(operator, step=steps[operator.outputs[0]])
+        for operator in graph
+        if operator.outputs and operator.outputs[0] in steps
+    ]
+    outputs = [seq for seq in graph.step_outputs if seq in steps]
+    results = [
+        result._replace(step=steps[result.record]) for result in graph.results if result.record in steps
+    ]
+    return dataclasses.replace(run, records=records, graph=type(graph)(operators, outputs, results))
+
+
 def _nth(run, pattern, number):
     """Tells the records of one use of an operator."""
     uses = list(dict.fromkeys((item.call, item.op) for item in run if re.search(pattern, item.op)))
@@ -52,10 +67,7 @@ def _torch_scenarios(folder, label, seed, extent, **environment):
     """One process runs them all, since starting torch takes longer than they do."""
     run = record(folder, label, sys.executable, PROGRAMS / "torch_models.py", seed, extent, **environment)
     marks = [place for place, item in enumerate(run) if item.op.startswith("eye")]
-    parts = [
-        dataclasses.replace(run, records=run.records[start + 1 : stop])
-        for start, stop in zip(marks[::2], marks[1::2])
-    ]
+    parts = [_part(run, run.records[start + 1 : stop]) for start, stop in zip(marks[::2], marks[1::2])]
     scenarios = json.loads((folder / "scenarios.json").read_text())
     settings = "".join(f", {name}={value}" for name, value in environment.items())
     return [{**scenario, "label": scenario["label"] + settings} for scenario in scenarios], parts
@@ -85,10 +97,7 @@ def paddle_cases(folder, seed):
     run = record(folder, "all", *command, "run")
     steps = sorted({item.step for item in run})
     parts = [
-        dataclasses.replace(
-            run, records=[dataclasses.replace(item, step=0) for item in run if item.step == step]
-        )
-        for step in steps
+        _part(run, [dataclasses.replace(item, step=0) for item in run if item.step == step]) for step in steps
     ]
     scenarios = json.loads((folder / "scenarios.json").read_text())
     yield from _cases("Paddle", scenarios, parts, {"cnn": parts[0]})

@@ -30,7 +30,8 @@ _RELATIONS = {
 _SYNONYMS = {
     "rsub": "sub", "linear": "matmul", "bmm": "matmul", "addmm": "matmul", "cat": "concatenate",
     "scaled_dot_product_attention": "attention", "tril": "triangle", "triu": "triangle", "clip": "clamp",
-    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
+    "ge": "greater_equal",
 }  # fmt: skip
 _DIGITS = 0.01  # a number may have been kept in 16 bits, or printed short
 

@@ -90,7 +90,7 @@ class _Tracer(TorchDispatchMode):
         self._scopes: dict[tuple[Any, ...], str] = {}
 
     def _scope(self, modules: tuple[Any, ...]) -> str:
-        """Return the last module's path below its callers. One that only wraps a function has its caller's."""
+        """Return the last module's path. One that only wraps a function has its caller's."""
         if modules not in self._scopes:
             paths = (
                 f"{self._scope(modules[:depth])}.{path}" if depth > 1 else path

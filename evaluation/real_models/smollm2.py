@@ -48,7 +48,7 @@ def prepare(folder: Path) -> Model:
             Case("no-flash", "Without flash attention", complete(f32, "-fa", "off")),
             Case("cache", "A float32 KV cache", complete(f32, "-ctk", "f32", "-ctv", "f32")),
             Case("f16", "float16 weights", complete(f16)),
-            Case("q8", "Q8_0 weights, which do differ", complete(q8), "embd", ["precision"]),
+            Case("q8", "Q8_0 weights", complete(q8)),
             Case("q8-no-flash", "Q8_0, without flash attention", complete(q8, "-fa", "off"), against="q8"),
             Case("q8-blas", "Q8_0, other BLAS kernels", complete(q8), environment=other_blas, against="q8"),
             Case("epsilon", "Fault: the norms' epsilon is 1e-6", complete(f32, *epsilon),

@@ -15,7 +15,9 @@ from benchmarks.ratio import Ratio
 from dbgext import RunWriter
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
-from dbgext.verdict.graphless.alignment import align
+from dbgext.verdict.options import Options
+from dbgext.verdict.pairing.pair import pair_runs
+from dbgext.verdict.side import Side
 
 _SIDE_BYTES = 1 << 30
 _REPEATS = 5
@@ -110,11 +112,11 @@ def _alignment_seconds(count: int) -> float:
         add(fused, "fused_conv2d", 0, high)
         if low < 3:
             add(fused, "reorder", 0, high)
-    run = Run(Path(), [], _no_values)
+    ours, theirs = (Side(Run(Path(), records, _no_values)) for records in (fused, plain))
     start = time.perf_counter()
-    matches = align((run, run), fused, plain).matches
+    links = pair_runs(ours, theirs, Options()).links
     seconds = time.perf_counter() - start
-    right = sum(fused[m.ours].op == "fused_conv2d" and plain[m.theirs].op == "relu" for m in matches)
+    right = sum((link.ours.op, link.theirs.op) == ("fused_conv2d", "relu") for link in links)
     if right != count // 2:
         raise RuntimeError(f"only {right} of {count // 2} fused operators were paired with their relu")
     return seconds

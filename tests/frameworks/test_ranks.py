@@ -79,7 +79,7 @@ def test_a_tensor_parallel_model_is_the_same_as_in_one_process(tensor_parallel):
     for rank in (0, 1):
         cuts = {each.reference: each.arrangement.their_cut for each in healthy if each.rank == rank}
         assert cuts["blocks.0.up/linear"][-1] == (24 * rank, 24 * rank + 24)
-        assert cuts["blocks.0.qkv/linear"][-2:] == ((0, 3), (16 * rank, 16 * rank + 16))
+        assert cuts["blocks.0.qkv/linear"][-3:] == ((0, 3), (rank, rank + 1), (0, 16))
         assert cuts["blocks.0/scaled_dot_product_attention"][1] == (2 * rank, 2 * rank + 2)
         assert cuts["blocks.1.down/linear"] is cuts["Model/softmax.int"] is None
 

@@ -140,7 +140,7 @@ def test_an_input_shares_its_producers_file(cases):
         given
         for each in cases.run.graph
         for given in each.inputs
-        if given.producer and not given.is_part and not given.also_from
+        if each.op != "result" and given.producer and not given.is_part and not given.also_from
     ]
     pairs = [(cases.records[each.record], cases.records[each.producer]) for each in exact]
     pairs = [(own, made) for own, made in pairs if own.file and made.file]

@@ -42,3 +42,13 @@ def test_no_files_import_each_other_in_a_circle():
         for module, path in MODULES.items()
     }
     assert set(graphlib.TopologicalSorter(needs).static_order()) >= set(MODULES)
+
+
+def test_the_verdict_decides_on_results_without_the_code_that_blames():
+    order = ["summaries", "families", "side", "pairing", "measuring", "results", "result", "blame", "runs"]
+    for place, layer in enumerate(order):
+        later = {("dbgext", "verdict", each) for each in order[place + 1 :]}
+        modules = [each for each in MODULES if each.split(".")[:3] == ["dbgext", "verdict", layer]]
+        assert modules, f"verdict/{layer} is gone"
+        for module in modules:
+            assert later.isdisjoint(tuple(name.split(".")[:3]) for name in imported(MODULES[module])), module

@@ -13,7 +13,8 @@ from dbgext import RunWriter
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import ArrayTensor
-from dbgext.verdict.graphless import path
+from dbgext.verdict.families import family_in
+from dbgext.verdict.pairing import path
 
 SHAPE = (2, 6, 5, 7)
 
@@ -170,13 +171,67 @@ def test_an_arg_max_that_still_agrees_excuses_nothing():
     assert dbgext.compare(actual, reference).first.actual == "x"
 
 
-def test_a_long_insertion_is_bridged(monkeypatch, write):
+def test_a_noisy_fused_layer_is_found_in_files_of_no_order():
+    fused, plain = blocks(4)
+    actual = {name: noisy(fused[name], 0.08) for name in ("conv3", "conv1", "conv4", "conv2")}
+    result = dbgext.compare(actual, dict(sorted(plain.items())), cosine=0.99)
+    assert sorted(links(result)) == [*FUSED_LINKS, ("conv4", "relu4")]
+
+
+def test_a_wrong_tensor_in_a_branch_that_moved_keeps_its_namesake():
+    reference = {name: normal(seed) for seed, name in enumerate("abcde")}
+    actual = {
+        "a": normal(0),
+        "d": normal(9),
+        "b": normal(1),
+        "c": normal(2),
+        "extra": np.ones(3),
+        "e": normal(4),
+    }
+    assert ("d", "d") in links(dbgext.compare(actual, reference))
+
+
+def test_values_do_not_undo_a_swap_of_two_named_tensors():
+    reference = {name: normal(seed) for seed, name in enumerate("abcdef")}
+    actual = {**reference, "b": reference["e"], "e": reference["b"]}
+    del actual["c"]
+    assert dbgext.compare(actual, reference).first.actual == "b"
+
+
+def test_heads_may_be_interleaved():
+    halves = normal(1, (5, 2, 2, 4))
+    reference = {"x": normal(0), "query": halves.reshape(5, 16), "y": normal(2)}
+    actual = {"u": normal(0), "q": halves.swapaxes(2, 3).reshape(5, 16), "v": normal(2)}
+    result = dbgext.compare(actual, reference)
+    assert result.same and links(result)[1] == ("q", "query")
+
+
+@pytest.mark.parametrize("almost", [normal(0) * 8, noisy(normal(0), 1e-3)])
+def test_equal_values_outweigh_nearly_equal_ones(almost):
+    result = dbgext.compare({"u": normal(0), "v": normal(1)}, {"x": almost, "y": normal(0), "z": normal(1)})
+    assert links(result) == [("u", "y"), ("v", "z")]
+
+
+def test_a_recorded_function_outweighs_a_name(tmp_path):
+    with RunWriter(tmp_path / "run") as writer:
+        for op, kind in (("reorder_tokens", "matmul"), ("kernel_7", "activation"), ("relu_", "activation")):
+            writer.add(op, normal(0), op=op, kind=kind)
+    run = dbgext.open_run(tmp_path / "run")
+    assert [family_in(run, record) for record in run] == ["linear", "squash", "relu"]
+    run.graph.operators[1].function = "leaky_relu"
+    assert family_in(run, run.records[1]) == "relu"
+
+
+@pytest.mark.parametrize(("noise", "stats_only"), [(1e-3, False), (0, True)])
+def test_a_long_insertion_is_bridged(monkeypatch, write, noise, stats_only):
     monkeypatch.setattr(path, "_CELL_BUDGET", 1000)
     rows = [("linear", normal(seed, (4, 8))) for seed in range(300)]
     extra = [("uniform_", normal(1000 + seed, (4, 8))) for seed in range(400)]
-    result = dbgext.compare(write("a", traced(*rows[:100], *extra, *rows[100:])), write("r", traced(*rows)))
+    ours = [(op, noisy(values, noise)) for op, values in (*rows[:100], *extra, *rows[100:])]
+    actual = write("a", traced(*ours, ("linear", normal(0, (2,)))), stats_only=stats_only)
+    result = dbgext.compare(actual, write("r", traced(*rows, ("linear", normal(0, (2,))))), rtol=0.01)
     assert result.same
-    assert [pair.reference_record.seq for pair in result.pairs] == list(range(300))
+    assert [pair.reference_record.seq for pair in result.pairs] == list(range(301))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -237,11 +292,11 @@ def test_rounding_may_build_up_but_not_jump():
 
 
 def test_removing_a_large_mean_is_allowed_to_amplify_rounding():
-    exact = 1e4 + normal(0).astype("f8")
+    exact = 1e3 + normal(0).astype("f8")
     ours = noisy(exact.astype("f4"), 1e-7)
-    reference = {"x": exact.astype("f4"), "y": (exact - 1e4).astype("f4")}
-    assert dbgext.compare({"x": ours, "y": ours - np.float32(1e4)}, reference).same
-    assert not dbgext.compare({"x": ours, "y": ours - np.float32(9999.8)}, reference).same
+    reference = {"x": exact.astype("f4"), "y": (exact - 1e3).astype("f4")}
+    assert dbgext.compare({"x": ours, "y": ours - np.float32(1e3)}, reference).same
+    assert not dbgext.compare({"x": ours, "y": ours - np.float32(999.98)}, reference).same
 
 
 def test_origins_are_told_from_inherited_errors():
@@ -255,7 +310,10 @@ def test_origins_are_told_from_inherited_errors():
         "origin",
         *["inherited"] * 2,
     ]
-    assert (result.first.actual, result.largest_jump.actual) == ("layer1", "layer3")
+    assert [pair.actual for pair in result.origins] == [
+        "layer3",
+        "layer1",
+    ]  # the first has a negligible share
 
 
 def with_inputs(weight, output):
@@ -303,9 +361,9 @@ def test_near_ties_may_tip_but_only_under_noise():
     reference = {"linear": logits, "argmax": logits.argmax(1)}
     tipped = rounded.astype("f4").argmax(1)
     assert (tipped != reference["argmax"]).any()
-    assert dbgext.compare({"linear": rounded, "argmax": tipped}, reference).same
-    assert not dbgext.compare({"linear": logits, "argmax": tipped}, reference).same
-    assert not dbgext.compare({"linear": rounded, "argmax": logits.argmin(1)}, reference).same
+    assert "near tie" in dbgext.compare({"linear": rounded, "argmax": tipped}, reference).incomplete[0]
+    assert dbgext.compare({"linear": logits, "argmax": tipped}, reference).first.actual == "argmax"
+    assert dbgext.compare({"linear": rounded, "argmax": logits.argmin(1)}, reference).first.actual == "argmax"
 
 
 def test_a_sum_that_cancels_holds_only_rounding():
@@ -392,6 +450,24 @@ def test_statistics_compare_as_far_as_they_can_and_say_so(write):
     assert against("scaled", "b", normal(1) * 2).first.cause == "scale"
     assert against("nan", "b", np.where(normal(1) > 2, np.nan, normal(1))).first.cause == "nonfinite"
     assert against("shuffled", "n", np.arange(9)[::-1]).first.actual == "n"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cause"),
+    [
+        ([-1e9, 1, 2], [-3e38, 1, 2], None),
+        ([-3e38, 1, 3], [-3e38, 1, 2], "unknown"),
+        ([np.inf, 1, 2], [-np.inf, 1, 2], "nonfinite"),
+        ([0, 0, 0], [-1, 1, 2], "zeroed"),
+    ],
+)
+def test_statistics_see_past_a_mask_and_know_signs(write, ours, theirs, cause):
+    actual, reference = (
+        write(label, traced(("add", np.float32(values))), stats_only=True)
+        for label, values in (("a", ours), ("r", theirs))
+    )
+    first = dbgext.compare(actual, reference).first
+    assert (first and first.cause) == cause
 
 
 def test_hashes_alone_find_the_first_change(write):

@@ -51,7 +51,7 @@ def test_the_summary_leads_with_the_answer(diff, faulty):
     assert len(out.splitlines()) < 25
     assert diff("reference", "reference")[1].splitlines() == [
         "same: 4 pairs, with no difference at all",
-        "  outputs           the last tensors agree exactly",
+        "  results           value head agrees exactly",
     ]
 
 

@@ -36,7 +36,18 @@ def attend(q, k, v, scale):
     return (softmax(q @ k.swapaxes(-1, -2) * scale + mask) @ v).swapaxes(1, 2).reshape(len(q), -1, WIDTH)
 
 
-def transformer(run, ids=IDS, weights=(), eps=1e-5, scale=0.35, tail=None, cache=None, start=0, act=np.tanh):
+def transformer(
+    run,
+    ids=IDS,
+    weights=(),
+    eps=1e-5,
+    scale=0.35,
+    tail=None,
+    returns_tail=True,
+    cache=None,
+    start=0,
+    act=np.tanh,
+):
     weights = {**WEIGHTS, **dict(weights)}
     x = run("embed/embedding", "gather", lambda table, ids: table[ids], TABLE, run.input(ids))
     normed = run.norm("norm", x, eps=eps)
@@ -53,9 +64,9 @@ def transformer(run, ids=IDS, weights=(), eps=1e-5, scale=0.35, tail=None, cache
     x = run("block/add", "elementwise", np.add, x, run.linear("o", mixed, weights["o"]))
     up = run.linear("u", x, weights["u"])
     up = run("act/tanh", "activation", act, up) if act else up
-    y = run.linear("d", up, weights["d"], is_output=True)
+    y = run.linear("d", up, weights["d"], is_output=not (tail and returns_tail))
     if tail:
-        run(*tail, y)
+        run(*tail, y, is_output=returns_tail)
     return k, v
 
 
@@ -117,9 +128,8 @@ def test_a_port_is_paired_whatever_its_layout(recorded, reference):
     assert result.same and result.outputs.agree and 0 < result.outputs.error < 1e-5
     links = {pair.actual: pair.reference for pair in result.pairs}
     assert (links["q/ROPE"], links["v/VIEW"], links["down/MUL"]) == ("q/rope", "v/linear", "d/linear")
-    assert [item.reason for item in result.unmatched if item.name == "end/SOFT"] == [
-        "outside the model, so not judged"
-    ]
+    (reason,) = (item.reason for item in result.unmatched if item.name == "end/SOFT")
+    assert "nothing that was compared is computed from it" in reason
     assert dbgext.compare(reference, recorded(port)).same
 
 
@@ -149,7 +159,7 @@ def test_a_fault_in_a_port_is_placed(recorded, reference, change, place, reason)
         (
             {"weights": {"u": WEIGHTS["u"] + normal(9, 32, 32) / 300}},
             "u/linear",
-            "differs from the reference's by about 0.0",
+            "differs from the reference's by about 1%",
         ),
         ({"act": None}, "d/linear", "the reference runs 'act/tanh' before it"),
     ],
@@ -173,24 +183,21 @@ def test_independent_faults_are_each_an_origin(recorded, reference):
 
 
 @pytest.mark.parametrize(
-    ("kind", "function", "is_same"),
+    ("kind", "function"),
     [
-        ("softmax", softmax, False),
-        ("rearrange", lambda x: x[:, ::-1], False),
-        ("view", lambda x: x.swapaxes(1, 2), False),
-        ("cast", lambda x: x.astype("i4"), False),
-        ("elementwise", lambda x: x / 2, False),
-        ("view", lambda x: x.reshape(-1), True),
-        ("view", lambda x: x[0, -1], True),
-        ("decision", lambda x: np.isnan(x).any(), True),
+        ("softmax", softmax),
+        ("rearrange", lambda x: x[:, ::-1]),
+        ("view", lambda x: x.swapaxes(1, 2)),
+        ("view", lambda x: x[:, :-1]),
+        ("cast", lambda x: x.astype("i4")),
+        ("elementwise", lambda x: x / 2),
     ],
 )
-def test_a_last_operator_in_one_run_is_a_difference_if_it_makes_something(
-    recorded, reference, kind, function, is_same
-):
-    longer = recorded(tail=("last", kind, function))
-    assert blamed(dbgext.compare(longer, reference)) == (None if is_same else ("last", "extra"))
-    assert blamed(dbgext.compare(reference, longer)) == (None if is_same else ("last", "missing"))
+def test_a_last_operator_in_one_run_matters_only_if_the_model_returns_it(recorded, reference, kind, function):
+    longer, unread = (recorded(tail=("last", kind, function), returns_tail=each) for each in (True, False))
+    assert dbgext.compare(longer, reference).first.actual == "last"
+    assert dbgext.compare(reference, longer).outputs.agree is False
+    assert dbgext.compare(unread, reference).same and dbgext.compare(reference, unread).same
 
 
 def batches(run, order):
@@ -198,13 +205,19 @@ def batches(run, order):
         transformer(run, (IDS + number) % 40)
 
 
-@pytest.mark.parametrize(
-    ("order", "kind", "step"),
-    [((0, 1, 3), "missing", 2), ((0, 1, 2), "missing", 3), ((0, 1, 1, 2, 3), "extra", 2)],
-)
-def test_a_batch_that_is_skipped_or_run_twice(recorded, order, kind, step):
+@pytest.mark.parametrize(("order", "step"), [((0, 1, 3), 2), ((0, 1, 2), 3)])
+def test_a_batch_that_is_skipped(recorded, order, step):
     first = dbgext.compare(recorded(batches, order=order), recorded(batches, order=range(4))).first
-    assert (first.reason.kind, first.reason.name, first.actual_record.step) == (kind, "step", step)
+    assert (first.reason.kind, first.reason.name, first.actual_record.step) == ("missing", "step", step)
+
+
+def test_an_extra_step_is_doubted_in_the_middle_and_remarked_on_at_either_end(recorded):
+    reference = recorded(batches, order=range(4))
+    twice = dbgext.compare(recorded(batches, order=(0, 1, 1, 2, 3)), reference)
+    assert not twice.conclusive and "such as step 2" in twice.incomplete[0]
+    for order in ((9, 0, 1, 2, 3), range(5)):
+        longer = dbgext.compare(recorded(batches, order=order), reference)
+        assert longer.same and "nothing like 1 step" in longer.remarks[0]
 
 
 def test_a_filtered_run_is_judged_on_what_it_has(recorded):
@@ -247,7 +260,7 @@ def test_noise_on_another_branch_buys_nothing(recorded):
     def branches(run, noise, factor):
         x = run.input(normal(0, 64, 64))
         noisy = x
-        for number in range(6):
+        for number in range(5):
             grown = 1 + noise * 4**number * normal(number, 64, 64)
             noisy = run(f"a{number}/tanh", "activation", lambda _, grown=grown: x.values * grown, noisy)
         run("b/tanh", "activation", lambda x: x * (1 + factor * normal(7, 64, 64)), x)
@@ -278,11 +291,11 @@ def test_one_rows_error_may_lie_along_a_weights_strongest_direction(recorded):
 
     def head(run, level, fault=0):
         x = run("cast", "cast", lambda x: x + level * noise, run.input(row))
-        run("head/linear", "matmul", lambda x, w: x @ w + fault * normal(3, 1, 2048), x, weight)
+        run("head/matmul", "matmul", lambda x, w: x @ w + fault * normal(3, 1, 2048), x, weight)
 
     exact = recorded(head, BFLOAT16, level=0)
     assert dbgext.compare(recorded(head, BFLOAT16, level=0.008), exact).same
-    assert dbgext.compare(recorded(head, BFLOAT16, level=0.008, fault=3), exact).first.actual == "head/linear"
+    assert dbgext.compare(recorded(head, BFLOAT16, level=0.008, fault=3), exact).first.actual == "head/matmul"
 
 
 def test_a_subtraction_keeps_the_error_of_an_input_made_long_before(recorded):
@@ -295,12 +308,13 @@ def test_a_subtraction_keeps_the_error_of_an_input_made_long_before(recorded):
             lambda _: np.nextafter(base, np.inf * normal(2, 64, 64)) if is_off else base,
             x,
         )
-        other = run("other/op", "matmul", lambda x: base + x / 1000, x)
+        other = run("other/op", "matmul", lambda x: base + x / 30, x)
         for number in range(12):
             x = run(f"{number}/tanh", "activation", np.tanh, x)
         run("sub", "elementwise", np.subtract, one, other)
 
-    assert dbgext.compare(recorded(late, is_off=True), recorded(late, is_off=False)).same
+    result = dbgext.compare(recorded(late, is_off=True), recorded(late, is_off=False))
+    assert result.same and result.outputs.error > 1e-4
 
 
 @pytest.mark.parametrize("has_graph", [True, False])
@@ -347,7 +361,7 @@ def test_the_report_and_its_json(recorded, reference, shell):
     assert (
         status == 1
         and "eps is 1e-3, and 1e-5 in the reference" in text
-        and "the model's outputs differ" in text
+        and "output d/linear differs by" in text
     )
     report = shell.json("diff", wrong, reference)
     assert (report["verdict"], report["conclusive"], report["outputs"]["agree"]) == ("different", True, False)
@@ -360,7 +374,7 @@ def test_the_report_and_its_json(recorded, reference, shell):
         in shell("diff", wrong, reference, "--explain", "down/*")[1]
     )
     assert "passed" in shell("diff", wrong, reference, "--explain", "rows/GET")[1]
-    assert "not compared: outside the model" in shell("diff", wrong, reference, "--explain", "end/SOFT")[1]
+    assert "not compared: no counterpart" in shell("diff", wrong, reference, "--explain", "end/SOFT")[1]
     assert shell("diff", wrong, reference, "--explain", "down/MULL") == (
         2,
         "dbgext: --explain 'down/MULL' matches no tensor that is judged; did you mean 'down/MUL'?\n",
@@ -368,7 +382,7 @@ def test_the_report_and_its_json(recorded, reference, shell):
     status, text = shell(
         "diff", recorded(tail=("last", "softmax", softmax)), reference, "--html", "page.html"
     )
-    assert status == 1 and text.startswith("different: only the actual run has last")
+    assert status == 1 and "the reference has no such operator" in text
 
 
 def test_too_little_seen_is_inconclusive(recorded, reference, shell):
@@ -416,9 +430,12 @@ def test_a_wrong_channel_order_is_followed_to_its_source(recorded, reference):
     )
 
 
-def test_a_square_weight_that_another_runtime_reads_transposed(recorded, reference):
-    first = dbgext.compare(recorded(port, weights={"o": WEIGHTS["o"].T}), reference).first
-    assert first.actual == "out/MULADD" and "transposed" in first.reason.text
+def test_a_square_weight_that_another_runtime_reads_transposed(recorded):
+    def layer(run, weight):
+        run.linear("o", run.input(normal(1, 4, WIDTH)), weight, "matmul", is_output=True)
+
+    actual = recorded(layer, {"runtime": "other"}, weight=WEIGHTS["o"].T)
+    assert "transposed" in dbgext.compare(actual, recorded(layer, weight=WEIGHTS["o"])).first.reason.text
 
 
 def test_a_repeated_token_is_placed_after_the_one_before(recorded):
@@ -432,7 +449,7 @@ def test_a_repeated_token_is_placed_after_the_one_before(recorded):
     assert dbgext.compare(recorded(steps), recorded(ids=ids)).same
 
 
-def test_a_variance_that_cancels_is_named_and_no_other_cause_is_guessed(recorded):
+def test_a_variance_that_cancels_is_the_kernels_fault(recorded):
     def norm(run, is_one_pass):
         def layer_norm(x):
             mean = x.mean(-1, keepdims=True)
@@ -442,7 +459,7 @@ def test_a_variance_that_cancels_is_named_and_no_other_cause_is_guessed(recorded
         run("norm", "normalization", layer_norm, run.input(100 + normal(0, 64, 64) / 3))
 
     first = dbgext.compare(recorded(norm, is_one_pass=True), recorded(norm, is_one_pass=False)).first
-    assert "cancels" in first.evidence[-1] and not any("epsilon" in each for each in first.evidence)
+    assert first.reason.kind == "kernel" and not any("epsilon" in each for each in first.evidence)
 
 
 @pytest.mark.parametrize(

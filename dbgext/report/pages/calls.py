@@ -17,7 +17,7 @@ from dbgext.report.source import place_of, quotable_lines
 from dbgext.runs.operators import Input, argument_value
 from dbgext.runs.record import Record
 from dbgext.tensor.view import shape_text
-from dbgext.verdict.blame.arguments import of_one_operator
+from dbgext.verdict.blame.arguments import own_differences
 from dbgext.verdict.result import Pair
 from dbgext.verdict.side import Side, share_a_runtime
 
@@ -114,7 +114,7 @@ def calls_of(pair: Pair, ours: Side, theirs: Side) -> Call | None:
     differing = {}
     if one.op == other.op and share_a_runtime(ours, theirs):
         differing = {
-            each.name: (each.actual, each.reference) for each in of_one_operator(ours, theirs, one, other)
+            each.name: (each.actual, each.reference) for each in own_differences(ours, theirs, one, other)
         }
     if reason and reason.kind == "argument" and reason.name:
         differing[reason.name] = reason.actual, reason.reference

@@ -62,7 +62,7 @@ def _why(pair: Pair) -> str:
 
 def _is_missing(pair: Pair) -> bool:
     """Whether its one record is the reference's."""
-    return pair.basis == "absent" and not (pair.reason and pair.reason.kind == "extra")
+    return pair.basis == "absent"
 
 
 def _graph(pair: Pair, marks: Mapping[Pair, Mark], ours: Side, theirs: Side) -> Drawing | None:
@@ -157,7 +157,7 @@ def comparison_html(result: Comparison) -> str:
     first = result.first
     rank = (first or result.pairs[0]).rank
     marks = _marks(result, rank)
-    suspects = dict.fromkeys(filter(None, (first, result.largest_jump, *result.distinct_origins)))
+    suspects = dict.fromkeys(filter(None, (first, result.largest_jump, *result.origins)))
     shown = result.pairs if result.is_lone_pair else list(suspects)[:_MOST_SUSPECTS]
     is_references_tree = _has_better_modules_in_reference(marks)
     record_of = operator.attrgetter("reference_record" if is_references_tree else "actual_record")

@@ -20,7 +20,7 @@ from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import shape_text
 from dbgext.vendors.infinitrain.log import read_log
-from dbgext.verdict.graphless.origins import label_origins
+from dbgext.vendors.origins import label_origins
 from dbgext.verdict.result import Comparison, Pair, Unmatched
 
 _ATOL, _RTOL = 1e-5, 1e-3

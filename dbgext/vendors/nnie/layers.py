@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,20 +12,18 @@ from dbgext.numerics.tolerance import Override
 from dbgext.runs.dump import Dump
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
-from dbgext.support.errors import DbgextError
-from dbgext.tensor.decode import Array
 from dbgext.verdict.options import Options
+from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.links import LEFT_OUT
 from dbgext.verdict.pairing.mapping import Rule, resolve
+from dbgext.verdict.pairing.pair import pair_runs
+from dbgext.verdict.pairing.probing import RELATED, Prober
 from dbgext.verdict.result import INHERITED, ORIGIN, Comparison, Pair
 from dbgext.verdict.side import Side, size_of
 
 Link = tuple[Record, Record]
 
 _USUAL_BAR = Override(cosine=0.99, relative_l2=0.25)
-_RELATED = 0.9  # a cosine that different layers seldom reach
-_TIE = 1e-4
-_SAMPLES = 4096
 _SMALLEST_DROP = 0.005
 _SHARP = 4  # times the worst earlier distance from 1
 
@@ -45,53 +41,9 @@ def layer_options(options: Options) -> Options:
     return options if options.override else replace(options, override=_USUAL_BAR)
 
 
-def _directions(run: Run, records: Sequence[Record]) -> dict[int, Array]:
-    found = {}
-    for record in records:
-        with contextlib.suppress(DbgextError), np.errstate(all="ignore"):
-            values = run.tensor(record).read().real.reshape(-1)
-            if values.size > _SAMPLES:
-                values = values[np.random.default_rng(0).integers(values.size, size=_SAMPLES)]
-            values = np.nan_to_num(values.astype(float), posinf=0, neginf=0)
-            found[record.seq] = values / (np.linalg.norm(values) or 1)
-    return found
-
-
 def _name(record: Record) -> str:
     """As a file name spells it."""
     return record.name.replace("/", "_")
-
-
-def _links(run: Run, seekers: list[Record], other: Run, offers: list[Record]) -> list[Link]:
-    """A layer keeps its namesake, unless it is far more like one that no name claims, as after fusion."""
-    ours, theirs = _directions(run, seekers), _directions(other, offers)
-    counts = collections.Counter(_name(record) for record in offers)
-    namesakes = {_name(record): record for record in offers if counts[_name(record)] == 1}
-    claimed = {_name(record) for record in seekers}
-    by_size: dict[int, list[Record]] = collections.defaultdict(list)
-    for record in offers:
-        by_size[size_of(record)] += [record] if record.seq in theirs else []
-    options, is_board = [], _is_board(run)
-    for record in (record for record in seekers if record.seq in ours):
-        namesake = namesakes.get(_name(record))
-        if namesake and namesake not in by_size[size_of(record)]:
-            options.append((0.0, record, namesake))
-            continue
-        cosines = [(float(ours[record.seq] @ theirs[each.seq]), each) for each in by_size[size_of(record)]]
-        to_beat = max((1 - (1 - cosine) / 2 for cosine, each in cosines if each is namesake), default=0.0)
-        # A copy of a claimed layer must not settle for one that is merely like it.
-        to_beat = max([to_beat, _RELATED, *(cosine - _TIE for cosine, _ in cosines)])
-        for cosine, each in cosines:
-            is_free = _name(each) not in claimed and (is_board or cosine > to_beat)
-            if each is namesake or is_free:
-                options.append((1 - cosine, record, each))
-    partners: dict[int, Link] = {}
-    taken = set()
-    for _, record, each in sorted(options, key=lambda option: (option[0], -option[2].seq)):
-        if record.seq not in partners and each.seq not in taken:
-            partners[record.seq] = record, each
-            taken.add(each.seq)
-    return [partners[seq] for seq in sorted(partners)]
 
 
 def _unmapped(runs: tuple[Run, Run], options: Options) -> tuple[list[Record], list[Record]]:
@@ -105,22 +57,37 @@ def _unmapped(runs: tuple[Run, Run], options: Options) -> tuple[list[Record], li
 
 
 def layer_links(actual: Run, reference: Run, options: Options) -> list[Link]:
-    ours, theirs = _unmapped((actual, reference), options)
-    if is_quantised(actual) and (_is_board(actual) or not _is_board(reference)):
-        return _links(actual, ours, reference, theirs)
-    return [(ours, theirs) for theirs, ours in _links(reference, theirs, actual, ours)]
+    """Return the pairs that a name or the values bear out, and all of a board's, which has no names."""
+    runs = actual, reference
+    ours, theirs = (
+        Side(replace(run, records=[replace(each, name=_name(each), call=None) for each in records]))
+        for run, records in zip(runs, _unmapped(runs, options))
+    )
+    prober, has_board = Prober(*runs), any(map(_is_board, runs))
+    originals = [{record.seq: record for record in run} for run in runs]
+
+    def is_borne_out(one: Record, other: Record) -> bool:
+        if one.name == other.name or size_of(one) != size_of(other):
+            return one.name == other.name
+        return has_board or prober.among(one, other, (AS_IT_IS,)).distance < RELATED
+
+    return [
+        (originals[0][link.ours.seq], originals[1][link.theirs.seq])
+        for link in pair_runs(ours, theirs, Options()).links
+        if is_borne_out(link.ours, link.theirs) or link.is_firm
+    ]
 
 
 def with_layer_rules(options: Options, links: Sequence[Link], runs: tuple[Run, Run]) -> Options:
     rules = [Rule(ours.file, theirs.file, "the layers") for ours, theirs in links]
     ours, theirs = _unmapped(runs, replace(options, rules=[*options.rules, *rules]))
+    our_names, their_names = ({_name(record) for record in run} for run in runs)
     if _is_board(runs[0]) and not _is_board(runs[1]):
         rules += [Rule(None, record.file, "the layers") for record in theirs]
     elif _is_board(runs[1]) and not _is_board(runs[0]):
         rules += [Rule(record.file, None, "the layers") for record in ours]
-    elif 2 * sum(_name(one) == _name(other) for one, other in links) > len(links):
+    elif 2 * len(our_names & their_names) > len(links):
         # Where names agree, a quantised layer with no namesake or likeness is one that the mapper inserted.
-        our_names, their_names = ({_name(record) for record in run} for run in runs)
         if not is_quantised(runs[1]):
             rules += [Rule(each.file, None, "the layers") for each in ours if _name(each) not in their_names]
         elif not is_quantised(runs[0]):

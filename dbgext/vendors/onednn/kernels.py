@@ -17,7 +17,7 @@ from dbgext.support.wording import counted
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.verdict.environment import environment_differences
-from dbgext.verdict.graphless.path import Link, best_path, links_by_key
+from dbgext.verdict.pairing.path import Cell, best_path, links_by_key
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Unmatched
 
 # The attributes that change what a primitive computes, unlike its scratchpad, say.
@@ -57,7 +57,7 @@ def _differences(ours: Record, theirs: Record) -> Diagnosis | None:
     return Diagnosis(min(found)[0], tuple(text for _, text in found)) if found else None
 
 
-def _links(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Link]:
+def _links(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Cell]:
     """Primitives that solve the same problem. Reorders come and go, so they count for less."""
     numbers: dict[Hashable, int] = {}
     work, how = (

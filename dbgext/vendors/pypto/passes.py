@@ -15,6 +15,7 @@ from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
 from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.vendors.origins import label_origins
 from dbgext.vendors.pypto.report import (
     BASELINE,
     FIRST_REPORT,
@@ -23,7 +24,6 @@ from dbgext.vendors.pypto.report import (
     read_outputs,
     report_in,
 )
-from dbgext.verdict.graphless.origins import label_origins
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison, Pair, Unmatched
 

@@ -1,1 +1,1 @@
-"""Step 3: which operators made the errors, and why."""
+"""The second question: where the error of the results begins, and why."""

@@ -1,41 +1,31 @@
-"""Arguments that differ between two operators, or between two groups of them."""
+"""Arguments that differ between two operators that do the same."""
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dbgext.runs.kinds import Kind
+from dbgext.operators import LAYOUT_ARGUMENTS
 from dbgext.runs.record import Record
-from dbgext.verdict.result import Reason
-from dbgext.verdict.side import Side, dtype_of, size_of
+from dbgext.verdict.blame.replaying import Edit
+from dbgext.verdict.blame.stretches import Half, Stretch
+from dbgext.verdict.pairing.probing import MASKED
+from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of
 
-# What other runtimes call the arguments that mean the same in all of them.
-_COMMON_NAMES = {
-    "epsilon": "eps", "strides": "stride", "dilations": "dilation", "group": "groups",
-    "kernel_shape": "kernel_size", "ksize": "kernel_size", "count_include_pad": "count_include_pad",
-    "eps": "eps", "stride": "stride", "dilation": "dilation", "groups": "groups",
-    "ceil_mode": "ceil_mode", "approximate": "approximate", "negative_slope": "slope", "alpha": "slope",
-    "kernel_size": "kernel_size", "scale": "scale",
-}  # fmt: skip
-_SHARED_BY = {
-    "slope": (Kind.ACTIVATION,),
-    "scale": (Kind.ATTENTION,),
-    "stride": (Kind.CONVOLUTION, Kind.POOLING),
-}
 # They say where a result is kept or which library makes it, and not what it is.
 _PLUMBING = frozenset(
     {"dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "copy", "cudnn_enable",
-     "cudnn_enabled", "generator", "momentum", "opset", "domain", "to"}
+     "cudnn_enabled", "generator", "opset", "domain", "to"}
 )  # fmt: skip
-_LARGEST_EPSILON = 0.05
-_MASK = -1e4  # every value below this means "masked"
 _DIGITS = 1e-6  # a float argument may have been kept in float32
 
 
 class Difference(NamedTuple):
-    record: Record
+    ours: Record
+    theirs: Record
     name: str
     actual: Any
     reference: Any
@@ -43,139 +33,121 @@ class Difference(NamedTuple):
     @property
     def is_smooth(self) -> bool:
         """Whether its effect can be as small as rounding, unlike that of another axis or stride."""
-        return isinstance(self.actual, (float, str)) or isinstance(self.reference, float)
-
-    def is_rounding(self, eps: float) -> bool:
-        """Whether converting the model to a type of this epsilon would explain it."""
-        are_floats = isinstance(self.actual, float) and isinstance(self.reference, float)
-        return are_floats and math.isclose(self.actual, self.reference, rel_tol=eps / 2)
+        values = self.actual, self.reference
+        return all(map(is_number, values)) and any(isinstance(each, float) for each in values)
 
     @property
-    def reason(self) -> Reason:
-        text = f"{self.name} is {_text(self.actual)}, and {_text(self.reference)} in the reference"
-        return Reason("argument", text, self.name, self.actual, self.reference)
+    def text(self) -> str:
+        name = "its constant" if self.name == "constant" else self.name
+        return f"{name} is {value_text(self.actual)}, and {value_text(self.reference)} in the reference"
 
 
-def _text(value: Any) -> str:
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def value_text(value: Any) -> str:
     if isinstance(value, float):
         digits, _, exponent = f"{value:.6e}".partition("e")
         is_round = digits.rstrip("0").endswith(".") and not -3 < int(exponent) < 5
         return f"{digits.rstrip('0.')}e{int(exponent)}" if is_round else f"{value:.7g}"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return "not set" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _are_equal(one: Any, other: Any, precision: float) -> bool:
+def are_equal(one: Any, other: Any, precision: float = _DIGITS) -> bool:
     one, other = (float(each) if each in ("inf", "-inf") else each for each in (one, other))
-    if isinstance(one, list) or isinstance(other, list):  # one number may stand for each axis
-        first, second = (each if isinstance(each, list) else [each] for each in (one, other))
-        first, second = (
-            each * max(len(first), len(second)) if len(each) == 1 else each for each in (first, second)
-        )
-        return len(first) == len(second) and all(map(_are_equal, first, second, [precision] * len(first)))
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(are_equal(*each, precision) for each in zip(one, other))
     if isinstance(one, (int, float)) and isinstance(other, (int, float)):
-        return math.isclose(one, other, rel_tol=precision) or max(one, other) <= _MASK
+        is_float = isinstance(one, float) or isinstance(other, float)
+        is_close = math.isclose(one, other, rel_tol=max(precision, _DIGITS) * is_float)
+        return is_close or max(one, other) < MASKED
     return bool(one == other)
 
 
-def _own(side: Side, record: Record) -> tuple[dict[str, Any], float]:
-    """With the numbers that were passed as tensors, and the precision that those were kept in."""
+def own_arguments(side: Side, record: Record) -> dict[str, Any]:
+    """Return those that the runtime names, with the numbers that were passed as tensors."""
     operator = side.operator(record)
-    arguments = {
-        name: value
-        for name, value in (operator.arguments if operator else {}).items()
-        if name not in _PLUMBING
-    }
+    given = operator.arguments if operator else {}
+    arguments = {name: each for name, each in given.items() if name not in _PLUMBING}
     scalars = [each for each in side.outside(record) if size_of(each) == 1 and each.min is not None]
-    arguments.update({each.parameter or f"input {each.slot}": each.min for each in scalars})
-    return arguments, max([_DIGITS, *(dtype_of(each).eps for each in scalars)])
+    return {**{each.parameter or f"input {each.slot}": each.min for each in scalars}, **arguments}
 
 
-def of_one_operator(ours: Side, theirs: Side, one: Record, other: Record) -> Iterator[Difference]:
-    (first, precision), (second, other_precision) = _own(ours, one), _own(theirs, other)
-    for name in first:
-        if name in second and not _are_equal(first[name], second[name], max(precision, other_precision)):
-            yield Difference(one, name, first[name], second[name])
+def normalized(side: Side, record: Record) -> dict[str, Any]:
+    """Return the arguments that say what is computed, in the vocabulary's words if it knows the operator."""
+    operator = side.operator(record)
+    if operator is None or operator.function is None:
+        return own_arguments(side, record)
+    return {name: each for name, each in operator.normalized.items() if name not in LAYOUT_ARGUMENTS}
 
 
-def _axis(side: Side, record: Record) -> int | None:
-    """Counted from the last, since some runtimes have no batch axis."""
-    arguments, rank = _own(side, record)[0], len(record.shape or ())
-    axis = arguments.get("axis", arguments.get("dim"))
-    return axis % rank - rank if isinstance(axis, int) and rank else None
+def is_one_operator(ours: Side, theirs: Side, one: Record, other: Record) -> bool:
+    return share_a_runtime(ours, theirs) and one.op == other.op
 
 
-def _aligns_corners(side: Side, record: Record) -> bool | None:
-    arguments = _own(side, record)[0]
-    if mode := arguments.get("coordinate_transformation_mode"):
-        return bool(mode == "align_corners")
-    return bool(arguments["align_corners"]) if arguments.get("align_corners") is not None else None
-
-
-def _constant(side: Side, record: Record) -> float | None:
-    """The one number that an operator applies to its one tensor."""
-    arguments = _own(side, record)[0]
-    numbers = [value for name, value in arguments.items() if name == "other" or name.startswith("input ")]
-    return float(numbers[0]) if len(numbers) == 1 and isinstance(numbers[0], (int, float)) else None
-
-
-_TELLING: dict[Kind, tuple[str, Callable[[Side, Record], object]]] = {
-    Kind.SOFTMAX: ("axis", _axis),
-    Kind.RESAMPLING: ("align_corners", _aligns_corners),
-    Kind.ELEMENTWISE: ("its constant", _constant),
-}
-
-
-def of_like_operators(ours: Side, theirs: Side, one: Record, other: Record) -> Iterator[Difference]:
-    """Of two runtimes' operators that do the same to tensors of one layout."""
-    kind = ours.kind(one)
-    if kind is not theirs.kind(other) or kind not in _TELLING:
-        return
-    if kind is Kind.ELEMENTWISE and one.op.lower()[:3] != other.op.lower()[:3]:  # x * 0.5 may be x / 2
-        return
-    name, read = _TELLING[kind]
-    value, wanted = read(ours, one), read(theirs, other)
-    if None not in (value, wanted) and not _are_equal(value, wanted, max(_DIGITS, dtype_of(one).eps)):
-        yield Difference(one, name, value, wanted)
-
-
-def for_the_reader(side: Side, record: Record) -> dict[str, Any]:
-    """Those that say what the operator computes."""
-    return {
-        name: value
-        for name, value in _own(side, record)[0].items()
-        if value not in (None, "", []) and not name.endswith("_views")
-    }
-
-
-def _common(side: Side, records: Sequence[Record]) -> dict[str, list[tuple[Record, str, Any, float]]]:
-    found: dict[str, list[tuple[Record, str, Any, float]]] = {}
-    has_a_sum = any(side.kind(each) is Kind.REDUCTION for each in records)
-    for record in records:
-        kind, (arguments, precision) = side.kind(record), _own(side, record)
-        for name, value in arguments.items():
-            common = _COMMON_NAMES.get(name)
-            if kind is Kind.ELEMENTWISE:  # a norm that is written out adds its epsilon to a variance
-                is_tiny = isinstance(value, float) and 0 < value < _LARGEST_EPSILON
-                is_added = (
-                    is_tiny and size_of(record) < size_of(records[0]) and (record.min or 0) >= value * 0.99
-                )
-                common, name = ("eps", "eps") if has_a_sum and is_added else (None, name)
-            if common and value not in (None, [], 0.0) and kind in _SHARED_BY.get(common, (kind,)):
-                found.setdefault(common, []).append((record, name, value, precision))
-    return found
-
-
-def across_runtimes(
-    ours: Side, theirs: Side, one: Sequence[Record], other: Sequence[Record]
+def own_differences(
+    ours: Side, theirs: Side, one: Record, other: Record, precision: float = 0.0
 ) -> Iterator[Difference]:
-    """Only an argument that each group has exactly once is compared."""
-    first, second = _common(ours, one), _common(theirs, other)
-    for common in first.keys() & second.keys():
-        if len(first[common]) == len(second[common]) == 1:
-            (record, name, value, precision), (_, _, wanted, other_precision) = (
-                *first[common],
-                *second[common],
-            )
-            is_one_type = isinstance(value, str) == isinstance(wanted, str)
-            if is_one_type and not _are_equal(value, wanted, max(precision, other_precision)):
-                yield Difference(record, name, value, wanted)
+    first, second = own_arguments(ours, one), own_arguments(theirs, other)
+    for name in (each for each in first if each in second):
+        if not are_equal(first[name], second[name], precision):
+            yield Difference(one, other, name, first[name], second[name])
+
+
+def differences(
+    ours: Side, theirs: Side, one: Record, other: Record, eps: float = 0.0
+) -> Iterator[Difference]:
+    """`eps` is that of a type that the model's constants may have been converted to."""
+    functions = ours.function(one), theirs.function(other)
+    first, second = normalized(ours, one), normalized(theirs, other)
+    precision = max(eps / 2, *(dtype_of(each).eps / 2 for each in (one, other)))
+    if None not in functions:
+        names = [*first, *(name for name in second if name not in first)]
+    elif is_one_operator(ours, theirs, one, other):
+        yield from own_differences(ours, theirs, one, other, precision)
+        return
+    else:  # only a float under the same name is likely to mean the same
+        names = [name for name in first if type(first[name]) is type(second.get(name)) is float]
+    for name in names:
+        if not are_equal(first.get(name), second.get(name), precision):
+            yield Difference(one, other, name, first.get(name), second.get(name))
+
+
+def counterparts(stretch: Stretch) -> list[tuple[Record, Record]]:
+    """Return the operators that do the same: those that each half has once, and the two ends."""
+
+    def by_function(half: Half) -> dict[str, list[Record]]:
+        found = collections.defaultdict(list)
+        for record in half.records:
+            if record is half.records[0] or half.side.computes(record):
+                found[half.function(record)].append(record)
+        return found
+
+    ours, theirs = by_function(stretch.ours), by_function(stretch.theirs)
+    names = (name for name in ours if len(ours[name]) == len(theirs.get(name, ())) == 1)
+    pairs = [(ours[name][0], theirs[name][0]) for name in names]
+    (one, *_), (other, *_) = stretch.ours.records, stretch.theirs.records
+    sides = stretch.ours.side, stretch.theirs.side
+    functions = sides[0].function(one), sides[1].function(other)
+    is_alike = functions[0] == functions[1] or None in functions
+    is_alike = is_one_operator(*sides, one, other) or (
+        is_alike and sides[0].kind(one) is sides[1].kind(other)
+    )
+    if is_alike and not any(each is one for each, _ in pairs):
+        pairs.append((one, other))
+    return pairs
+
+
+def of_stretch(stretch: Stretch, eps: float) -> list[Difference]:
+    sides = stretch.ours.side, stretch.theirs.side
+    return [each for pair in counterparts(stretch) for each in differences(*sides, *pair, eps)]
+
+
+def edit_for(theirs: Side, some: Sequence[Difference]) -> Edit:
+    """Return the edit that gives one of the reference's operators the actual run's arguments."""
+    operator = theirs.operator(some[0].theirs)
+    assert operator
+    arguments = {**operator.normalized, **{each.name: each.actual for each in some}}
+    changed = replace(operator, normalized={key: each for key, each in arguments.items() if each is not None})
+    return Edit({some[0].theirs.seq: changed})

@@ -11,14 +11,13 @@ from dbgext.numerics.metrics import FLOAT16_MAX
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
-from dbgext.verdict.blame.arguments import for_the_reader
+from dbgext.verdict.blame.arguments import own_arguments
 from dbgext.verdict.blame.chance import is_random
-from dbgext.verdict.budget.noise import CODES
 from dbgext.verdict.environment import why_no_vnni
+from dbgext.verdict.measuring import CODES
 from dbgext.verdict.result import Pair
 from dbgext.verdict.side import Side, size_of
 
-_LARGE_MEAN = 4  # times the range of the values
 _SAMPLED = 1 << 18
 _INT8_KERNEL = re.compile(r"x8s8|u8s8|s8s8|int8", re.IGNORECASE)
 
@@ -54,46 +53,37 @@ def _int8_saturation(pair: Pair, ours: Side) -> Diagnosis | None:
     return Diagnosis("saturation", evidence)
 
 
-def _cancellation(pair: Pair, ours: Side) -> str | None:
-    record = pair.actual_record
-    source = next(iter(ours.parents(record)), None)
-    if ours.kind(record) not in (Kind.NORMALIZATION, Kind.REDUCTION) or not source or source.mean is None:
-        return None
-    extent = (source.max or 0) - (source.min or 0)
-    if not 0 < _LARGE_MEAN * extent < abs(source.mean):
-        return None
-    span = f"its input spans only {extent:.2g} around a mean of {source.mean:.3g}"
-    return f"{span}, where a variance that is taken in one pass cancels"
-
-
-def _without_guesses(pair: Pair, diagnosis: Diagnosis, ours: Side) -> Diagnosis:
+def _without_guesses(pair: Pair, diagnosis: Diagnosis) -> Diagnosis:
     """Two tensors alone can only suggest causes. The graph has settled some of them."""
-    is_named = pair.reason is not None and pair.reason.kind in ("argument", "weights", "extra", "missing")
-    cancellation = None if is_named or diagnosis.cause == "nonfinite" else _cancellation(pair, ours)
     settled = {UNRELATED: "the values are unrelated"} if pair.reason or pair.edges_agreed else {}
-    if is_named or cancellation:
-        settled[APPROXIMATE] = ""
-    elif pair.reason:
-        settled[APPROXIMATE] = "an approximate function or a narrower type inside the operator would do this"
-    evidence = [settled.get(each, each) for each in diagnosis.evidence]
-    return Diagnosis(diagnosis.cause, tuple(filter(None, (*evidence, cancellation))))
+    if pair.reason:
+        inside = "an approximate function or a narrower type inside the operator would do this"
+        settled[APPROXIMATE] = inside if pair.reason.kind in ("kernel", "strides") else ""
+    evidence = (settled.get(each, each) for each in diagnosis.evidence)
+    return Diagnosis(diagnosis.cause, tuple(filter(None, evidence)))
+
+
+def _is_shown(name: str, value: object) -> bool:
+    return value not in (None, "", []) and not name.endswith("_views")
 
 
 def add_context(pair: Pair, ours: Side, theirs: Side) -> None:
     record = pair.actual_record
     if pair.result.diagnosis is None:
         return
-    diagnosis = pair.result.diagnosis = _without_guesses(pair, pair.result.diagnosis, ours)
-    pair.arguments = for_the_reader(ours, record), for_the_reader(theirs, pair.reference_record)
+    diagnosis = pair.result.diagnosis = _without_guesses(pair, pair.result.diagnosis)
+    named = (own_arguments(ours, record), own_arguments(theirs, pair.reference_record))
+    pair.arguments = tuple(
+        {key: value for key, value in each.items() if _is_shown(key, value)} for each in named
+    )
     if record.op == "lift_fresh":
         pair.remarks.append("PyTorch only took these values from Python or NumPy: check preprocessing")
     elif is_random(record) and "dropout" not in record.op.lower():
         pair.remarks.append("this operator draws random numbers; give both runs the same seed")
     elif is_random(record):
         pair.remarks.append("dropout is random in training; give both runs the same seed, or turn it off")
-    if diagnosis.cause in ("unknown", "localized") and not (
-        pair.reason and pair.reason.kind in ("weights", "argument")
-    ):
+    is_named = pair.reason and pair.reason.kind in ("weights", "argument")
+    if diagnosis.cause in ("unknown", "localized") and not is_named:
         pair.result.diagnosis = _int8_saturation(pair, ours) or diagnosis
     elif diagnosis.cause == "nonfinite":
         earlier = [other for other in ours.subjects if other.seq < record.seq][-3:]

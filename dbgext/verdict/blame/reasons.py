@@ -1,203 +1,218 @@
-"""Why two operators whose inputs agree give other results: arguments, weights, inputs or the kernel."""
+"""Why an origin is wrong. A reason is a recorded fact, and where a replay can test it, it has passed."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
-from dbgext.numerics.tolerance import rounding_of
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
-from dbgext.tensor.dtypes import DTYPES
-from dbgext.tensor.view import dense_strides, shape_text
-from dbgext.verdict.blame import arguments, weights
-from dbgext.verdict.blame.rope import other_convention
-from dbgext.verdict.budget.judged import Judged
-from dbgext.verdict.pairing.arrangement import AS_IT_IS
-from dbgext.verdict.pairing.regions import Region, Regions
-from dbgext.verdict.pairing.shards import are_sharded
+from dbgext.support.wording import first_few
+from dbgext.verdict.blame import arguments, operands, order, shards
+from dbgext.verdict.blame.inquiry import Finding, Inquiry
+from dbgext.verdict.blame.replaying import Edit, own_kernel_error
+from dbgext.verdict.blame.stretches import Half
+from dbgext.verdict.measuring import FAR_MORE, MARGIN, is_narrow
 from dbgext.verdict.result import Reason
-from dbgext.verdict.side import MOVING, Side, share_a_runtime, size_of
+from dbgext.verdict.side import dtype_of, size_of
 
-_VISIBLE = rounding_of(DTYPES["float32"]).fresh.level  # more noise than this can hide a wrong weight
-_NO_EFFECT = DTYPES["float32"].eps
-PLAIN = MOVING | {Kind.CONSTANT}
-
-
-def is_reordered(judged: Judged, within_an_axis: bool) -> bool:
-    order = judged.measured.link.arrangement or AS_IT_IS
-    return not order.is_part and bool(order.head or order.is_sorted if within_an_axis else order.reorders)
+_MOST_TRIALS = 32  # of one kind of reason
+_NEVER_SPLIT = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ACTIVATION)  # what runs before one is no part of it
+_VERBS = {"add": "adds", "sub": "subtracts", "mul": "multiplies", "div": "divides", "sum": "sums"}
 
 
-class Reasons:
-    def __init__(self, ours: Side, theirs: Side, regions: Regions, by_seq: Mapping[int, Judged]) -> None:
-        self._ours, self._theirs = ours, theirs
-        self._regions = regions
-        self._by_seq = by_seq
-        self._is_one_runtime = share_a_runtime(ours, theirs)
-        self._is_sharded = are_sharded(ours, theirs)
-
-    def is_one_operator(self, judged: Judged) -> bool:
-        return self._is_one_runtime and judged.ours.op == judged.theirs.op
-
-    def _arguments(self, judged: Judged, region: Region) -> list[arguments.Difference]:
-        sides = self._ours, self._theirs
-        if self.is_one_operator(judged):
-            is_part = (judged.measured.link.arrangement or AS_IT_IS).is_part
-            own = arguments.of_one_operator(*sides, judged.ours, judged.theirs)
-            found = [each for each in own if each.is_smooth or not is_part]
-        else:
-            found = list(arguments.across_runtimes(*sides, region.ours, region.theirs))
-        return [each for each in found if not each.is_rounding(judged.allowed.dtype.eps)]
-
-    def _weights(self, judged: Judged, region: Region) -> list[weights.Difference]:
-        is_one = self.is_one_operator(judged) and len(region.our_weights) == len(region.their_weights)
-        is_one &= all(record.seq == judged.ours.seq for record, _ in region.our_weights)
-        if self._is_sharded:  # a shard of a weight has other statistics than the whole
-            is_one &= all(
-                a.shape == b.shape for (_, a), (_, b) in zip(region.our_weights, region.their_weights)
+def _argument(inquiry: Inquiry) -> Iterator[Finding]:
+    ours, theirs = inquiry.ours, inquiry.theirs
+    found = arguments.of_stretch(inquiry.stretch, inquiry.judged.allowed.dtype.eps)
+    if inquiry.budget.has_parts:  # a part of the input has other positions and other experts
+        found = [each for each in found if dtype_of(each.ours).eps and ours.function(each.ours) != "slice"]
+    together = [[each for each in found if each.ours is one.ours] for one in found]
+    for some in [*([each] for each in found), *(each for each in together if len(each) > 1)]:
+        first = some[0]
+        is_one_operator = arguments.is_one_operator(ours, theirs, first.ours, first.theirs)
+        are_known = ours.function(first.ours) and theirs.function(first.theirs)
+        edit = arguments.edit_for(theirs, some) if are_known else None
+        if inquiry.judged.objection and first.is_smooth and inquiry.stretch.is_alike:
+            holds = len(some) == 1  # noise hides its effect, which the budget has measured
+        elif edit and inquiry.replay and inquiry.replay.effect_of(edit) is not None:
+            holds = inquiry.is_explained_by(edit)
+        else:  # it is the only difference between operators that read the same
+            is_same_code = (
+                is_one_operator and inquiry.reads_the_same and (inquiry.stretch.is_alike or inquiry.is_direct)
             )
-        narrowest = judged.allowed.dtype.eps
-        return list(weights.differences(region.our_weights, region.their_weights, is_one, narrowest))
+            is_plain = is_same_code and (inquiry.is_whole or ours.computes(first.ours))
+            holds = some == found and (is_plain or (inquiry.is_direct and first.is_smooth))
+        if holds:
+            if is_one_operator and not first.is_smooth:  # users know axes by the runtime's own names
+                some = list(arguments.own_differences(ours, theirs, first.ours, first.theirs)) or some
+            text, first = "; ".join(each.text for each in some), some[0]
+            yield Finding(Reason("argument", text, first.name, first.actual, first.reference), first.ours)
 
-    def _has_effect(self, difference: arguments.Difference, region: Region) -> bool:
-        """An epsilon matters only beside a variance that is not far larger."""
-        if None in (difference.actual, difference.reference) or not difference.is_smooth:
-            return False
-        if not difference.name.startswith("eps") or not isinstance(difference.actual, float):
-            return True
-        sources = [self._by_seq[each.seq].metrics for each in region.anchors]
-        variance = min((each.spread**2 for each in sources if each and each.spread), default=0.0)
-        return bool(abs(difference.actual - difference.reference) > 2 * _NO_EFFECT * variance)
 
-    def _has_the_same_arguments(self, judged: Judged) -> bool:
-        """A quick answer for most pairs of a long run."""
-        ours, theirs = self._ours.operator(judged.ours), self._theirs.operator(judged.theirs)
-        if not (ours and theirs and self.is_one_operator(judged) and ours.arguments == theirs.arguments):
-            return False
-        return all(each.producer is not None or size_of(each) != 1 for each in ours.inputs)
+def _numbers(half: Half) -> Iterator[tuple[Record, str, float]]:
+    for record in filter(half.side.function, half.computed):
+        for name, value in arguments.normalized(half.side, record).items():
+            if name in ("eps", "scale", "constant") and arguments.is_number(value):
+                yield record, name, value
 
-    def under_the_noise(self, judged: Judged) -> Judged:
-        """Refuse a pair that passed only because noise hides the effect of another argument or weight."""
-        measured = judged.measured
-        if not (judged.same and measured.level and measured.dtype.eps) or measured.override:
-            return judged
-        if self._ours.kind(judged.ours) in (*PLAIN, Kind.GATHER, Kind.RANDOM):
-            return judged
-        if measured.level <= _VISIBLE and self._has_the_same_arguments(judged):
-            return judged
-        region = self._regions.of(measured.link)
-        if any(self._has_effect(each, region) for each in self._arguments(judged, region)):
-            return judged.refused("its error is within the noise, but an argument differs")
-        if (
-            measured.level > _VISIBLE
-            and not judged.allowed.is_measured
-            and not is_reordered(judged, True)  # its weights have that order too, which its readers judge
-            and any(
-                each.reason.kind == "weights" and each.distance > _VISIBLE
-                for each in self._weights(judged, region)
-            )
-        ):
-            return judged.refused("its error is within the noise, but a weight differs")
-        return judged
 
-    def _other_inputs(self, judged: Judged) -> Reason | None:
-        """Of one operator whose inputs have the reference's values."""
-        ours, theirs = self._ours.given(judged.ours), self._theirs.given(judged.theirs)
-        names = [{each.parameter or each.slot for each in side} for side in (ours, theirs)]
-        if lone := names[0] ^ names[1]:
-            name = min(lone, key=str)
-            which = "the reference" if name in names[0] else "the actual run"
-            return Reason("input", f"its input {name} is absent in {which}")
-        for one, other in zip(ours, theirs):
-            label = f"its input {one.parameter or one.slot}".replace("input input", "input")
-            source, wanted = self._ours.source_of(one), self._theirs.source_of(other)
-            partner = source and self._by_seq.get(source.seq)
-            if (
-                partner
-                and wanted
-                and self._theirs.original(partner.theirs) is not self._theirs.original(wanted)
-            ):
-                return Reason(
-                    "input",
-                    f"{label} is the twin of '{partner.theirs.name}', "
-                    f"where the reference reads '{wanted.name}'",
-                )
-            if one.shape == other.shape and one.strides != other.strides:
-                strides = (
-                    shape_text(each.strides or dense_strides(each.shape or ())) for each in (one, other)
-                )
-                return Reason(
-                    "strides",
-                    "{} has the same values but other strides: {} against {}".format(label, *strides),
-                )
-        return None
+def _number_in_another_form(inquiry: Inquiry) -> Iterator[Finding]:
+    """One run has a fused operator's argument where the other, which writes it out, has a constant."""
+    trials = itertools.product(_numbers(inquiry.stretch.ours), _numbers(inquiry.stretch.theirs))
+    for (one, name, value), (other, their_name, wanted) in itertools.islice(trials, _MOST_TRIALS):
+        found = arguments.Difference(one, other, their_name, value, wanted)
+        edit = arguments.edit_for(inquiry.theirs, [found])
+        if not arguments.are_equal(value, wanted) and inquiry.is_explained_by(edit):
+            found = found if name == "constant" else found._replace(name=name)
+            yield Finding(Reason("argument", found.text, found.name, value, wanted), one)
 
-    def _other_source(self, region: Region) -> Reason | None:
-        """Of two runtimes' operators of one kind, of which one reads another tensor."""
-        theirs = self._theirs
-        if region.computed > 1 or self._ours.kind(region.ours[0]) is not theirs.kind(region.theirs[0]):
-            return None
-        read, wanted = (
-            {theirs.original(each).seq: each for each in records}
-            for records in ([self._by_seq[each.seq].theirs for each in region.anchors], region.their_anchors)
-        )
-        ours_only, theirs_only = read.keys() - wanted.keys(), wanted.keys() - read.keys()
-        if len(ours_only) != 1 or len(theirs_only) != 1:
-            return None
-        one, other = read[ours_only.pop()].name, wanted[theirs_only.pop()].name
-        return Reason("input", f"it reads the twin of '{one}', where the reference reads '{other}'")
 
-    def _across_runtimes(self, judged: Judged, region: Region) -> Reason | None:
-        """Reasons that are too weak to refuse a pair, but explain one that is wrong."""
-        is_as_it_is = not any(is_reordered(self._by_seq[each.seq], False) for each in region.anchors)
-        if region.computed == 1 and is_as_it_is:
-            for found in arguments.of_like_operators(self._ours, self._theirs, judged.ours, judged.theirs):
-                return found.reason
-        if is_as_it_is and (reason := other_convention(judged, self._ours)):
-            return reason
-        return self._other_source(region) or weights.lacking(
-            region.our_weights, region.their_weights, self._norms_of_weights
-        )
+def _function(inquiry: Inquiry) -> Iterator[Finding]:
+    ours, theirs = inquiry.ours, inquiry.theirs
+    first, second = inquiry.stretch[:2]
+    trials = itertools.product(first.beyond(second), second.beyond(first))
+    for one, other in itertools.islice(trials, _MOST_TRIALS):
+        own, wanted = ours.operator(one), theirs.operator(other)
+        if own and wanted and own.function and wanted.function:
+            edit = Edit({other.seq: replace(wanted, function=own.function, normalized=own.normalized)})
+            is_plain = inquiry.is_direct or inquiry.stretch.rewritten == [(one, other)]
+            if inquiry.is_explained_by(edit) if inquiry.replay else is_plain:
+                verbs = (_VERBS.get(each, f"computes {each}") for each in (own.function, wanted.function))
+                text = "it {} where the reference {}".format(*verbs)
+                yield Finding(Reason("function", text, None, own.function, wanted.function), one)
 
-    @functools.cached_property
-    def _norms_of_weights(self) -> set[float]:
-        return {each.norm for operator in self._ours.run.graph for each in operator.inputs if each.norm}
 
-    def of(self, judged: Judged, region: Region) -> tuple[Reason | None, Record | None]:
-        """With the operator that it concerns."""
-        if (
-            found := sorted(
-                self._arguments(judged, region), key=lambda each: None in (each.actual, each.reference)
-            )
-        ) and None not in (found[0].actual, found[0].reference):
-            return found[0].reason, found[0].record
-        if differing := self._weights(judged, region):
-            worst = max(differing, key=lambda each: each.distance)
-            return worst.reason, worst.record
-        if self.is_one_operator(judged) and (reason := self._other_inputs(judged)):
-            return reason, None
-        if not self._is_one_runtime and (reason := self._across_runtimes(judged, region)):
-            return reason, None
-        return (
-            (found[0].reason, found[0].record)
-            if found and len(region.ours) == len(region.theirs)
-            else (None, None)
-        )
+def _skips(half: Half) -> Iterator[tuple[Record, Edit]]:
+    """Yield each way to leave out some of a half's operators, with the first that is left out."""
+    records = sorted(half.records, key=lambda each: each.seq)
+    for last in (each for each in records if half.side.kind(each) is not Kind.VIEW or size_of(each) > 1):
+        before = (each for each in (*half.anchors, *records) if each.seq < last.seq)
+        earlier = [each for each in before if size_of(each) == size_of(last)]
+        for source in sorted(earlier, key=lambda each: -each.seq):
+            readers = (each for each in records if source in half.side.parents(each) and each.seq <= last.seq)
+            first = last if source in half.side.parents(last) else next(readers, None)
+            if first and dtype_of(source).eps:
+                yield first, Edit(skips={last.seq: source})
 
-    def last_resort(self, judged: Judged) -> Reason | None:
-        """For an operator whose inputs, weights and arguments showed nothing."""
-        kind = self._ours.kind(judged.ours)
-        if kind is Kind.CONSTANT:
-            return Reason("input", "these values came from outside the runtime")
-        if kind is Kind.RANDOM or not self.is_one_operator(judged):
-            return None
-        if (judged.measured.link.arrangement or AS_IT_IS).is_part:
-            if self._is_sharded:
-                return None
-            return Reason("input", "the shared part of its inputs agrees, but it reads the rest too")
+
+def _lone(half: Half, other: Half) -> list[Record]:
+    """Return a half's operators before its end, if the other half has none."""
+    before = [each for each in half.computed if each is not half.records[0]]
+    return [] if any(each is not other.records[0] for each in other.computed) else before
+
+
+def _missing_or_extra(inquiry: Inquiry) -> Iterator[Finding]:
+    ours, theirs = inquiry.stretch[:2]
+    if inquiry.replay:
+        skips = [itertools.islice(_skips(half), _MOST_TRIALS) for half in (ours, theirs)]
+        extra = (first for first, edit in skips[0] if inquiry.is_mended_by(edit))
+        missing = (first for first, edit in skips[1] if inquiry.is_explained_by(edit))
+    else:
+        kind = inquiry.ours.kind(ours.records[0])
+        is_alike = kind is inquiry.theirs.kind(theirs.records[0]) and kind in _NEVER_SPLIT
+        is_whole = ours.anchors and inquiry.reads_the_same and (inquiry.is_one_operator or is_alike)
+        extra = (each for each in _lone(ours, theirs)[:1] if is_whole)
+        missing = (each for each in _lone(theirs, ours)[:1] if is_whole)
+    is_opaque = Kind.COMPILED in map(inquiry.ours.kind, (*ours.records, *ours.anchors))
+    for record in () if is_opaque else missing:
+        if record in theirs.beyond(ours) or not inquiry.theirs.computes(record):
+            where = "here" if record is theirs.records[0] else "before it"
+            text = f"the reference runs '{record.name}' {where}, and the actual run does not"
+            yield Finding(Reason("missing", text, record.name), their_culprit=record)
+    for record in extra:
+        if record in ours.beyond(theirs) or not inquiry.ours.computes(record):
+            yield Finding(Reason("extra", operands.EXTRA, record.name), record)
+
+
+def _stray_type(inquiry: Inquiry) -> Iterator[Finding]:
+    """An error that rounding to a type explains, where only the actual run uses that type."""
+    error, eps = inquiry.judged.measured.error, inquiry.judged.allowed.dtype.eps
+    for record in sorted(inquiry.stretch.ours.records, key=lambda each: each.seq):
+        narrow = dtype_of(record)
+        if is_narrow(narrow) and narrow.eps > eps and (error < MARGIN * narrow.eps or record.inf):
+            text = f"it rounds to {narrow}, and the reference stays in {dtype_of(inquiry.judged.theirs)}"
+            yield Finding(Reason("precision", text), record)
+
+
+def _inexact_kernel(inquiry: Inquiry) -> Iterator[Finding]:
+    judged, ours = inquiry.judged, inquiry.ours
+    for record in inquiry.stretch.ours.computed[:_MOST_TRIALS] if ours.has_graph else ():
+        error = own_kernel_error(ours, record, judged.allowed.dtype)
+        if error and MARGIN * error > min(judged.own_error, 1):
+            how = f"is off by {error:.2g} from" if error < math.inf else "has other NaNs than"
+            text = f"its result {how} the exact {ours.function(record)} of its own inputs"
+            yield Finding(Reason("kernel", text), record)
+
+
+def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
+    judged, ours = inquiry.judged, inquiry.ours
+    kind = ours.kind(judged.ours)
+    is_its_own = inquiry.inputs_agreed and judged.measured.error > FAR_MORE * judged.allowed.error_before
+    if inquiry.is_one_operator and is_its_own and kind not in (Kind.RANDOM, Kind.CONSTANT):
+        wanted = arguments.own_arguments(inquiry.theirs, judged.theirs)
         if kind is Kind.COMPILED:
-            return Reason(
-                "kernel", "its inputs are the reference's, so its generated code differs or is wrong"
-            )
-        return Reason("kernel", "its inputs, weights and arguments are the reference's")
+            text = "its inputs are the reference's, so its generated code differs or is wrong"
+            yield Finding(Reason("kernel", text))
+        elif arguments.own_arguments(ours, judged.ours) == wanted and not inquiry.replay:
+            yield Finding(Reason("kernel", "its inputs, weights and arguments are the reference's"))
+
+
+def magnified_rounding(inquiry: Inquiry) -> Reason | None:
+    """Return the reason if an operator is right in itself, and magnifies its input's rounding."""
+    judged = inquiry.judged
+    if not (judged.sources and inquiry.replay and inquiry.replay.is_rounding):
+        return None
+    source = judged.main_source
+    while inquiry.ours.moves(source.ours) and source.sources and source.main_source.measured.error:
+        source = source.main_source
+    if not 0 < MARGIN * source.measured.error < judged.measured.error:
+        return None
+    text = (
+        f"it makes the {source.measured.dtype} rounding of {operands.place_of(source.ours)} "
+        f"{judged.measured.error / source.measured.error:,.0f} times as large"
+    )
+    return Reason("precision", text)
+
+
+# What the operator was given comes before what it does with it.
+_QUESTIONS = (
+    operands.returned_tensor,
+    operands.model_input,
+    operands.unwritten_memory,
+    _argument,
+    operands.weights,
+    shards.partial_product,
+    operands.overwritten_memory,
+    order.rope_convention,
+    order.misplaced_input,
+    operands.strides,
+    _inexact_kernel,
+    operands.roles,
+    _function,
+    operands.other_source,
+    _stray_type,
+    order.lost_activation,
+    _missing_or_extra,
+    _number_in_another_form,
+    operands.unpaired_values,
+    _same_inputs,
+)
+
+
+def find_reason(inquiry: Inquiry) -> Finding:
+    """Return the first reason that holds, or else what is not known."""
+    if found := next(itertools.chain.from_iterable(ask(inquiry) for ask in _QUESTIONS), None):
+        return found
+    for one, other in inquiry.stretch.rewritten[:1]:
+        return Finding(None, one, (f"the reference runs {other.op} on this line",), their_culprit=other)
+    ours, end = inquiry.ours, inquiry.judged.ours
+    unpaired = [each for each in inquiry.stretch.ours.computed if each is not end]
+    kinds = set(map(inquiry.theirs.kind, inquiry.stretch.theirs.records))
+    kinds -= {Kind.ELEMENTWISE, Kind.ACTIVATION}
+    if len(unpaired) == 1 and ours.kind(unpaired[0]) in kinds and ours.kind(end) not in kinds:
+        return Finding(None, unpaired[0])  # what follows a product in one runtime is a part of it in another
+    names = first_few(list(dict.fromkeys(f"'{each.name}'" for each in reversed(unpaired))))
+    remark = f"the fault may lie just before it, in the unpaired {names}"
+    return Finding(None, remarks=(remark,) if unpaired else ())

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
-from dbgext.verdict.blame.suspects import Suspect
-from dbgext.verdict.budget.judged import Judged
-from dbgext.verdict.pairing.regions import Region
-from dbgext.verdict.pairing.shards import reduction_of
+from dbgext.verdict.blame.inquiry import Finding, Inquiry
+from dbgext.verdict.pairing.shards import are_sharded, reduction_of
 from dbgext.verdict.result import Reason
 from dbgext.verdict.side import MOVING, Side, size_of, walk
 
 _PRODUCTS = (Kind.MATMUL, Kind.CONVOLUTION)
-_KEEP_A_SUM_PARTIAL = MOVING | {Kind.ELEMENTWISE}
-_MOST_VISITED = 64
+_LINEAR = MOVING | {Kind.ELEMENTWISE}  # a partial sum stays one through these
+_MOST_SEEN = 64
 
 
 def _operand_size(side: Side, record: Record) -> int:
@@ -21,34 +21,29 @@ def _operand_size(side: Side, record: Record) -> int:
 
 
 def _reduction_after(side: Side, product: Record) -> Record | None:
-    ends, _ = walk(
-        product, side.children, lambda each: side.kind(each) not in _KEEP_A_SUM_PARTIAL, _MOST_VISITED
-    )
+    ends, _ = walk(product, side.children, lambda each: side.kind(each) not in _LINEAR, _MOST_SEEN)
     return next((each for each in ends if reduction_of(side, each)), None)
 
 
-def suspect_a_shard(judged: Judged, region: Region, ours: Side, theirs: Side) -> Suspect | None:
-    """For a new error whose region has one product on each side, if the rank's has smaller operands."""
-    products = [
-        [each for each in records if side.kind(each) in _PRODUCTS]
-        for side, records in ((ours, region.ours), (theirs, region.theirs))
-    ]
-    if list(map(len, products)) != [1, 1]:
-        return None
+def partial_product(inquiry: Inquiry) -> Iterator[Finding]:
+    """A stretch with one product on each side, of which the rank's has the smaller operands."""
+    ours, theirs = inquiry.ours, inquiry.theirs
+    halves = inquiry.stretch[:2]
+    products = [[each for each in half.records if half.side.kind(each) in _PRODUCTS] for half in halves]
+    if not are_sharded(ours, theirs) or list(map(len, products)) != [1, 1]:
+        return
     (product,), (whole,) = products
     if _operand_size(ours, product) >= _operand_size(theirs, whole):
-        return None
-    suspect = Suspect(judged, culprit=None if product is judged.ours else product)
+        return
     if size_of(product) != size_of(whole):
         text = "this is the rank's own shard; check its part of the weights, which is not compared"
-        return suspect._replace(remarks=(text,))
-    collective = _reduction_after(ours, product)
-    if collective is None:
+        yield Finding(None, product, (text,))
+    elif (collective := _reduction_after(ours, product)) is None:
         text = "it sums over this rank's shard alone, and no all_reduce adds the other ranks' terms"
-        return suspect._replace(reason=Reason("missing", text, "all_reduce"))
-    if (name := reduction_of(ours, collective)) != "sum":
+        yield Finding(Reason("missing", text, "all_reduce"), product)
+    elif (name := reduction_of(ours, collective)) != "sum":
         text = f"its reduce_op is {name}, but the ranks' terms of '{product.name}' need a sum"
-        reason = Reason("argument", text, "reduce_op", name, "sum")
-        return Suspect(judged, reason=reason, culprit=None if collective is judged.ours else collective)
-    text = "only the sum over the ranks was compared, so any rank's term or part of the weights may be wrong"
-    return suspect._replace(remarks=(text,))
+        yield Finding(Reason("argument", text, "reduce_op", name, "sum"), collective)
+    else:
+        text = "only the sum over the ranks was compared, so any rank's term or weights may be wrong"
+        yield Finding(None, product, (text,))

@@ -47,11 +47,8 @@ def _cut(tensor: Tensor, cut: Cut) -> Tensor:
 
 
 def _reshape(tensor: Tensor, shape: Shape) -> Tensor:
-    if (
-        isinstance(tensor, ViewTensor)
-        and squeezed(tensor.shape) == squeezed(shape)
-        and not tensor.view.blocking
-    ):
+    is_fit = squeezed(tensor.shape) == squeezed(shape)
+    if is_fit and isinstance(tensor, ViewTensor) and not tensor.view.blocking:
         steps = iter([stride for size, stride in zip(tensor.shape, tensor.view.strides) if size != 1])
         strides = tuple(0 if size == 1 else next(steps) for size in shape)
         result = ViewTensor(replace(tensor.view, shape=shape, strides=strides), tensor.memory)
@@ -88,9 +85,7 @@ class Arrangement(NamedTuple):
     def applied(self, actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """Both in the actual side's shape, so that indices are its own."""
         if self.is_sorted:
-            ours, theirs = (
-                ArrayTensor(np.sort(each.read(), None), each.dtype) for each in (actual, reference)
-            )
+            ours, theirs = (ArrayTensor(np.sort(one.read(), None), one.dtype) for one in (actual, reference))
             return ours, theirs
         reference = _reshape(reference, self.unmerged) if self.unmerged else reference
         actual, reference = _cut(actual, self.our_cut), _cut(reference, self.their_cut)
@@ -113,9 +108,8 @@ class Arrangement(NamedTuple):
             strides = dense_strides(self.split)
             index = np.unravel_index(moved, [self.split[axis] for axis in self.axes])
             moved = np.dot([strides[axis] for axis in self.axes], index)
-        return _in_whole(positions, self.our_cut, ours), _in_whole(
-            moved, self.their_cut, self.unmerged or theirs
-        )
+        their_places = _in_whole(moved, self.their_cut, self.unmerged or theirs)
+        return _in_whole(positions, self.our_cut, ours), their_places
 
     def describe(self, ours: Shape, theirs: Shape) -> str | None:
         if self.is_sorted:
@@ -183,7 +177,7 @@ def interleavings(plain: Sequence[Arrangement], ours: Shape) -> tuple[Arrangemen
     for each in plain:
         length = (cut_shape(each.our_cut, ours) or (1,))[-1]
         heads = (
-            head for head in range(_SMALLEST_HEAD, min(length, _LARGEST_HEAD) + 1, 2) if length % head == 0
+            size for size in range(_SMALLEST_HEAD, min(length, _LARGEST_HEAD) + 1, 2) if length % size == 0
         )
         found += [each._replace(head=head * sign) for head in heads for sign in (1, -1)]
     return tuple(found)

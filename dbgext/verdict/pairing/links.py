@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.arrangement import AS_IT_IS, Arrangement
-from dbgext.verdict.pairing.shards import are_sharded
 from dbgext.verdict.pairing.windows import Offsets
-from dbgext.verdict.side import Side, share_a_runtime
 
 LEFT_OUT = "left out by the mapping"
-OUTSIDE_THE_MODEL = "outside the model, so not judged"
 
 
 class Link(NamedTuple):
@@ -24,6 +21,7 @@ class Link(NamedTuple):
     arrangement: Arrangement | None = AS_IT_IS  # None when no arrangement gives them one shape
     is_firm: bool = True  # names or structure say that these are one quantity, whatever their values
     is_mapped: bool = False  # the user said so
+    is_extra: bool = False  # two results correspond, though the actual one has another partner by its values
 
     @property
     def key(self) -> tuple[int, int]:
@@ -45,10 +43,6 @@ class Pairing:
     placements: tuple[Placement, ...] = ()
     # For each side, by seq: why a record has no pair although it might have had one.
     left_out: tuple[Mapping[int, str], Mapping[int, str]] = field(default_factory=lambda: ({}, {}))
-
-    def is_strict(self, ours: Side, theirs: Side) -> bool:
-        """Whether the two runs should compute the same things, outside the model too."""
-        return share_a_runtime(ours, theirs) and not (self.placements or are_sharded(ours, theirs))
 
     def without(self, reasons: Mapping[tuple[int, int], str]) -> Pairing:
         """Less some links, each given by its key."""

@@ -13,6 +13,7 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
+from dbgext.tensor.source import Tensor
 from dbgext.verdict.pairing.arrangement import (
     AS_IT_IS,
     Arrangement,
@@ -28,12 +29,12 @@ from dbgext.verdict.side import size_of
 TWIN = 0.05  # a distance that rounding in any type stays under, and that different quantities seldom reach
 RELATED = 0.7  # unrelated values lie about 1.4 apart
 
-_SAMPLES = 128
-_FRACTIONS = (np.arange(_SAMPLES) * (math.sqrt(5) - 1) / 2 + 0.3) % 1  # never in step with an axis
+SAMPLES = 128
+_FRACTIONS = (np.arange(SAMPLES) * (math.sqrt(5) - 1) / 2 + 0.3) % 1  # never in step with an axis
 _READ_WHOLE = 1 << 22  # elements
 _CACHED_BYTES = 48 << 20
-_MOST_SCATTERED_READS = 32 * _SAMPLES
-_MASK = -9e3  # values below this stand for "masked", whichever number a runtime chose
+_MOST_SCATTERED_READS = 32 * SAMPLES
+MASKED = -9e3  # values below this stand for "masked", whichever number a runtime chose
 _FEWEST_DISTINCT = 8
 _UNLIKE_STATISTICS = 0.5
 _ROUNDED_COPY = 0.001  # float16 moves the statistics by less
@@ -65,10 +66,23 @@ def are_copies(one: Record, other: Record) -> bool:
     return size_of(one) == size_of(other) and statistics_gap(one, other) <= _ROUNDED_COPY
 
 
+def sample_positions(size: int) -> Array:
+    return np.arange(size) if size <= SAMPLES else (_FRACTIONS * size).astype(np.int64)
+
+
+def read_at(tensor: Tensor, indices: Array) -> Array:
+    """Return the elements at some flat indices. A large tensor is not read whole."""
+    if tensor.size <= _READ_WHOLE:
+        return np.asarray(tensor.read().reshape(-1)[indices])
+    wanted, places = np.unique(indices, return_inverse=True)
+    spots = zip(*(index.tolist() for index in np.unravel_index(wanted, tensor.shape)))
+    values = np.array([tensor.read(tuple(slice(n, n + 1) for n in spot)).item() for spot in spots])
+    return np.asarray(values[places].reshape(indices.shape))
+
+
 @functools.lru_cache(maxsize=1024)
 def _indices(options: tuple[Arrangement, ...], ours: Shape, theirs: Shape) -> tuple[Array, Array]:
-    size = size_compared(options[0], ours)
-    positions = np.arange(size) if size <= _SAMPLES else (_FRACTIONS * size).astype(np.int64)
+    positions = sample_positions(size_compared(options[0], ours))
     first, second = zip(*(each.indices(positions, ours, theirs) for each in options))
     return np.array(first), np.array(second)
 
@@ -79,8 +93,8 @@ _interleavings = functools.lru_cache(maxsize=1024)(interleavings)
 def _plain(values: Array) -> Array:
     values = (values.real + values.imag if values.dtype.kind == "c" else values).astype(np.float64)
     low = values.min(initial=0)
-    if not math.isfinite(low + values.max(initial=0)) or low < _MASK * 1e3:
-        values[~np.isfinite(values) | (values < _MASK * 1e3)] = 0
+    if not math.isfinite(low + values.max(initial=0)) or low < MASKED * 1e3:
+        values[~np.isfinite(values) | (values < MASKED * 1e3)] = 0
     return values
 
 
@@ -105,11 +119,7 @@ class _Values:
     def take(self, record: Record, indices: Array) -> Array:
         if size_of(record) <= _READ_WHOLE:
             return _plain(self.flat(record)[indices])
-        tensor = self._run.tensor(record)
-        wanted, places = np.unique(indices, return_inverse=True)
-        spots = zip(*(index.tolist() for index in np.unravel_index(wanted, tensor.shape)))
-        values = np.array([tensor.read(tuple(slice(n, n + 1) for n in spot)).item() for spot in spots])
-        return _plain(values[places].reshape(indices.shape))
+        return _plain(read_at(self._run.tensor(record), indices))
 
 
 class Prober:
@@ -123,9 +133,8 @@ class Prober:
             return Likeness(4 * gap, is_telling=ours.min != ours.max and size_of(ours) >= _FEWEST_DISTINCT)
         best = self.among(ours, theirs, (AS_IT_IS,))
         if best.distance > TWIN / 5 or not best.is_telling:
-            best = self._with_interleavings(
-                ours, theirs, transpositions(ours.shape or (), theirs.shape or ())
-            )
+            options = transpositions(ours.shape or (), theirs.shape or ())
+            best = self._with_interleavings(ours, theirs, options)
         if best.distance > RELATED and self.are_shuffled(ours, theirs):
             return Likeness(_SORTED_TWIN, Arrangement(is_sorted=True), is_telling=True)
         if best.distance > RELATED:
@@ -154,7 +163,7 @@ class Prober:
     def among(self, ours: Record, theirs: Record, options: tuple[Arrangement, ...]) -> Likeness:
         """The best of some arrangements. Where none relates the two, it is the first."""
         if max(size_of(ours), size_of(theirs)) > _READ_WHOLE:
-            options = options[: _MOST_SCATTERED_READS // _SAMPLES]
+            options = options[: _MOST_SCATTERED_READS // SAMPLES]
         if not options:
             return UNLIKE
         our_indices, their_indices = _indices(options, ours.shape or (), theirs.shape or ())

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
-from dbgext.verdict.pairing.arrangement import Arrangement, Shape
 from dbgext.verdict.pairing.windows import Offsets
 from dbgext.verdict.side import Side
-
-_MOST_GROUPS = 512
 
 
 def _number(side: Side, key: str, default: int) -> int:
@@ -26,25 +23,10 @@ def _own_part(ours: Side, theirs: Side) -> tuple[int, int]:
     return _number(ours, "rank", 0) % parts, parts
 
 
-def merged_shards(ours: Side, theirs: Side, small: Shape, large: Shape) -> tuple[Arrangement, ...]:
-    """The rank's part of an axis that is the inner one of two merged, as heads are with the batch or QKV."""
-    (own, parts), found = _own_part(ours, theirs), []
-    for axis, length in enumerate(small):
-        before, after = small[:axis], small[axis + 1 :]
-        if large == (*before, length * parts, *after):
-            for outer in (each for each in range(2, min(length, _MOST_GROUPS) + 1) if length % each == 0):
-                inner = length // outer
-                shape = (*before, outer, inner * parts, *after)
-                cut = [(0, size) for size in shape]
-                cut[axis + 1] = (own * inner, (own + 1) * inner)
-                found.append(Arrangement(their_cut=tuple(cut), unmerged=shape))
-    return tuple(found)
-
-
 def shard_offsets(ours: Side, theirs: Side) -> Offsets:
     """Of an axis that is split among all the ranks, rank N has part N. Other splits are found by value."""
     own, parts = _own_part(ours, theirs)
-    lengths = {length for record in ours.subjects for length in record.shape or ()}
+    lengths = {length for record in ours.subjects for length in (1, *(record.shape or ())) if length}
     return tuple(((length, length * parts), length * own) for length in sorted(lengths)) if parts > 1 else ()
 
 

@@ -100,9 +100,8 @@ def find_twins(
         shelf = shelves.get((size_of(record), record.step if keeps_steps else 0))
         best: Twin | None = None
         for _, other in zip(range(_MOST_PROBED), shelf.nearest(record, after, is_open) if shelf else ()):
-            if best and statistics_gap(record, other) > _FURTHER * max(
-                statistics_gap(record, best.theirs), best.likeness.distance / 4
-            ):
+            gap = max(statistics_gap(record, best.theirs), best.likeness.distance / 4) if best else np.inf
+            if statistics_gap(record, other) > _FURTHER * gap:
                 break
             twin = Twin(record, other, prober.whole(record, other))
             if twin.likeness.is_telling and twin.likeness.distance <= TWIN:

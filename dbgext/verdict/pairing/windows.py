@@ -58,3 +58,18 @@ def windows(ours: Shape, theirs: Shape, known: Offsets, keeps_order: bool) -> tu
             cut = tuple((start, start + extent) for start, extent in zip(corner, extents))
             found.append(moved._replace(their_cut=cut) if is_ours_smaller else moved._replace(our_cut=cut))
     return tuple(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def merged_windows(small: Shape, large: Shape, known: Offsets) -> tuple[Arrangement, ...]:
+    """Return the known parts of an axis that was merged with others, as tokens are with the batch."""
+    found = []
+    for (axis, size), ((length, whole), start) in itertools.product(enumerate(small), known):
+        before, after, rest = small[:axis], small[axis + 1 :], size // length
+        if size % length == 0 and large == (*before, rest * whole, *after):
+            for outer in (each for each in range(2, min(rest, _MOST_STARTS) + 1) if rest % each == 0):
+                shape = (*before, outer, whole, rest // outer, *after)
+                cut = [(0, each) for each in shape]
+                cut[axis + 1] = (start, start + length)
+                found.append(Arrangement(their_cut=tuple(cut), unmerged=shape))
+    return tuple(found)

@@ -1,1 +1,0 @@
-"""The fallback for runs that record no edges, which goes by order, names and nearness."""

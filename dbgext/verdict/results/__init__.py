@@ -1,0 +1,1 @@
+"""The first question: whether the two programs' results agree."""
