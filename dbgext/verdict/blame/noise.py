@@ -100,6 +100,7 @@ class Work:
         self._functions = {side.function(each) or family_of(each.op) for side, each in computed}
         gains = (_product_gain(side, each) for side, each in computed if side.kind(each) in _PRODUCTS)
         self._gain = max(gains, default=0)
+        self._has_edges = halves[0].side.has_graph
         self._is_backward = any(each.phase == "backward" for _, each in records)
 
     @property
@@ -128,7 +129,8 @@ class Work:
         exponentiates = kinds & {Kind.SOFTMAX, Kind.LOSS} or functions & {*_EXPONENTIALS}
         if exponentiates or (is_unknown and result.scale <= 1):
             yield Term(level * given.scale / 2, "it turns absolute error into relative error")
-        partner = max((each.scale for each in others), default=0.0)
+        # Without edges the others are only neighbours, and their size says nothing of a product's factor.
+        partner = max((each.scale for each in others if self._has_edges), default=0.0)
         if kinds & _PRODUCTS:
             yield Term(kept * (self._gain or partner), "its products cancel, and their errors do not")
         if Kind.ATTENTION in kinds:

@@ -10,6 +10,7 @@ from dbgext.runs.record import Record
 from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.along_edges import EdgePairer
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
+from dbgext.verdict.pairing.backwards import links_before
 from dbgext.verdict.pairing.by_line import link_as_they_are, links_by_line
 from dbgext.verdict.pairing.in_order import pair_in_order
 from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
@@ -81,6 +82,9 @@ class _GraphPairing:
         links = self._whole(own, [each for each in theirs if each.step not in their_steps], forced)
         links += [link for each in self.placements for link in self._part(each, ours, theirs)]
         links = links or list(self._input_links())
+        free = {each.seq for each in ours}, {each.seq for each in theirs}
+        if len(links) < min(map(len, free)) and not are_sharded(self._ours, self._theirs):
+            links += list(links_before(self._prober, self._ours, self._theirs, links, free))
         paired = {each.ours.seq for each in links if not self._ours.moves(each.ours)}
         return [self._with_proven_order(link, paired) for link in links]
 
