@@ -24,6 +24,8 @@ from dbgext.verdict.results.endings import unseen_endings
 from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.side import Side, share_a_runtime
 
+_MOST_ROUNDS = 4  # of setting pairs aside; a false pair may only give way to the next
+
 
 def _measure_all(
     ours: Side, theirs: Side, links: Sequence[Link], options: Options
@@ -71,13 +73,15 @@ def _judge(
     """Return the budget of the pairs that bear on the results, and why each other wrong one does not."""
     noise = _noise(theirs, options)
     dropped: dict[Judged, str] = {}
-    while True:
-        budget = Budget(measured, ours, theirs, options, noise)
+    budget = Budget(measured, ours, theirs, options, noise)
+    for _ in range(_MOST_ROUNDS):
         found = set_aside(budget, {each for each in budget.judged if each.measured.link.key in results})
         if not found:
-            return budget, dropped
+            break
         dropped.update(found)
-        measured = [each.measured for each in budget.judged if each not in found]
+        kept = [each.measured for each in budget.judged if each not in found]
+        budget = Budget(kept, ours, theirs, options, noise)
+    return budget, dropped
 
 
 def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:

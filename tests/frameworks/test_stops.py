@@ -106,14 +106,15 @@ def test_onnxruntime(debugger, tmp_path):
         [*program, "--passes", "fold_scale"],
         [
             *without_symbols(debugger), "break-seq op:Conv x2", "go", "tensor-print", "tensor-print out0",
-            "tensor-dump conv2.1 doubled.npy", "tensor-diff in0 gdb", "tensor-diff in1 gdb",
+            "tensor-dump conv2.1 scaled.npy", "tensor-diff in0 gdb", "tensor-diff in1 gdb",
             "tensor-load in1 weights.npz:right", *RETURN, "tensor-diff out0 gdb",
             "tensor-diff in1 weights.npz",
         ],
     )  # fmt: skip
     assert "operator Conv of conv2, step 0" in out["tensor-print"], out
     assert "come after `break-seq return`" in out["tensor-print out0"]
-    assert_same_bits(tmp_path / "doubled.npy", second * 2)
+    gains = np.linspace(1.5, 2.5, 8, dtype="f4").reshape(8, 1, 1, 1)
+    assert_same_bits(tmp_path / "scaled.npy", second * gains)
     assert "same: in0 equals gdb:copy" in out["tensor-diff in0 gdb"]
     assert "record it with --inputs" in out["tensor-diff in1 gdb"]
     assert "same: out0 equals gdb:conv2" in out["tensor-diff out0 gdb"]  # the loaded weights mended it
