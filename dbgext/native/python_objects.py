@@ -96,9 +96,8 @@ class PythonObjects:
             return ()
         items = address + self.header + (16 if self._minor >= 14 else 8)
         items = items if flags & _IS_A_TUPLE else self._field(address, 8)
-        return (
-            self._memory.unpack(f"{self._size(address)}Q", items) if items else ()
-        )  # an empty list has none
+        # An empty list has no array of items.
+        return self._memory.unpack(f"{self._size(address)}Q", items) if items else ()
 
     def dict_version(self, address: int) -> int | None:
         """A number that no other dictionary ever had."""

@@ -39,9 +39,7 @@ class Graph:
     ) -> None:
         self.operators = list(operators)
         self.results = list(results)  # those that the recorder named; `results_of` adds the rest
-        self.step_outputs = dict.fromkeys(
-            step_outputs
-        ).keys()  # the seqs of what each step returned, in order
+        self.step_outputs = dict.fromkeys(step_outputs).keys()  # the seqs of what steps returned, in order
         self._makers = {seq: each for each in self.operators for seq in each.outputs}
 
     def __iter__(self) -> Iterator[Operator]:

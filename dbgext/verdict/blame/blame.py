@@ -38,7 +38,7 @@ def _is_proven(judged: Judged, budget: Budget) -> bool:
     """Return whether two tensors that differ are surely one quantity, or a reason for that was tested."""
     link, inquiry = judged.measured.link, Inquiry(judged, budget)
     if link.is_mapped or not _has_a_size(judged):  # a shape or an index counts once it spoils values
-        sure = (each for each in budget.judged if each.measured.link.is_firm and not each.is_part)
+        sure = (one for one in budget.judged if one.measured.link.is_firm and not one.measured.link.is_part)
         return link.is_mapped or (link.is_firm and any(_has_a_size(each) and not each.same for each in sure))
     is_alike = inquiry.reads_the_same and inquiry.stretch.is_alike and inquiry.stretch.ours.computed
     if (judged.objection and is_alike) or (inquiry.is_whole and (link.is_firm or is_alike)):

@@ -15,7 +15,7 @@ from dbgext.verdict.blame.noise import Noise, Term, Work, noise_of
 from dbgext.verdict.blame.precision import AS_COARSE_AS, Precision
 from dbgext.verdict.blame.stretches import Stretch
 from dbgext.verdict.blame.weights import Weights
-from dbgext.verdict.measuring import CODES, FEW, FLOAT32, MARGIN, Measured, is_narrow, largest_value
+from dbgext.verdict.measuring import FEW, FLOAT32, MARGIN, Measured, is_narrow, largest_value
 from dbgext.verdict.result import Allowed
 
 NARROW_GROWTH = 2.5  # narrow types round so coarsely that their error is an average, which varies little
@@ -76,7 +76,7 @@ class Bounds:
         adds_in = dtype.eps if len(stretch.ours.computed) > 1 else min(dtype.eps, FLOAT32.eps)
         terms = work.carried(inputs, noise_of(measured, 0), adds_in)
         levels, before = [each.level for each in terms], max((each.level for each in inputs), default=0.0)
-        if not (measured.dtype.eps or measured.ours.dtype in CODES):
+        if not (measured.dtype.eps or measured.is_quantised):
             return Allowed(Allowance(0.0, 0.0), measured.dtype, "it is exact", before), levels
         unseen = self.background if stretch.is_open else Noise()
         worst = max([*terms, Term(unseen.level, "the tensors before it carry an error")])

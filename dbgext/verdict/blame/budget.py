@@ -73,11 +73,7 @@ class Budget:
         """`noise` has a healthy run's pairs, by the reference's seq."""
         self.ours, self.theirs, self._options, self.healthy_run = ours, theirs, options, noise
         self.stretches = Stretches(ours, theirs, [each.link for each in pairs if not each.link.is_extra])
-        self.has_parts = any(
-            each.link.arrangement and each.link.arrangement.is_part
-            for each in pairs
-            if each.ours.op == "input"
-        )
+        self.has_parts = any(each.link.is_part for each in pairs if each.ours.op == "input")
         self.precision, self.weights = Precision(pairs, ours, theirs), Weights(ours, theirs)
         self._bounds, self._ties = Bounds(self.precision, self.weights), Ties()
         self.judged: list[Judged] = []

@@ -28,7 +28,7 @@ class Inquiry:
         self.judged, self.budget, self.ours, self.theirs = judged, budget, budget.ours, budget.theirs
         self.stretch = budget.stretches.of(judged.measured.link)
         self.anchors = [budget.by_ours[each.seq][-1] for each in self.stretch.ours.anchors]
-        self.is_whole = not any(each.is_part for each in (judged, *self.anchors))
+        self.is_whole = not any(each.measured.link.is_part for each in (judged, *self.anchors))
         self.is_one_operator = is_one_operator(self.ours, self.theirs, judged.ours, judged.theirs)
         read = {self.theirs.original(each.theirs).seq for each in self.anchors}
         # Each half reads the partners of what the other reads.

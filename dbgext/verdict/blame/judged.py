@@ -61,11 +61,6 @@ class Judged:
         )
 
     @property
-    def is_part(self) -> bool:
-        order = self.measured.link.arrangement
-        return order is not None and order.is_part
-
-    @property
     def main_source(self) -> Judged:
         return max(self.sources, key=lambda each: each[1])[0]
 

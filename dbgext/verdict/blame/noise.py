@@ -11,13 +11,13 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.verdict.blame.stretches import Half
 from dbgext.verdict.families import family_of
-from dbgext.verdict.measuring import CODES, FEW, Measured, largest_value
+from dbgext.verdict.measuring import FEW, Measured, largest_value
 from dbgext.verdict.pairing.probing import MASKED
 from dbgext.verdict.side import MOVING, Side, size_of
 
 _UNKNOWN = frozenset({Kind.OTHER, Kind.COMPILED, Kind.MODULE, Kind.RECURRENT})  # may hold any of the others
-_PRODUCTS = frozenset({Kind.MATMUL, Kind.CONVOLUTION})
-_RESCALING = _PRODUCTS | {Kind.NORMALIZATION, Kind.ATTENTION, Kind.SOFTMAX}
+PRODUCTS = frozenset({Kind.MATMUL, Kind.CONVOLUTION})
+_RESCALING = PRODUCTS | {Kind.NORMALIZATION, Kind.ATTENTION, Kind.SOFTMAX}
 _SUMS = ("add", "sub")
 _EXPONENTIALS = ("exp", "expm1", "sin", "cos", "tanh", "sigmoid", "squash")
 _VARIED = 0.3  # of the values' size; rounding errors of nearly equal values are nearly equal too
@@ -69,7 +69,7 @@ def noise_of(measured: Measured, flips: int) -> Noise:
     values = metrics.scale, _offset(metrics), metrics.size
     if not metrics.error_norm:
         return Noise() if metrics.scale > -MASKED else Noise(0.0, 0.0, 0.0, *values)
-    if not measured.dtype.eps and measured.ours.dtype not in CODES:  # another index picks an unrelated value
+    if not measured.dtype.eps and not measured.is_quantised:  # another index picks an unrelated value
         share = math.sqrt(2 * max(flips, 1) / metrics.size)
         return Noise(share, 1.0, share, *values)
     level = measured.level * (1 if measured.dtype.eps else _offset(metrics))
@@ -98,7 +98,7 @@ class Work:
         self.kinds = {side.kind(each) for side, each in records} - MOVING - {Kind.CONSTANT}
         computed = [(side, each) for side, each in records if side.computes(each)]
         self._functions = {side.function(each) or family_of(each.op) for side, each in computed}
-        gains = (_product_gain(side, each) for side, each in computed if side.kind(each) in _PRODUCTS)
+        gains = (_product_gain(side, each) for side, each in computed if side.kind(each) in PRODUCTS)
         self._gain = max(gains, default=0)
         self._has_edges = halves[0].side.has_graph
         self._is_backward = any(each.phase == "backward" for _, each in records)
@@ -131,7 +131,7 @@ class Work:
             yield Term(level * given.scale / 2, "it turns absolute error into relative error")
         # Without edges the others are only neighbours, and their size says nothing of a product's factor.
         partner = max((each.scale for each in others if self._has_edges), default=0.0)
-        if kinds & _PRODUCTS:
+        if kinds & PRODUCTS:
             yield Term(kept * (self._gain or partner), "its products cancel, and their errors do not")
         if Kind.ATTENTION in kinds:
             scores = min(given.scale * partner / 2, _MOST_LUCK)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.verdict.blame.inquiry import Finding, Inquiry
+from dbgext.verdict.blame.noise import PRODUCTS
 from dbgext.verdict.pairing.shards import are_sharded, reduction_of
 from dbgext.verdict.result import Reason
 from dbgext.verdict.side import MOVING, Side, size_of, walk
 
-_PRODUCTS = (Kind.MATMUL, Kind.CONVOLUTION)
 _LINEAR = MOVING | {Kind.ELEMENTWISE}  # a partial sum stays one through these
 _MOST_SEEN = 64
 
@@ -29,7 +29,7 @@ def partial_product(inquiry: Inquiry) -> Iterator[Finding]:
     """A stretch with one product on each side, of which the rank's has the smaller operands."""
     ours, theirs = inquiry.ours, inquiry.theirs
     halves = inquiry.stretch[:2]
-    products = [[each for each in half.records if half.side.kind(each) in _PRODUCTS] for half in halves]
+    products = [[each for each in half.records if half.side.kind(each) in PRODUCTS] for half in halves]
     if not are_sharded(ours, theirs) or list(map(len, products)) != [1, 1]:
         return
     (product,), (whole,) = products

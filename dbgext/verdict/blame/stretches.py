@@ -118,6 +118,5 @@ class Stretches:
 
     def after(self, record: Record) -> list[Record]:
         """Return the actual run's nearest paired tensors that are computed from one."""
-        return walk(record, self._ours.children, lambda each: each.seq in self._our_paired, _MOST_OPERATORS)[
-            0
-        ]
+        ends, _ = walk(record, self._ours.children, lambda one: one.seq in self._our_paired, _MOST_OPERATORS)
+        return ends

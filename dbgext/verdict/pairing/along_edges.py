@@ -107,8 +107,7 @@ class EdgePairer:
             readers = self._ours.children(ours), self._theirs.children(theirs)
             if {each.op for each in readers[0]} != {each.op for each in readers[1]}:
                 return False
-        is_whole = not (link.arrangement and link.arrangement.is_part)
-        return is_whole and not self._offsets and self._reads_the_same(ours, theirs)
+        return not (link.is_part or self._offsets) and self._reads_the_same(ours, theirs)
 
     def _reads_the_same(self, ours: Record, theirs: Record) -> bool:
         original = self._theirs.original

@@ -24,6 +24,10 @@ class Link(NamedTuple):
     is_extra: bool = False  # two results correspond, though the actual one has another partner by its values
 
     @property
+    def is_part(self) -> bool:
+        return self.arrangement is not None and self.arrangement.is_part
+
+    @property
     def key(self) -> tuple[int, int]:
         return self.ours.seq, self.theirs.seq
 
