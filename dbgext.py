@@ -29,7 +29,7 @@ def __lldb_init_module(debugger: object, session: object) -> None:
 if __name__ == "__main__":
     dbgext = _load_dbgext(__file__)
     if "_gdb" in __import__("sys").modules:
-        __import__("dbgext.commands.registry", fromlist=["install"]).install()
+        __import__("dbgext.debugger.commands.registry", fromlist=["install"]).install()
     else:
         __import__("dbgext.support.dependencies", fromlist=["install_finder"]).install_finder()
         __import__("dbgext.__main__")

@@ -11,10 +11,10 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "RunWriter": "dbgext.runs.writer",
     "TensorView": "dbgext.tensor.view",
-    "adapter": "dbgext.commands.tensor_type",
+    "adapter": "dbgext.debugger.commands.tensor_type",
     "compare": "dbgext.api.comparing",
     "open_run": "dbgext.api.opening",
-    "read": "dbgext.commands.registry",
+    "read": "dbgext.debugger.commands.registry",
 }
 __all__ = ["RunWriter", "TensorView", "adapter", "compare", "open_run", "read"]
 
@@ -27,4 +27,4 @@ def __getattr__(name: str) -> Any:
 
 def __lldb_init_module(debugger: object, _session: object) -> None:
     """LLDB imports by name and finds this package before dbgext.py, so its entry point is here."""
-    importlib.import_module("dbgext.commands.registry").install(debugger)
+    importlib.import_module("dbgext.debugger.commands.registry").install(debugger)

@@ -102,7 +102,10 @@ def _remark_on_the_nearer_side(first: Pair, actual: Run, reference: Run) -> None
     )
     if not (has_inputs and first.basis == "values" and first.actual_record.role == "output"):
         return
-    from dbgext.replay.nearer import Output, nearer_side  # most comparisons need none of its many modules
+    from dbgext.check.replay.nearer import (  # most comparisons need none of its many modules
+        Output,
+        nearer_side,
+    )
 
     counterpart = None if first.seen_in else Output(reference, first.reference_record)
     is_same_layout = not (first.arrangement and first.arrangement.reorders)

@@ -22,13 +22,13 @@ import re
 import shutil
 from pathlib import Path
 
+from dbgext.analyses.bisect.culprits import BAD, FLAKY, FOUND, NONE, Finding, Subset, find_culprits
 from dbgext.api.opening import open_run
-from dbgext.bisect.culprits import BAD, FLAKY, FOUND, NONE, Finding, Subset, find_culprits
 from dbgext.cli.bisect_sweeps import Sweep, settings_of
 from dbgext.cli.bisect_verdicts import by_comparison, by_status
 from dbgext.cli.trial_folder import Journal, open_journal
 from dbgext.cli.trials import Execution, Runner, add_trial_flags, checked_program, log_tail, tolerance_of
-from dbgext.commands.trace_options import attach_view_flags
+from dbgext.debugger.commands.trace_options import attach_view_flags
 from dbgext.report.bisect import Outcome, deciding_outcomes, finding_json, search_text, sweep_text
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dbgext.analyses.bisect.culprits import BAD, FLAKY, FOUND, GOOD, INCONCLUSIVE, NONE, SKIP, Finding
 from dbgext.api.opening import open_run
-from dbgext.bisect.culprits import BAD, FLAKY, FOUND, GOOD, INCONCLUSIVE, NONE, SKIP, Finding
 from dbgext.cli.bisect_verdicts import by_comparison, by_status
 from dbgext.cli.trial_folder import Journal
 from dbgext.cli.trials import Runner, Settings, thread_settings
+from dbgext.debugger.values.libraries import adapters
 from dbgext.report.bisect import Outcome
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
-from dbgext.values.libraries import adapters
 from dbgext.verdict.options import Options
 
 

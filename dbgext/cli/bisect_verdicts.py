@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dbgext.analyses.bisect.culprits import BAD, GOOD, SKIP
+from dbgext.analyses.bisect.variation import first_change
 from dbgext.api.comparing import compare_runs
 from dbgext.api.opening import open_run
-from dbgext.bisect.culprits import BAD, GOOD, SKIP
-from dbgext.bisect.variation import first_change
 from dbgext.cli.trials import SKIPPED, Execution
 from dbgext.report.bisect import Outcome, change_text
 from dbgext.report.diff_data import pair_fields

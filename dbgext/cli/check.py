@@ -23,12 +23,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from dbgext.capture.folders import unused_folder
 from dbgext.cli.debuggers import NAMES
 from dbgext.cli.progress import Progress
 from dbgext.cli.recorder_choice import RECORDERS
 from dbgext.cli.report_paths import check_report_paths
-from dbgext.commands.trace_options import byte_size
-from dbgext.record.folders import unused_folder
+from dbgext.debugger.commands.trace_options import byte_size
 from dbgext.runs.record import MANIFEST
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.files import write_text
@@ -106,8 +106,8 @@ def execute(arguments: argparse.Namespace) -> int:
         os.environ.update(_REPLAY_SETTINGS)
 
     from dbgext.api.opening import open_run
-    from dbgext.replay.checking import DEFAULT_MEMORY, check
-    from dbgext.replay.result import SOUND
+    from dbgext.check.replay.checking import DEFAULT_MEMORY, check
+    from dbgext.check.replay.result import SOUND
     from dbgext.report.check import check_json, check_text
     from dbgext.report.source import wants_colour
 

@@ -24,12 +24,12 @@ import numpy as np
 
 from dbgext.api.comparing import compare
 from dbgext.api.opening import open_run
-from dbgext.replay.backends import computation_for
-from dbgext.replay.case import Case, Skipped, unknown
-from dbgext.replay.checking import check, computes
-from dbgext.replay.sample import Sample
-from dbgext.replay.scripts import reproduction
-from dbgext.replay.trial import tried
+from dbgext.check.replay.backends import computation_for
+from dbgext.check.replay.case import Case, Skipped, unknown
+from dbgext.check.replay.checking import check, computes
+from dbgext.check.replay.sample import Sample
+from dbgext.check.replay.scripts import reproduction
+from dbgext.check.replay.trial import tried
 from dbgext.runs.operators import argument_value
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run

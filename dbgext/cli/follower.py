@@ -21,19 +21,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from dbgext.capture.folders import child_folder
 from dbgext.cli.debuggers import start_unattended
 from dbgext.cli.events import channel, receive, say, tell
 from dbgext.cli.lifeline import patience
-from dbgext.host import ptrace
+from dbgext.debugger.host import ptrace
+from dbgext.debugger.values.libraries import adapters
 from dbgext.native.callin import MESSAGE_BYTES, Answerer, Caller, Occasion, Planter, caller_of, is_c_library
 from dbgext.native.memory import status_field
 from dbgext.native.process import Module, local_modules
 from dbgext.native.rescue import remove_breakpoints
-from dbgext.record.folders import child_folder
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
 from dbgext.support.procfs import birth_of, descendants_of, has_ended, read_proc, threads_of
-from dbgext.values.libraries import adapters
 
 _SWEEP_SECONDS = 0.5
 _SYSTEM_FILE = re.compile(r"/(usr/(?!local/|src/)|s?bin/|lib(64)?/)")

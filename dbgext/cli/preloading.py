@@ -9,13 +9,13 @@ import shutil
 import signal
 from typing import NoReturn
 
+from dbgext.capture.options import RecordOptions
+from dbgext.capture.sources.shim import hub
+from dbgext.capture.sources.shim.session import Session, open_session
 from dbgext.cli.events import say, show_progress
 from dbgext.cli.lifeline import ENDING_SIGNALS
 from dbgext.cli.program import FAILED, HeldProgram, end_like
 from dbgext.cli.run_summary import FINDING, report
-from dbgext.inprocess import hub
-from dbgext.inprocess.session import Session, open_session
-from dbgext.record.options import RecordOptions
 from dbgext.support.errors import one_line
 from dbgext.support.log import logger
 

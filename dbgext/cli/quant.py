@@ -16,11 +16,11 @@ from __future__ import annotations
 
 import argparse
 
+from dbgext.analyses.quant.analysis import analyse
+from dbgext.analyses.quant.settings import Settings, checked_given, read_scales
 from dbgext.api.opening import open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
 from dbgext.cli.report_paths import check_report_paths
-from dbgext.quant.analysis import analyse
-from dbgext.quant.settings import Settings, checked_given, read_scales
 from dbgext.report.quant import analysis_text
 from dbgext.report.quant_data import analysis_json
 from dbgext.support.errors import DbgextError

@@ -6,13 +6,13 @@ import argparse
 import json
 from pathlib import Path
 
+from dbgext.capture.sources.shim.build import build_preload
+from dbgext.capture.sources.shim.self_check import checked_shim
+from dbgext.capture.sources.shim.session import open_session
+from dbgext.capture.sources.shim.shims import shims
+from dbgext.capture.sources.shim.survey import Survey
 from dbgext.cli.debuggers import installed_debuggers
 from dbgext.cli.events import say
-from dbgext.inprocess.build import build_preload
-from dbgext.inprocess.self_check import checked_shim
-from dbgext.inprocess.session import open_session
-from dbgext.inprocess.shims import shims
-from dbgext.inprocess.survey import Survey
 from dbgext.runs.record import RUN_INFO
 from dbgext.support.errors import DbgextError
 

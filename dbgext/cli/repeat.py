@@ -17,15 +17,15 @@ import os
 import sys
 from typing import NamedTuple
 
-from dbgext.api.comparing import compare_runs
-from dbgext.api.opening import open_run
-from dbgext.bisect.variation import (
+from dbgext.analyses.bisect.variation import (
     draws_random_numbers,
     first_change,
     is_from_outside,
     path_difference,
     position,
 )
+from dbgext.api.comparing import compare_runs
+from dbgext.api.opening import open_run
 from dbgext.cli.trial_folder import new_folder
 from dbgext.cli.trials import (
     SKIPPED,
@@ -38,7 +38,7 @@ from dbgext.cli.trials import (
     thread_settings,
     tolerance_of,
 )
-from dbgext.commands.trace_options import attach_view_flags
+from dbgext.debugger.commands.trace_options import attach_view_flags
 from dbgext.report.bisect import change_text
 from dbgext.report.repeat import FAULT, NOISE, STABLE, Repetition, repetition_json, repetition_text
 from dbgext.report.source import wants_colour

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from dbgext.capture.folders import settle
 from dbgext.cli.events import say
-from dbgext.record.folders import settle
 from dbgext.runs.gaps import Gap
 
 FINDING = 66  # the exit status

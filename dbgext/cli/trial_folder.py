@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from dbgext.bisect.culprits import BAD, GOOD, SKIP
+from dbgext.analyses.bisect.culprits import BAD, GOOD, SKIP
 from dbgext.cli.trials import say
 from dbgext.report.bisect import Outcome
 from dbgext.runs.checked_json import parse_object, split_fields

@@ -12,20 +12,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dbgext.capture.environment import variables_of
+from dbgext.capture.folders import rank_of
 from dbgext.cli.events import receive, tell, tell_text
 from dbgext.cli.lifeline import Lifeline
-from dbgext.commands.registry import install
-from dbgext.commands.session import Session
-from dbgext.commands.tensor_trace import make_tracer
+from dbgext.debugger.commands.registry import install
+from dbgext.debugger.commands.session import Session
+from dbgext.debugger.commands.tensor_trace import make_tracer
+from dbgext.debugger.probes.children import ChildWatch
+from dbgext.debugger.probes.fpe import FpeTrap, TrapOptions
+from dbgext.debugger.probes.fpu import DEFAULT_KINDS
 from dbgext.native.callin import Answerer
 from dbgext.native.memory import ptrace_advice
 from dbgext.native.process import Process
 from dbgext.native.rescue import undo_stop
-from dbgext.probes.children import ChildWatch
-from dbgext.probes.environment import variables_of
-from dbgext.probes.fpe import FpeTrap, TrapOptions
-from dbgext.probes.fpu import DEFAULT_KINDS
-from dbgext.record.folders import rank_of
 from dbgext.report.trap import TrapReporter
 from dbgext.runs.folder import is_run_folder
 from dbgext.support.errors import DbgextError, one_line

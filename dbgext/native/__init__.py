@@ -1,1 +1,1 @@
-"""Symbols, type layouts, stacks and return hooks of the debugged program."""
+"""A process seen from outside: its symbols, type layouts, stacks and Python frames."""

@@ -18,8 +18,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dbgext.host.base import Host
-from dbgext.host.values import Type, find_field
+from dbgext.debugger.host.base import Host
+from dbgext.debugger.host.values import Type, find_field
 from dbgext.native.process import Module, Process
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import cached_json

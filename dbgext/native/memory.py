@@ -7,7 +7,7 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from dbgext.host.base import Host
+from dbgext.debugger.host.base import Host
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 

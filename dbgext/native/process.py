@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dbgext.host.base import NO_PROCESS, Host
+from dbgext.debugger.host.base import NO_PROCESS, Host
 from dbgext.native.elf import MAGIC, PT_LOAD, ElfFile, Segment, Symbol, segments_of
 from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee, write_directly
 from dbgext.support.demangle import demangle, demangle_type

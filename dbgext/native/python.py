@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_lines import line_at

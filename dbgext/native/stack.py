@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.cfi import Location, Rule, rule_at
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError, UnreadableMemory

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 
 _MEMORY = re.compile(r"(-?(?:0x[0-9a-f]+|\d+))?\((?:%(\w+))?(?:,\s*%(\w+)(?:,\s*(\d))?)?\)")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dbgext.bisect.culprits import FOUND, NONE, Finding
+from dbgext.analyses.bisect.culprits import FOUND, NONE, Finding
 from dbgext.report.diff import error_text, place_text
 from dbgext.report.pair import rows_text
 from dbgext.support.errors import printable

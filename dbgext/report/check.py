@@ -8,14 +8,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from dbgext.replay.result import INCONCLUSIVE, SOUND, Check, Fault, Loss, Nonfinite, Onset
+from dbgext.check.replay.result import INCONCLUSIVE, SOUND, Check, Fault, Loss, Nonfinite, Onset
+from dbgext.check.training.finding import Finding
 from dbgext.report.source import stack_lines, stack_of
 from dbgext.runs.nonfinite import LABELS
 from dbgext.runs.record import Record
 from dbgext.support.errors import printable
 from dbgext.support.wording import MOST_LISTED, aligned, counted, finite, first_few
 from dbgext.tensor.view import shape_text
-from dbgext.training.finding import Finding
 
 _WIDEST = 60
 _HARDLY_ANY = 0.1  # of the operators; constants and the like need no inputs

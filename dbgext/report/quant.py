@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dbgext.quant.calibration import Outcome
-from dbgext.quant.distribution import BULK_PERCENT
-from dbgext.quant.result import Analysis, Entry
-from dbgext.quant.survey import percent, scale_text
+from dbgext.analyses.quant.calibration import Outcome
+from dbgext.analyses.quant.distribution import BULK_PERCENT
+from dbgext.analyses.quant.result import Analysis, Entry
+from dbgext.analyses.quant.survey import percent, scale_text
 from dbgext.support.errors import printable
 from dbgext.support.wording import counted, first_few
 from dbgext.tensor.view import shape_text

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from dbgext.quant.calibration import Outcome
-from dbgext.quant.result import Analysis, Entry
+from dbgext.analyses.quant.calibration import Outcome
+from dbgext.analyses.quant.result import Analysis, Entry
 from dbgext.support.wording import finite
 
 

@@ -6,7 +6,7 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from dbgext.record.traps import Site, Trap, TrapCount
+from dbgext.capture.traps import Site, Trap, TrapCount
 from dbgext.report.source import highlighted, place_of
 from dbgext.support.errors import printable
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dbgext.host.values import Value, find_member
+from dbgext.debugger.host.values import Value, find_member
+from dbgext.debugger.values import cxx
+from dbgext.debugger.values.adapter import Adapter, garbage
 from dbgext.native.process import Process
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, column_major_strides
-from dbgext.values import cxx
-from dbgext.values.adapter import Adapter, garbage
 
 _AXES = {
     "arma::Mat": ("n_rows", "n_cols"),

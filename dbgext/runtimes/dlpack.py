@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, garbage, on_device
+from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.process import Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, garbage, on_device
-from dbgext.values.devices import on_cuda
 
 _TENSOR = "Qi4xiBBHQQQ"  # data, device, rank, type code, bits, lanes, sizes, strides, byte offset
 _VERSIONED_HEAD = 32

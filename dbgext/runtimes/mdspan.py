@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dbgext.host.values import Value, find_member
+from dbgext.debugger.host.values import Value, find_member
+from dbgext.debugger.values import cxx
+from dbgext.debugger.values.adapter import Adapter
 from dbgext.native.process import Process
 from dbgext.support.demangle import template_arguments, template_name, template_numbers
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, column_major_strides, dense_strides
-from dbgext.values import cxx
-from dbgext.values.adapter import Adapter
 
 _ACCESSORS = ("std::default_accessor", "std::aligned_accessor")
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, garbage
 from dbgext.native.process import Process
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, NotDense, garbage
 
 _KINDS = ("S32", "U8", "YVU420SP", "YVU422SP", "VEC_S32", "SEQ_S32")
 _HEAD = "IIQQI"  # type, bytes in a row, virtual and physical address, count

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from dbgext.debugger.values.adapter import Adapter, element_strides, garbage
 from dbgext.native.process import Process
 from dbgext.native.python_objects import PYTHON_HEADER, class_names
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, element_strides, garbage
 
 _ARRAY = "Qi4xQQ8xQ"  # data, rank, sizes, strides, descriptor
 _DESCRIPTOR = "Q2xc"  # the scalar's class, byte order

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, element_strides, garbage
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, element_strides, garbage
 
 _MAGIC = 0x42FF  # in the upper half of `flags`, of Mat and UMat alike
 _TYPE_MASK = 0xFFF

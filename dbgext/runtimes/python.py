@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dbgext.debugger.values.adapter import Adapter, object_at
+from dbgext.debugger.values.libraries import adapters
 from dbgext.native.process import Process
 from dbgext.native.python_objects import class_names
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import Adapter, object_at
-from dbgext.values.libraries import adapters
 
 
 def _reader(names: list[str]) -> Callable[[Process, int], TensorView] | None:

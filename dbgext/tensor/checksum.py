@@ -1,7 +1,7 @@
 """A 64-bit hash that runs at the speed of memory. It is part of the run format, so it must never change.
 
 The bytes are cut into blocks of 4096. Each block is hashed with NH under fixed keys, mixed with its number,
-and the results are added. inprocess/shared/measure.h computes the same.
+and the results are added. The shims' measure.h computes the same.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from harness import DBGEXT, PROGRAMS, ROOT, TIMEOUT, dbgext, need_debugger, need
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import open_run
-from dbgext.bisect.culprits import find_culprits
+from dbgext.analyses.bisect.culprits import find_culprits
 
 NAMES = [f"p{number}" for number in range(64)]
 EIGHT = ",".join(NAMES[:8])

@@ -10,7 +10,7 @@ from harness import DBGEXT, TIMEOUT, dbgext, results
 from serving import FILL, family, is_running, started, wait_until
 
 from dbgext import open_run
-from dbgext.record.folders import rank_of
+from dbgext.capture.folders import rank_of
 from dbgext.runs.gaps import GapCode
 
 

@@ -11,7 +11,7 @@ import pytest
 from harness import TIMEOUT, dbgext, need_program
 
 from dbgext import open_run
-from dbgext.inprocess.session import open_session
+from dbgext.capture.sources.shim.session import open_session
 from dbgext.runs.gaps import GapCode
 
 WAYS = "execl execle execlp execv execve execvp execvpe fexecve posix_spawn posix_spawnp system popen"

@@ -13,7 +13,7 @@ import pytest
 from harness import ROOT, TIMEOUT, Debugger, assert_same_bits, dbgext, need_dependency
 
 from dbgext.cli.debuggers import load_command
-from dbgext.commands.syntax import parser_for
+from dbgext.debugger.commands.syntax import parser_for
 
 COMMANDS = [
     "tensor-print",
@@ -63,8 +63,8 @@ def test_loads_through_a_link(debugger, tmp_path, monkeypatch):
 
 def test_loading_imports_no_command(debugger):
     check = "python import sys; print(*(name for name in sys.modules if name.startswith('dbgext.')))"
-    layers = {name.split(".")[1] for name in debugger.run(None, [check])[check].split()}
-    assert layers == {"support", "host", "commands"}
+    names = debugger.run(None, [check])[check].replace("dbgext.debugger.", "dbgext.").split()
+    assert {name.split(".")[1] for name in names} == {"support", "debugger", "host", "commands"}
 
 
 def test_help_has_every_declared_flag_and_no_other(debugger):
@@ -176,9 +176,7 @@ def test_installed_from_a_wheel(tmp_path, bare_checkout):
     run(sys.executable, "-m", "venv", "env")
     run("env/bin/python", "-m", "pip", "install", "--no-compile", *tmp_path.glob("dist/*.whl"))
     (installed,) = tmp_path.glob("env/lib/*/site-packages")
-    sources = [
-        each.relative_to(ROOT) for end in ("c", "cc", "h") for each in ROOT.glob(f"dbgext/*/*/*.{end}")
-    ]
+    sources = [each.relative_to(ROOT) for end in ("c", "cc", "h") for each in ROOT.glob(f"dbgext/**/*.{end}")]
     assert sources and all((installed / each).is_file() for each in sources)
     assert run("env/bin/dbgext", "setup").count("ready") == 2
     assert "problem" not in run("env/bin/dbgext", "doctor")

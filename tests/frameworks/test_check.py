@@ -17,7 +17,7 @@ from tracing import record
 from vocabulary import survey
 
 from dbgext import RunWriter, compare, open_run
-from dbgext.replay.checking import check
+from dbgext.check.replay.checking import check
 from dbgext.report.check import check_text
 from dbgext.runs.graph import Graph
 from dbgext.tensor.source import ArrayTensor
@@ -64,7 +64,7 @@ def assert_judges_all(run, least, lenient=()):
     assert result.verdict == "sound" and not result.remarks, check_text(result, False)
     mismatches, functions, _ = survey(run)
     assert functions and not mismatches, "\n".join(mismatches)
-    with mock.patch("dbgext.replay.sample._MOST_MADE", 256):  # so that whatever can be split is
+    with mock.patch("dbgext.check.replay.sample._MOST_MADE", 256):  # so that whatever can be split is
         in_bands = check(run)
     assert (in_bands.verdict, in_bands.checked) == ("sound", result.checked), check_text(in_bands, False)
     assert {each.reason for each in result.skips} <= {"random"}, result.skips

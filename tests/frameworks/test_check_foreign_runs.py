@@ -12,7 +12,7 @@ from harness import need_package
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import RunWriter
-from dbgext.replay.trial import tried
+from dbgext.check.replay.trial import tried
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 CODE = '"); open("marker", "w"); ("\n\x1b[2J'
@@ -122,7 +122,7 @@ def test_a_run_without_inputs_is_not_sound(shell):
 
 @pytest.mark.parametrize("rows", [(0, 3), (300, 520), (1020, 1030)])
 def test_a_huge_operator_is_checked_whole_and_reported_by_its_own_indices(shell, monkeypatch, rows):
-    monkeypatch.setattr("dbgext.replay.sample._MOST_MADE", 1 << 13)
+    monkeypatch.setattr("dbgext.check.replay.sample._MOST_MADE", 1 << 13)
     x = np.random.default_rng(0).normal(size=(1030, 64)).astype("f4")
     y = x * x[:1]
     exact = y.copy()
@@ -148,9 +148,11 @@ def test_bands_fit_the_memory_or_the_operator_is_skipped(shell):
 
 @pytest.mark.parametrize(("dtype", "error"), [("f4", 0.001), ("f2", 0.03)])
 def test_checksums_cover_each_element_of_a_huge_product(shell, monkeypatch, dtype, error):
-    monkeypatch.setattr("dbgext.replay.sample._MOST_MADE", 1 << 12)
+    monkeypatch.setattr("dbgext.check.replay.sample._MOST_MADE", 1 << 12)
     replayed = []
-    monkeypatch.setattr("dbgext.replay.checking.tried", lambda band: replayed.append(band) or tried(band))
+    monkeypatch.setattr(
+        "dbgext.check.replay.checking.tried", lambda band: replayed.append(band) or tried(band)
+    )
     random = np.random.default_rng(0)
     x, weights = random.normal(size=(40, 64)).astype(dtype), random.normal(size=(1003, 64)).astype(dtype)
     weights[::2] /= 100  # an error in a small column must not hide behind a large one

@@ -11,7 +11,7 @@ from shell import shell_fixture  # noqa: F401
 from tracing import record
 
 from dbgext import open_run
-from dbgext.replay.checking import check
+from dbgext.check.replay.checking import check
 from dbgext.report.check import check_json, check_text
 from dbgext.report.pages.check import check_html
 from dbgext.tensor.source import ArrayTensor

@@ -16,8 +16,8 @@ from harness import ROOT, TIMEOUT, need_dependency, need_package
 
 import dbgext
 from dbgext.cli import main
-from dbgext.commands import help
-from dbgext.commands.syntax import COMMANDS
+from dbgext.debugger.commands import help
+from dbgext.debugger.commands.syntax import COMMANDS
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MANUAL = "\n".join(PAGES.values())

@@ -9,7 +9,7 @@ from llama_file import write_llama
 from tracing import bare, with_both
 
 from dbgext import open_run
-from dbgext.record.regions import showing_ranges
+from dbgext.capture.regions import showing_ranges
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from harness import PROGRAMS, ROOT, line_of, need_package
 from tracing import record
 from vocabulary import survey
 
-from dbgext.replay import checking
+from dbgext.check.replay import checking
 
 PROGRAM = [sys.executable, PROGRAMS / "paddle_graph.py"]
 NO_ARGUMENTS = ("op_", "stop_gradient", "struct_name", "with_quant_attr")

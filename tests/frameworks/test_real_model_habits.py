@@ -13,7 +13,7 @@ from test_compare_runs import noisy, normal, traced, write  # noqa: F401
 from tracing import outputs, record
 
 import dbgext
-from dbgext.record.replace import Replacer
+from dbgext.capture.replace import Replacer
 from dbgext.report.diff import comparison_text, difference_text
 from dbgext.runs.record import Record
 from dbgext.tensor.memory import BufferMemory

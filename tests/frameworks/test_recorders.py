@@ -13,7 +13,7 @@ from harness import DBGEXT, PROGRAMS, PYTHONPATH, TIMEOUT, cold_cache, dbgext, n
 from tracing import bare, outputs, record, with_both
 
 from dbgext import open_run
-from dbgext.inprocess.survey import Survey
+from dbgext.capture.sources.shim.survey import Survey
 from dbgext.runs.gaps import GapCode
 from dbgext.support.procfs import descendants_of
 

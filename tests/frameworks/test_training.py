@@ -13,7 +13,7 @@ from test_ranks import LOOPBACK, TORCHRUN
 from tracing import with_both
 
 import dbgext
-from dbgext.training.findings import findings_in
+from dbgext.check.training.findings import findings_in
 
 PROGRAM = PROGRAMS / "torch_training.py"
 EQUIVALENT = [

@@ -5,8 +5,8 @@ import random
 import resource
 import time
 
-from dbgext.commands import registry, tensor_print
-from dbgext.commands.operands import parse_tensor
+from dbgext.debugger.commands import registry, tensor_print
+from dbgext.debugger.commands.operands import parse_tensor
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 

@@ -17,7 +17,7 @@ from generated.samples import VALUES, write_run
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import RunWriter, open_run
-from dbgext.bisect.culprits import FOUND, Finding
+from dbgext.analyses.bisect.culprits import FOUND, Finding
 from dbgext.report.bisect import Outcome, search_text
 from dbgext.support.errors import DbgextError
 

@@ -11,10 +11,10 @@ import pytest
 from harness import dbgext
 
 from dbgext import RunWriter, compare, open_run
-from dbgext.record.activity import Activity
-from dbgext.record.calls import Call, Label, Operand, Origin
-from dbgext.record.options import Limits, RecordOptions
-from dbgext.record.recorder import Recorder
+from dbgext.capture.activity import Activity
+from dbgext.capture.calls import Call, Label, Operand, Origin
+from dbgext.capture.options import Limits, RecordOptions
+from dbgext.capture.recorder import Recorder
 from dbgext.runs import lines
 from dbgext.runs.gaps import GapCode
 from dbgext.support.errors import DbgextError

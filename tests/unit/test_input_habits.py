@@ -9,8 +9,8 @@ import pytest
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import open_run
+from dbgext.capture.unknown_programs import why_nothing_ran
 from dbgext.cli.bisect_sweeps import settings_of
-from dbgext.probes.unknown_programs import why_nothing_ran
 from dbgext.support.reading import decoded
 from dbgext.verdict.pairing.mapping import read_rules
 

@@ -243,9 +243,8 @@ def test_a_huge_tree_keeps_the_first_wrong_operator():
 
 
 def test_nothing_imports_jinja_before_a_page_is_wanted():
-    modules = (
-        "dbgext.cli.check, dbgext.cli.diff, dbgext.cli.quant, dbgext.cli.show, dbgext.commands.tensor_diff"
-    )
+    modules = "dbgext.cli.check, dbgext.cli.diff, dbgext.cli.quant, dbgext.cli.show"
+    modules += ", dbgext.debugger.commands.tensor_diff"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; sys.exit('jinja2' in sys.modules)"], check=True
     )

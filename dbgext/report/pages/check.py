@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dbgext.replay.checking import computes
-from dbgext.replay.result import Check
+from dbgext.check.replay.checking import computes
+from dbgext.check.replay.result import Check
 from dbgext.report.check import (
     answer,
     caveats,

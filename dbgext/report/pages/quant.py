@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dbgext.quant.result import Analysis, Entry
+from dbgext.analyses.quant.result import Analysis, Entry
 from dbgext.report import quant
 from dbgext.report.pages.paths import ShortPaths
 from dbgext.report.pages.render import MOST_ROWS, render

@@ -8,14 +8,14 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.native.errands import errand_aside, function_in
+from dbgext.debugger.control.errands import errand_aside, function_in
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, garbage, version_in
+from dbgext.debugger.values.devices import CopiedView, OnDevice, run_copy
 from dbgext.native.facts import Facts, Schema, facts_for, headers_beside, known_facts
 from dbgext.native.process import Module, Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, NotDense, garbage, version_in
-from dbgext.values.devices import CopiedView, OnDevice, run_copy
 
 BASE_LIBRARY = r"libggml-base\.so"
 OTHER_BACK_ENDS = re.compile(r"libggml-(?!base|cpu|blas)(\w+)")

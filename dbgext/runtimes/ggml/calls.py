@@ -14,8 +14,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dbgext.capture.calls import Call, Label, Operand, Origin, operand
 from dbgext.native.process import Process
-from dbgext.record.calls import Call, Label, Operand, Origin, operand
 from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import ggml

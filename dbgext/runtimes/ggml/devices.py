@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, field
 
-from dbgext.hooks.feed import OperatorFeed
-from dbgext.host.base import Thread
-from dbgext.native.errands import Detour, Errand, Place, function_in, mark_of
+from dbgext.capture.calls import Origin
+from dbgext.debugger.control.errands import Detour, Errand, Place, function_in, mark_of
+from dbgext.debugger.hooks.feed import OperatorFeed
+from dbgext.debugger.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.native.stack import argument
-from dbgext.record.calls import Origin
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.calls import Graph, Step

@@ -11,12 +11,12 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Call, Operand, Origin
+from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
-from dbgext.record.calls import Call, Operand, Origin
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.calls import Graph, Step

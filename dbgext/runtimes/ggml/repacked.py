@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 
-from dbgext.hooks.originals import Originals
-from dbgext.host.base import Thread
+from dbgext.capture.calls import Operand
+from dbgext.debugger.hooks.originals import Originals
+from dbgext.debugger.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.native.stack import argument
-from dbgext.record.calls import Operand
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.support.errors import DbgextError

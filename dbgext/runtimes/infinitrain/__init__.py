@@ -6,14 +6,14 @@ import contextlib
 import math
 from typing import NamedTuple
 
-from dbgext.host.values import find_field
+from dbgext.debugger.host.values import find_field
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, garbage
+from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.process import Process
 from dbgext.native.stl import vector_items
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, garbage
-from dbgext.values.devices import on_cuda
 
 MODULE_CALL = r"_ZN12infini_train2nn6ModuleclERKSt6vector.*"
 # For builds without debug info. The library is static and installs no headers to compile against.

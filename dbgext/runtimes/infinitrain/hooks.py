@@ -7,13 +7,13 @@ import contextlib
 import functools
 import re
 
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins
-from dbgext.host.base import Thread
+from dbgext.capture.calls import Call, Label, Operand, operand
+from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
-from dbgext.record.calls import Call, Label, Operand, operand
 from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.infinitrain import MODULE_CALL, function_that_made, tensor_view

@@ -12,14 +12,14 @@ import struct
 from dataclasses import replace
 from typing import NamedTuple
 
-from dbgext.host.values import find_field
+from dbgext.debugger.host.values import find_field
+from dbgext.debugger.values.adapter import Adapter, NotAllocated
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import cached_json
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import Blocking, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated
 
 _LIBRARY = r"libncnnd?\.so|ncnn\.(cpython|abi3|pypy).*\.so"
 _MEMBERS = {

@@ -10,14 +10,15 @@ import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Call, Label, Operand, Origin, operand
+from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Breakpoint, Thread
+from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
 from dbgext.native.stl import vector_items
-from dbgext.record.calls import Call, Label, Operand, Origin, operand
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import ncnn
 from dbgext.runtimes.ncnn.code import callers_of, find_executor
@@ -33,7 +34,6 @@ from dbgext.runtimes.ncnn.net import (
 )
 from dbgext.support.demangle import demangle_type
 from dbgext.support.errors import DbgextError
-from dbgext.values.adapter import NotAllocated
 
 _LAYER, _WRAPPER = "N4ncnn5LayerE", "N4ncnn11Layer_finalE"
 # forward and forward_inplace, by vtable slot: whether each takes vectors, and which argument is its output.

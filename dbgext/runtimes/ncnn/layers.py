@@ -6,13 +6,13 @@ import contextlib
 import struct
 from typing import Any, NamedTuple
 
+from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.process import Process
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import ncnn
 from dbgext.runtimes.ncnn.net import Layout
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import NotAllocated
 
 _TYPES = {
     Kind.MATMUL: "Einsum Gemm InnerProduct MatMul",

@@ -9,13 +9,13 @@ from __future__ import annotations
 import struct
 from dataclasses import replace
 
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, behind_handle, garbage, on_device
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.layouts import blocked_tag, blocking_for
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, NotDense, behind_handle, garbage, on_device
 
 MAX_RANK = 12
 _DESCRIPTOR = struct.Struct("<ii96si4x96s96sqi4x96si4x96s96s")

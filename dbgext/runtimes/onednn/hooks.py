@@ -8,19 +8,19 @@ import re
 import struct
 from collections.abc import Iterable
 
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Call, Operand, lying_alike, operand
+from dbgext.capture.fresh_inputs import FreshInputs
+from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Breakpoint, Thread
+from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import argument
-from dbgext.record.calls import Call, Operand, lying_alike, operand
-from dbgext.record.fresh_inputs import FreshInputs
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import onednn
 from dbgext.runtimes.onednn.enums import MULTIPLE_SOURCES, Version, argument_name
 from dbgext.runtimes.onednn.primitives import Primitive, Primitives
 from dbgext.support.errors import DbgextError
-from dbgext.values.adapter import NotAllocated
 
 # Argument ids.
 _SOURCES = (*range(1, 5), *range(33, 39), 41, *MULTIPLE_SOURCES)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import struct
 
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
+from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.rtti import vtables
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
-from dbgext.values.devices import on_cuda
 
 LIBRARY = r"libonnxruntime\.so|onnxruntime_pybind11_state"
 LAUNCH_STEP = "N11onnxruntime16LaunchKernelStepE"

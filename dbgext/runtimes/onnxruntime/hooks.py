@@ -12,13 +12,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Call, Label, Operand, Origin, operand
+from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
-from dbgext.record.calls import Call, Label, Operand, Origin, operand
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import onnxruntime
 from dbgext.runtimes.onnxruntime import LAUNCH_STEP, nchwc

@@ -6,13 +6,13 @@ import collections
 import contextlib
 import itertools
 
-from dbgext.hooks.feed import OperatorFeed
-from dbgext.hooks.originals import Originals
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Operand
+from dbgext.debugger.hooks.feed import OperatorFeed
+from dbgext.debugger.hooks.originals import Originals
+from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import argument
-from dbgext.record.calls import Operand
 from dbgext.runtimes import onnxruntime
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView

@@ -5,14 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from dbgext.native.facts import Facts, Schema, facts_for
-from dbgext.native.process import Module, Process
-from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.runtimes.onednn import descriptor_view
-from dbgext.support.errors import DbgextError
-from dbgext.tensor.dtypes import DTYPES, DType
-from dbgext.tensor.view import TensorView, shape_text
-from dbgext.values.adapter import (
+from dbgext.debugger.values.adapter import (
     Adapter,
     NotAllocated,
     NotDense,
@@ -21,7 +14,14 @@ from dbgext.values.adapter import (
     on_device,
     version_in,
 )
-from dbgext.values.devices import on_cuda
+from dbgext.debugger.values.devices import on_cuda
+from dbgext.native.facts import Facts, Schema, facts_for
+from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.runtimes.onednn import descriptor_view
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.tensor.view import TensorView, shape_text
 
 LIBRARIES = r"libphi_core\.so|libphi\.so|libpaddle(_inference|_framework|_fluid)?\.so|core_(no)?avx\.so"
 _MAX_RANK = 9

@@ -6,20 +6,21 @@ import functools
 import re
 from collections import Counter
 
-from dbgext.hooks.eager import Modules, ModuleStyle, Position
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins, symbol_names
-from dbgext.hooks.takings import value_label
-from dbgext.host.base import Thread
+from dbgext.capture.calls import Call, Label, Operand, Origin, lying_alike, operand
+from dbgext.capture.fresh_inputs import FreshInputs
+from dbgext.capture.sources.python.eager import Modules, ModuleStyle, Position
+from dbgext.capture.sources.python.origins import Origins, symbol_names
+from dbgext.capture.sources.python.takings import value_label
+from dbgext.capture.unwritten import Unwritten
+from dbgext.capture.weight_names import WeightNames
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Thread
+from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.stack import argument, innermost_frame
 from dbgext.native.stl import read_string
-from dbgext.record.calls import Call, Label, Operand, Origin, lying_alike, operand
-from dbgext.record.fresh_inputs import FreshInputs
-from dbgext.record.unwritten import Unwritten
-from dbgext.record.weight_names import WeightNames
 from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import paddle
@@ -32,7 +33,6 @@ from dbgext.runtimes.paddle.optimisers import trained_by
 from dbgext.runtimes.paddle.ports import Operator, Port, Role
 from dbgext.runtimes.paddle.signatures import plain_name
 from dbgext.runtimes.paddle.takings import HANDING_OUT, taking_methods
-from dbgext.values.adapter import NotAllocated
 
 _FRAMEWORK = "_ZN6paddle9framework"
 _RUNS = rf"{_FRAMEWORK}(14PirInterpreter|18ProgramInterpreter|13NaiveExecutor)3RunE.*"

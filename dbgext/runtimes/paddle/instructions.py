@@ -7,11 +7,11 @@ import re
 import struct
 from typing import Any
 
+from dbgext.capture.calls import Label
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Process
 from dbgext.native.rtti import member_getters
 from dbgext.native.stl import read_string, vector_items
-from dbgext.record.calls import Label
 from dbgext.runtimes.paddle.attributes import (
     ATTRIBUTES,
     INPUT_RANGES,

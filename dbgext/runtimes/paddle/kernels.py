@@ -7,7 +7,7 @@ import functools
 import struct
 from typing import Any, NamedTuple
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.process import Process
 from dbgext.native.stack import argument

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dbgext.record.calls import Call, Operand, Trained
+from dbgext.capture.calls import Call, Operand, Trained
 from dbgext.runs.updates import UNNAMED
 from dbgext.runtimes.paddle.signatures import plain_name
 from dbgext.tensor.memory import Memory

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from dbgext.capture.calls import Label
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items
-from dbgext.record.calls import Label
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import paddle
 from dbgext.runtimes.paddle.ports import Role

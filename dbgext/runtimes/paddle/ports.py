@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dbgext.record.calls import Label
+from dbgext.capture.calls import Label
 
 
 class Role(enum.Enum):

@@ -5,15 +5,7 @@ from __future__ import annotations
 import math
 import struct
 
-from dbgext.native.facts import Facts, Schema, facts_for
-from dbgext.native.process import Module, Process
-from dbgext.native.python_objects import PYTHON_HEADER, class_names
-from dbgext.runtimes.torch.devices import copy_to_host
-from dbgext.runtimes.torch.enums import enum_name
-from dbgext.support.errors import DbgextError
-from dbgext.tensor.dtypes import DTYPES, DType
-from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.adapter import (
+from dbgext.debugger.values.adapter import (
     Adapter,
     NotAllocated,
     NotDense,
@@ -22,7 +14,15 @@ from dbgext.values.adapter import (
     on_device,
     version_in,
 )
-from dbgext.values.devices import OnDevice
+from dbgext.debugger.values.devices import OnDevice
+from dbgext.native.facts import Facts, Schema, facts_for
+from dbgext.native.process import Module, Process
+from dbgext.native.python_objects import PYTHON_HEADER, class_names
+from dbgext.runtimes.torch.devices import copy_to_host
+from dbgext.runtimes.torch.enums import enum_name
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.tensor.view import MAX_RANK, TensorView
 
 _PYTHON_CLASSES = ("torch._C.TensorBase", "torch._C._TensorBase")
 INLINE_RANK = 5

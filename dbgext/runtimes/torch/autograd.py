@@ -10,9 +10,9 @@ import bisect
 import re
 from collections.abc import Iterable
 
+from dbgext.capture.calls import Call, Forward
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Process
-from dbgext.record.calls import Call, Forward
 from dbgext.runtimes import torch
 from dbgext.support.errors import DbgextError
 

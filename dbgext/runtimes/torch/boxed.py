@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import STRING_SIZE, read_string, vector_items

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, Optional
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.runtimes.torch.schemas import OperatorSchema
 
 Tensors = list[Optional[int]]  # addresses of tensors or of handles to them; None for one that is absent

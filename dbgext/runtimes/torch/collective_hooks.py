@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from dbgext.hooks.feed import RuntimeHooks
-from dbgext.host.base import OnHit, Thread
+from dbgext.debugger.hooks.feed import RuntimeHooks
+from dbgext.debugger.host.base import OnHit, Thread
 from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import Frame, argument

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from dbgext.record.calls import Operand
+from dbgext.capture.calls import Operand
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.operators import kind_of, written_parameters
 from dbgext.runtimes.torch.schemas import OperatorSchema

@@ -5,12 +5,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from dbgext.native.errands import Place, errand_aside, function_in, run_aside
+from dbgext.debugger.control.errands import Place, errand_aside, function_in, run_aside
+from dbgext.debugger.values.devices import CopiedView, run_copy
 from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.view import MAX_RANK, TensorView
-from dbgext.values.devices import CopiedView, run_copy
 
 _CPU = (0, 0)  # a device's type and index
 _ANY_ADDRESS = 4096

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dbgext.record.calls import REBINDS, Call, Operand
-from dbgext.record.unwritten import Unwritten
-from dbgext.record.weight_names import WeightNames
+from dbgext.capture.calls import REBINDS, Call, Operand
+from dbgext.capture.unwritten import Unwritten
+from dbgext.capture.weight_names import WeightNames
 from dbgext.runs.aten_kinds import plain_name
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch import operators

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.elf import Symbol
 from dbgext.native.homes import Content, Place, contents_after_call
 from dbgext.native.process import Process

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
+from dbgext.capture.calls import Label, Operand, Origin
+from dbgext.capture.weight_names import WeightNames
 from dbgext.native.process import Process
 from dbgext.native.python import PythonFrame
-from dbgext.record.calls import Label, Operand, Origin
-from dbgext.record.weight_names import WeightNames
 from dbgext.runs.graph import GRADIENT
 from dbgext.runtimes.torch.autograd import meta_of
 from dbgext.support.errors import DbgextError

@@ -11,16 +11,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from dbgext.hooks.eager import Modules, ModuleStyle, Position
-from dbgext.hooks.feed import OperatorFeed, RuntimeHooks
-from dbgext.hooks.origins import Origins, symbol_names
-from dbgext.host.base import Breakpoint, Thread
+from dbgext.capture.calls import Call, Label, Operand, Origin, Trained, tensors_of
+from dbgext.capture.sources.python.eager import Modules, ModuleStyle, Position
+from dbgext.capture.sources.python.origins import Origins, symbol_names
+from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.arguments import REGISTERS
 from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
 from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
-from dbgext.record.calls import Call, Label, Operand, Origin, Trained, tensors_of
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import EVALUATES_A_NODE, ForwardOperators

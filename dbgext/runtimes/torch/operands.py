@@ -7,9 +7,9 @@ import functools
 import struct
 from collections.abc import Sequence
 
+from dbgext.capture.calls import Operand, unreadable
 from dbgext.native.facts import facts_for
 from dbgext.native.process import Process
-from dbgext.record.calls import Operand, unreadable
 from dbgext.runtimes import torch
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.view import TensorView

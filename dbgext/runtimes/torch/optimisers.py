@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dbgext.hooks.eager import Modules
-from dbgext.hooks.origins import is_framework_file
+from dbgext.capture.calls import REBINDS, Operand, Origin, Trained
+from dbgext.capture.sources.python.eager import Modules
+from dbgext.capture.sources.python.origins import is_framework_file
+from dbgext.capture.weight_names import WeightNames
 from dbgext.native.process import Process
 from dbgext.native.python import Python, PythonFrame
-from dbgext.record.calls import REBINDS, Operand, Origin, Trained
-from dbgext.record.weight_names import WeightNames
 from dbgext.runs.updates import UNNAMED
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import gradient_of, python_object_of, requires_gradient

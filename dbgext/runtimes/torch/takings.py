@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dbgext.hooks.takings import value_label
+from dbgext.capture.calls import Label, Operand, Origin
+from dbgext.capture.sources.python.takings import value_label
 from dbgext.native.python import Python, PythonFrame
-from dbgext.record.calls import Label, Operand, Origin
 
 _TAKE_THEIR_INPUT = ("item", "is_nonzero", "resolve_neg")  # `numpy` and `tolist` end with the last
 _PRINTER = "torch/_tensor_str.py"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from dbgext.hooks.feed import OperatorFeed
-from dbgext.hooks.origins import Origins, symbol_names
-from dbgext.host.base import Thread
+from dbgext.capture.sources.python.origins import Origins, symbol_names
+from dbgext.debugger.hooks.feed import OperatorFeed
+from dbgext.debugger.host.base import Thread
 from dbgext.native.process import Process
 from dbgext.native.stack import argument, innermost_frame
 

@@ -6,7 +6,7 @@ import re
 import struct
 from typing import Any, NamedTuple
 
-from dbgext.host.base import Thread
+from dbgext.debugger.host.base import Thread
 from dbgext.native.arguments import REGISTERS, Passing, assign_words, parameter_types
 from dbgext.native.process import Process
 from dbgext.native.stl import vector_items

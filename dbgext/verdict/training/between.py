@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dbgext.check.training.spans import UNSCALES, Call, Span, elements
 from dbgext.runs.graph import GRADIENT
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
-from dbgext.training.spans import UNSCALES, Call, Span, elements
 from dbgext.verdict.result import Reason
 from dbgext.verdict.training.cause import Cause, number_text, short_line
 from dbgext.verdict.training.history import Gap

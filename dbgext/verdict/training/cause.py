@@ -5,8 +5,8 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import NamedTuple
 
+from dbgext.check.training.finding import line_of
 from dbgext.runs.record import Record
-from dbgext.training.finding import line_of
 from dbgext.verdict.result import Pair, Reason
 
 _NEAR = 1e-5

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.check.training.spans import Span
 from dbgext.runs.record import Record
 from dbgext.support.wording import counted
 from dbgext.tensor.decode import Array
-from dbgext.training.spans import Span
 from dbgext.verdict.result import Reason
 from dbgext.verdict.training.cause import Cause
 from dbgext.verdict.training_summary import FORWARD

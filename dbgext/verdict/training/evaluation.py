@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.check.training.spans import Span, elements
 from dbgext.runs.graph import OUTPUT, STATE, VALUE
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
-from dbgext.training.spans import Span, elements
 from dbgext.verdict.outcomes import output_name
 from dbgext.verdict.result import Pair
 from dbgext.verdict.training.history import Gap

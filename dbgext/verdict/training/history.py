@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.check.training.spans import narrowest
 from dbgext.tensor.decode import Array
-from dbgext.training.spans import narrowest
 from dbgext.verdict.measuring import MARGIN, is_narrow
 from dbgext.verdict.results.rule import ceiling_of
 from dbgext.verdict.training.formulas import Settings, State, effective, step

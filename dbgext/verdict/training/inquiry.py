@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from dbgext.replay.nonfinite import nonfinite_results
+from dbgext.check.replay.nonfinite import nonfinite_results
+from dbgext.check.training.finding import Finding, some_of
+from dbgext.check.training.parameters import not_cleared
+from dbgext.check.training.ranks import ranks_apart
+from dbgext.check.training.recomputed import recomputed_differently
+from dbgext.check.training.spans import elements
+from dbgext.check.training.stale import stale_weight
 from dbgext.runs.nonfinite import LABELS
 from dbgext.runs.record import Record
-from dbgext.training.finding import Finding, some_of
-from dbgext.training.parameters import not_cleared
-from dbgext.training.ranks import ranks_apart
-from dbgext.training.recomputed import recomputed_differently
-from dbgext.training.spans import elements
-from dbgext.training.stale import stale_weight
 from dbgext.verdict.measuring import is_narrow
 from dbgext.verdict.result import Reason
 from dbgext.verdict.training import between, data, losses, passes

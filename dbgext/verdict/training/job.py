@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.check.training.spans import Span, spans_of
 from dbgext.runs.gaps import GapCode
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
@@ -18,7 +19,6 @@ from dbgext.runs.updates import Parameter
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
-from dbgext.training.spans import Span, spans_of
 
 
 class Piece(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from dbgext.check.training.spans import Call, Pass, Span, elements
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
-from dbgext.training.spans import Call, Pass, Span, elements
 from dbgext.verdict.result import Reason
 from dbgext.verdict.training.cause import Cause, number_text
 from dbgext.verdict.training_summary import FORWARD

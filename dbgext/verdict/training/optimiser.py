@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dbgext.check.training.spans import Span
 from dbgext.runs.record import Record
 from dbgext.support.wording import counted
-from dbgext.training.spans import Span
 from dbgext.verdict.result import Reason
 from dbgext.verdict.training.cause import number_text, short_line
 from dbgext.verdict.training.formulas import FORMULAS, State, step

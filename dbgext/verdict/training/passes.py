@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from dbgext.check.training.spans import Call, Pass, Span, elements
 from dbgext.runs.graph import GRADIENT, OUTPUT, VALUE, Graph, Result
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
-from dbgext.training.spans import Call, Pass, Span, elements
 from dbgext.verdict.measuring import MARGIN
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Pair, Reason

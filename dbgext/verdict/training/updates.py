@@ -10,6 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from dbgext.check.training.finding import some_of
+from dbgext.check.training.recomputed import recomputed_differently
+from dbgext.check.training.spans import narrowest
 from dbgext.numerics.metrics import coarser
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
@@ -17,9 +20,6 @@ from dbgext.runs.graph import UPDATE
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.wording import counted
-from dbgext.training.finding import some_of
-from dbgext.training.recomputed import recomputed_differently
-from dbgext.training.spans import narrowest
 from dbgext.verdict.environment import environment_differences
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason

@@ -12,10 +12,10 @@ from random import Random
 from dbgext.api.opening import readers
 from dbgext.cli.diff import parse_tolerance
 from dbgext.cli.main import main
-from dbgext.commands.operands import parse_tensor
-from dbgext.commands.trace_options import add_trace_flags, attach_view_flags
-from dbgext.commands.words import Parser, split_words
-from dbgext.probes.sequence import parse_step
+from dbgext.debugger.commands.operands import parse_tensor
+from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags
+from dbgext.debugger.commands.words import Parser, split_words
+from dbgext.debugger.probes.sequence import parse_step
 from dbgext.runs.dump import parse_shape
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.layouts import with_layout

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.hooks.origins import GENERATED_FILE, is_framework_file, is_installed
+from dbgext.capture.calls import Call, Operand
+from dbgext.capture.sources.python.origins import GENERATED_FILE, is_framework_file, is_installed
+from dbgext.capture.weight_names import WeightNames
 from dbgext.native.elf import ElfFile
 from dbgext.native.python import Python, PythonFrame
-from dbgext.record.calls import Call, Operand
-from dbgext.record.weight_names import WeightNames
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.compiled.graph import Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage

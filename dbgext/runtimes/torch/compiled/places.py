@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from dbgext.hooks.origins import is_framework_file, is_installed
+from dbgext.capture.sources.python.origins import is_framework_file, is_installed
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
 

@@ -1,0 +1,203 @@
+"""ServedProcess: a program as its shim shows it, for the code that otherwise reads one through a debugger."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from dbgext.capture.sources.shim.channel import Channel
+from dbgext.capture.sources.shim.shims import OWN_LIBRARY
+from dbgext.debugger.host.base import Host, Thread
+from dbgext.native.process import Process
+from dbgext.native.python import Python
+from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.stack import Frame
+from dbgext.support.errors import DbgextError
+from dbgext.support.places import Place
+from dbgext.tensor.memory import Memory
+
+if TYPE_CHECKING:
+    from dbgext.tensor.decode import Array
+
+DICT_VERSION = PYTHON_HEADER + 8
+_ABSENT = -1
+_PAGE = 4096
+_SMALL_READ = 1024
+
+
+class RanOn(DbgextError):
+    def __init__(self) -> None:
+        super().__init__("the program had gone on before its values were asked for")
+
+
+class ServedMemory(Memory):
+    """What came with the present event, and all of the program's memory while the shim waits."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._pages: dict[int, memoryview] = {}
+        self._sent: dict[int, memoryview] = {}
+        self._storages: dict[int, tuple[int, int]] = {}  # by their start: the end, and the epoch or 0
+        self.is_waiting = False
+        self.watched_version = self._epoch_of
+
+    def show(self, sent: dict[int, memoryview], is_waiting: bool) -> None:
+        """Begins an event, with the ranges that the shim sent for it."""
+        self._sent, self.is_waiting, self._pages, self._storages = sent, is_waiting, {}, {}
+
+    def add_bytes(self, address: int, data: bytes) -> None:
+        self._sent[address] = memoryview(data)
+
+    def add_storage(self, address: int, size: int, epoch: int = 0) -> None:
+        """Without an epoch, the shim is asked for it when it is needed."""
+        if epoch or address not in self._storages:
+            self._storages[address] = address + size, epoch
+
+    def _epoch_of(self, low: int, high: int) -> int | None:
+        for start, (end, epoch) in reversed(self._storages.items()):
+            if start <= low and high <= end:
+                if not epoch and self.is_waiting:
+                    epoch = self._channel.ask(start, end - start)
+                    self._storages[start] = end, epoch
+                return epoch or None
+        return None
+
+    def _at_hand(self, address: int, length: int) -> memoryview | None:
+        if (data := self._sent.get(address)) is not None and len(data) >= length:
+            return data[:length]
+        if self.is_waiting:
+            page, offset = divmod(address, _PAGE)
+            if length > _SMALL_READ or offset + length > _PAGE:
+                return None
+            if page not in self._pages:
+                self._channel.read_into(page * _PAGE, data := memoryview(bytearray(_PAGE)))
+                self._pages[page] = data
+            return self._pages[page][offset : offset + length]
+        for start, data in self._sent.items():
+            if start <= address and address + length <= start + len(data):
+                return data[address - start : address - start + length]
+        raise RanOn
+
+    def read(self, address: int, length: int) -> bytes:
+        data = self._at_hand(address, length)
+        return super().read(address, length) if data is None else bytes(data)
+
+    def read_into(self, address: int, buffer: memoryview) -> None:
+        if (data := self._at_hand(address, len(buffer))) is None:
+            self._channel.read_into(address, buffer)
+        else:
+            buffer[:] = data
+
+    def gather(self, addresses: Array, length: int, buffer: memoryview) -> None:
+        if self.is_waiting and not self._sent and len(addresses) > 1:
+            self._channel.gather(addresses.tolist(), length, buffer)
+        else:
+            super().gather(addresses, length, buffer)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._channel.write(address, data)
+        self._pages, self._sent = {}, {}
+        self._storages = {
+            start: (end, 0 if start <= address < end else epoch)
+            for start, (end, epoch) in self._storages.items()
+        }
+
+
+class _NoDebugger:
+    """Types then come from the runtime's headers."""
+
+    name = None
+    architecture = "x86_64"
+
+    def find_type(self, name: str) -> None:
+        return None
+
+
+class _ServedThread(NamedTuple):
+    id: int
+    pointer: int
+
+    def register(self, name: str) -> int:
+        """Python's stack is found by `fs_base`, and nothing else is asked for."""
+        return self.pointer
+
+
+def served_thread(thread_id: int, pointer: int = 0) -> Thread:
+    return cast(Thread, _ServedThread(thread_id, pointer))
+
+
+class ServedProcess(Process):
+    memory: ServedMemory
+
+    def __init__(self, pid: int, channel: Channel) -> None:
+        self.host = cast(Host, _NoDebugger())
+        self.pid = pid
+        self.is_local = True
+        self.memory = ServedMemory(channel)
+        self.cache: dict[object, Any] = {}
+        self._files = None
+        self._classes = {}
+        self._line_readers: dict[str, subprocess.Popen[str]] = {}
+
+    def write(self, address: int, data: bytes) -> None:
+        self.memory.write(address, data)
+
+    def places(self, pc: int) -> list[Place]:
+        """From addr2line, which comes with the compiler."""
+        module, found = self.module_at(pc), []
+        if module and module.file.has_debug_info and (tool := shutil.which("addr2line")):
+            if module.path not in self._line_readers:
+                pipe = subprocess.PIPE
+                self._line_readers[module.path] = subprocess.Popen(
+                    [tool, "-aifCe", module.path],
+                    stdin=pipe,
+                    stdout=pipe,
+                    stderr=subprocess.DEVNULL,
+                    text=True,
+                )
+            reader = self._line_readers[module.path]
+            assert reader.stdin and reader.stdout
+            print(f"{pc - module.bias:#x}\n0", file=reader.stdin, flush=True)  # the 0 marks the answer's end
+            lines = []
+            while (line := reader.stdout.readline().strip()) and not re.fullmatch("0x0+", line):
+                lines.append(line)
+            reader.stdout.readline(), reader.stdout.readline()
+            for function, source in zip(lines[1::2], lines[2::2]):
+                if known := re.match(r"[^?].*:[1-9]\d*", source):
+                    found.append(Place(function, known[0]))
+        return found or [Place(self.function_at(pc), None)]
+
+
+class _Caller(NamedTuple):
+    place: int
+
+
+def native_frames(process: ServedProcess, addresses: Sequence[int]) -> list[Frame]:
+    """From return addresses, without those in our own libraries."""
+    places = [address - 1 for address in addresses if address]
+    if not all(map(process.module_at, places)):
+        process.refresh_modules()
+    modules = zip(places, map(process.module_at, places))
+    theirs = (place for place, module in modules if not (module and module.name.startswith(OWN_LIBRARY)))
+    return [cast(Frame, _Caller(place)) for place in theirs]
+
+
+def python_layout(python: Python | None) -> list[int]:
+    """For PythonLayout in shared/python_stack.h."""
+    if python is None or python.objects.header != PYTHON_HEADER:
+        return [0]
+    at = python.offsets()
+    names = ("frame", "c_frame", "code", "caller", "position", "owner", "locals", "file", "name", "lines")
+    text = PYTHON_HEADER + (24 if at["minor"] >= 12 else 32)
+    version, position = DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
+    return [
+        *(at.get(name, _ABSENT) for name in names),
+        text,
+        version,
+        position,
+        at["locals"],
+        at["code_bytes"],
+    ]

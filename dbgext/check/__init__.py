@@ -1,0 +1,1 @@
+"""What one run shows with no reference."""

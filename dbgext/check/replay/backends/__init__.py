@@ -1,0 +1,38 @@
+"""One module for each runtime. Its `computation(case)` knows the runtime's operators, or raises Skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dbgext.check.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle, paddle_training
+from dbgext.check.replay.case import Case, Computation, Reason, Skipped, unknown
+from dbgext.runs.kinds import Kind
+
+_BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
+    ("onnxruntime", onnx.computation),
+    ("ggml", ggml.computation),
+    ("paddle", paddle.computation),
+    ("paddle", paddle_training.computation),
+    ("torch", aten.computation),
+    ("ncnn", ncnn.computation),
+    ("onednn", onednn.computation),
+]
+
+
+def computation_for(case: Case) -> tuple[str, Computation]:
+    """And the name of the runtime whose operator it is. A process may have loaded several."""
+    if case.operator.kind is Kind.RANDOM:
+        raise Skipped(Reason.RANDOM, "it is random")
+    loaded = case.run.info.get("runtimes")
+    refusals = []
+    for runtime, backend in _BACKENDS:
+        if isinstance(loaded, list) and runtime not in loaded:
+            continue
+        try:
+            return runtime, backend(case)
+        except Skipped as refusal:
+            refusals.append(refusal)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            refusals.append(Skipped(Reason.FAILED, f"its arguments are not as expected ({error!r:.100})"))
+    general = unknown()
+    raise next((each for each in refusals if each.args != general.args), general)

@@ -1,0 +1,1 @@
+"""Steering a stopped program: its lifecycle, breakpoints at locations and returns, and planted calls."""

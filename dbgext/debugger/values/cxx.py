@@ -1,0 +1,213 @@
+"""Plain C++: numbers, arrays, and the containers and smart pointers of libstdc++ and libc++."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from dbgext.debugger.host.values import Field, Type, Value, find_field, nested_members
+from dbgext.native.process import Process
+from dbgext.native.stl import read_string
+from dbgext.support.demangle import template_name, template_numbers
+from dbgext.support.errors import DbgextError
+from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.tensor.view import TensorView
+
+_SMART_POINTERS = ("std::shared_ptr", "std::unique_ptr", "c10::intrusive_ptr", "boost::shared_ptr")
+_POINTER_MEMBERS = ("_M_ptr", "_M_head_impl", "__ptr_", "__value_", "target_", "px")
+_SPANS = ("std::span", "c10::ArrayRef")
+UNSIZED = (1 << 64) - 1  # std::dynamic_extent
+
+# Wrapper structs and typedefs, by their name in lower case and without namespace or underscores.
+_NAMED_NUMBERS = {
+    **dict.fromkeys(("half", "float16", "fp16", "ggmlfp16", "ggmlhalf"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16", "ggmlbf16"), "bfloat16"),
+    **{name.replace("_", ""): name for name in DTYPES if name.startswith("float8")},
+    "float8e4m3": "float8_e4m3fn",
+}
+
+
+class Items(NamedTuple):
+    address: int
+    length: int
+    element: Type
+
+
+def number_type(element: Type) -> DType | None:
+    for name in element.names:
+        plain = template_name(name).rpartition("::")[2].lower().removesuffix("_t").replace("_", "")
+        if plain in _NAMED_NUMBERS and DTYPES[_NAMED_NUMBERS[plain]].size == element.size:
+            return DTYPES[_NAMED_NUMBERS[plain]]
+        if plain == "complex" and re.search(r"<(float|double|.*(Half|[^b]float16))>$", name):
+            return DTYPES.get(f"complex{8 * element.size}")
+    kind = element.kind
+    if kind == "enum":
+        kind = "int" if element.size > 1 else "uint"
+    if kind == "complex" and "int" in element.names[-1]:
+        return None
+    return DTYPES.get("bool" if kind == "bool" else f"{kind}{8 * element.size}")
+
+
+def _built_in_array(holder: Type) -> Type | None:
+    if template_name(holder.names[-1]) == "std::array":
+        member = find_field(holder, "_M_elems") or find_field(holder, "__elems_")
+        holder = member.type if member and member.type.size == holder.size else holder
+    return holder if holder.kind == "array" and holder.target.size else None
+
+
+def array_layout(element: Type) -> tuple[tuple[int, ...], DType | None, Type]:
+    """The shape of nested C arrays and std::arrays, and what they hold in the end."""
+    shape = []
+    while array := _built_in_array(element):
+        shape.append(array.size // array.target.size)
+        element = array.target
+    return tuple(shape), number_type(element), element
+
+
+def nested_member(value: Value, *names: str) -> Value | None:
+    return next((member for name, member in nested_members(value) if name in names), None)
+
+
+def pointer_inside(value: Value) -> Value | None:
+    """The raw pointer of a smart pointer, or of a handle whose first member is one."""
+    for name, member in nested_members(value):
+        # A unique_ptr keeps its deleter, which may be a function pointer, under the same name.
+        if name in _POINTER_MEMBERS and member.type.kind == "pointer" and member.type.target.kind != "other":
+            return member
+    return None
+
+
+def is_smart_pointer(holder: Type) -> bool:
+    return template_name(holder.names[-1]) in _SMART_POINTERS
+
+
+def without_wrapper(value: Value) -> Value:
+    """What a reference refers to, or the pointer in a smart pointer."""
+    if value.type.kind == "reference":
+        value = value.dereference()
+    return (pointer_inside(value) if is_smart_pointer(value.type) else None) or value
+
+
+def all_fields(holder: Type) -> list[Field]:
+    """With those of its bases, and without the vtable pointer."""
+    groups = ([field] if field.name else all_fields(field.type) for field in holder.fields())
+    named = {field.name: field for group in groups for field in group}  # a derived class may hide a name
+    return [field for name, field in named.items() if not name.startswith("_vptr")]
+
+
+def dtype_of(element: Type, type_name: str) -> DType:
+    dtype = number_type(element)
+    if dtype is None:
+        raise DbgextError(
+            f"{type_name} holds {element.names[-1]}, which is not a number",
+            "pick one element, or give a pointer with --shape and --dtype",
+        )
+    return dtype
+
+
+def integers_in(process: Process, array: Value, count: int) -> tuple[int, ...]:
+    """The numbers in an object that holds nothing else, however it wraps them."""
+    address, size = address_of(array), array.type.size // count
+    return tuple(process.memory.integer(address + size * n, size, signed=size == 8) for n in range(count))
+
+
+def sequence_view(items: Items, type_name: str) -> TensorView:
+    address, count, element = items
+    shape, _, innermost = array_layout(element)
+    dtype = dtype_of(innermost, type_name)
+    return TensorView(
+        address, (count, *shape), dtype, allocation_size=count * element.size, type_name=type_name
+    )
+
+
+def repeated(first: Value, count: int) -> TensorView:
+    """GDB's `first@count`."""
+    if first.address is None:
+        raise DbgextError("the left side of @ is not in memory", "write it as p[0]@N")
+    return sequence_view(Items(first.address, count, first.type), "array")
+
+
+def _vector(value: Value) -> Items | None:
+    if re.match(r"[\w:]+<bool\b", value.type.names[-1]):
+        raise DbgextError("std::vector<bool> packs bits and cannot be read", "use a vector of uint8_t")
+    begin, end = nested_member(value, "_M_start", "__begin_"), nested_member(value, "_M_finish", "__end_")
+    if begin is None or end is None or begin.type.target.size == 0:
+        return None
+    count, remainder = divmod(end.integer() - begin.integer(), begin.type.target.size)
+    if count < 0 or remainder or (count and not begin.integer()):
+        raise DbgextError("the vector's bounds are garbage", "it may be freed or not yet constructed")
+    return Items(begin.integer(), count, begin.type.target)
+
+
+def _span(value: Value) -> Items | None:
+    data = nested_member(value, "_M_ptr", "__data_", "Data")
+    size = nested_member(value, "_M_extent_value", "__size_", "Length")
+    extents = [each for each in template_numbers(value.type.names[-1]) if each != UNSIZED]
+    if data is not None and extents:
+        return Items(data.integer(), extents[0], data.type.target)
+    return Items(data.integer(), size.integer(), data.type.target) if data and size else None
+
+
+def address_of(value: Value) -> int:
+    address = value.address
+    if address is None:
+        raise DbgextError("the value is optimised out here, or a temporary", "name one that lies in memory")
+    return address
+
+
+def is_fortran_array(value: Value) -> bool:
+    try:
+        return value.type.kind == "array" and value.fortran_array() is not None
+    except DbgextError:
+        return True  # one that is not allocated
+
+
+def items_of(value: Value) -> Items | None:
+    """None when the value is not an array or a container that keeps its items side by side."""
+    name = template_name(value.type.names[-1])
+    if name == "std::vector":
+        return _vector(value)
+    if name in _SPANS:
+        return _span(value)
+    if is_fortran_array(value):
+        raise DbgextError("a Fortran array is not a row-major one", "name the array itself")
+    holder = _built_in_array(value.type)
+    return Items(address_of(value), holder.size // holder.target.size, holder.target) if holder else None
+
+
+def container_view(value: Value) -> TensorView | None:
+    """None when the value is not a number, an array or a standard container."""
+    name = "array" if value.type.kind == "array" else template_name(value.type.names[-1])
+    if items := items_of(value):
+        return sequence_view(items, name)
+    dtype = number_type(value.type)
+    return sequence_view(Items(address_of(value), 1, value.type), name).sliced((0,)) if dtype else None
+
+
+def text_of(process: Process, value: Value) -> str:
+    """A C string, a std::string, a std::string_view or a number."""
+    if value.type.kind == "reference":
+        value = value.dereference()
+    kind, name, memory = value.type.kind, template_name(value.type.names[-1]), process.memory
+    if kind == "pointer":
+        return (
+            memory.c_string(value.integer())
+            if value.type.target.size <= 1
+            else text_of(process, value.dereference())
+        )
+    if kind == "array" and value.address:
+        return memory.c_string(value.address, value.type.size)
+    if name == "std::basic_string" and value.address:
+        if "__cxx11" in value.type.names[-1] or value.type.size != 24:
+            return read_string(memory, value.address)
+        is_long = memory.integer(value.address, 1) & 1  # libc++
+        return memory.c_string(memory.pointer(value.address + 16) if is_long else value.address + 1)
+    if name == "std::basic_string_view":
+        members = {member.type.kind: member.integer() for _, member in nested_members(value)}
+        return memory.read(members["pointer"], min(members["uint"], 4096)).decode("utf-8", "replace")
+    if kind == "enum":
+        names = {number: name for name, number in value.type.enumerators().items()}
+        return names.get(value.integer(), str(value.integer()))
+    if kind in ("int", "uint"):
+        return str(value.integer())
+    raise DbgextError(f"a {name} is not a string or a number")
