@@ -15,7 +15,7 @@ from dbgext.tensor.memory import Memory
 from dbgext.tensor.view import TensorView
 
 if TYPE_CHECKING:
-    from dbgext.tensor.stats import Statistics
+    from dbgext.tensor.measurement import Measurement
 
 REBINDS = "_has_compatible_shallow_copy_type"  # PyTorch runs it for `tensor.data = other`
 
@@ -52,7 +52,7 @@ class Operand(NamedTuple):
     # The rest refine an edge that is found from memory.
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
-    measured: tuple[Statistics, str] | None = None  # its statistics and checksum, if a shim has taken them
+    measured: Measurement | None = None  # if a shim has taken it
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 

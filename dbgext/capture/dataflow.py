@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from dbgext.capture.calls import Call, Operand
 from dbgext.capture.history import Buffer, MemoryHistory, Region
 from dbgext.capture.options import RecordOptions
+from dbgext.capture.recording import Recording
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.weights import measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.memory import BufferMemory, Memory
-from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_IDENTITIES = 1 << 16
@@ -35,10 +36,10 @@ def _region(found: Operand) -> Region | None:
 class DataFlow:
     """Edges come from the runtime's own identities where it has them, and otherwise from memory."""
 
-    def __init__(self, options: RecordOptions, keep: Callable[[Input, Tensor], str | None]) -> None:
-        """`keep` saves the values of a tensor that has been described, and returns the file."""
+    def __init__(self, options: RecordOptions, recording: Recording) -> None:
+        self._recording = recording
         self._is_a_watch = options.limits.is_a_watch  # which describes no inputs but literals and numbers
-        self._keep = None if options.limits.stats_only or options.inputs else keep
+        self._keep = None if options.limits.stats_only or options.inputs else recording.keep
         self._drops_records = options.limits.keep_steps is not None
         self.history = MemoryHistory()
         self._identities: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # seq and layout
@@ -138,6 +139,7 @@ class DataFlow:
         if found.uninitialized or not (is_in_use or producer is None or producer < self.kept_from):
             return given
         is_a_record = producer is not None and not (given.is_part or given.also_from or is_from_setup)
+        is_a_record = is_a_record and not self._recording.is_unstored(producer)
         is_a_number = found.is_foreign and not view.shape  # its description is its value
         needs_a_file = not (is_setup or is_a_number or (is_a_record and not self._drops_records))
         with contextlib.suppress(DbgextError):

@@ -11,7 +11,7 @@ class Limits(NamedTuple):
     stats_only: bool = False
     hashes: bool = False
     keep_steps: int | None = None
-    budget: int | None = None  # bytes of tensor files
+    budget: float | None = None  # bytes of tensor files; None for the default, and infinite to keep all
 
     @property
     def is_a_watch(self) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +19,7 @@ from dbgext.capture.options import RecordOptions
 from dbgext.capture.program import Program
 from dbgext.capture.recording import Recording
 from dbgext.capture.records import ResultCopy, record_for, write_record
+from dbgext.capture.stored_values import WeightCopies
 from dbgext.capture.updates import Updates
 from dbgext.operators.readers import normalize
 from dbgext.runs.gaps import Gap, GapCode
@@ -28,6 +29,7 @@ from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull
+from dbgext.support.wording import size_text
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 
@@ -68,7 +70,6 @@ class Recorder:
     ) -> None:
         """`info` is the start of run.json."""
         self._options = options
-        self._say = say
         self.is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
         self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
@@ -88,13 +89,14 @@ class Recorder:
         self.calls = 0  # those that were recorded
         if options.limits.is_a_watch:
             info = {**info, "is_a_watch": True}
-        self.recording = Recording(folder, options.limits, info, options.overwrite, shares=options.inputs)
-        self.flow = DataFlow(options, self.recording.keep)
+        self.recording = Recording(folder, options.limits, info, options.overwrite, options.inputs, say)
+        self.flow = DataFlow(options, self.recording)
+        self._weight_copies = WeightCopies()
         self.recording.remembered["history"] = self.flow.history.kept_files
         self.recording.remembered["calls"] = lambda: [
             each.file for inputs in self._inputs.values() for each in inputs if each.file
         ]
-        self.updates = Updates(self.recording, self.flow)
+        self.updates = Updates(self.recording, self.flow, options.limits.is_a_watch)
         self.hunt = Hunt(self.recording, activity, options, say)
 
     @property
@@ -108,8 +110,7 @@ class Recorder:
         self._missed[reason if len(self._missed) < _MAX_REASONS else "other operators were missed"] += 1
 
     def remark(self, text: str) -> None:
-        self.recording.info.setdefault("notes", []).append(text)
-        self._say(f"note: {text}")
+        self.recording.remark(text)
 
     def finish(self, gaps: list[Gap]) -> None:
         """Close the run. `gaps` are those that only the caller knows of."""
@@ -127,7 +128,8 @@ class Recorder:
 
     def status(self) -> str:
         recording = self.recording
-        lines = [f"{recording.count} tensors from {self.calls} operators in {recording.path}"]
+        size = size_text(recording.size)
+        lines = [f"{recording.count} tensors from {self.calls} operators in {recording.path} ({size})"]
         lines += [f"warning: the run is incomplete: {gap}" for gap in (*recording.gaps, *self._missed)]
         if recording.first_error:
             lines.append(f"the first that could not be read was {recording.first_error}")
@@ -168,7 +170,7 @@ class Recorder:
                 self.flow.kept_from = self.recording.kept_from(call.step)
         if call.trained and not self._options.ops:
             with self._minding_the_disk():
-                self.updates.begin(call, memory, lambda found: self._copy(program, call, found))
+                self.updates.begin(call, memory, functools.partial(self._copy, program, call))
         self._inputs[call.number] = edges = [self.flow.input_for(call, each, memory) for each in inputs]
         self.updates.operator_entered(call, inputs, edges, memory)
         written = self._record(program, call, "input", inputs) if self._options.inputs else []
@@ -186,7 +188,15 @@ class Recorder:
             return False
         self.calls += 1
         self._thrown += not returned
-        written = self._record(program, call, "output", call.outputs() if returned else [])
+        made = call.outputs() if returned else []
+        self._weight_copies.note(call, made)
+        unneeded = {
+            each.slot
+            for each in made
+            if self._weight_copies.includes(call, inputs, each)
+            or self.updates.is_temporary(call, inputs, each)
+        }
+        written = self._record(program, call, "output", made, unneeded)
         outputs = tuple([record.seq for _, record, _ in written])
         if returned:
             inputs += map(_unread, call.destinations)
@@ -214,11 +224,11 @@ class Recorder:
             self.recording.kept_from(step)
         return self.recording.next_seq
 
-    def add_record(self, record: Record, found: Operand, memory: Memory) -> None:
+    def add_record(self, record: Record, found: Operand, memory: Memory, is_needed: bool) -> None:
         """For a call that `add_repeats` will get."""
         if not self._is_out_of_space:
             with self._minding_the_disk():
-                write_record(self.recording, memory, record, found, may_share=False)
+                write_record(self.recording, memory, record, found, is_needed)
 
     def add_repeats(self, records: list[str], operators: list[str]) -> None:
         """The finished lines of calls that went like earlier ones. The caller tells `flow` of them."""
@@ -261,13 +271,15 @@ class Recorder:
         self.latest_copies += filter(None, [made])
         return made and made.record.seq
 
-    def _copy(self, program: Program, call: Call, found: Operand) -> ResultCopy | None:
+    def _copy(
+        self, program: Program, call: Call, found: Operand, is_needed: bool = True
+    ) -> ResultCopy | None:
         """Give a tensor a record of its own."""
         origin = Origin(call.origin.source, called_from=call.origin.called_from)
         copying = Call(RESULT_COPY, call.thread, origin, step=call.step, number=self.take_number())
         found = found._replace(slot=0, name=None, parameter=None, measured=None, is_alias=True)
         given = self.flow.input_for(copying, found, program.memory)
-        for _, record, _ in self._record(program, copying, "output", [found]):
+        for _, record, _ in self._record(program, copying, "output", [found], () if is_needed else (0,)):
             operator = Operator(copying.number, RESULT_COPY, call.step, Kind.COPY, {}, [given], (record.seq,))
             self._add_operator(operator)
             return ResultCopy(found, operator, record)
@@ -277,7 +289,8 @@ class Recorder:
         """What an operator writes has no producer if the filters leave it out."""
         if returned and self.recording.count:
             with contextlib.suppress(DbgextError):
-                for found in call.outputs():
+                self._weight_copies.note(call, made := call.outputs())
+                for found in made:
                     self.flow.output(call, found, None, program.memory)
 
     def _add_operator(self, operator: Operator) -> None:
@@ -297,16 +310,23 @@ class Recorder:
             self._ran_out_of_space()
 
     def _record(
-        self, program: Program, call: Call, role: str, operands: list[Operand], is_model_input: bool = False
+        self,
+        program: Program,
+        call: Call,
+        role: str,
+        operands: list[Operand],
+        unneeded: Collection[int] = (),
+        is_model_input: bool = False,
     ) -> list[_Written]:
+        """`unneeded` has the slots of those whose values a selective run leaves out."""
         written = []
         try:
             for found in [] if self._is_out_of_space else operands:
                 record = record_for(call, role, found, is_model_input)
                 if self._replacer:
                     self._replacer.plan(record, found.view, call.is_view, is_a_copy=found.memory is not None)
-                may_share = role == "input" or (call.is_view if found.is_alias is None else found.is_alias)
-                tensor = write_record(self.recording, program.memory, record, found, may_share)
+                is_needed = found.slot not in unneeded
+                tensor = write_record(self.recording, program.memory, record, found, is_needed)
                 written.append(_Written(found, record, tensor))
         except DiskFull:
             self._ran_out_of_space()

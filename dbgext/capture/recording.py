@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dbgext.capture.options import Limits
+from dbgext.capture.stored_values import Contents, Files, default_budget
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.graph import Result
 from dbgext.runs.lines import Position, encode_line
 from dbgext.runs.operators import OPERATORS, Input, Operator
 from dbgext.runs.record import Record
 from dbgext.runs.updates import Parameter
-from dbgext.runs.weights import KEPT_FILE, hash_of, kept_file, kept_part
+from dbgext.runs.weights import KEPT_FILE, kept_file, kept_part
 from dbgext.runs.writer import RunWriter, lock_manifest
 from dbgext.support.files import DiskFull
 from dbgext.support.reading import PathLike
+from dbgext.support.wording import counted, size_text
 from dbgext.tensor.npy import save_npy, stored_bytes
 from dbgext.tensor.source import Tensor
 
-_BYTES_PER_FILE = 128  # the header
-_MOST_SHARED = 1 << 14  # in each of the two tables
-_VALUES = ("shape", "dtype", "min", "max", "mean", "nan", "inf", "first_nan", "negative_inf", "file")
+if TYPE_CHECKING:
+    from dbgext.tensor.measurement import Measurement
 
-_Contents = tuple[str, tuple[int, ...], str]  # a hash, a shape and a type
+_BYTES_PER_FILE = 128  # the header
+_MOST_UNSTORED = 1 << 16
+_FIRST_SIZE_TOLD = 256 << 20  # and then each time that it has doubled
 
 
 @dataclass
@@ -39,35 +43,6 @@ class _Step:
     files: dict[str, int] = field(default_factory=dict)  # with their sizes; no later step needs these
 
 
-class _SavedValues:
-    """The records that have files, by their contents."""
-
-    def __init__(self) -> None:
-        # Outputs have a table of their own, so that they cannot push the weights out.
-        self._tables: dict[str, collections.OrderedDict[_Contents, Record]] = {
-            role: collections.OrderedDict() for role in ("input", "output")
-        }
-
-    def note(self, contents: _Contents, record: Record) -> None:
-        table = self._tables[record.role]
-        table[contents] = record
-        table.move_to_end(contents)
-        if len(table) > _MOST_SHARED:
-            table.popitem(last=False)
-
-    def find(self, contents: _Contents) -> Record | None:
-        for table in self._tables.values():
-            if contents in table:
-                table.move_to_end(contents)
-                return table[contents]
-        return None
-
-    def forget(self, files: dict[str, int]) -> None:
-        for table in self._tables.values():
-            for contents in [key for key, record in table.items() if record.file in files]:
-                del table[contents]
-
-
 class Recording(RunWriter):
     def __init__(
         self,
@@ -75,23 +50,28 @@ class Recording(RunWriter):
         limits: Limits,
         info: dict[str, Any],
         overwrite: bool = False,
-        shares: bool = False,
+        has_inputs: bool = False,
+        say: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """With `shares`, a record may name the file of an earlier one that has the same values."""
-        self._saved = _SavedValues() if shares and not limits.stats_only else None
+        # A run with inputs is for replays, which need all of an operator's values.
+        self.is_selective = not (has_inputs or limits.budget == math.inf)
+        self._files = Files() if has_inputs or self.is_selective else None
+        self._unstored: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._say, self._next_size_told = say, _FIRST_SIZE_TOLD
         self._limits = limits
-        self._has_checksums = limits.stats_only or limits.hashes
         self._steps: collections.deque[_Step] = collections.deque()
         self._last_step = -1
         self._data_bytes = 0
         self._update_starts: collections.deque[tuple[int, Position]] = collections.deque()  # with their steps
-        self._is_disk_full = False
+        self._is_full = False
         self._kept: dict[str, int] = {}  # the files of weights, with their sizes
         # Each gives texts that a later line may be made from. A weight's file stays while one names it.
         self.remembered: dict[str, Callable[[], Iterable[str]]] = {}
         super().__init__(
             path, overwrite=overwrite, stats_only=limits.stats_only, hashes=limits.hashes, info=info
         )
+        processes = max(info.get("world_size") or 1, 1)
+        self._budget = default_budget(self.path, processes) if limits.budget is None else limits.budget
 
     @property
     def count(self) -> int:
@@ -99,7 +79,36 @@ class Recording(RunWriter):
 
     @property
     def keeps_values(self) -> bool:
-        return not self._limits.stats_only
+        """Whether any more can be stored."""
+        return not (self._limits.stats_only or self._is_full)
+
+    @property
+    def size(self) -> int:
+        files = self._manifest, self._operators, self._results, self._updates
+        return self._data_bytes + sum(each.size for each in files)
+
+    def summary(self) -> str:
+        return f"{counted(self.count, 'tensor')}, {size_text(self.size)}"
+
+    def remark(self, text: str) -> None:
+        self.info.setdefault("notes", []).append(text)
+        self._say(f"note: {text}")
+
+    def _tell_the_size(self) -> None:
+        if (size := self.size) >= self._next_size_told:
+            self._next_size_told = 1 << size.bit_length()
+            is_capped = self.keeps_values and self._budget < math.inf
+            cap = f"; beyond {size_text(int(self._budget))} it keeps only sketches" if is_capped else ""
+            self._say(f"the run has grown to {size_text(size)}{cap}")
+
+    def left_unstored(self, seq: int) -> None:
+        """Note a record whose values a selective run has no use for."""
+        self._unstored[seq] = None
+        if len(self._unstored) > _MOST_UNSTORED:
+            self._unstored.popitem(last=False)
+
+    def is_unstored(self, seq: int | None) -> bool:
+        return seq in self._unstored
 
     def kept_from(self, step: int) -> int:
         """The first seq that stays in the run for as long as this step does."""
@@ -135,6 +144,7 @@ class Recording(RunWriter):
     def add_operator(self, operator: Operator) -> None:
         self._note_step(operator.step)
         self._add_operator(operator)
+        self._tell_the_size()
 
     @property
     def next_seq(self) -> int:
@@ -145,11 +155,23 @@ class Recording(RunWriter):
         self._manifest.append("".join(records).encode(), len(records))
         self._next_seq += len(records)
         self._operators.append("".join(operators).encode(), len(operators))
+        self._tell_the_size()
 
-    def add_file(self, name: str, header: bytes, data: memoryview) -> bool:
+    def shared_file(self, contents: Contents) -> tuple[str | None, str | None]:
+        """Return a record's `file` and `values_in`, if the run holds its bytes already."""
+        if self._files is None:
+            return None, None
+        file = self._files.holding(contents)
+        reshaped = None if file or not self.is_selective else self._files.holding_reshaped(contents)
+        for step in self._steps:  # the file must now last as long as the latest step
+            if (name := file or reshaped or "") in step.files:
+                self._steps[-1].files[name] = step.files.pop(name)
+        return file, reshaped
+
+    def add_file(self, name: str, header: bytes, data: memoryview, contents: Contents, role: str) -> bool:
         """For a record that `add_lines` will get. False if a limit or a failure needs `add_tensor`'s care."""
-        size, budget, path = len(data) + _BYTES_PER_FILE, self._limits.budget, f"{self.path}/{name}"
-        if self._is_disk_full or (budget is not None and self._data_bytes + size > budget):
+        size, path = len(data) + _BYTES_PER_FILE, f"{self.path}/{name}"
+        if self._data_bytes + size > self._budget:
             return False
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -161,11 +183,13 @@ class Recording(RunWriter):
             is_whole = False
         finally:
             os.close(descriptor)
-        self._note_file(name, size) if is_whole else os.unlink(path)
+        self._note_file(name, size, contents, role) if is_whole else os.unlink(path)
         return is_whole
 
-    def _note_file(self, name: str, size: int) -> None:
+    def _note_file(self, name: str, size: int, contents: Contents, role: str) -> None:
         self._data_bytes += size
+        if self._files:
+            self._files.note(contents, role, name)
         if self._steps:
             self._steps[-1].files[name] = size
 
@@ -193,26 +217,25 @@ class Recording(RunWriter):
 
     def add_dump(self, record: Record, tensor: Tensor) -> Record:
         """A tensor that the user asked for by name keeps its values, whatever the limits."""
-        self.stats_only = False
-        return self._add_tensor(record, tensor)
+        return self._add_with_file(record, self._measured(record, tensor))
 
-    def add_tensor(self, record: Record, tensor: Tensor, may_share: bool = False) -> Record:
+    def add_tensor(self, record: Record, tensor: Tensor, known: Measurement | None, is_needed: bool) -> None:
+        """Append a record, with its values if they are needed and there is room for them."""
         self._note_step(record.step)
-        if self._saved is None or record.phase == "setup":
-            return self._add_own(record, tensor)
-        contents = (hash_of(tensor), tensor.shape, tensor.dtype.name)
-        earlier = self._saved.find(contents) if may_share else None
-        if earlier is None:
-            if self._add_own(record, tensor).file:
-                self._saved.note(contents, record)
-            return record
-        for name in _VALUES:
-            setattr(record, name, getattr(earlier, name))
-        record.hash, record.checksum = earlier.hash, earlier.checksum
-        for step in self._steps:  # the file must now last as long as the latest step
-            if record.file in step.files:
-                self._steps[-1].files[record.file] = step.files.pop(record.file)
-        return self._append(record)
+        tensor, size = self._measured(record, tensor, known), stored_bytes(tensor) + _BYTES_PER_FILE
+        contents = Contents(record.checksum, record.sketch, record.dtype, tensor.shape)
+        is_needed = record.phase != "setup" and (is_needed or not self.is_selective)
+        if is_needed and self.keeps_values:
+            record.file, record.values_in = self.shared_file(contents)
+        if is_needed and not (record.file or record.values_in) and self._has_room_for(size):
+            try:
+                self._note_file(self._add_with_file(record, tensor).file or "", size, contents, record.role)
+                return
+            except DiskFull:
+                self._disk_filled_up()
+        self._append(record)
+        if not is_needed:
+            self.left_unstored(record.seq)
 
     def keep(self, described: Input, tensor: Tensor) -> str | None:
         """Return the file with a weight's values or its corner, or None if there is no room for one."""
@@ -231,33 +254,19 @@ class Recording(RunWriter):
         return name
 
     def _has_room_for(self, size: int) -> bool:
-        """Return whether a file may be written. If the budget forbids it, the run gets a gap."""
-        budget = self._limits.budget
-        if self._limits.stats_only or self._is_disk_full:
-            return False
-        if budget is not None and self._data_bytes + size > budget:
-            text = f"the disk budget of {budget} bytes ran out, so some tensors have only statistics"
-            self._add_gap(Gap(text, GapCode.NO_SPACE))
-            return False
-        return True
+        """Return whether a file may be written. Only --keep-last makes room again in a spent budget."""
+        if not self.keeps_values or self._data_bytes + size <= self._budget:
+            return self.keeps_values
+        if "budget" not in self.info:
+            self.info["budget"] = int(self._budget)
+            budget = size_text(int(self._budget))
+            self.remark(f"the --budget of {budget} is spent, so further tensors have only sketches")
+        self._is_full = self._limits.keep_steps is None
+        return False
 
     def _disk_filled_up(self) -> None:
-        self._is_disk_full = True
+        self._is_full = True
         self._add_gap(Gap("the disk filled up, so later tensors have only statistics", GapCode.NO_SPACE))
-
-    def _add_own(self, record: Record, tensor: Tensor) -> Record:
-        size = stored_bytes(tensor) + _BYTES_PER_FILE
-        self.stats_only = record.phase == "setup" or not self._has_room_for(size)
-        try:
-            self._add_tensor(record, tensor)
-        except DiskFull:
-            if self.stats_only:
-                raise
-            self._disk_filled_up()
-            return self._add_own(record, tensor)
-        if record.file:
-            self._note_file(record.file, size)
-        return record
 
     def _note_step(self, step: int) -> None:
         if self._limits.keep_steps is not None and step > self._last_step:
@@ -277,8 +286,8 @@ class Recording(RunWriter):
         self._unreadable -= oldest.unreadable
         self._first_error = next((step.first_error for step in self._steps if step.first_error), None)
         self.info["dropped_steps"] = self.info.get("dropped_steps", 0) + 1
-        if self._saved:
-            self._saved.forget(oldest.files)
+        if self._files:
+            self._files.forget(oldest.files)
         for file, size in oldest.files.items():
             (self.path / file).unlink(missing_ok=True)
             self._data_bytes -= size

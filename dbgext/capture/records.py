@@ -66,19 +66,15 @@ def _write_vast(recording: Recording, record: Record, tensor: ViewTensor) -> Vie
 
 
 def write_record(
-    recording: Recording, memory: Memory, record: Record, found: Operand, may_share: bool
+    recording: Recording, memory: Memory, record: Record, found: Operand, is_needed: bool
 ) -> ViewTensor | None:
     """The tensor, if it had values and they could be read. A vast one comes without its repeats."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, found.memory or memory)
-        if found.measured:
-            from dbgext.tensor.stats import MeasuredTensor
-
-            tensor = MeasuredTensor(found.view, memory, *found.measured)
         try:
             if found.view.is_vast:
                 return _write_vast(recording, record, tensor)
-            recording.add_tensor(record, tensor, may_share)
+            recording.add_tensor(record, tensor, found.measured, is_needed)
             return tensor
         except DiskFull:
             raise

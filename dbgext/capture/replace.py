@@ -71,7 +71,7 @@ class Replacer:
         try:
             if is_a_copy:
                 raise DbgextError("they are in a device's memory")
-            if place is None or self._outputs[place].file is None:
+            if place is None or not self._outputs[place].has_values:
                 raise DbgextError("the reference has no values for the same operator at the same place")
             values = self._run.tensor(self._outputs[place])
             both_float = values.dtype.kind == view.dtype.kind == "float"

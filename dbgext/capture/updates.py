@@ -6,7 +6,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Optional
+from typing import Any, Optional
 
 from dbgext.capture.calls import REBINDS, Call, Operand, Trained
 from dbgext.capture.dataflow import DataFlow
@@ -15,20 +15,21 @@ from dbgext.capture.records import ResultCopy
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
-from dbgext.runs.updates import RUNNING, UNNAMED, Parameter
+from dbgext.runs.updates import KNOWN_OPTIMISERS, RUNNING, UNNAMED, Parameter
+from dbgext.runs.weights import KEPT_WHOLE_UP_TO
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-_Copy = Callable[[Operand], Optional[ResultCopy]]
+_Copy = Callable[[Operand, bool], Optional[ResultCopy]]  # the second says whether its values are needed
 
 
 def _checksum(found: Operand, memory: Memory) -> str | None:
     from dbgext.tensor.checksum import Checksum  # a program should start without waiting for NumPy
 
     if found.measured or not found.view:
-        return found.measured and found.measured[1]
+        return found.measured and found.measured.checksum
     tensor, checksum = ViewTensor(found.view, found.memory or memory), Checksum()
     for box in tensor.tiles(in_order=True):
         checksum.add(tensor.read(box))
@@ -50,6 +51,12 @@ def _with_masters(parameters: Sequence[Trained]) -> list[Trained]:
 
     models = [each for each in parameters if each.gradient and each.settings is None]
     return models if size(models) == size([one for one in parameters if one.name.startswith(UNNAMED)]) else []
+
+
+def _is_recoverable(view: TensorView, settings: dict[str, Any] | None) -> bool:
+    """Return whether a large weight's first values follow from its next ones, by a known formula."""
+    is_known = (settings or {}).get("optimizer") in KNOWN_OPTIMISERS
+    return is_known and view.dtype.name == "float32" and view.size > KEPT_WHOLE_UP_TO
 
 
 def _adds_a_gradient(call: Call) -> bool:
@@ -102,12 +109,13 @@ class _CarriedGradients:
 class Updates:
     """An update takes in every optimiser that runs before the next step, or before the next backward pass."""
 
-    def __init__(self, recording: Recording, flow: DataFlow) -> None:
-        self._recording, self._flow = recording, flow
+    def __init__(self, recording: Recording, flow: DataFlow, is_a_watch: bool) -> None:
+        self._recording, self._flow, self._is_a_watch = recording, flow, is_a_watch
         self.backward_calls = 0  # it rises with each backward pass
         self._calls_before = self._count = self._step = self._start = 0
         self._open: dict[str, _Open] = {}
         self._by_address: dict[int, list[_Open]] = collections.defaultdict(list)
+        self._shapes: set[tuple[int, ...]] = set()  # of the parameters that an optimiser is updating
         self._latest: dict[str, Parameter] = {}
         self._carried = _CarriedGradients()
 
@@ -142,11 +150,12 @@ class Updates:
         line.is_shard, line.shape, line.parts = trained.is_shard or None, trained.shape, trained.parts
         return line
 
-    def _record_of(self, found: Operand, memory: Memory, copy: _Copy) -> int | None:
+    def _record_of(self, found: Operand, memory: Memory, copy: _Copy, is_needed: bool = True) -> int | None:
         seq = self._flow.holder(found, memory)
-        if (seq is not None and seq >= self._flow.kept_from) or not self._recording.keeps_values:
+        lacks_values = is_needed and self._recording.keeps_values and self._recording.is_unstored(seq)
+        if (seq is not None and seq >= self._flow.kept_from and not lacks_values) or self._is_a_watch:
             return seq
-        made = copy(found)
+        made = copy(found, is_needed)
         return made and made.record.seq
 
     def _hold(self, opened: _Open, trained: Trained, memory: Memory, copy: _Copy) -> None:
@@ -161,13 +170,15 @@ class Updates:
             if left is None or self._flow.edge(weight, memory).producer != left:
                 line.checksum = _checksum(weight, memory)
             opened.checksum_before, line.first_checksum = line.checksum, line.first_checksum or line.checksum
-            line.before = line.after = self._record_of(weight, memory, copy)
+            is_needed = line.name in self._latest or not _is_recoverable(weight.view, trained.settings)
+            line.before = line.after = self._record_of(weight, memory, copy, is_needed)
             line.dtype = weight.view.dtype.name
             self._place(opened, weight.view)
 
     def _place(self, opened: _Open, view: TensorView) -> None:
         opened.view = view
         self._by_address[view.address].append(opened)
+        self._shapes.update([view.shape] if opened.line.settings else [])
 
     def _overlapping(self, view: TensorView | None) -> list[_Open]:
         if view is None or view.address not in self._by_address:
@@ -175,6 +186,15 @@ class Updates:
         low, high = view.byte_range()
         spans = ((each, each.view.byte_range()) for each in self._by_address[view.address] if each.view)
         return [each for each, (start, end) in spans if start < high and low < end]
+
+    def is_temporary(self, call: Call, inputs: Sequence[Input], output: Operand) -> bool:
+        """Return whether an output is an optimiser's state, or a stage on the way to a new weight."""
+        is_outside = call.origin.phase == "forward" and not call.origin.scope
+        if not (output.view and output.view.shape in self._shapes and (is_outside or call.trained)):
+            return False
+        is_scaled = "mul_" in call.op and sum(bool(each.shape) for each in inputs) <= len(call.written_as)
+        is_written = output.slot in call.written_as.values() and bool(self._overlapping(output.view))
+        return is_scaled or not is_written  # a weight's decay comes before its step
 
     def operator_entered(self, call: Call, inputs: list[Operand], edges: list[Input], memory: Memory) -> None:
         if inputs and self._count:
@@ -211,6 +231,7 @@ class Updates:
         """Write the update that is open, if one is."""
         opened, self._open = self._open, {}
         self._by_address.clear()
+        self._shapes.clear()
         for each in opened.values():
             line = self._latest[each.line.name] = each.line
             line.gradients += bool(line.has_gradient)

@@ -94,7 +94,7 @@ class _Unattended:
         tracer = self._session.trace
         if tracer and tracer.recorder and time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _PROGRESS_SECONDS
-            self._tell(progress=f"step {tracer.feed.step}, {tracer.recorder.recording.count} tensors")
+            self._tell(progress=f"step {tracer.feed.step}, {tracer.recorder.recording.summary()}")
         return self._cut(self._lifeline.reason)
 
     def _cut(self, reason: str | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -24,7 +25,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.reading import open_input, read_settings
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.npy import open_npy
-from dbgext.tensor.source import Tensor
+from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import shape_text
 
 UNSETTLED = re.compile(r"child_[0-9]+_[0-9]+")  # a child process's folder, until the recording ends
@@ -95,6 +96,11 @@ def _read_lines(
     return items, damaged_lines(name, list(reasons), next(iter(reasons.values()), ""))
 
 
+def _miscount(name: str, found: int, expected: object, unit: str) -> list[Gap]:
+    is_wrong = isinstance(expected, int) and expected != found
+    return [Gap(f"{name} has {found} of {expected} {unit}", GapCode.DAMAGED)] * is_wrong
+
+
 class _GraphChecker:
     """Refuses lines that do not fit the manifest. Inputs are older than outputs, so no cycle passes."""
 
@@ -156,8 +162,7 @@ def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tu
     operators, gaps = checker.operators, list[Gap]()
     if expected or os.path.lexists(folder / OPERATORS):
         gaps = _read_lines(folder, OPERATORS, checker.operator)[1]
-    if not gaps and isinstance(expected, int) and expected != len(operators):
-        gaps = [Gap(f"{OPERATORS} has {len(operators)} of {expected} operators", GapCode.DAMAGED)]
+    gaps = gaps or _miscount(OPERATORS, len(operators), expected, "operators")
     by_seq = {record.seq: record for record in records}
     for operator in operators:
         for given in (each for each in operator.inputs if each.shape is None and not each.is_part):
@@ -165,8 +170,10 @@ def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tu
                 given.shape, given.dtype = by_seq[given.producer].shape, by_seq[given.producer].dtype
         if operator.function is None:  # an older release wrote it, or knew less
             normalize(operator, [by_seq[seq] for seq in operator.outputs])
-    if os.path.lexists(folder / STEPS):
-        gaps += _read_lines(folder, STEPS, checker.step)[1]
+    expected = info.get("step_lines") if info.get("finished") else None
+    if expected or os.path.lexists(folder / STEPS):
+        lines, damage = _read_lines(folder, STEPS, checker.step)
+        gaps += damage or _miscount(STEPS, len(lines), expected, "lines")
     return Graph(operators, checker.step_outputs, checker.results), gaps
 
 
@@ -177,8 +184,7 @@ def _read_updates(
     if not (expected or os.path.lexists(folder / UPDATES)):
         return [], []
     lines, gaps = _read_lines(folder, UPDATES, Parameter.from_json)
-    if not gaps and isinstance(expected, int) and expected != len(lines):
-        gaps = [Gap(f"{UPDATES} has {len(lines)} of {expected} lines", GapCode.DAMAGED)]
+    gaps = gaps or _miscount(UPDATES, len(lines), expected, "lines")
     seqs = {each.seq for each in records}
     for line in lines:  # --keep-last may have dropped their records
         for name in (each for each in TENSORS if getattr(line, each) not in seqs):
@@ -187,12 +193,15 @@ def _read_updates(
 
 
 def _open_tensor(folder: Path, record: Record) -> Tensor:
-    path = within(folder, record.file or "")
+    path = within(folder, record.file or record.values_in or "")
     if not os.path.isfile(path):
         raise DbgextError(f"{path} is missing", "copy the whole run folder")
     tensor = open_npy(path, DTYPES.get(record.dtype or ""))
     dtype = record.dtype if record.dtype in DTYPES else tensor.dtype.name  # a later release may know more
     shape = tensor.shape if record.shape is None else record.shape
+    may_be_reshaped = not record.file and tensor.size == math.prod(shape)
+    if may_be_reshaped and isinstance(tensor, ViewTensor) and tensor.view.is_dense:
+        tensor.view, tensor.shape = replace(tensor.view, shape=shape, strides=()), shape
     if (tensor.dtype.name, tensor.shape) != (dtype, shape):
         raise DbgextError(
             f"{path} holds {tensor.dtype} {shape_text(tensor.shape)}, "
@@ -208,9 +217,8 @@ def read_run_folder(folder: Path) -> Run:
         text = f"child processes have recorded apart, in folders such as {children[0]}"
         gaps.append(Gap(text, GapCode.UNFOLLOWED))
     records, damage = _read_lines(folder, MANIFEST, Record.from_json)
-    expected = info.get("records")
-    if info.get("finished") and not damage and isinstance(expected, int) and expected != len(records):
-        damage = [Gap(f"{MANIFEST} has {len(records)} of {expected} records", GapCode.DAMAGED)]
+    expected = info.get("records") if info.get("finished") else None
+    damage = damage or _miscount(MANIFEST, len(records), expected, "records")
     graph, graph_damage = _read_graph(folder, records, info)
     updates, update_damage = _read_updates(folder, records, info)
     gaps += damage or graph_damage or update_damage

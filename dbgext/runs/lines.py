@@ -38,8 +38,12 @@ class LineFile:
         """The entries that it holds now."""
         return self.end.entries - self._start.entries
 
+    @property
+    def size(self) -> int:
+        return self.end.size - self._start.size
+
     def append(self, entry: bytes, count: int = 1) -> None:
-        size = self.end.size - self._start.size
+        size = self.size
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dbgext.runs.checked_json import split_fields
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.view import check_shape
+from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.view import SKETCH_SIZE, check_shape
 
 if TYPE_CHECKING:
+    from dbgext.tensor.measurement import Measurement
     from dbgext.tensor.source import Tensor
     from dbgext.tensor.stats import Statistics
 
@@ -59,6 +62,11 @@ class Record:
     layout: str | None = None
     hash: str | None = None
     checksum: str | None = None  # see tensor/checksum.py
+    norm: float | None = None  # these four are explained in tensor/sketch.py
+    zeros: int | None = None
+    outliers: str | None = None
+    sketch: str | None = None
+    values_in: str | None = None  # in place of `file`, one that has its values in another shape
     first_nan: tuple[int, ...] | None = None
     negative_inf: int | None = None
     uninitialized: bool | None = None  # allocated but never written, so it has no values
@@ -74,11 +82,28 @@ class Record:
     def operator_number(self) -> int:
         return self.seq if self.call is None else self.call
 
+    @property
+    def is_its_own_sketch(self) -> bool:
+        """Whether it is so small that its sketch is its values. That cannot hold a huge integer exactly."""
+        if self.sketch is None or self.shape is None or math.prod(self.shape) > SKETCH_SIZE:
+            return False
+        dtype = DTYPES.get(self.dtype or "")
+        is_exact = max(abs(self.min or 0), abs(self.max or 0)) < 1 << 53
+        return dtype is not None and dtype.kind != "complex" and (is_exact or dtype.kind == "float")
+
+    @property
+    def has_values(self) -> bool:
+        return self.file is not None or self.values_in is not None or self.is_its_own_sketch
+
     def describe(self, tensor: Tensor, statistics: Statistics) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype.name
         self.min, self.max, self.mean = statistics.min, statistics.max, statistics.mean
         self.nan, self.inf = statistics.nan, statistics.inf
         self.first_nan, self.negative_inf = statistics.first_nan, statistics.negative_inf or None
+
+    def describe_fully(self, tensor: Tensor, measurement: Measurement) -> None:
+        self.describe(tensor, measurement.statistics)
+        _, self.checksum, self.norm, self.zeros, self.outliers, self.sketch = measurement
 
     def to_json(self) -> dict[str, Any]:
         written = {key: getattr(self, key) for key in _ALWAYS_WRITTEN}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ from dbgext.runs.record import Record
 from dbgext.runs.updates import Update
 from dbgext.runs.weights import kept_part, kept_shape
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.source import Tensor
+from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.source import ArrayTensor, Tensor
 from dbgext.tensor.view import check_shape
 
 if TYPE_CHECKING:
@@ -91,10 +93,23 @@ class Run:
         raise DbgextError(f"{self.path} has no tensor named '{name}'", "list them with `dbgext show`")
 
     def tensor(self, record: Record) -> Tensor:
-        if record.file is None:
-            reason = "it was uninitialised" if record.uninitialized else "only statistics were kept"
-            raise DbgextError(f"{self.path} has no values for '{record.name}': {record.error or reason}")
-        return self.opener(record)
+        if record.file is not None or record.values_in is not None:
+            return self.opener(record)
+        if record.is_its_own_sketch:
+            return ArrayTensor(self.sketch(record).reshape(record.shape or ()), DTYPES[record.dtype or ""])
+        text = f"{self.path} has no values for '{record.name}'"
+        if record.error or record.uninitialized:
+            raise DbgextError(f"{text}: {record.error or 'it was uninitialised'}")
+        raise DbgextError(f"{text}: only statistics were kept", "record it with --budget none")
+
+    def sketch(self, record: Record) -> Array:
+        """Return the numbers of a record's sketch, in float64."""
+        from dbgext.tensor.sketch import decoded
+
+        with contextlib.suppress(KeyError, ValueError):
+            if record.sketch is not None and record.shape is not None:
+                return decoded(record.sketch, record.shape, DTYPES[record.dtype or ""])
+        raise DbgextError(f"{self.path} has no sketch of '{record.name}' that can be read", "record it again")
 
     def load(self, which: Record | str) -> Array:
         """The values of a record, or of the first tensor with a name."""
@@ -121,7 +136,7 @@ class Run:
             )
         is_exact = not (given.is_part or given.also_from)
         for record in map(self._by_seq.get, (given.record, given.producer if is_exact else None)):
-            if record and record.file and record.shape == given.shape and not record.replaced:
+            if record and record.has_values and record.shape == given.shape and not record.replaced:
                 return kept_part(self.tensor(record)).read()
         is_a_number = given.shape == () and given.min is not None and "complex" not in (given.dtype or "")
         return np.array(given.min) if is_a_number else None

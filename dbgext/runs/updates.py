@@ -15,6 +15,7 @@ from dbgext.tensor.view import check_shape
 
 UPDATES = "updates.jsonl"
 UNNAMED = "parameter "  # begins the name of one that no model has
+KNOWN_OPTIMISERS = ("SGD", "Adam", "AdamW")  # dbgext has their formulas
 TENSORS = ("before", "gradient", "after")
 RUNNING = ("first_checksum", "checksum", "gradients", "writes", "changes")
 

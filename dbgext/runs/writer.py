@@ -6,11 +6,10 @@ import collections
 import contextlib
 import dataclasses
 import fcntl
-import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +24,18 @@ from dbgext.runs.operators import OPERATORS, STEPS, Input, Operator
 from dbgext.runs.record import FORMAT_VERSION, MANIFEST, RUN_INFO, Record
 from dbgext.runs.steps import encode_results
 from dbgext.runs.updates import UPDATES
-from dbgext.runs.weights import KEPT_FILE, kept_file, kept_part, measure_weight
+from dbgext.runs.weights import KEPT_FILE, hash_of, kept_file, kept_part, measure_weight
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import DiskFull, write_error, write_text
 from dbgext.support.reading import PathLike
 from dbgext.tensor.dtypes import dtype_named
-from dbgext.tensor.npy import save_npy, save_tiles
-from dbgext.tensor.source import ArrayTensor, Tensor
-from dbgext.tensor.view import Box
+from dbgext.tensor.npy import save_npy, stored_bytes
+from dbgext.tensor.source import TILE_BYTES, ArrayTensor, Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from dbgext.tensor.decode import Array
+    from dbgext.tensor.measurement import Measurement
 
 _OWN_FILE = re.compile(rf"\d{{6,}}_.*\.npy|{KEPT_FILE.pattern}|\.dbgext-\w+\.partial")
 _UNSAFE_IN_FILE_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
@@ -107,8 +105,6 @@ class RunWriter:
     with RunWriter("reference") as run:
         run.add("conv1", values, op="conv2d")
     """
-
-    _has_checksums = False
 
     def __init__(
         self,
@@ -185,7 +181,9 @@ class RunWriter:
         if operator is not self._pending:
             self._flush_pending()
         record.call = operator.call if operator else None
-        self._latest[name] = self._add_tensor(record, tensor).seq
+        measured = self._measured(record, tensor)
+        self._append(record) if self.stats_only else self._add_with_file(record, measured)
+        self._latest[name] = record.seq
         if operator:
             operator.outputs += (record.seq,)
             self._pending = operator
@@ -225,7 +223,8 @@ class RunWriter:
 
     def _add_results(self, results: list[Result]) -> None:
         self._check_open()
-        self._results.append(encode_results(results))
+        lines = encode_results(results)
+        self._results.append(lines, lines.count(b"\n"))
 
     def close(self) -> None:
         if not self._is_closed:
@@ -237,44 +236,26 @@ class RunWriter:
                 for file in (self._operators, self._results, self._updates, self._manifest):
                     file.close()
 
-    def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
-        """Fill in the record's shape, statistics and file, and append it."""
-        from dbgext.tensor.checksum import Checksum  # a program should start without waiting for NumPy
-        from dbgext.tensor.stats import MeasuredTensor, Statistics
+    def _measured(self, record: Record, tensor: Tensor, known: Measurement | None = None) -> Tensor:
+        """Fill in all that a record says of its values. Return them, in memory if they are few."""
+        from dbgext.tensor.measurement import measurement_of  # a program starts without waiting for NumPy
 
+        if not known and 0 < stored_bytes(tensor) <= TILE_BYTES:
+            tensor = ArrayTensor(tensor.read(), tensor.dtype)
+        record.describe_fully(tensor, known or measurement_of(tensor))
+        record.hash = hash_of(tensor) if self.hashes else None
+        return tensor
+
+    def _add_with_file(self, record: Record, tensor: Tensor) -> Record:
         self._check_open()
-        known = tensor if isinstance(tensor, MeasuredTensor) else None
-        statistics = known.statistics if known else Statistics()
-        checksum = Checksum() if self._has_checksums and not known else None
-        digest = hashlib.sha256() if self.hashes else None
-
-        def measured() -> Iterator[tuple[Box, Array]]:
-            for box in tensor.tiles(in_order=bool(digest or checksum)):
-                values = tensor.read(box)
-                if not known:
-                    statistics.add(box, values)
-                if checksum:
-                    checksum.add(values)
-                if digest:
-                    digest.update(values.reshape(-1).view("u1").data)
-                yield box, values
-
-        if not self.stats_only:
-            file = f"{self._next_seq:06d}{file_suffix(record)}"
-            save_tiles(os.path.join(self.path, file), tensor, measured())
-            record.file = file
-        elif digest or not known:
-            collections.deque(measured(), maxlen=0)
-        record.describe(tensor, statistics)
-        if self._has_checksums:
-            record.checksum = known.checksum if known else str(checksum)
-        record.hash = digest.hexdigest()[:32] if digest else None
+        file = f"{self._next_seq:06d}{file_suffix(record)}"
+        save_npy(os.path.join(self.path, file), tensor)
+        record.file = file
         try:
             return self._append(record)
         except DbgextError:
-            if record.file:
-                (self.path / record.file).unlink()
-                record.file = None
+            (self.path / file).unlink()
+            record.file = None
             raise
 
     def _check_open(self) -> None:
@@ -315,6 +296,7 @@ class RunWriter:
             "gap_codes": [gap.code for gap in gaps],
             "records": self._manifest.count,
             "operator_lines": self._operators.count,
+            "step_lines": self._results.count,
             **({"update_lines": self._updates.count} if self._updates.count else {}),
         }
         write_text(self.path / RUN_INFO, json.dumps(info, indent=1, allow_nan=False) + "\n")

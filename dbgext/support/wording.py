@@ -29,3 +29,10 @@ def aligned(rows: Sequence[Sequence[str]], widest: int) -> Iterator[str]:
     widths = [min(max(map(len, column)), widest) for column in zip(*cells)]
     for row in cells:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip()
+
+
+def size_text(size: int) -> str:
+    """Return a number of bytes as a text such as "1.5 GiB"."""
+    power = min(max((size.bit_length() - 1) // 10, 1), 4)
+    number = size / 1024**power
+    return f"{number:.{int(number < 10)}f} {'KMGT'[power - 1]}iB"

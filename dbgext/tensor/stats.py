@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dbgext.tensor.decode import Array
-from dbgext.tensor.memory import Memory
-from dbgext.tensor.source import Tensor, ViewTensor
-from dbgext.tensor.view import Box, TensorView
+from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import Box
 
 
 def first_index(mask: Array, box: Box) -> tuple[int, ...]:
@@ -77,15 +76,6 @@ class Statistics:
             index = first_index(infs, box)
             self.first_inf = min(index, self.first_inf or index)
         return np.asarray(values[~(nans | infs)])
-
-
-class MeasuredTensor(ViewTensor):
-    """A view whose statistics and checksum were taken inside the program."""
-
-    def __init__(self, view: TensorView, memory: Memory, statistics: Statistics, checksum: str) -> None:
-        super().__init__(view, memory)
-        self.statistics = statistics
-        self.checksum = checksum
 
 
 def statistics_of(tensor: Tensor) -> Statistics:

@@ -13,6 +13,7 @@ from dbgext.tensor.dtypes import DTYPES, DType, dtype_named
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
+SKETCH_SIZE = 32  # see sketch.py, which needs NumPy
 VAST_ELEMENTS, VAST_REPEATS = 1 << 28, 16  # PyTorch's shim has the same
 
 Box = tuple[slice, ...]  # one slice for each axis, each with a start and a stop and no step

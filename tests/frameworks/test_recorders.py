@@ -51,7 +51,8 @@ def test_every_type_and_repeated_steps(tmp_path, flags):
 
 def test_inputs_hashes_and_a_budget_for_some_steps():
     flags = ["--inputs", "--hash", "--step=5:7", "--budget=20K"]
-    run, done = with_both([*CASES, "steps"], *flags, gaps={GapCode.NO_SPACE})
+    run, done = with_both([*CASES, "steps"], *flags)
+    assert run.records[0].file and not run.records[-1].file
     assert {each.step for each in run} == {5, 6} and len(results(done.stdout)) == 1
 
 

@@ -1,9 +1,12 @@
 """Recording real programs."""
 
+import base64
 import itertools
 import json
+import math
 import subprocess
 
+import numpy as np
 from harness import TIMEOUT, dbgext, need_debugger, results
 
 from dbgext import open_run
@@ -61,7 +64,7 @@ def _lines(run, name):
 
 
 def assert_same_run(run, other):
-    """Line by line and bit by bit, but for thread ids and the order in which a mean was summed."""
+    """Line by line and bit by bit, but for thread ids and the order in which float64 sums were taken."""
     assert (run.gaps, run.info.get("finding")) == (other.gaps, other.info.get("finding"))
     assert {each.name for each in run.path.glob("*.npy")} == {each.name for each in other.path.glob("*.npy")}
     for name in ("manifest.jsonl", "operators.jsonl", "steps.jsonl", "updates.jsonl"):
@@ -69,6 +72,12 @@ def assert_same_run(run, other):
             if ours.get("mean") is not None and theirs.get("mean") is not None:
                 scale = max(abs(ours["min"]), abs(ours["max"]))
                 assert abs(ours.pop("mean") - theirs.pop("mean")) <= 1e-6 * scale, ours
+            if "sketch" in ours and "sketch" in theirs:
+                norm = ours.pop("norm")
+                assert math.isclose(norm, theirs.pop("norm"), rel_tol=1e-12), ours
+                if ours["sketch"] != theirs["sketch"]:
+                    sums = [np.frombuffer(base64.b64decode(each.pop("sketch"))) for each in (ours, theirs)]
+                    assert "float32" not in ours["dtype"] and np.allclose(*sums, 0, 1e-13 * norm), ours
             assert {**ours, "thread": 0} == {**theirs, "thread": 0}
             for file in filter(None, (each.get("file") for each in (ours, *ours.get("inputs", ())))):
                 assert (run.path / file).read_bytes() == (other.path / file).read_bytes(), file

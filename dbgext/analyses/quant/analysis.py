@@ -107,7 +107,7 @@ def _check_values(run: Run, label: str, analysis: Analysis) -> None:
     if label == "float" and not any(is_float(record) and has_values(record) for record in records):
         raise DbgextError(f"{run.path} holds no float tensors", "give the float run first")
     analysis.notes += [f"the {label} run is incomplete: {gap}" for gap in run.gaps]
-    if missing := sum(record.file is None and record.phase != "setup" for record in records):
+    if missing := sum(not record.has_values and record.phase != "setup" for record in records):
         analysis.notes.append(f"the {label} run has no values for {counted(missing, 'tensor')}")
 
 

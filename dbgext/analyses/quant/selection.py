@@ -34,7 +34,7 @@ def is_conversion(record: Record) -> bool:
 
 
 def has_values(record: Record) -> bool:
-    return record.file is not None and not record.error and size_of(record) > 0
+    return record.has_values and not record.error and size_of(record) > 0
 
 
 def without_setup(run: Run, records: Iterable[Record]) -> list[Record]:

@@ -115,7 +115,7 @@ def _checked(run: Run, live: Live, record: Record, reason: str) -> Choice:
         ours = live.tensor()
     except NeedsShape:  # a bare pointer, which will take the record's
         return Choice(record, reason)
-    is_far = record.file and not distance(ours, run.tensor(record)) < CLOSE
+    is_far = record.has_values and not distance(ours, run.tensor(record)) < CLOSE
     if is_far and (other := by_value(run, ours, run.records)):
         reason += f", though the values are those of {address_of(run, other)}"
     return Choice(record, reason)

@@ -31,6 +31,10 @@ def byte_size(text: str) -> int:
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
+def _budget(text: str) -> float:
+    return float("inf") if text.lower() == "none" else byte_size(text)
+
+
 def _steps(text: str) -> tuple[int, int | None]:
     first, colon, end = text.partition(":")
     start = _count(first or "0") if colon else _count(first)
@@ -77,11 +81,14 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
     add("--step", type=_steps, metavar="N|A:B", help="only these steps, counted from 0")
     add("--depth", type=_count, metavar="N", help="also operators nested this deep")
     add("--max-ops", type=_positive, metavar="N", help="end the recording after N operators")
-    add("--stats-only", action="store_true", help="keep statistics but no values")
+    add("--stats-only", action="store_true", help="keep statistics and sketches, but no values")
     add("--hash", action="store_true", help="add a hash of each tensor's values")
     add("--keep-last", type=_positive, metavar="N", help="keep only the last N steps")
     add(
-        "--budget", type=byte_size, metavar="SIZE", help="keep only statistics once the files reach this size"
+        "--budget",
+        type=_budget,
+        metavar="SIZE",
+        help="keep only sketches beyond this size; none keeps all values",
     )
     add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import dataclasses
 import struct
@@ -10,14 +11,20 @@ from typing import NamedTuple
 from dbgext.capture.calls import Operand
 from dbgext.capture.held import Input
 from dbgext.capture.sources.shim.process import RanOn
+from dbgext.tensor.measurement import Measurement
 from dbgext.tensor.memory import BufferMemory, Memory
+from dbgext.tensor.sketch import stored_type
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.stats import Statistics
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.view import SKETCH_SIZE, TensorView
 
-REPORTED = struct.Struct("<5Q8s8sd4q")
+REPORTED = struct.Struct("<5Q8s8sd4qdqQ256s")
 _EXTREME = {"float": struct.Struct("<d"), "int": struct.Struct("<q")}
 _UNSIGNED = struct.Struct("<Q")
+
+
+def sketch_bytes(view: TensorView) -> int:
+    return min(view.size, SKETCH_SIZE) * int(stored_type(view.dtype)[2:])
 
 
 class Reported(NamedTuple):
@@ -33,8 +40,12 @@ class Reported(NamedTuple):
     inf: int
     negative_inf: int
     first_nan: int
+    norm: float
+    zeros: int
+    outliers: int
+    sketch: bytes
 
-    def measured(self, view: TensorView) -> tuple[Statistics, str] | None:
+    def measured(self, view: TensorView) -> Measurement | None:
         if self.nan < 0:
             return None
         finite = view.size - self.nan - self.inf
@@ -48,7 +59,9 @@ class Reported(NamedTuple):
                 rest, within = divmod(rest, size)
                 index.append(within)
             found.first_nan = tuple(reversed(index))
-        return found, f"{self.checksum:016x}"
+        sketch = base64.b64encode(self.sketch[: sketch_bytes(view)]).decode()
+        outliers = f"{self.outliers:x}" if self.outliers else None
+        return Measurement(found, f"{self.checksum:016x}", self.norm, self.zeros, outliers, sketch)
 
 
 class _Lost(Input):
@@ -78,5 +91,5 @@ def hold_lazily(
             tensor.view = dataclasses.replace(view, address=view.address + copy - low)
         held.append((_Lost if copy == 0 else Input)(found, tensor, True, found.slot in saved))
         if found.measured:
-            held[-1].statistics = found.measured[0]
+            held[-1].statistics = found.measured.statistics
     return held

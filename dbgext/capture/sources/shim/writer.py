@@ -105,7 +105,7 @@ class Writer(OperatorSink):
         self.is_done |= self.has_finding or (end is not None and step >= end)
         if time.monotonic() >= self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
-            self._assignment.show_progress(f"step {step}, {self.recorder.recording.count} tensors")
+            self._assignment.show_progress(f"step {step}, {self.recorder.recording.summary()}")
 
     def recorded(self, found_now: bool) -> None:
         """After each of the recorder's `entered` and `left`. It goes on a little after a finding."""

@@ -155,9 +155,7 @@ class _Planner:
         _require(region.view.dtype.name in _ELEMENTS and not record.error)
         _require(not writer.has_values or region.high - region.low <= _MOST_SENT)
         self._made[record.seq] = len(self._tasks), region
-        self._tasks.append(
-            Task(RecordTemplate(record, region.view, not writer.options.limits.stats_only), **more)
-        )
+        self._tasks.append(Task(RecordTemplate(record, region.view), **more))
         self._measured.append((node, region, table))
 
     def _cache_edge(self, table: _Table, given: Input, region: Region) -> Cache:

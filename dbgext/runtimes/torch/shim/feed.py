@@ -138,7 +138,8 @@ class ShimFeed:
             writer.has_finding or options.replace_from or self._in_flight
         )
         modes |= _DROPS_STEPS * (options.limits.keep_steps is not None)
-        versions = (modules.structures, modules.walks) if modules else (0, 0)
+        versions = [modules.structures, modules.walks] if modules else [0, 0]
+        versions[0] += not self._recorder.recording.keeps_values  # once the budget is spent, none are sent
         self._channel.configure([self._steps.begun, writer.max_depth, modes, *versions, *self._python_layout])
 
     def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:

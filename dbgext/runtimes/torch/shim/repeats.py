@@ -108,7 +108,6 @@ def _template(
     records: list[Record],
     inputs: list[Seen],
     outputs: list[Seen],
-    has_files: bool,
 ) -> _Template:
     places, edges, addresses = [], list[object](), []
     for number, ((layout, reported, found), given) in enumerate(zip(inputs, operator.inputs)):
@@ -122,7 +121,7 @@ def _template(
     for (layout, reported, found), record in zip(outputs, records):
         assert layout and found.view
         alias_of = addresses.index(reported.address) if found.is_alias else None
-        made.append(_Output(layout, alias_of, RecordTemplate(record, found.view, has_files), found.labels))
+        made.append(_Output(layout, alias_of, RecordTemplate(record, found.view), found.labels))
     holes = {"call": "\0d", "step": "\0d", "inputs": edges, "outputs": ["\0d"] * len(made)}
     kept = dataclasses.replace(call, inputs=list, outputs=list, model_inputs=list, results=list)
     return _Template(kept, places, made, with_holes({**operator.to_json(), **holes}))
@@ -266,7 +265,7 @@ class Repeats:
                 self._node_classes.clear()
             self._templates[key] = None
         elif self._templates[key] is None:
-            self._templates[key] = _template(call, operator, records, inputs, outputs, self._lines.has_files)
+            self._templates[key] = _template(call, operator, records, inputs, outputs)
             self._node_classes[keys[0]] = node_class
 
     def take(self, start: int, end: int) -> int:

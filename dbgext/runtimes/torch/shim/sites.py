@@ -302,7 +302,7 @@ class Sites:
             chosen |= Treatment.MAY_UPDATE_BY_HAND
         if schema.op == "lift_fresh":  # its input counts as made by no operator
             chosen |= Treatment.SHOWS_INPUTS
-        if limits.hashes or not (limits.stats_only or is_setup):
+        if limits.hashes or (self._writer.recorder.recording.keeps_values and not is_setup):
             chosen |= Treatment.VALUES
         if is_setup:
             return chosen | Treatment.WAITS_AT_START

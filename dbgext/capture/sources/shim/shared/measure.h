@@ -1,4 +1,4 @@
-// A tensor's statistics and checksum, in one pass over its memory. See tensor/stats.py and checksum.py.
+// A tensor's statistics, checksum and sketch, in one pass over its memory. See tensor/measurement.py.
 #pragma once
 
 #include <immintrin.h>
@@ -11,6 +11,8 @@
 #include <limits>
 #include <memory>
 #include <type_traits>
+
+#include "sketch.h"
 
 namespace dbgext {
 
@@ -30,6 +32,7 @@ struct Measurement {
   uint64_t low = 0, high = 0;  // the bits of a double, or of a 64-bit integer for integer types
   double mean = 0;
   int64_t nan = 0, inf = 0, negative_inf = 0, first_nan = -1;
+  Sketched sketched;
 };
 
 // The program's traps, sticky flags and treatment of denormals are neither used nor changed.
@@ -105,7 +108,7 @@ inline uint64_t checksum(const void* data, size_t length) {
   return sum;
 }
 
-template <class T>
+template <class T, size_t most_at_once>
 class Statistics {
   static constexpr bool is_float = std::is_floating_point_v<T>;
   static constexpr double shrink = 0x1p-64;  // keeps the sum of huge doubles finite
@@ -113,6 +116,7 @@ class Statistics {
   double sum_ = 0, shrunk_sum_ = 0;
   int64_t seen_ = 0;
   Measurement made_;
+  Sketch<T, most_at_once> sketch_;
 
   // False, with nothing added, if some value is not finite or is huge.
   bool add_ordinary(const T* values, size_t count) {
@@ -165,8 +169,9 @@ class Statistics {
 
  public:
   void add(const T* values, size_t count) {
-    if (!add_ordinary(values, count))
-      for (size_t n = 0; n < count; n++) add_one(values[n], seen_ + n);
+    bool is_ordinary = add_ordinary(values, count);
+    for (size_t n = 0; !is_ordinary && n < count; n++) add_one(values[n], seen_ + n);
+    sketch_.add(values, count, is_ordinary ? std::max(-double(low_), double(high_)) : NAN);
     seen_ += count;
   }
 
@@ -176,6 +181,7 @@ class Statistics {
     double finite = std::max<int64_t>(1, seen_ - made_.nan - made_.inf);
     made_.checksum = checksum, made_.low = load<uint64_t>(&low), made_.high = load<uint64_t>(&high);
     made_.mean = sum_ / finite + shrunk_sum_ / finite / shrink;
+    made_.sketched = sketch_.finish();
     return made_;
   }
 };
@@ -256,7 +262,7 @@ template <class T, Element element = Element::Other>
 Measurement measure_as(const Strided& tensor) {
   constexpr bool is_narrow = element == Element::F16 || element == Element::BF16;
   constexpr size_t per_block = block_bytes / (element == Element::BF16 ? 4 : sizeof(T));
-  Statistics<std::conditional_t<is_narrow, float, T>> statistics;
+  Statistics<std::conditional_t<is_narrow, float, T>, per_block> statistics;
   uint64_t sum = 0, blocks = 0;
   for_each_block<T, per_block>(tensor, [&](const T* values, size_t count) {
     if constexpr (is_narrow) {
