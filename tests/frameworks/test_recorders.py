@@ -15,7 +15,7 @@ from tracing import bare, outputs, record, with_both
 from dbgext import open_run
 from dbgext.capture.sources.shim.survey import Survey
 from dbgext.runs.gaps import GapCode
-from dbgext.support.procfs import descendants_of
+from dbgext.support.procfs import descendants_of, parent_of
 
 CASES = [sys.executable, PROGRAMS / "torch_recorders.py"]
 GRAPH = [sys.executable, PROGRAMS / "torch_graph.py"]
@@ -106,8 +106,20 @@ def test_a_crash_keeps_all_that_came_before():
 
 def test_a_program_that_closes_every_descriptor():
     done = dbgext("run", "-o", "run", "--stats-only", "--", *CASES, "close_descriptors")
-    assert (done.returncode, results(done.stdout)[-1]) == (3, "result 50001.0")
-    assert not open_run("run").complete
+    assert (done.returncode, results(done.stdout)[-1]) == (3, "result 4.0")
+    (gap,) = open_run("run").gaps
+    assert "closed dbgext's socket" in gap
+
+
+def test_a_writer_that_is_killed(tmp_path):
+    with start("--stats-only", "--", *CASES, "wait_for_a_file") as process:
+        process.stdout.readline()
+        (writer,) = (each for each in descendants_of(process.pid) if parent_of(each) != process.pid)
+        os.kill(writer, signal.SIGKILL)
+        (tmp_path / "go").touch()
+        printed, said = process.communicate()
+    assert (printed, process.returncode) == ("result 50001.0\n", 125)
+    assert said.count("killed by signal 9") == 1 and not open_run("run").complete
 
 
 def test_a_full_disk(tmp_path):

@@ -47,6 +47,8 @@ def steps():
     optimiser, weight = torch.optim.Adam(net.parameters()), net.layers[0].weight.detach().numpy()
     for step in range(9):
         tokens[step % 4] = step
+        if step == 2:
+            torch.autograd._enable_record_function(False)
         if step == 4:
             weight[0, 0] = 3
         if step == 5:
@@ -86,8 +88,8 @@ def crash():
 def close_descriptors():
     many()
     os.closerange(3, 1 << 12)
-    many(50_000)
-    sys.exit(3)
+    many(3)
+    os._exit(3)
 
 
 def wait_for_a_file():

@@ -6,17 +6,20 @@ import enum
 import itertools
 import mmap
 import os
+import re
 import socket
 import struct
 from collections.abc import Sequence
 
 from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.support.procfs import read_proc
 
 FIRST_EVENT = 512  # the queue starts with its end, the exit status, two counters and the shim's settings
 WAITS = 1 << 8  # in an event's type
 HEADER = struct.Struct("<II")  # an event's type and length
 _END, _EXIT_STATUS, _CALLS, _FAILURES, _SETTINGS = range(5)
 _RESUME, _READ, _WRITE, _ASK = range(4)
+_SOCKET_WAS_CLOSED = -2  # in place of an exit status
 _REQUEST = struct.Struct("<3Q")
 _REQUESTS_AT_ONCE = 512  # each may take two buffers, of the 1024 that one call can fill
 
@@ -48,6 +51,7 @@ class Channel:
         descriptor = os.memfd_create("dbgext")
         os.ftruncate(descriptor, capacity)
         self.queue = mmap.mmap(descriptor, capacity)
+        self._inode = os.fstat(descriptor).st_ino
         self._words = memoryview(self.queue)[:FIRST_EVENT].cast("q")
         self._words[_EXIT_STATUS] = -1
         socket.send_fds(connection, [b"!"], [descriptor])
@@ -60,6 +64,14 @@ class Channel:
     @property
     def exit_status(self) -> int | None:
         return None if self._words[_EXIT_STATUS] < 0 else self._words[_EXIT_STATUS]
+
+    def was_closed_by(self, pid: int) -> bool:
+        """Return whether the program closed the socket itself, given that it is closed.
+
+        A process that ends or calls exec loses its mapping of the queue before its descriptors.
+        """
+        is_mapped = re.search(rb" %d +/memfd:dbgext " % self._inode, read_proc(pid, "maps"))
+        return bool(is_mapped) or self._words[_EXIT_STATUS] == _SOCKET_WAS_CLOSED
 
     @property
     def calls(self) -> int:

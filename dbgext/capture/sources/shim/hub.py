@@ -47,7 +47,7 @@ class Hub:
         self._session, self._job = session, job
         self._rank = rank_of(os.environ)
         self.folder = first_folder(job.options.folder, self._rank, job.options.overwrite).absolute()
-        self._writers: set[int] = set()
+        self._writers: dict[int, int] = {}  # the id of each writer's process, by its own
         self._taken: set[Path] = set()
         self._heard = {job.pid}  # the processes whose own runs say how they ended
         self._unheard: list[str] = []  # the others that may run operators after the recording
@@ -128,14 +128,18 @@ class Hub:
             if not (writer := os.fork()):
                 os.close(control[1])
                 self._become_writer(greeting, folder, control[0])
-            self._writers.add(writer)
+            self._writers[writer] = greeting.pid
 
     def _reap(self, flags: int) -> None:
         for writer in list(self._writers):
             finished, status = os.waitpid(writer, flags)
-            if finished:
-                self._writers.remove(writer)
-                self._outcome |= os.WEXITSTATUS(status) if os.WIFEXITED(status) else FAILED
+            if not finished:
+                continue
+            pid = self._writers.pop(writer)
+            self._outcome |= os.WEXITSTATUS(status) if os.WIFEXITED(status) else FAILED
+            if os.WIFSIGNALED(status):
+                cause = f"dbgext's writer for it was killed by signal {os.WTERMSIG(status)}"
+                self._session.note("failed", pid, cause)
 
     def _stragglers(self) -> list[str]:
         living = self._session.stragglers() if self._job.has_children else {}

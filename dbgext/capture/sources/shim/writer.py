@@ -145,6 +145,8 @@ class Writer(OperatorSink):
         if status is not None:
             self.recorder.recording.info["exit_status"] = status
             return []
+        if was_followed and self.channel.was_closed_by(self.process.pid):
+            return [Gap("the program closed dbgext's socket, and ran on unrecorded", GapCode.UNFINISHED)]
         if (
             was_followed
             and self._is_pool_worker

@@ -234,7 +234,7 @@ void forked() {
 }
 
 void exiting(int status) {
-  if (state->pid == getpid() && state->channel.shared) state->channel.shared->exit_status = status;
+  if (state->pid == getpid()) state->channel.exiting(status);
   if (earlier_on_exit) earlier_on_exit(status);
 }
 

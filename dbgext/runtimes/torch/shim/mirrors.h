@@ -79,6 +79,8 @@ class Mirrors {
   }
 
  public:
+  static inline thread_local bool is_copying = false;  // the operators that run meanwhile are ours
+
   static bool is_on_a_device(c10::TensorImpl* impl) {
     auto keys = impl->key_set();
     if (keys.has_backend(c10::BackendComponent::CPUBit) || keys.has(c10::DispatchKey::Python)) return false;
@@ -121,6 +123,7 @@ class Mirrors {
   void refresh(c10::TensorImpl* impl) {
     if (!is_on_a_device(impl)) return;
     mark(impl, false);
+    is_copying = true;
     try {
       if (is_capturing(c10::impl::getDeviceGuardImpl(impl->device().type()), impl->device())) return;
       at::DisableRecordFunctionGuard unseen;
@@ -132,6 +135,7 @@ class Mirrors {
       mark(impl, true);
     } catch (const std::exception&) {  // its record says that it could not be read
     }
+    is_copying = false;
   }
 
   void refresh(c10::ArrayRef<c10::IValue> values) {

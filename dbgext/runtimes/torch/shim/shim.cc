@@ -5,6 +5,7 @@
 
 #include "pickling.h"
 #include "report.h"
+#include "trigger.h"
 
 namespace dbgext {
 namespace {
@@ -145,6 +146,20 @@ void range_left(const at::RecordFunction& function, at::ObserverContext*) {
   else if (!thread.nodes.empty()) thread.nodes.pop_back();
 }
 
+// Adds our callbacks to those of each call. Registered ones would stop when a program turns RecordFunction off.
+void add_callbacks(void* chosen, int scope_number) {
+  using Scope = at::RecordScope;
+  auto scope = Scope(scope_number);
+  bool is_operator = scope == Scope::FUNCTION;
+  if (!(is_operator || scope == Scope::BACKWARD_FUNCTION || scope == Scope::TORCHSCRIPT_FUNCTION)) return;
+  if (Mirrors::is_copying || !(state->channel.is_open() || state->must_connect)) return;
+  auto& callbacks = *static_cast<std::optional<at::StepCallbacks>*>(chosen);
+  if (!callbacks) callbacks.emplace(at::RecordFunction::currentThreadId(), scope);
+  callbacks->callbacks_.push_back({is_operator ? operator_entered : range_entered, is_operator ? operator_left : range_left});
+  callbacks->needs_inputs_ |= is_operator;
+  callbacks->needs_outputs_ |= is_operator;
+}
+
 void forked() {
   state->channel.abandon();
   state = new State;  // another thread may have been changing the old one
@@ -155,7 +170,7 @@ void forked() {
 }
 
 void exiting(int status) {
-  if (state->pid == getpid() && state->channel.shared) state->channel.shared->exit_status = status;
+  if (state->pid == getpid()) state->channel.exiting(status);
 }
 
 }  // namespace
@@ -169,9 +184,7 @@ extern "C" void dbgext_start(int socket, const char* path) {
   pthread_atfork(nullptr, nullptr, forked);
   dbgext_on_exit = exiting;
   open_channel(socket);
-  using Scope = at::RecordScope;
-  at::addGlobalCallback(at::RecordFunctionCallback(operator_entered, operator_left).needsInputs(true).needsOutputs(true).scopes({Scope::FUNCTION}));
-  at::addGlobalCallback(at::RecordFunctionCallback(range_entered, range_left).scopes({Scope::BACKWARD_FUNCTION, Scope::TORCHSCRIPT_FUNCTION}));
+  dbgext_torch_callbacks_chosen = add_callbacks;
 }
 
 // Runs operators whose results the self-check knows.

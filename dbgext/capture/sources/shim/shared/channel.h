@@ -4,9 +4,7 @@
 // queue is full or an event needs the program's memory. Then it waits, and serves that memory.
 #pragma once
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,6 +15,8 @@
 #include <cstring>
 #include <initializer_list>
 #include <string_view>
+
+#include "own_descriptor.h"
 
 namespace dbgext {
 
@@ -38,25 +38,20 @@ std::string_view bytes_of(const Items& items) {
 
 class Channel {
   enum Request : uint64_t { Resume, Read, Write, Ask };
-  static constexpr size_t spare = 64;  // for a Wait, which the writer reads as if it were longer
-  int socket_ = -1;
-  ino_t inode_ = 0;
+  static constexpr size_t spare = 64;               // for a Wait, which the writer reads as if it were longer
+  static constexpr int64_t socket_was_closed = -2;  // in place of an exit status
+  OwnDescriptor socket_;
   size_t capacity_ = 0, used_ = 0;
 
   char* events() { return (char*)(shared + 1); }
-
-  // A program may close descriptors that it does not know, and open its own under the same number.
-  bool is_ours() const {
-    struct stat found;
-    return !fstat(socket_, &found) && S_ISSOCK(found.st_mode) && found.st_ino == inode_;
-  }
 
   // The number of bytes moved. The kernel checks the addresses, so a bad one cannot crash the program.
   size_t transfer(bool outward, void* data, size_t length) {
     size_t done = 0;
     while (done < length) {
       char* at = (char*)data + done;
-      ssize_t count = outward ? send(socket_, at, length - done, MSG_NOSIGNAL) : recv(socket_, at, length - done, 0);
+      ssize_t count = outward ? send(socket_.number(), at, length - done, MSG_NOSIGNAL)
+                              : recv(socket_.number(), at, length - done, 0);
       if (count == 0 || (count < 0 && errno != EINTR)) break;
       done += count > 0 ? count : 0;
     }
@@ -82,7 +77,7 @@ class Channel {
 
   uint64_t serve() {
     char wake = 0;
-    bool is_well = is_ours() && transfer(true, &wake, 1);
+    bool is_well = socket_.is_ours() && transfer(true, &wake, 1);
     for (uint64_t request[3]; is_well && transfer(false, request, sizeof request) == sizeof request;) {
       auto [kind, first, second] = request;
       if (kind == Resume) {
@@ -104,7 +99,7 @@ class Channel {
   Shared* shared = nullptr;
   uint64_t (*answer)(uint64_t, uint64_t) = nullptr;
 
-  bool is_open() const { return socket_ >= 0; }
+  bool is_open() const { return socket_.number() >= 0; }
 
   // Takes the socket, and from it the shared memory.
   void open(int socket) {
@@ -123,27 +118,31 @@ class Channel {
       void* memory = mmap(nullptr, found.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
       ::close(file);
       if (memory != MAP_FAILED) {
-        shared = (Shared*)memory, capacity_ = found.st_size - sizeof(Shared) - spare, used_ = 0;
-        // A high number, so that the program's own descriptors are what they would be without us.
-        rlimit limit;
-        getrlimit(RLIMIT_NOFILE, &limit);
-        socket_ = fcntl(socket, F_DUPFD_CLOEXEC, int(std::min<rlim_t>(limit.rlim_cur, 1024) * 7 / 8));
-        if (socket_ < 0) socket_ = fcntl(socket, F_DUPFD_CLOEXEC, 0);
-        inode_ = fstat(socket_, &found) ? 0 : found.st_ino;
+        shared = (Shared*)memory;
+        capacity_ = found.st_size - sizeof(Shared) - spare;
+        used_ = 0;
       }
     }
-    ::close(socket);
+    if (shared)
+      socket_.take(socket);
+    else
+      ::close(socket);
     if (is_open()) wait();  // the writer reads the process, and chooses the settings
   }
 
   void close() {
-    if (is_open() && is_ours()) ::close(socket_);
-    socket_ = -1;
+    if (is_open() && !socket_.is_ours()) shared->exit_status = socket_was_closed;
+    socket_.close();
+  }
+
+  // The status tells the writer that it has heard of everything, which is not so once the socket has gone.
+  void exiting(int status) {
+    if (is_open()) shared->exit_status = socket_.is_ours() ? status : socket_was_closed;
   }
 
   // In a forked child, whose events must not go into its parent's queue.
   void abandon() {
-    close();
+    socket_.close();
     if (shared) munmap(shared, sizeof(Shared) + capacity_ + spare);
     shared = nullptr;
   }
@@ -164,7 +163,10 @@ class Channel {
     size_t length = 8;
     for (auto part : parts) length += part.size();
     length += -length & 7;
-    if (!make_room(length)) return shared->failures++, 0;
+    if (!make_room(length)) {
+      shared->failures += is_open();
+      return 0;
+    }
     put(type, parts, length);
     return type & waits ? serve() : 0;
   }
