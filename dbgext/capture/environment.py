@@ -8,11 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dbgext.debugger.values.adapter import Adapter
-from dbgext.debugger.values.libraries import owner_of
-from dbgext.native.memory import status_field
 from dbgext.native.process import Module, Process
+from dbgext.native.runtimes import Runtime, owner_of
 from dbgext.support.errors import DbgextError
+from dbgext.support.procfs import status_field
 
 # An allow-list, since the whole environment would put secrets into bug reports.
 _SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|FBGEMM|GGML)_")
@@ -45,7 +44,7 @@ def variables_of(process: Process) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
 
-def _library(module: Module, owner: Adapter | None) -> dict[str, str | None]:
+def _library(module: Module, owner: Runtime | None) -> dict[str, str | None]:
     version = owner.version(module) if owner else None
     try:
         build_id = module.file.build_id
@@ -87,7 +86,7 @@ def describe(process: Process) -> dict[str, Any]:
     }
     return {
         "command": _strings(process, "cmdline"),
-        "recorder": "debugger" if process.host.name else "inprocess",
-        "debugger": process.host.name,
+        "recorder": "debugger" if process.debugger else "inprocess",
+        "debugger": process.debugger,
         "environment": environment,
     }

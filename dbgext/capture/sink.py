@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dbgext.capture.calls import Call, Operand
-from dbgext.debugger.host.base import Thread
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 
 
@@ -18,14 +18,14 @@ class OperatorSink:
         """A count that rises with each backward pass."""
         return 0
 
-    def step_began(self, thread: Thread) -> bool:
+    def step_began(self, thread: ThreadState) -> bool:
         return False
 
     def wants_step(self, step: int) -> bool:
         """Whether its operators are worth the cost of reading an optimiser, or of copying from a device."""
         return False
 
-    def results_seen(self, thread: Thread, step: int, results: list[Operand]) -> None:
+    def results_seen(self, thread: ThreadState, step: int, results: list[Operand]) -> None:
         """A model has returned these tensors, or the program has taken them. Each has its labels."""
 
     def run_entered(self) -> None:
@@ -37,10 +37,10 @@ class OperatorSink:
     def loading(self, has_begun: bool) -> None:
         """The runtime begins or ends loading a model."""
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         return False
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         return False
 
     def missed(self, reason: str) -> None:

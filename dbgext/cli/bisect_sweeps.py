@@ -14,7 +14,7 @@ from dbgext.api.opening import open_run
 from dbgext.cli.bisect_verdicts import by_comparison, by_status
 from dbgext.cli.trial_folder import Journal
 from dbgext.cli.trials import Runner, Settings, thread_settings
-from dbgext.debugger.values.libraries import adapters
+from dbgext.native.runtimes import runtimes
 from dbgext.report.bisect import Outcome
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
@@ -158,11 +158,11 @@ class Sweep:
             return Finding(FOUND, culprits, tuple(outcomes[culprits[0]].enabled), notes=notes)
         if skipped := [label for label, outcome in outcomes.items() if outcome.verdict == SKIP]:
             return Finding(INCONCLUSIVE, problem=f"{', '.join(skipped)} could not be judged", notes=notes)
-        runtimes = _info(reference).get("runtimes")
-        if runtimes and all(name in adapters() and adapters()[name].ignores_caps for name in runtimes):
-            problem = f"these variables do not reach {runtimes[0]}; give its own settings with --candidates"
+        used = _info(reference).get("runtimes")
+        if used and all(name in runtimes() and runtimes()[name].ignores_caps for name in used):
+            problem = f"these variables do not reach {used[0]}; give its own settings with --candidates"
             return Finding(INCONCLUSIVE, problem=problem, notes=notes)
-        reasons = [_OWN_THREAD_COUNTS[name] for name in runtimes or () if name in _OWN_THREAD_COUNTS]
+        reasons = [_OWN_THREAD_COUNTS[name] for name in used or () if name in _OWN_THREAD_COUNTS]
         if reasons and any("OMP_NUM_THREADS" in setting.variables for setting in settings):
             problem = f"the thread count may never have changed: {reasons[0]}"
             return Finding(INCONCLUSIVE, problem=problem, notes=notes)

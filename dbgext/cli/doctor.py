@@ -13,8 +13,8 @@ import sys
 
 from dbgext import __version__
 from dbgext.cli.debuggers import LOADER, ask, installed_debuggers
+from dbgext.debugger.control.memory import ptrace_advice
 from dbgext.native.facts import find_compiler
-from dbgext.native.memory import ptrace_advice
 from dbgext.support.errors import DbgextError
 
 

@@ -26,14 +26,13 @@ from dbgext.cli.debuggers import start_unattended
 from dbgext.cli.events import channel, receive, say, tell
 from dbgext.cli.lifeline import patience
 from dbgext.debugger.host import ptrace
-from dbgext.debugger.values.libraries import adapters
 from dbgext.native.callin import MESSAGE_BYTES, Answerer, Caller, Occasion, Planter, caller_of, is_c_library
-from dbgext.native.memory import status_field
 from dbgext.native.process import Module, local_modules
 from dbgext.native.rescue import remove_breakpoints
+from dbgext.native.runtimes import runtimes
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.log import logger
-from dbgext.support.procfs import birth_of, descendants_of, has_ended, read_proc, threads_of
+from dbgext.support.procfs import birth_of, descendants_of, has_ended, read_proc, status_field, threads_of
 
 _SWEEP_SECONDS = 0.5
 _SYSTEM_FILE = re.compile(r"/(usr/(?!local/|src/)|s?bin/|lib(64)?/)")
@@ -78,9 +77,8 @@ class _Interest:
 
     def _is_runtime(self, module: Module) -> bool:
         return any(
-            (each.traced_in and re.match(each.traced_in, module.name))
-            or (each.is_linked_into and module.is_program and each.is_linked_into(module))
-            for name, each in adapters().items()
+            each.is_traced_in(module)
+            for name, each in runtimes().items()
             if self._arguments.trace in (None, name)
         )
 

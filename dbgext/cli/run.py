@@ -20,7 +20,7 @@ from dbgext.cli.preloading import record_in_process
 from dbgext.cli.recorder_choice import RECORDERS, records_in_process
 from dbgext.cli.supervisor import supervise
 from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
-from dbgext.debugger.values.libraries import traced_runtimes
+from dbgext.native.runtimes import traced_runtimes
 from dbgext.support.errors import DbgextError
 
 _ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones

@@ -19,12 +19,12 @@ from dbgext.cli.lifeline import Lifeline
 from dbgext.debugger.commands.registry import install
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.tensor_trace import make_tracer
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.control.memory import ptrace_advice
 from dbgext.debugger.probes.children import ChildWatch
 from dbgext.debugger.probes.fpe import FpeTrap, TrapOptions
 from dbgext.debugger.probes.fpu import DEFAULT_KINDS
 from dbgext.native.callin import Answerer
-from dbgext.native.memory import ptrace_advice
-from dbgext.native.process import Process
 from dbgext.native.rescue import undo_stop
 from dbgext.report.trap import TrapReporter
 from dbgext.runs.folder import is_run_folder
@@ -67,7 +67,7 @@ class _Unattended:
         reference = self._arguments.replace_from
         if not (self._birth and reference) or is_run_folder(Path(reference)):
             return False
-        return self._birth == "fork" or rank_of(variables_of(Process(self._host))) is None
+        return self._birth == "fork" or rank_of(variables_of(Debuggee(self._host))) is None
 
     def _start_probes(self) -> None:
         session, arguments = self._session, self._arguments

@@ -18,9 +18,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dbgext.debugger.host.base import Host
-from dbgext.debugger.host.values import Type, find_field
 from dbgext.native.process import Module, Process
+from dbgext.support.debug_types import Type, find_field
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import cached_json
 
@@ -89,13 +88,13 @@ def _from_type(owner: Type, path: str) -> int | None:
     return offset
 
 
-def _from_debug_info(host: Host, schema: Schema) -> dict[str, int | None]:
+def _from_debug_info(process: Process, schema: Schema) -> dict[str, int | None]:
     types: dict[str, Type | None] = {}
     answers = {}
     for query in schema.queries:
         name, _, path = query.partition(".")
         if name not in types:
-            types[name] = host.find_type(name)
+            types[name] = process.find_type(name)
         if owner := types[name]:
             with contextlib.suppress(LookupError):
                 answers[query] = _from_type(owner, path)
@@ -171,7 +170,7 @@ def _without_debug_info(process: Process, schema: Schema) -> dict[str, int]:
         return _from_headers(schema, module)
     except DbgextError as error:
         version = schema.version(module)
-        known = known_facts(schema, version) if process.host.architecture == "x86_64" else None
+        known = known_facts(schema, version) if process.architecture == "x86_64" else None
         if known is not None:
             return known
         raise DbgextError(
@@ -183,7 +182,7 @@ def _without_debug_info(process: Process, schema: Schema) -> dict[str, int]:
 
 def facts_for(process: Process, schema: Schema) -> Facts:
     if schema not in process.cache:
-        answers = _from_debug_info(process.host, schema)
+        answers = _from_debug_info(process, schema)
         if len(answers) < len(schema.queries):
             try:
                 answers = {**_without_debug_info(process, schema), **answers}

@@ -1,4 +1,4 @@
-"""Process: the debugged program's memory, libraries and dynamic types."""
+"""Process: a program's memory, libraries and dynamic types."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import contextlib
 import os
 import re
 import struct
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dbgext.debugger.host.base import NO_PROCESS, Host
 from dbgext.native.elf import MAGIC, PT_LOAD, ElfFile, Segment, Symbol, segments_of
-from dbgext.native.memory import DebuggerMemory, DirectMemory, is_our_tracee, write_directly
+from dbgext.support.debug_types import Type
 from dbgext.support.demangle import demangle, demangle_type
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Place
@@ -95,29 +95,37 @@ def local_modules(pid: int) -> list[Module]:
     return _distinct(modules)
 
 
-class Process:
+class Process(ABC):
     """Valid for one program image: until it exits or calls exec."""
 
-    def __init__(self, host: Host) -> None:
-        pid = host.pid
-        if pid is None:
-            raise DbgextError(*NO_PROCESS)
-        self.host = host
+    debugger: str | None = None  # the name of the one that shows it
+
+    def __init__(self, pid: int, memory: Memory, is_local: bool = True) -> None:
         self.pid = pid
-        self.is_local = host.is_live and is_our_tracee(pid)
-        self.memory: Memory = DirectMemory(host, pid) if self.is_local else DebuggerMemory(host)
+        self.memory = memory
+        self.is_local = is_local
         self.cache: dict[object, Any] = {}  # for what other modules work out once for a process
         self._files: dict[tuple[int, str], Module | None] | None = None
         self._classes: dict[int, str | None] = {}
 
+    @property
+    def architecture(self) -> str:
+        """Such as x86_64 or aarch64."""
+        return os.uname().machine
+
+    @abstractmethod
     def write(self, address: int, data: bytes) -> None:
-        """For when the program is about to resume: a direct write goes past the debugger's cache."""
-        if not (self.is_local and write_directly(self.pid, address, data)):
-            self.host.write_memory(address, data)
+        """Change the memory of a program that is about to resume."""
+
+    @abstractmethod
+    def places(self, pc: int) -> list[Place]:
+        """Return the functions around an address, inlined ones first. There is always at least one."""
+
+    def find_type(self, name: str) -> Type | None:
+        """Return a type that the debug info defines in full, if there is a reader for that."""
+        return None
 
     def _loaded_files(self) -> list[tuple[int, str]]:
-        if not self.is_local:
-            return list(self.host.loaded_files().items())
         with open(f"/proc/{self.pid}/maps", "rb") as maps:
             starts = _FILE_START.findall(maps.read())
         return [(int(start, 16), os.fsdecode(path)) for start, path in starts]
@@ -161,18 +169,6 @@ class Process:
         module = self.module_at(pc)
         symbol = module.symbol_at(pc) if module else None
         return demangle(symbol.name) if symbol else None
-
-    def places(self, pc: int) -> list[Place]:
-        """As `Host.places`, but never empty: without debug info the symbol table names the function."""
-        module = self.module_at(pc)
-        if module and ("symbols", module) not in self.cache:
-            self.cache["symbols", module] = True
-            try:
-                if module.file.has_debug_info:
-                    self.host.load_symbols(module.path)
-            except DbgextError:
-                pass
-        return self.host.places(pc) or [Place(self.function_at(pc), None)]
 
     def class_at(self, address: int) -> str | None:
         """The dynamic type of a polymorphic C++ object, from its RTTI; None if there is none there."""

@@ -10,11 +10,11 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from dbgext.debugger.host.base import Thread
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_lines import line_at
 from dbgext.native.python_objects import PythonObjects
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 
 _VERSIONED = re.compile(r"(?:lib)?python3\.(\d+)(t?)(?:$|\.so)")
@@ -109,7 +109,7 @@ class Python:
         self._frame_layout = _Layout(self._at, code="Q", caller="Q", position=position, owner="B")
         self.objects = PythonObjects(self._memory, minor, self._at["dict_offset"], abi == "t")
 
-    def _thread_state(self, thread: Thread) -> int:
+    def _thread_state(self, thread: ThreadState) -> int:
         memory, at = self._memory, self._at
         wanted = thread.id if self._minor >= 11 else thread.register("fs_base")
         interpreter = memory.pointer(self._runtime + at["interpreter"])
@@ -131,7 +131,7 @@ class Python:
             self._codes[key] = Code(text(file), text(name), first_line, self.objects.raw_bytes(lines))
         return self._codes[key]
 
-    def stack(self, thread: Thread) -> list[PythonFrame]:
+    def stack(self, thread: ThreadState) -> list[PythonFrame]:
         """Innermost first; empty for a thread that is not running Python."""
         memory, at, layout = self._memory, self._at, self._frame_layout
         state = self._thread_state(thread)
@@ -150,7 +150,7 @@ class Python:
             address = caller
         return frames
 
-    def native_place(self, thread: Thread, stack: list[PythonFrame], frame: PythonFrame) -> int | None:
+    def native_place(self, thread: ThreadState, stack: list[PythonFrame], frame: PythonFrame) -> int | None:
         """An address in the native frame that runs a frame which was called from C. None before 3.11."""
         memory, at = self._memory, self._at
         if self._minor != 11:  # the interpreter's own shim lies there

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dbgext.debugger.host.base import Thread
 from dbgext.native.cfi import Location, Rule, rule_at
 from dbgext.native.process import Process
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError, UnreadableMemory
 
 _MAX_FRAMES = 400
@@ -30,7 +30,7 @@ _CONVENTIONS = {
 
 def convention_of(process: Process) -> Convention:
     if Convention not in process.cache:
-        architecture = process.host.architecture
+        architecture = process.architecture
         if architecture not in _CONVENTIONS:
             raise DbgextError(f"calls cannot be followed on {architecture}", "use x86-64 or aarch64")
         process.cache[Convention] = _CONVENTIONS[architecture]
@@ -38,7 +38,7 @@ def convention_of(process: Process) -> Convention:
     return convention
 
 
-def argument(process: Process, thread: Thread, number: int) -> int:
+def argument(process: Process, thread: ThreadState, number: int) -> int:
     """An integer or pointer argument, counted from 0, at a function's first instruction."""
     convention = convention_of(process)
     if number < len(convention.arguments):
@@ -51,7 +51,12 @@ class Frame:
     """For every frame but the innermost, `pc` is a return address."""
 
     def __init__(
-        self, process: Process, thread: Thread, pc: int, sp: int, callee: tuple[Frame, Rule] | None = None
+        self,
+        process: Process,
+        thread: ThreadState,
+        pc: int,
+        sp: int,
+        callee: tuple[Frame, Rule] | None = None,
     ) -> None:
         self._process = process
         self._thread = thread
@@ -107,5 +112,11 @@ class Frame:
             frame = frame.caller()
 
 
-def innermost_frame(process: Process, thread: Thread) -> Frame:
+def places_from(frame: Frame | None) -> Iterator[int]:
+    """Yield an address in a frame and in each of its callers."""
+    for each in frame.outward() if frame else ():
+        yield each.place
+
+
+def innermost_frame(process: Process, thread: ThreadState) -> Frame:
     return Frame(process, thread, thread.register("pc"), thread.register("sp"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from dbgext.debugger.host.base import Thread
+from dbgext.native.threads import ThreadState
 
 _MEMORY = re.compile(r"(-?(?:0x[0-9a-f]+|\d+))?\((?:%(\w+))?(?:,\s*%(\w+)(?:,\s*(\d))?)?\)")
 
@@ -16,7 +16,7 @@ class MemoryOperand(NamedTuple):
     index_register: str | None
     scale: int
 
-    def address(self, thread: Thread, next_pc: int) -> int:
+    def address(self, thread: ThreadState, next_pc: int) -> int:
         base = next_pc if self.base == "rip" else thread.register(self.base) if self.base else 0
         index = thread.register(self.index_register) if self.index_register else 0
         return (base + index * self.scale + self.displacement) % (1 << 64)

@@ -51,7 +51,7 @@ def tensor_view(process: Process, address: int) -> TensorView:
         shape, strides = (*shape, lanes), strides and (*(lanes * stride for stride in strides), 1)
     view = TensorView(data + offset, shape, _dtype(code, bits), strides, type_name="DLTensor")
     if device in _CUDA_DEVICES:
-        raise on_cuda(process, view)
+        raise on_cuda(view)
     return view
 
 

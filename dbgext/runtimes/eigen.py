@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value, find_member
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, NotDense
-from dbgext.native.process import Process
 from dbgext.support.demangle import template_arguments, template_name, template_numbers
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, column_major_strides, dense_strides
 
 _DYNAMIC, _ROW_MAJOR = -1, 1
-_Reader = Callable[[Process, Value], tuple[TensorView, bool]]  # also whether its type makes it a vector
+_Reader = Callable[[Debuggee, Value], tuple[TensorView, bool]]  # also whether its type makes it a vector
 
 
 def _member(owner: Value, name: str) -> Value:
@@ -50,7 +50,7 @@ def _dense(data: Value, shape: tuple[int, ...], plain_type: str) -> TensorView:
     return TensorView(address, shape, cxx.dtype_of(data.type.target, template_name(plain_type)), strides)
 
 
-def _matrix(process: Process, matrix: Value) -> tuple[TensorView, bool]:
+def _matrix(process: Debuggee, matrix: Value) -> tuple[TensorView, bool]:
     name, storage = matrix.type.names[-1], _member(matrix, "m_storage")
     fixed = template_numbers(name)[:2]
     shape = tuple(
@@ -65,7 +65,7 @@ def _mapped_shape(mapped: Value) -> tuple[tuple[int, ...], bool]:
     return tuple(map(_number, sizes)), 1 in map(_fixed, sizes)
 
 
-def _map(process: Process, mapped: Value) -> tuple[TensorView, bool]:
+def _map(process: Debuggee, mapped: Value) -> tuple[TensorView, bool]:
     name = mapped.type.names[-1]
     plain, (shape, is_vector) = template_arguments(name)[0], _mapped_shape(mapped)
     inner, outer = (_member(_member(mapped, "m_stride"), each) for each in ("m_inner", "m_outer"))
@@ -77,18 +77,18 @@ def _map(process: Process, mapped: Value) -> tuple[TensorView, bool]:
     return replace(view, strides=strides[::-1] if _is_row_major(plain) else strides), is_vector
 
 
-def _block(process: Process, block: Value) -> tuple[TensorView, bool]:
+def _block(process: Debuggee, block: Value) -> tuple[TensorView, bool]:
     whole, _ = _read(process, _member(block, "m_xpr"))
     shape, is_vector = _mapped_shape(block)
     return replace(whole, address=_member(block, "m_data").integer(), shape=shape), is_vector
 
 
-def _transpose(process: Process, transposed: Value) -> tuple[TensorView, bool]:
+def _transpose(process: Debuggee, transposed: Value) -> tuple[TensorView, bool]:
     view, is_vector = _read(process, _member(transposed, "m_matrix"))
     return replace(view, shape=view.shape[::-1], strides=view.strides[::-1]), is_vector
 
 
-def _tensor(process: Process, tensor: Value) -> tuple[TensorView, bool]:
+def _tensor(process: Debuggee, tensor: Value) -> tuple[TensorView, bool]:
     plain, storage = tensor.type.names[-1], find_member(tensor, "m_storage") or tensor
     if storage is tensor:
         plain = template_arguments(plain)[0]
@@ -111,7 +111,7 @@ _READERS: dict[str, _Reader] = {
 _BASES = tuple(f"Eigen::{name}Base" for name in ("Matrix", "Array", "Dense", "PlainObject", "Eigen"))
 
 
-def _read(process: Process, value: Value) -> tuple[TensorView, bool]:
+def _read(process: Debuggee, value: Value) -> tuple[TensorView, bool]:
     name = template_name(value.type.names[-1])
     if name in _BASES and (derived := value.type.argument(0)):
         value = process.host.value_at(cxx.address_of(value), derived)
@@ -122,7 +122,7 @@ def _read(process: Process, value: Value) -> tuple[TensorView, bool]:
     return replace(view, type_name=name), is_vector
 
 
-def eigen_view(process: Process, value: Value) -> TensorView:
+def eigen_view(process: Debuggee, value: Value) -> TensorView:
     view, is_vector = _read(process, value)
     if not is_vector:
         return view

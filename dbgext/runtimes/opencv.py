@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dbgext.debugger.values.adapter import Adapter, NotAllocated, element_strides, garbage
 from dbgext.native.process import Process
+from dbgext.native.runtimes import Runtime
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import MAX_RANK, TensorView
@@ -89,5 +90,5 @@ ADAPTER = Adapter(
     recognises=lambda process, address: _find(process, address) is not None,
     holder_names=("cv::_InputArray",),
     bases={"cv::Mat_": "cv::Mat"},
-    libraries=r"libopencv_core\.so",
 )
+RUNTIME = Runtime(libraries=r"libopencv_core\.so")

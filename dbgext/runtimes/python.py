@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.values.adapter import Adapter, object_at
 from dbgext.debugger.values.libraries import adapters
-from dbgext.native.process import Process
 from dbgext.native.python_objects import class_names
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
 
-def _reader(names: list[str]) -> Callable[[Process, int], TensorView] | None:
+def _reader(names: list[str]) -> Callable[[Debuggee, int], TensorView] | None:
     """Bases come first, since torch's subclass has the name of Paddle's class."""
     known = {name: view for adapter in adapters().values() for name, view in adapter.python_types.items()}
     return next((known[name] for name in reversed(names) if name in known), None)
 
 
-def object_view(process: Process, address: int) -> TensorView:
+def object_view(process: Debuggee, address: int) -> TensorView:
     address = object_at(process, address)
     names = class_names(process.memory, address)
     if view := _reader(names):

@@ -6,6 +6,8 @@ from dbgext.support.this_python import setup_advice
 
 _KEPT_AT_EACH_END = 500  # a message may quote a file's line of any length
 
+ON_DEVICE = "on_device"  # the code of an error for a tensor that only the program itself can copy
+
 
 class DbgextError(Exception):
     """A failure with a cause and, where there is one, something to try.

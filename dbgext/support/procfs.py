@@ -15,6 +15,12 @@ def read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
+def status_field(pid: int, name: str) -> int:
+    """Return a number from a process's status, or 0."""
+    found = re.search(rb"^%s:\s*(\d+)" % name.encode(), read_proc(pid, "status"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
 def signals_of(pid: int, *fields: str) -> set[int]:
     """The signals in any of these fields of a process's or a thread's status, such as SigBlk or SigCgt."""
     status, mask = read_proc(pid, "status").decode(errors="replace"), 0

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dbgext.native.memory import status_field
+from dbgext.support.procfs import status_field
 
 ROUNDS = 7
 VIEWS = {

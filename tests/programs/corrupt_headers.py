@@ -7,7 +7,7 @@ import time
 
 from dbgext.debugger.commands import registry, tensor_print
 from dbgext.debugger.commands.operands import parse_tensor
-from dbgext.native.process import Process
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.support.errors import DbgextError
 
 WORDS = [0, 1, 2, 7, 33, 1 << 16, 1 << 31, (1 << 32) - 1, 1 << 38, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]
@@ -22,7 +22,7 @@ def is_mapped(host, address):
 
 def header_words(host, text):
     """Those of the object itself, and of whatever else its adapter reads outside the libraries' files."""
-    process, tensor, read = Process(host), parse_tensor(text), set()
+    process, tensor, read = Debuggee(host), parse_tensor(text), set()
     tensor.view(process, host.evaluate)
     memory = process.memory
     read_into, read_bytes, pointer = memory.read_into, memory.read, memory.pointer

@@ -11,8 +11,8 @@ import re
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.commands.words import Parser, split_words
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Completion, Source
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 
 _PATHS = ("FILE", "DIR", "RUN", "TENSOR|FILE")
@@ -52,7 +52,7 @@ def _variables(session: Session) -> list[str]:
 
 def _operator_tensors(session: Session) -> list[str]:
     with contextlib.suppress(DbgextError):
-        if stop := session.follower.current(Process(session.host)):
+        if stop := session.follower.current(Debuggee(session.host)):
             return [name for each in stop.tensors for name in each.names if " " not in name]
     return []
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dbgext.debugger.commands.operands import readable
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.tensor_print import heading_of
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.parts import Part
 from dbgext.debugger.host.values import Value
 from dbgext.debugger.values.resolve import ViewFlags, apply_flags, locate
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.source import ViewTensor
@@ -35,13 +35,13 @@ def _part(name: str, text: Callable[[], str], parts: Callable[[], list[Part]] | 
     return Part(name, functools.cache(functools.partial(_or_failure, text)), parts)
 
 
-def _view(process: Process, value: Value) -> TensorView:
+def _view(process: Debuggee, value: Value) -> TensorView:
     return apply_flags(locate(process, value, ViewFlags()), ViewFlags())
 
 
 def summarise(session: Session, value: Value) -> str:
     def text() -> str:
-        process = Process(session.host)
+        process = Debuggee(session.host)
         view = _view(process, value)
         try:
             from dbgext.report.tensor import first_values_text
@@ -85,7 +85,7 @@ def _rows(tensor: ViewTensor, outer: tuple[int, ...], rows: range) -> list[Part]
 
 def expand(session: Session, value: Value) -> list[Part]:
     try:
-        process = Process(session.host)
+        process = Debuggee(session.host)
         tensor = readable(process, _view(process, value))
     except Exception:  # the summary says why, and the raw members are still there
         return []

@@ -6,14 +6,14 @@ import math
 
 from dbgext.debugger.commands.operands import parse_tensor, readable, view_of
 from dbgext.debugger.commands.session import Session
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
 from dbgext.debugger.values.resolve import apply_flags, locate
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, shape_text
 
 
-def _view(session: Session, process: Process, tensor: Value | str, flags: str) -> TensorView:
+def _view(session: Session, process: Debuggee, tensor: Value | str, flags: str) -> TensorView:
     if isinstance(tensor, str):
         return view_of(session, process, parse_tensor(f"{tensor} {flags}"))
     resolved = parse_tensor(f"_ {flags}").resolved_flags(process.host, process.host.evaluate)
@@ -29,7 +29,7 @@ def call(session: Session, name: str, arguments: list[Value | str]) -> float:
         or (isinstance(axis := arguments[-1], str) and count > 1)
     ):
         raise DbgextError("these are not its arguments", f"see `help function {name}`")
-    process = Process(session.host)
+    process = Debuggee(session.host)
     view = _view(session, process, arguments[0], flags)
     if name == "tensor_size":
         return view.size

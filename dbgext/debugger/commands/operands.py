@@ -12,12 +12,12 @@ from typing import TypeVar
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.commands.words import split_words
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.probes.stops import Moment, Named, OperatorStop, Use
 from dbgext.debugger.values.devices import CUDA_DRIVER, CopiedView, OnDevice, copy_from_cuda
 from dbgext.debugger.values.expressions import TensorExpression
 from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, check_readable
 from dbgext.debugger.values.search import Found, FrameSearch
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
@@ -47,7 +47,7 @@ def parse_tensor(text: str) -> TensorExpression:
     return tensor_expression(words[0] if len(words) == 1 else expression.strip(), arguments)
 
 
-def readable(process: Process, view: TensorView) -> ViewTensor:
+def readable(process: Debuggee, view: TensorView) -> ViewTensor:
     if isinstance(view, CopiedView):
         return ViewTensor(view, view.memory)
     check_readable(process, view)
@@ -73,10 +73,10 @@ def found_anywhere(session: Session, find: Callable[[], _Found]) -> _Found | Cop
     try:
         return find()
     except OnDevice as found:
-        return _copied(session, found.copy)
+        return _copied(session, functools.partial(found.copy, Debuggee(session.host)))
 
 
-def readable_anywhere(session: Session, process: Process, view: TensorView) -> ViewTensor:
+def readable_anywhere(session: Session, process: Debuggee, view: TensorView) -> ViewTensor:
     """Likewise, for a bare pointer that only CUDA can read."""
     try:
         return readable(process, view)
@@ -86,17 +86,17 @@ def readable_anywhere(session: Session, process: Process, view: TensorView) -> V
     return readable(process, _copied(session, lambda: copy_from_cuda(process, view)))
 
 
-def _variable_names(process: Process) -> set[str]:
+def _variable_names(process: Debuggee) -> set[str]:
     return {each.name for each in process.host.variables()}
 
 
-def names_to_show(process: Process, named: Named) -> list[str]:
+def names_to_show(process: Debuggee, named: Named) -> list[str]:
     """A name that a variable of the frame also has needs its prefix."""
     hidden = _variable_names(process)
     return [f"{_PREFIX}{name}" if name in hidden else name for name in named.names]
 
 
-def _is_expression(process: Process, text: str) -> bool:
+def _is_expression(process: Debuggee, text: str) -> bool:
     try:
         process.host.evaluate(text)
     except DbgextError:
@@ -113,7 +113,7 @@ def _no_such_tensor(stop: OperatorStop, name: str) -> DbgextError:
     )
 
 
-def operand_named(session: Session, process: Process, text: str) -> tuple[OperatorStop, Named] | None:
+def operand_named(session: Session, process: Debuggee, text: str) -> tuple[OperatorStop, Named] | None:
     """The operator's tensor that a TENSOR names. It hides a global, but no variable of the frame."""
     is_marked = text.startswith(_PREFIX) and not text.startswith(f"{_PREFIX}:")
     name = text[len(_PREFIX) :] if is_marked else text
@@ -136,20 +136,20 @@ def operand_named(session: Session, process: Process, text: str) -> tuple[Operat
 
 
 def find_tensor(
-    session: Session, process: Process, tensor: TensorExpression, flags: ViewFlags, use: Use = Use.READ
+    session: Session, process: Debuggee, tensor: TensorExpression, flags: ViewFlags, use: Use = Use.READ
 ) -> TensorView | Pointer:
     if found := operand_named(session, process, tensor.text):
         return found[0].view(found[1], use)
     return tensor.find(process, process.host.evaluate, flags)
 
 
-def view_of(session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ) -> TensorView:
+def view_of(session: Session, process: Debuggee, tensor: TensorExpression, use: Use = Use.READ) -> TensorView:
     flags = tensor.resolved_flags(process.host, process.host.evaluate)
     return apply_flags(find_tensor(session, process, tensor, flags, use), flags)
 
 
 def live_tensor(
-    session: Session, process: Process, tensor: TensorExpression, use: Use = Use.READ
+    session: Session, process: Debuggee, tensor: TensorExpression, use: Use = Use.READ
 ) -> ViewTensor:
     if use is Use.WRITE:
         return readable(process, view_of(session, process, tensor, use))
@@ -158,7 +158,7 @@ def live_tensor(
     return readable_anywhere(session, process, apply_flags(found, flags))
 
 
-def tensors_here(process: Process, stop: OperatorStop | None) -> tuple[list[Found], FrameSearch | None]:
+def tensors_here(process: Debuggee, stop: OperatorStop | None) -> tuple[list[Found], FrameSearch | None]:
     """The operator's tensors, and a search of the frame unless that is only the runtime's own dispatcher."""
     if stop is None:
         return [], FrameSearch(process)

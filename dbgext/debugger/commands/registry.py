@@ -91,6 +91,6 @@ def read(tensor: str) -> Array:
     if _session is None:
         raise DbgextError("dbgext.read works inside a debugger", "load dbgext.py there first")
     from dbgext.debugger.commands.operands import live_tensor, parse_tensor
-    from dbgext.native.process import Process
+    from dbgext.debugger.control.debuggee import Debuggee
 
-    return live_tensor(_session, Process(_session.host), parse_tensor(tensor)).read()
+    return live_tensor(_session, Debuggee(_session.host), parse_tensor(tensor)).read()

@@ -87,7 +87,7 @@ def _tensor_watch(parser: Parser) -> None:
 
 
 def _tensor_trace(parser: Parser) -> None:
-    choices = Names(deferred("debugger.values.libraries", "traced_runtimes"), "off", "status", "skip")
+    choices = Names(deferred("native.runtimes", "traced_runtimes"), "off", "status", "skip")
     parser.add_argument("what", metavar="RUNTIME", nargs="?", type=str.lower, choices=choices)
     add_trace_flags(parser)
 

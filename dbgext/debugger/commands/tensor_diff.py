@@ -30,9 +30,9 @@ from dbgext.debugger.commands.operands import (
 )
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.values.expressions import TensorExpression
 from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags
-from dbgext.native.process import Process
 from dbgext.numerics.derived import reshaped
 from dbgext.numerics.pair import compare_tensors
 from dbgext.report.pair import pair_text
@@ -62,7 +62,7 @@ class _Side:
         self._session = session
         self.word = word = tensor.text
         self.flags = tensor.resolved_flags(session.host, session.host.evaluate)
-        self._process: Process | None = None
+        self._process: Debuggee | None = None
         self._file: Tensor | None = None
         self._run: Run | None = None  # until one of its tensors has been chosen
         self._path, self._member = split_member(word)
@@ -70,7 +70,7 @@ class _Side:
         self.found: TensorView | Pointer = Pointer(0, None, "file")
         if not _is_file(word, self._path):
             try:
-                process = Process(session.host)
+                process = Debuggee(session.host)
                 self.found = found_anywhere(
                     session, lambda: find_tensor(session, process, tensor, self.flags)
                 )
@@ -94,7 +94,7 @@ class _Side:
 
     def _own_rank(self, run: Run) -> Run:
         host = self._session.host
-        rank = rank_of(variables_of(Process(host))) if host.is_live else None
+        rank = rank_of(variables_of(Debuggee(host))) if host.is_live else None
         if rank is None or rank[0] not in run.ranks:
             raise DbgextError(
                 f"{run.path} holds several ranks", f"name one, as {run.path}/rank_{min(run.ranks)}"

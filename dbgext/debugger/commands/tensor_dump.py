@@ -17,7 +17,7 @@ from dbgext.debugger.commands.operands import (
 )
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
-from dbgext.native.process import Process
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.files import DiskFull
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def _run(session: Session, process: Process, folder: str | None = None) -> Iterator[Recording]:
+def _run(session: Session, process: Debuggee, folder: str | None = None) -> Iterator[Recording]:
     """A new run in the folder; else the trace being recorded; else the debugger's run of dumps."""
     from dbgext.capture.environment import describe
     from dbgext.capture.folders import unused_folder
@@ -53,7 +53,7 @@ def _run(session: Session, process: Process, folder: str | None = None) -> Itera
         run.save_info(finished=run is session.dumps)  # a run of dumps is whole after each one
 
 
-def _record(session: Session, process: Process, run: Recording, name: str) -> Record:
+def _record(session: Session, process: Debuggee, run: Recording, name: str) -> Record:
     from dbgext.runs.record import Record
 
     thread = session.host.current_thread()
@@ -75,7 +75,7 @@ def _wrote(tensor: ViewTensor, path: str) -> str:
     return f"wrote {tensor.dtype} {shape_text(tensor.shape)} to {path}{remark}"
 
 
-def _dump_all(session: Session, process: Process, folder: str | None) -> None:
+def _dump_all(session: Session, process: Debuggee, folder: str | None) -> None:
     tensors, search = tensors_here(process, session.follower.current(process))
     tensors += search.tensors() if search else []
     remarks, gaps = (list(search.remarks()), list(search.gaps())) if search else ([], [])
@@ -106,14 +106,14 @@ def execute(session: Session, words: list[str]) -> None:
     if arguments.all:
         if arguments.file or arguments.name or has_view_flags(arguments):
             raise DbgextError("--all takes only a folder", "see `help tensor-dump`")
-        _dump_all(session, Process(session.host), arguments.tensor)
+        _dump_all(session, Debuggee(session.host), arguments.tensor)
         return
     if arguments.file and not arguments.file.lower().endswith(".npy"):
         raise DbgextError(
             f"'{arguments.file}' does not end in .npy",
             "name a .npy file, and quote an expression that has spaces",
         )
-    process = Process(session.host)
+    process = Debuggee(session.host)
     tensor = live_tensor(session, process, tensor_expression(arguments.tensor, arguments))
     if arguments.file:
         path = os.path.expanduser(arguments.file)

@@ -7,8 +7,8 @@ from dbgext.debugger.commands.counterpart import only_one, records_named, split_
 from dbgext.debugger.commands.operands import live_tensor, tensor_expression
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.probes.stops import Moment, Use
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.patterns import Pattern
 from dbgext.tensor.scatter import write_tensor
@@ -27,7 +27,7 @@ def execute(session: Session, words: list[str]) -> None:
     if (arguments.file is None) == (arguments.pattern is None):
         raise DbgextError("it takes either a file or --pattern", "see `help tensor-load`")
     host = session.host
-    process = Process(host)
+    process = Debuggee(host)
     if not host.is_live:
         raise DbgextError("a core file cannot be written to", "start the program with `run`")
     target = live_tensor(session, process, tensor_expression(arguments.tensor, arguments), Use.WRITE)

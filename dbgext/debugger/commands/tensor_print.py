@@ -14,10 +14,10 @@ from dbgext.debugger.commands.operands import (
 )
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.probes.stops import Moment, OperatorStop
 from dbgext.debugger.values.devices import CopiedView
 from dbgext.debugger.values.search import Found
-from dbgext.native.process import Process
 from dbgext.runs.operators import argument_value
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
@@ -31,7 +31,7 @@ def heading_of(view: TensorView) -> str:
     return f"{view.type_name} {view.dtype} {shape_text(view.shape)}, {', '.join(details)}"
 
 
-def _line(process: Process, found: Found) -> str:
+def _line(process: Debuggee, found: Found) -> str:
     from dbgext.report.tensor import statistics_text
     from dbgext.tensor.stats import statistics_of
 
@@ -43,7 +43,7 @@ def _line(process: Process, found: Found) -> str:
     return f"{found.name}: {heading_of(tensor.view)}" + (f"  {statistics}" if tensor.size else "")
 
 
-def _list_operator(process: Process, stop: OperatorStop, tensors: list[Found]) -> None:
+def _list_operator(process: Debuggee, stop: OperatorStop, tensors: list[Found]) -> None:
     call, position = stop.call, stop.position
     place = [
         f" of {call.origin.scope}" if call.origin.scope else "",
@@ -68,7 +68,7 @@ def _list_operator(process: Process, stop: OperatorStop, tensors: list[Found]) -
     process.host.write("\n".join(map(printable, lines)))
 
 
-def _list_all(session: Session, process: Process) -> None:
+def _list_all(session: Session, process: Debuggee) -> None:
     stop = session.follower.current(process)
     tensors, search = tensors_here(process, stop)
     if stop:
@@ -87,9 +87,9 @@ def execute(session: Session, words: list[str]) -> None:
             raise DbgextError(
                 "view flags need a TENSOR", "name one, or drop them to list the frame's tensors"
             )
-        _list_all(session, Process(session.host))
+        _list_all(session, Debuggee(session.host))
         return
-    tensor = live_tensor(session, Process(session.host), tensor_expression(arguments.tensor, arguments))
+    tensor = live_tensor(session, Debuggee(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
     place = "" if isinstance(tensor.view, CopiedView) else f", at {tensor.view.byte_range()[0]:#x}"

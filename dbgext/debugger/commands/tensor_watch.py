@@ -7,10 +7,10 @@ import math
 from dbgext.debugger.commands.operands import live_tensor, tensor_expression
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Thread
 from dbgext.debugger.probes.stops import Use
 from dbgext.debugger.probes.trap_details import sites_of
-from dbgext.native.process import Process
 from dbgext.report.tensor import number_text
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import shape_text
@@ -26,7 +26,7 @@ def execute(session: Session, words: list[str]) -> None:
         host.write("tensor-watch: off")
         return
     arguments = parser_for("tensor-watch").parse(words)
-    process = Process(host)
+    process = Debuggee(host)
     if not host.is_live:
         raise DbgextError("a core file cannot run", "start the program with `run`")
     tensor = live_tensor(session, process, tensor_expression(arguments.tensor, arguments), Use.WRITE)

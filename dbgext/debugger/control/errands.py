@@ -15,8 +15,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple, Union
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Thread
-from dbgext.native.process import Process
 from dbgext.native.room import spare_room, with_header
 from dbgext.support.errors import DbgextError
 
@@ -90,7 +90,7 @@ class Errand:
         """Its first word is the status."""
         return base + self._reserved
 
-    def write(self, process: Process, base: int) -> None:
+    def write(self, process: Debuggee, base: int) -> None:
         calls = []
         for function, flags, result, arguments in self._calls:
             indirect = sum(
@@ -106,7 +106,7 @@ class Errand:
             process.write(base + offset, contents)
 
 
-def function_in(process: Process, library: str, name: str) -> int:
+def function_in(process: Debuggee, library: str, name: str) -> int:
     """`library` is a pattern for its file's name."""
     modules = (each for each in process.modules if re.match(library, each.name))
     address = next(filter(None, (each.find(name) for each in modules)), None)
@@ -115,10 +115,10 @@ def function_in(process: Process, library: str, name: str) -> int:
     return address
 
 
-def _planted(process: Process) -> int:
+def _planted(process: Debuggee) -> int:
     """The address of `run`. A process gets the code once, whichever command asks."""
     if _CODE not in process.cache:
-        if not (process.is_local and process.host.architecture == "x86_64"):
+        if not (process.is_local and process.architecture == "x86_64"):
             raise DbgextError("only a live x86-64 process on this machine can copy device memory")
         code = bytes.fromhex(re.sub("#.*", "", _CODE))
         block, near = with_header(code), function_in(process, _C_LIBRARY, "mmap")
@@ -128,7 +128,7 @@ def _planted(process: Process) -> int:
     return int(process.cache[_CODE])
 
 
-def mark_of(process: Process) -> int:
+def mark_of(process: Debuggee) -> int:
     """A function that does nothing, so that an errand can pass a breakpoint."""
     return _planted(process) + _MARK
 
@@ -140,7 +140,7 @@ class Detour:
     there, it then calls the function after all.
     """
 
-    def __init__(self, process: Process, thread: Thread, errand: Errand, arguments: tuple[int, ...]) -> None:
+    def __init__(self, process: Debuggee, thread: Thread, errand: Errand, arguments: tuple[int, ...]) -> None:
         self._process, self._errand, self._size = process, errand, errand.size
         self._function, frame = thread.register("pc"), thread.register("sp") - 8
         outer = self._outer(self._function, arguments)
@@ -177,7 +177,7 @@ def _timeout() -> float:
     return float(text)
 
 
-def errand_aside(process: Process) -> Errand:
+def errand_aside(process: Debuggee) -> Errand:
     """An errand for `run_aside`. Its thread takes none of the program's signals."""
     errand = Errand()
     signals = errand.data(b"\xff" * _SIGNAL_SET_BYTES)
@@ -186,7 +186,7 @@ def errand_aside(process: Process) -> Errand:
 
 
 @contextlib.contextmanager
-def run_aside(process: Process, errand: Errand) -> Iterator[tuple[int, int]]:
+def run_aside(process: Debuggee, errand: Errand) -> Iterator[tuple[int, int]]:
     """Runs it on a new thread, while the stopped one waits. Gives its memory's address, and its status.
 
     A call that hangs is never torn out of the locks that it holds. Its thread is left to finish by itself,

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Breakpoint, Ending, Host, OnHit
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 
 
 class LifecycleSubscriber:
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         """Also after an exec, and on subscribing to a program that is already running."""
 
-    def module_loaded(self, process: Process, module: Module) -> None:
+    def module_loaded(self, process: Debuggee, module: Module) -> None:
         pass
 
     def program_ended(self, ending: Ending) -> None:
@@ -20,7 +21,7 @@ class LifecycleSubscriber:
 class Lifecycle:
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.process: Process | None = None
+        self.process: Debuggee | None = None
         self._subscribers: list[LifecycleSubscriber] = []
         self._modules: list[Module] = []
         self._breakpoints: dict[Breakpoint, int] = {}
@@ -65,7 +66,7 @@ class Lifecycle:
         if self.process is not None and self.process.pid != self.host.pid:
             return  # another inferior; probes stay with the one that they were armed in
         if self.process is None:
-            self.process = Process(self.host)
+            self.process = Debuggee(self.host)
             for subscriber in list(self._subscribers):
                 subscriber.program_started(self.process)
         process = self.process

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 
 from dbgext.capture.calls import Call, Origin
 from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint, names_function
 from dbgext.debugger.hooks.described import CustomOperator, describe, scalar_parameters, scope_with_callers
 from dbgext.debugger.hooks.feed import OperatorFeed
+from dbgext.debugger.hooks.flow import function_around, is_in_loop
 from dbgext.debugger.hooks.inlined import (
     InlinedCall,
     after_earlier_stores,
@@ -23,9 +25,8 @@ from dbgext.debugger.hooks.inlined import (
 )
 from dbgext.debugger.hooks.witnesses import Witnesses
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread, is_source_line
-from dbgext.native.flow import function_around, is_in_loop
-from dbgext.native.process import Module, Process
-from dbgext.native.stack import Frame
+from dbgext.native.process import Module
+from dbgext.native.stack import Frame, places_from
 from dbgext.support.demangle import short_name
 from dbgext.support.errors import DbgextError
 
@@ -90,7 +91,7 @@ class CustomHooks(LifecycleSubscriber):
         self._reached, self._found = set(), set()
         return [each.location for each in self._operators if each.location not in seen]
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         self._process = process
         self._origins = Origins(process, self._feed.sink)
         self._points = {}
@@ -104,7 +105,7 @@ class CustomHooks(LifecycleSubscriber):
         for breakpoint in self._breakpoints:
             breakpoint.leave_out(())
 
-    def module_loaded(self, process: Process, module: Module) -> None:
+    def module_loaded(self, process: Debuggee, module: Module) -> None:
         self._actions = {
             key: each for key, each in self._actions.items() if not module.start <= key[1] < module.end
         }
@@ -166,7 +167,7 @@ class CustomHooks(LifecycleSubscriber):
         if depth > self._feed.sink.max_depth:
             return None
         is_native = site.source and not self._origins.python_stack(thread)
-        origin = Origin(site.source) if is_native else self._origins.of(thread, caller)
+        origin = Origin(site.source) if is_native else self._origins.of(thread, places_from(caller))
         call, scope = Call(site.function, thread.id, origin), scope_with_callers(process.host, site.depth)
         is_line = is_source_line(site.operator.location)
         call.name = site.operator.location if is_line else None

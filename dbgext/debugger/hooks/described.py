@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dbgext.capture.calls import Call, Operand, operand
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Host
 from dbgext.debugger.host.values import Scope, Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.expressions import Evaluate, TensorExpression, value_of
 from dbgext.debugger.values.resolve import apply_flags, library_at, locate
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
@@ -41,7 +41,7 @@ def _container(value: Value) -> Value | None:
 
 
 def _later(
-    process: Process, evaluate: Evaluate, frame: range, tensor: TensorExpression
+    process: Debuggee, evaluate: Evaluate, frame: range, tensor: TensorExpression
 ) -> Callable[[], TensorView]:
     """Resolve now what will be gone on return, and leave the rest until then."""
     flags = tensor.resolved_flags(process.host, evaluate)
@@ -61,7 +61,7 @@ def _later(
 
 
 def _finder(
-    process: Process, evaluate: Evaluate, frame: range, slot: int, tensor: TensorExpression
+    process: Debuggee, evaluate: Evaluate, frame: range, slot: int, tensor: TensorExpression
 ) -> Callable[[], Operand]:
     try:
         find = _later(process, evaluate, frame, tensor)
@@ -80,7 +80,7 @@ def _shortest(single: float) -> float:
     return single
 
 
-def _scalar(process: Process, value: Value) -> object:
+def _scalar(process: Debuggee, value: Value) -> object:
     """None for anything else, and for an address, which differs from run to run."""
     kind = value.type.kind
     if kind == "float":
@@ -94,7 +94,7 @@ def _scalar(process: Process, value: Value) -> object:
     return None
 
 
-def scalar_parameters(process: Process, scope: Scope) -> dict[str, object]:
+def scalar_parameters(process: Debuggee, scope: Scope) -> dict[str, object]:
     found = {}
     for name, value in scope.parameters():
         with contextlib.suppress(DbgextError):  # it was optimised out
@@ -118,7 +118,7 @@ def scope_with_callers(host: Host, depth: int) -> Scope:
     return inner._replace(evaluate=evaluate) if depth else inner
 
 
-def describe(call: Call, operator: CustomOperator, process: Process, scope: Scope, frame: range) -> None:
+def describe(call: Call, operator: CustomOperator, process: Debuggee, scope: Scope, frame: range) -> None:
     """Give a call its name and tensors. `frame` is the stack that will be gone when it ends."""
     if operator.name:
         call.name = call.op = cxx.text_of(process, scope.evaluate(operator.name))

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.locations import names_function
-from dbgext.native.flow import Instruction, Piece, function_around, pieces_of
-from dbgext.native.process import Process
+from dbgext.debugger.hooks.flow import Instruction, Piece, function_around, pieces_of
 from dbgext.support.errors import DbgextError
 
 
@@ -19,12 +19,12 @@ class InlinedCall(NamedTuple):
     own: frozenset[int]  # its instructions
 
 
-def _lines(process: Process, addresses: Iterable[int]) -> frozenset[str | None]:
+def _lines(process: Debuggee, addresses: Iterable[int]) -> frozenset[str | None]:
     return frozenset(process.places(pc)[0].source for pc in addresses)
 
 
 def _whole_calls(
-    process: Process, code: Mapping[int, Instruction], pieces: list[Piece], reads: bool, writes: bool
+    process: Debuggee, code: Mapping[int, Instruction], pieces: list[Piece], reads: bool, writes: bool
 ) -> list[Piece]:
     def loads(piece: Piece) -> list[int]:
         return [pc for pc in piece.body if code[pc].loads or code[pc].calls]
@@ -42,7 +42,7 @@ def _whole_calls(
     return pieces
 
 
-def inlined_calls_of(process: Process, pc: int, location: str) -> list[tuple[int, int]]:
+def inlined_calls_of(process: Debuggee, pc: int, location: str) -> list[tuple[int, int]]:
     """An address and a depth for each call of a function that is inlined into the one around `pc`."""
     try:
         addresses: Iterable[int] = function_around(process, pc)
@@ -56,7 +56,7 @@ def inlined_calls_of(process: Process, pc: int, location: str) -> list[tuple[int
     return list(found.values())
 
 
-def inlined_call(process: Process, pc: int, depth: int, reads: bool, writes: bool) -> InlinedCall:
+def inlined_call(process: Debuggee, pc: int, depth: int, reads: bool, writes: bool) -> InlinedCall:
     """The call that is inlined at `pc`, `depth` levels inside the real function.
 
     `reads` and `writes` say whether inputs and outputs are wanted. Raises if their values cannot be known.
@@ -78,14 +78,14 @@ def inlined_call(process: Process, pc: int, depth: int, reads: bool, writes: boo
     )
 
 
-def _line_at(process: Process, pc: int, depth: int) -> tuple[str, int]:
+def _line_at(process: Debuggee, pc: int, depth: int) -> tuple[str, int]:
     """In the function that is `depth` levels inside the real one, if it is the same as at the line."""
     places = process.places(pc)[::-1]
     file, _, line = (places[depth].source or "" if depth < len(places) else "").rpartition(":")
     return file, int(line or 0)
 
 
-def after_earlier_stores(process: Process, pc: int, depth: int, line: int) -> int:
+def after_earlier_stores(process: Debuggee, pc: int, depth: int, line: int) -> int:
     """Where to read memory for a line that begins at `pc`: an earlier line's last store may come later."""
     code, call = function_around(process, pc), process.host.inlined_at(pc)[:depth]
     settled = pc
@@ -99,7 +99,7 @@ def after_earlier_stores(process: Process, pc: int, depth: int, line: int) -> in
     return settled
 
 
-def has_unseen_copies(process: Process, pc: int, depth: int, line: int, seen: Iterable[int]) -> bool:
+def has_unseen_copies(process: Debuggee, pc: int, depth: int, line: int, seen: Iterable[int]) -> bool:
     """Debuggers stop at only one copy of a line in a loop that was unrolled."""
     code, inlined_at = function_around(process, pc), process.host.inlined_at
     call = inlined_at(pc)[:depth]

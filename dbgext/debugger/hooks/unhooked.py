@@ -8,14 +8,15 @@ from typing import cast
 
 from dbgext.capture.calls import Call
 from dbgext.capture.sink import OperatorSink
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread
-from dbgext.debugger.values.libraries import PLUG_INS, adapters
 from dbgext.native.arguments import REGISTERS
 from dbgext.native.elf import Symbol
-from dbgext.native.process import Process
+from dbgext.native.runtimes import PLUG_INS, runtimes
 from dbgext.native.stack import Frame, innermost_frame
+from dbgext.native.threads import ThreadState
 from dbgext.native.x86 import split_operands
 
 _PROLOGUE = re.compile(r"endbr64|(push|sub|and|mov|lea|xor|test|cmp|nop)[lq]?")
@@ -24,7 +25,7 @@ _PROLOGUE = re.compile(r"endbr64|(push|sub|and|mov|lea|xor|test|cmp|nop)[lq]?")
 class _StillFeed(OperatorFeed):
     """Lets a runtime's hooks describe the present stop. It sets no breakpoint."""
 
-    def __init__(self, lifecycle: Lifecycle, process: Process, runtime: str) -> None:
+    def __init__(self, lifecycle: Lifecycle, process: Debuggee, runtime: str) -> None:
         super().__init__(lifecycle, OperatorSink(), runtime)
         self._process = process
         self.callbacks: dict[int, OnHit] = {}
@@ -34,15 +35,15 @@ class _StillFeed(OperatorFeed):
         self.callbacks[address] = on_hit
         return cast(Breakpoint, None)  # the hooks only keep it
 
-    def caller(self, thread: Thread) -> Frame | None:
+    def caller(self, thread: ThreadState) -> Frame | None:
         return innermost_frame(self._process, thread).caller()
 
-    def enter(self, thread: Thread, call: Call, step: int | None = None) -> bool:
+    def enter(self, thread: ThreadState, call: Call, step: int | None = None) -> bool:
         self.call = call
         return False
 
 
-def _has_its_arguments(process: Process, function: Symbol, pc: int, count: int) -> bool:
+def _has_its_arguments(process: Debuggee, function: Symbol, pc: int, count: int) -> bool:
     """A debugger puts its breakpoint after the prologue, where the registers may or may not have changed."""
     address, wanted = function.address, [f"%{name}" for name in REGISTERS[:count]]
     while address < pc:
@@ -55,16 +56,16 @@ def _has_its_arguments(process: Process, function: Symbol, pc: int, count: int) 
     return True
 
 
-def call_at(lifecycle: Lifecycle, process: Process, thread: Thread) -> Call | None:
+def call_at(lifecycle: Lifecycle, process: Debuggee, thread: Thread) -> Call | None:
     """The call, if the thread is at the start of the function through which a runtime runs each one."""
-    if process.host.architecture != "x86_64":
+    if process.architecture != "x86_64":
         return None
     pc = thread.register("pc")
     module = process.module_at(pc)
-    for name, adapter in adapters().items():
-        if not (module and adapter.operator_entry and re.match(adapter.traced_in or "", module.name)):
+    for name, runtime in runtimes().items():
+        if not (module and runtime.operator_entry and re.match(runtime.traced_in or "", module.name)):
             continue
-        function, (entry, count) = module.symbol_at(pc), adapter.operator_entry
+        function, (entry, count) = module.symbol_at(pc), runtime.operator_entry
         if function and function.address == module.find(entry):
             if not _has_its_arguments(process, function, pc, count):
                 return None

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.hooks.flow import function_around
 from dbgext.debugger.host.base import Thread
-from dbgext.native.flow import function_around
-from dbgext.native.process import Process
 from dbgext.native.x86 import MemoryOperand, memory_operand, split_operands
 from dbgext.tensor.view import TensorView
 
@@ -27,7 +27,7 @@ def _whole_register(operand: str) -> str:
     return "" if found is None else found[1] or (f"r{found[2]}x" if found[2] else f"r{found[3]}")
 
 
-def _first_accesses(process: Process, pc: int, own: Collection[int]) -> list[MemoryOperand]:
+def _first_accesses(process: Debuggee, pc: int, own: Collection[int]) -> list[MemoryOperand]:
     """The call's next loads and stores whose addresses follow from the registers at `pc`."""
     code, found = function_around(process, pc), []
     zeroed: dict[str | None, bool] = {}  # for each register that is written on the way
@@ -53,7 +53,7 @@ def _first_accesses(process: Process, pc: int, own: Collection[int]) -> list[Mem
 class Witnesses:
     """For one way into one inlined call. An access that once lay in a named tensor must always lie in one."""
 
-    def __init__(self, process: Process, pc: int, own: Collection[int]) -> None:
+    def __init__(self, process: Debuggee, pc: int, own: Collection[int]) -> None:
         self._accesses = _first_accesses(process, pc, own)
         self._inside: set[MemoryOperand] = set()
 

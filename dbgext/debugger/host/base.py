@@ -7,14 +7,16 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from dbgext.debugger.host.parts import Formatter
-from dbgext.debugger.host.values import Scope, Type, Value, Variable
+from dbgext.debugger.host.values import Scope, Value, Variable
+from dbgext.support.debug_types import Type
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.support.places import Instruction, Place
 
 
+@runtime_checkable
 class Thread(Protocol):
     """A stopped thread. It is valid only until the program resumes."""
 
@@ -31,6 +33,12 @@ class Thread(Protocol):
 
     def evaluate(self, expression: str) -> Value:
         """In the innermost frame."""
+
+
+def stopped(thread: object) -> Thread:
+    """Return a thread that a hook gave to code that knows no debugger, and that has come back from there."""
+    assert isinstance(thread, Thread)
+    return thread
 
 
 class Breakpoint(Protocol):

@@ -32,7 +32,8 @@ from dbgext.debugger.host.gdb_printers import DapFilter, Printers
 from dbgext.debugger.host.gdb_scopes import inlined_at, scope
 from dbgext.debugger.host.gdb_values import GdbType, evaluate, frame_variables
 from dbgext.debugger.host.parts import Formatter
-from dbgext.debugger.host.values import Scope, Type, Value, Variable
+from dbgext.debugger.host.values import Scope, Value, Variable
+from dbgext.support.debug_types import Type
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
 from dbgext.support.procfs import exit_status_of, has_ended, state_of, threads_of

@@ -12,7 +12,7 @@ import gdb
 
 from dbgext.debugger.host.gdb_values import GdbType, GdbValue
 from dbgext.debugger.host.parts import TOKEN_RANK, Formatter, Part, number_for, part_numbered
-from dbgext.debugger.host.values import Type
+from dbgext.support.debug_types import Type
 
 _Children = Iterator[tuple[str, gdb.Value]]
 

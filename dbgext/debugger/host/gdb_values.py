@@ -12,7 +12,8 @@ from typing import Any
 import gdb
 
 from dbgext.debugger.host.base import cannot_evaluate, optimised_out
-from dbgext.debugger.host.values import Field, FortranArray, Type, Value, Variable
+from dbgext.debugger.host.values import FortranArray, Value, Variable
+from dbgext.support.debug_types import Field, Type
 from dbgext.support.errors import DbgextError, UnreadableMemory
 
 _KINDS = {

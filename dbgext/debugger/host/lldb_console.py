@@ -22,7 +22,8 @@ from dbgext.debugger.host.lldb_values import (
     has_only_registers,
 )
 from dbgext.debugger.host.parts import Formatter
-from dbgext.debugger.host.values import Scope, Type, Value, Variable
+from dbgext.debugger.host.values import Scope, Value, Variable
+from dbgext.support.debug_types import Type
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Instruction, Place
 from dbgext.support.this_python import PACKAGE_PARENT

@@ -9,7 +9,8 @@ from typing import Any
 import lldb
 
 from dbgext.debugger.host.base import cannot_evaluate, optimised_out
-from dbgext.debugger.host.values import Field, FortranArray, Type, Value, Variable, find_member
+from dbgext.debugger.host.values import FortranArray, Value, Variable, find_member
+from dbgext.support.debug_types import Field, Type
 from dbgext.support.errors import UnreadableMemory
 
 _CLASS_KINDS = {

@@ -8,12 +8,13 @@ import re
 import signal
 from collections.abc import Callable
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle
 from dbgext.debugger.control.returns import ReturnHooks
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread
 from dbgext.debugger.host.ptrace import seized
 from dbgext.debugger.probes import fpu
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.stack import Frame, argument, innermost_frame
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import has_ended, signals_of, threads_of
@@ -28,7 +29,7 @@ class Arming:
     def __init__(
         self,
         lifecycle: Lifecycle,
-        process: Process,
+        process: Debuggee,
         is_busy: Callable[[Thread], bool],
         say: Callable[[str], None],
     ) -> None:

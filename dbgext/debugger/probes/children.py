@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import LifecycleSubscriber
 from dbgext.native.callin import Answerer, Planter, is_c_library
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.support.errors import DbgextError
 
 
@@ -15,7 +16,7 @@ class ChildWatch(LifecycleSubscriber):
         self._follower = follower
         self._say = say
 
-    def module_loaded(self, process: Process, module: Module) -> None:
+    def module_loaded(self, process: Debuggee, module: Module) -> None:
         host = process.host
         if is_c_library(module) and host.architecture == "x86_64":
             try:  # through the debugger, which knows what lies under its breakpoints

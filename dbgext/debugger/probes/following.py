@@ -6,12 +6,13 @@ from collections import Counter
 
 from dbgext.capture.calls import Call
 from dbgext.capture.sink import OperatorSink
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.hooks.unhooked import call_at
 from dbgext.debugger.host.base import Breakpoint, Ending, Thread
 from dbgext.debugger.probes.stops import Moment, OperatorStop, Position
-from dbgext.native.process import Process
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 
 
@@ -89,7 +90,7 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
             host.with_all_threads(lambda threads: places.extend(map(stop.is_still_at, threads)))
         return not any(places)
 
-    def current(self, process: Process) -> OperatorStop | None:
+    def current(self, process: Debuggee) -> OperatorStop | None:
         held = self._held if self._lifecycle.process and self._lifecycle.process.pid == process.pid else None
         if held and held.moment is not Moment.INSIDE:
             if not self._has_moved(held):
@@ -102,24 +103,24 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         call = call_at(self._lifecycle, process, thread)
         return OperatorStop(process, thread, call, None) if call else held
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         self._counts = Counter()
 
     def program_ended(self, ending: Ending) -> None:
         self._hold(None)
 
-    def _went_on(self, thread: Thread, call: Call | None) -> None:
+    def _went_on(self, thread: ThreadState, call: Call | None) -> None:
         """One hit may end an operator and begin the next, and other threads may hit at the same stop."""
         held = self._held
         is_over = held and held.moment is Moment.RETURN and thread is not held.hit
         if held and is_over and (call is None or call.thread == held.call.thread):
             self._hold(None)
 
-    def step_began(self, thread: Thread) -> bool:
+    def step_began(self, thread: ThreadState) -> bool:
         self._went_on(thread, None)
         return bool(self._listener and self._listener.step_began(thread))
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         self._went_on(thread, call)
         if self._counts is not None:
             if call.step != self._step:
@@ -127,7 +128,7 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
             self._counts[call.op, call.origin.scope] += 1
         return bool(self._listener and self._listener.operator_entered(thread, call))
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         self._went_on(thread, call)
         if self._held and call is self._held.call:
             self._held.returned(thread) if returned else self._hold(None)

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from dbgext.capture.activity import Activity, Running
 from dbgext.capture.traps import Trap, TrapCount
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.host.base import Ending, SignalAction, Thread
 from dbgext.debugger.probes import fpu
@@ -19,7 +20,7 @@ from dbgext.debugger.probes.spare_lanes import LaneFollower, is_partial
 from dbgext.debugger.probes.stepover import X87_ALWAYS_REPEATABLE, StepOvers, can_repeat_x87
 from dbgext.debugger.probes.sticky import StickyFlags
 from dbgext.debugger.probes.trap_details import describe, is_ignored
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.stack import innermost_frame
 from dbgext.support.errors import DbgextError
 
@@ -139,7 +140,7 @@ class FpeTrap(LifecycleSubscriber):
         if self.options.log:
             self._reporter.table(counts)
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         self._reset()
         if self._host.architecture != "x86_64":
             self.sticky = StickyFlags(self._host, self._reporter.say)
@@ -147,7 +148,7 @@ class FpeTrap(LifecycleSubscriber):
         self._arming = Arming(self._lifecycle, process, self._is_stepping, self._reporter.say)
         self._set_armed(self.options.during is None)
 
-    def module_loaded(self, process: Process, module: Module) -> None:
+    def module_loaded(self, process: Debuggee, module: Module) -> None:
         if self._arming is not None:
             self._arming.module_loaded(module)
 
@@ -234,7 +235,7 @@ class FpeTrap(LifecycleSubscriber):
         trap = Trap(fpu.kind_names(raised), thread.id, pc, instruction, is_x87, can_resume)
         return self._trapped(process, arming, thread, trap)
 
-    def _trapped(self, process: Process, arming: Arming, thread: Thread, trap: Trap) -> SignalAction:
+    def _trapped(self, process: Debuggee, arming: Arming, thread: Thread, trap: Trap) -> SignalAction:
         running = self._activity.operator_of(thread.id)
         describe(process, thread, trap, running)
         ignored = is_ignored(trap, list(self.options.ignore))
@@ -272,7 +273,7 @@ class FpeTrap(LifecycleSubscriber):
         """Only where the trap alone would be the finding is it worth the steps."""
         return verdict == "outside" and self._activity.traps_are_findings(trap) and is_partial(trap)
 
-    def _follow_lanes(self, process: Process, tally: TrapCount, verdict: str) -> None:
+    def _follow_lanes(self, process: Debuggee, tally: TrapCount, verdict: str) -> None:
         trap = tally.first
         key = (trap.pc, *(lane.number for lane in trap.lanes))
 
@@ -286,7 +287,7 @@ class FpeTrap(LifecycleSubscriber):
             self._followers.append(LaneFollower(self._lifecycle, process, trap, judged))
 
     def _mute_if_hot(
-        self, process: Process, arming: Arming, thread: Thread, trap: Trap, running: Running | None
+        self, process: Debuggee, arming: Arming, thread: Thread, trap: Trap, running: Running | None
     ) -> bool:
         """Traps cannot be masked by address, so a hot site mutes its thread for a while."""
         excess = self._hits[trap.pc] - (_HOT_IN_AN_OPERATOR if running else _HOT_ELSEWHERE)

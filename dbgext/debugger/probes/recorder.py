@@ -18,13 +18,15 @@ from dbgext.capture.recorder import Recorder
 from dbgext.capture.sink import OperatorSink
 from dbgext.capture.traps import Trap, TrapCount
 from dbgext.capture.unknown_programs import why_nothing_ran
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint
 from dbgext.debugger.hooks.custom import CustomHooks
 from dbgext.debugger.hooks.described import CustomOperator
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.host.base import Breakpoint, Ending, Thread
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
+from dbgext.native.threads import ThreadState
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 
@@ -115,7 +117,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.feed.close()
         self._lifecycle.unsubscribe(self)
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         if self.recorder is not None:  # an exec; the run goes on
             return
         options, rank = self._options, rank_of(variables_of(process))
@@ -129,7 +131,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.recorder = Recorder(folder, options, info, self._activity, self._say)
         self.recorder.take_number = self.feed.take_number
 
-    def module_loaded(self, process: Process, module: Module) -> None:
+    def module_loaded(self, process: Debuggee, module: Module) -> None:
         self._libraries.append(module.path)
         if not re.search(r"\.so\b", module.name):
             self._program = module.path
@@ -201,7 +203,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         if self.recorder:
             self.recorder.recording.add_gap(Gap(error.cause, GapCode.REFUSED))
 
-    def step_began(self, thread: Thread) -> bool:
+    def step_began(self, thread: ThreadState) -> bool:
         end = self._options.end_step
         if (end is not None and self.feed.step >= end) or self._ends_at_finding:
             self.stop()
@@ -214,7 +216,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
     def wants_step(self, step: int) -> bool:
         return self.is_on and self._options.has_step(step)
 
-    def results_seen(self, thread: Thread, step: int, results: list[Operand]) -> None:
+    def results_seen(self, thread: ThreadState, step: int, results: list[Operand]) -> None:
         if self.recorder and self._lifecycle.process:
             self.recorder.results_seen(self._lifecycle.process, thread.id, step, results)
 
@@ -238,7 +240,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         if self.recorder is not None:
             self.has_finding |= self.recorder.hunt.stray_trap(tally, self._has_operators(tally.first))
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         recorder, process = self.recorder, self._lifecycle.process
         if recorder is None or process is None:
             return False
@@ -250,7 +252,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             self.stop()
         return self._should_stop(found_now)
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         recorder, process = self.recorder, self._lifecycle.process
         if recorder is None or process is None:
             return False
@@ -266,7 +268,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             self.stop()
         return self._should_stop(found_now)
 
-    def _refresh_environment(self, recorder: Recorder, process: Process) -> None:
+    def _refresh_environment(self, recorder: Recorder, process: Debuggee) -> None:
         """Libraries, threads and settings appear as the program warms up, and are gone at its exit."""
         count = recorder.calls
         if count & (count - 1) == 0 and count.bit_length() % 2:

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from dbgext.capture.calls import Call, matches
 from dbgext.capture.sink import OperatorSink
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint
 from dbgext.debugger.control.returns import ReturnHooks
 from dbgext.debugger.hooks.unhooked import call_at
-from dbgext.debugger.host.base import Breakpoint, Ending, Thread
+from dbgext.debugger.host.base import Breakpoint, Ending, Thread, stopped
 from dbgext.debugger.probes.following import OperatorFollower
 from dbgext.debugger.probes.stops import OperatorStop
-from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 
 _STEP = re.compile(
@@ -166,7 +167,7 @@ class Sequence(OperatorSink, LifecycleSubscriber):
             self._say(f"reached `{step.text}`{operator}{source}")
         return self._step is None
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         self._returns = ReturnHooks(self._lifecycle, process)
         if self._has_ended:
             self._has_ended = False
@@ -179,19 +180,19 @@ class Sequence(OperatorSink, LifecycleSubscriber):
             self.position = self.hits = 0
             self._has_ended = True
 
-    def step_began(self, thread: Thread) -> bool:
-        return self._step is not None and self._step.target == "executor" and self._happened(thread)
+    def step_began(self, thread: ThreadState) -> bool:
+        return self._step is not None and self._step.target == "executor" and self._happened(stopped(thread))
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         target = self._step.target if self._step else ""
         return (
             target.startswith("op:")
             and matches(target[3:], call.op, call.origin.scope)
-            and self._happened(thread, call)
+            and self._happened(stopped(thread), call)
         )
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
-        return call is self._awaited and returned and self._happened(thread)
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
+        return call is self._awaited and returned and self._happened(stopped(thread))
 
     def refused(self, error: DbgextError) -> None:
         self._say(str(error))

@@ -8,13 +8,14 @@ from typing import Protocol
 
 from dbgext.capture.calls import Call
 from dbgext.capture.sink import OperatorSink
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint
 from dbgext.debugger.control.returns import ReturnHooks
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.host.base import Ending, Thread
-from dbgext.native.process import Process
 from dbgext.native.stack import Frame, innermost_frame
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 
 
@@ -46,7 +47,7 @@ class _FunctionSpan(LifecycleSubscriber):
     def is_resolved(self) -> bool:
         return self._breakpoint.is_resolved
 
-    def program_started(self, process: Process) -> None:
+    def program_started(self, process: Debuggee) -> None:
         self._returns = ReturnHooks(self._lifecycle, process)
         self.was_entered = False
 
@@ -57,7 +58,7 @@ class _FunctionSpan(LifecycleSubscriber):
         if self._lifecycle.process and self.is_resolved:
             self._lifecycle.host.with_all_threads(functools.partial(self._join, self._lifecycle.process))
 
-    def _join(self, process: Process, threads: list[Thread]) -> None:
+    def _join(self, process: Debuggee, threads: list[Thread]) -> None:
         functions = {process.function_at(address) for address in self._breakpoint.addresses} - {None}
         for thread in threads:
             frames = innermost_frame(process, thread).outward()
@@ -112,11 +113,11 @@ class _ExecutorSpan(OperatorSink):
     def run_left(self) -> None:
         self._left()
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         self.run_entered()
         return False
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         self._left()
         return False
 

@@ -7,9 +7,9 @@ import struct
 from collections.abc import Callable, Iterable
 
 from dbgext.capture.traps import Trap
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import Lifecycle
 from dbgext.debugger.host.base import Breakpoint, Thread
-from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.native.x86 import memory_operand, split_operands
 from dbgext.support.errors import DbgextError
@@ -37,7 +37,7 @@ class LaneFollower:
     """Steps the thread on from a trap. The value counts as used if it is stored, passed on or kept."""
 
     def __init__(
-        self, lifecycle: Lifecycle, process: Process, trap: Trap, judged: Callable[[bool], None]
+        self, lifecycle: Lifecycle, process: Debuggee, trap: Trap, judged: Callable[[bool], None]
     ) -> None:
         self._lifecycle = lifecycle
         self._process = process

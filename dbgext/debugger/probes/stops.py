@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dbgext.capture.calls import Call, Operand
-from dbgext.debugger.host.base import Thread
 from dbgext.debugger.values.devices import OnDevice
 from dbgext.native.process import Process
+from dbgext.native.threads import ThreadState
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
@@ -74,7 +74,7 @@ def _operands(find: Callable[[], list[Operand]]) -> list[Operand]:
 class OperatorStop:
     """Made on entry, since only then can the inputs be found."""
 
-    def __init__(self, process: Process, thread: Thread, call: Call, position: Position | None) -> None:
+    def __init__(self, process: Process, thread: ThreadState, call: Call, position: Position | None) -> None:
         self._process = process
         self.call = call
         self.position = position  # None if the program was not followed from its start
@@ -84,11 +84,11 @@ class OperatorStop:
         self._checksums: list[int | None] = []
         self._mark(thread)
 
-    def _mark(self, thread: Thread) -> None:
+    def _mark(self, thread: ThreadState) -> None:
         self.hit = thread
         self._place = (thread.register("pc"), thread.register("sp"))
 
-    def is_still_at(self, thread: Thread) -> bool:
+    def is_still_at(self, thread: ThreadState) -> bool:
         return thread.id == self.hit.id and (thread.register("pc"), thread.register("sp")) == self._place
 
     def _checksum(self, view: TensorView | None) -> int | None:
@@ -106,7 +106,7 @@ class OperatorStop:
         """An operator may overwrite or free its inputs, and only their bytes can tell later."""
         self._checksums = [self._checksum(each.view) for each in self._inputs]
 
-    def returned(self, thread: Thread) -> None:
+    def returned(self, thread: ThreadState) -> None:
         self.moment = Moment.RETURN
         self._outputs = _operands(self.call.outputs)
         self._mark(thread)

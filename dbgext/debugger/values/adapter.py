@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Process
 from dbgext.native.python_objects import class_names
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DType
@@ -20,21 +18,12 @@ class Adapter(NamedTuple):
     """An adapter reads no payload. It needs `view` or `typed_view`."""
 
     type_names: tuple[str, ...]  # as debug info spells them, without template arguments
-    view: Callable[[Process, int], TensorView] | None = None  # takes a tensor's address, or a handle's
-    typed_view: Callable[[Process, Value], TensorView] | None = None  # for what only debug info describes
-    recognises: Callable[[Process, int], bool] | None = None  # whether an address is certainly such a tensor
+    view: Callable[[Debuggee, int], TensorView] | None = None  # takes a tensor's address, or a handle's
+    typed_view: Callable[[Debuggee, Value], TensorView] | None = None  # for what only debug info describes
+    recognises: Callable[[Debuggee, int], bool] | None = None  # whether an address is certainly such a tensor
     holder_names: tuple[str, ...] = ()  # types that only sometimes hold a tensor, which `print` leaves alone
     bases: Mapping[str, str] = {}  # for those of `type_names` that derive from another
-    python_types: Mapping[str, Callable[[Process, int], TensorView]] = {}  # each takes a PyObject's address
-    libraries: str | None = None  # a pattern for the files whose versions a run records
-    version: Callable[[Module], str | None] = lambda module: None
-    ignores_caps: bool = False  # no variable of the sweeps reaches its kernels or its thread count
-    traced_in: str | None = None  # a pattern for the files that its hooks are installed in
-    # The function that runs each operator, if its hook needs no earlier one, and how many arguments it has.
-    operator_entry: tuple[str, int] | None = None
-    is_linked_into: Callable[[Module], bool] | None = (
-        None  # asked of the program itself, for a static library
-    )
+    python_types: Mapping[str, Callable[[Debuggee, int], TensorView]] = {}  # each takes a PyObject's address
 
 
 class NotDense(DbgextError):
@@ -89,15 +78,3 @@ def object_at(process: Process, address: int) -> int:
         if class_names(process.memory, place):
             return place
     raise garbage("Python", address, "it has no class")
-
-
-def version_in(module: Module, pattern: str, *files: str) -> str | None:
-    """Search files near a library, named relative to its folder's parent."""
-    root = Path(os.path.realpath(module.path)).parent.parent
-    for name in files:
-        try:
-            if found := re.search(pattern, (root / name).read_text(errors="replace")):
-                return ".".join(found.groups())
-        except OSError:
-            continue
-    return None

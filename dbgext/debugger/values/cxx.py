@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from dbgext.debugger.host.values import Field, Type, Value, find_field, nested_members
+from dbgext.debugger.host.values import Value, nested_members
 from dbgext.native.process import Process
 from dbgext.native.stl import read_string
+from dbgext.support.debug_types import Field, Type, find_field
 from dbgext.support.demangle import template_name, template_numbers
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.errands import Errand, Place, errand_aside, function_in, run_aside
-from dbgext.native.process import Process
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import ON_DEVICE, DbgextError
 from dbgext.tensor.memory import BufferMemory, Memory
 from dbgext.tensor.view import TensorView
 
@@ -23,7 +23,7 @@ class CopiedView(TensorView):
     copier: str = ""
 
 
-def run_copy(process: Process, errand: Errand, target: Place, view: TensorView, copier: str) -> CopiedView:
+def run_copy(process: Debuggee, errand: Errand, target: Place, view: TensorView, copier: str) -> CopiedView:
     """Runs an errand that puts the view's range of bytes at `target`."""
     low, high = view.byte_range()
     with run_aside(process, errand) as (base, status):
@@ -37,7 +37,7 @@ def run_copy(process: Process, errand: Errand, target: Place, view: TensorView, 
     return CopiedView(**place, memory=BufferMemory(held, low), copier=copier)
 
 
-def copy_from_cuda(process: Process, view: TensorView) -> CopiedView:
+def copy_from_cuda(process: Debuggee, view: TensorView) -> CopiedView:
     """Waits for all the work of the pointer's context."""
     if process.module_named(CUDA_DRIVER) is None:
         raise DbgextError(
@@ -75,14 +75,14 @@ def copy_from_cuda(process: Process, view: TensorView) -> CopiedView:
 class OnDevice(DbgextError):
     """Raised in place of a view. `copy` calls into the process, which only a command may do."""
 
-    code = "on_device"
+    code = ON_DEVICE
 
-    def __init__(self, device: str, copy: Callable[[], CopiedView]) -> None:
+    def __init__(self, device: str, copy: Callable[[Debuggee], CopiedView]) -> None:
         super().__init__(
             f"the tensor is in {device} memory", "`tensor-print TENSOR` and `tensor-dump TENSOR` copy it"
         )
         self.copy = copy
 
 
-def on_cuda(process: Process, view: TensorView) -> OnDevice:
-    return OnDevice("CUDA", lambda: copy_from_cuda(process, view))
+def on_cuda(view: TensorView) -> OnDevice:
+    return OnDevice("CUDA", lambda process: copy_from_cuda(process, view))

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Host
 from dbgext.debugger.host.values import Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, locate, view_as
-from dbgext.native.process import Process
 from dbgext.native.stack import innermost_frame
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import MAX_RANK, TensorView
@@ -20,7 +20,7 @@ from dbgext.tensor.view import MAX_RANK, TensorView
 Evaluate = Callable[[str], Value]
 
 
-def check_frame(process: Process) -> None:
+def check_frame(process: Debuggee) -> None:
     """With a wrong frame address, every local variable would be read from the wrong place."""
     if (doubtful := process.host.doubtful_frame()) is None:
         return
@@ -87,7 +87,7 @@ class TensorExpression(NamedTuple):
         )
         return replace(self.flags, shape=shape, strides=strides)
 
-    def find(self, process: Process, evaluate: Evaluate, flags: ViewFlags) -> TensorView | Pointer:
+    def find(self, process: Debuggee, evaluate: Evaluate, flags: ViewFlags) -> TensorView | Pointer:
         if not re.fullmatch(r"\$\w+|0x\w+|\d+", self.text):
             check_frame(process)
         first, at, count = self.text.rpartition("@")
@@ -95,10 +95,10 @@ class TensorExpression(NamedTuple):
             return cxx.repeated(evaluate(first), math.prod(_numbers(process.host, count, evaluate)))
         return locate(process, value_of(self.text, evaluate), flags)
 
-    def view(self, process: Process, evaluate: Evaluate) -> TensorView:
+    def view(self, process: Debuggee, evaluate: Evaluate) -> TensorView:
         flags = self.resolved_flags(process.host, evaluate)
         return apply_flags(self.find(process, evaluate, flags), flags)
 
     @staticmethod
-    def framework_view(process: Process, address: int, flags: ViewFlags) -> TensorView:
+    def framework_view(process: Debuggee, address: int, flags: ViewFlags) -> TensorView:
         return apply_flags(view_as(process, flags.runtime or "", address), flags)

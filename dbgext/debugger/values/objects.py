@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dbgext.debugger.host.values import Type, Value, find_member
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.host.values import Value, find_member
 from dbgext.debugger.values import cxx
-from dbgext.native.process import Process
+from dbgext.support.debug_types import Type
 from dbgext.support.demangle import template_arguments, template_name, template_numbers
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -30,7 +31,7 @@ def _template_number(type_name: str, position: int) -> int:
 class Struct:
     """`object.member`, or `object["member"]`; `object["$2"]` is its second template argument."""
 
-    def __init__(self, process: Process, value: Value) -> None:
+    def __init__(self, process: Debuggee, value: Value) -> None:
         self.__process, self.__value = process, value
 
     def __getitem__(self, name: str) -> Any:
@@ -55,7 +56,7 @@ class Struct:
 class Array:
     """A pointer or a container: an address that has items, and a `dtype` if they are numbers."""
 
-    def __init__(self, process: Process, address: int, element: Type, length: int | None) -> None:
+    def __init__(self, process: Debuggee, address: int, element: Type, length: int | None) -> None:
         self.__process, self.__address, self.__element, self.__length = process, address, element, length
 
     def __call__(self) -> tuple[int, Type, int | None]:
@@ -105,7 +106,7 @@ class Array:
         return self[0][name]
 
 
-def wrapped(process: Process, value: Value) -> Any:
+def wrapped(process: Debuggee, value: Value) -> Any:
     value = cxx.without_wrapper(value)
     holder = value.type
     if holder.kind == "enum":

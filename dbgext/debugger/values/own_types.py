@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, element_strides
 from dbgext.debugger.values.formulas import formula, list_formula
 from dbgext.debugger.values.objects import Array, Struct
 from dbgext.debugger.values.resolve import OWN_ADAPTERS, Pointer, ViewFlags, apply_flags, locate
-from dbgext.native.process import Process
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 from dbgext.support.this_python import PACKAGE_PARENT
@@ -24,7 +24,7 @@ from dbgext.tensor.dtypes import DType, dtype_named
 from dbgext.tensor.view import TensorView
 
 _OWN_CODE = os.path.join(PACKAGE_PARENT, "dbgext", "")
-_Found = Callable[[Process, Struct], TensorView]
+_Found = Callable[[Debuggee, Struct], TensorView]
 
 
 class Description(NamedTuple):
@@ -55,7 +55,7 @@ def _dtype_rule(text: str) -> Callable[[Struct], DType]:
     return choose
 
 
-def _located(process: Process, data: object) -> TensorView | Pointer:
+def _located(process: Debuggee, data: object) -> TensorView | Pointer:
     if isinstance(data, Struct):
         return locate(process, data(), ViewFlags())
     if not isinstance(data, Array):
@@ -77,7 +77,7 @@ def _described(description: Description) -> _Found:
     )
     dtype_of = _dtype_rule(description.dtype) if description.dtype else lambda this: None
 
-    def view(process: Process, this: Struct) -> TensorView:
+    def view(process: Debuggee, this: Struct) -> TensorView:
         found = _located(process, data(this))
         sizes, steps, dtype = shape(this), strides(this), dtype_of(this) or found.dtype
         if sizes and min(sizes) < 0 and "-1" not in str(description.shape):  # a -1 would be worked out
@@ -96,7 +96,7 @@ def _register(name: str, find: _Found) -> None:
     if "<" in name:
         raise DbgextError("a description serves every instance of a template", f"name it as {plain}")
 
-    def view(process: Process, value: Value) -> TensorView:
+    def view(process: Debuggee, value: Value) -> TensorView:
         try:
             return replace(find(process, Struct(process, value)), type_name=plain)
         except DbgextError:
@@ -122,7 +122,7 @@ def add_description(name: str, description: Description) -> None:
 
 
 def add_function(name: str, function: Callable[[Any], Any]) -> None:
-    def view(process: Process, this: Struct) -> TensorView:
+    def view(process: Debuggee, this: Struct) -> TensorView:
         result = function(this)
         if isinstance(result, TensorView):
             return replace(result, address=operator.index(result.address))

@@ -6,13 +6,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import optimised_out
-from dbgext.debugger.host.values import FortranArray, Type, Value
+from dbgext.debugger.host.values import FortranArray, Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, element_strides
 from dbgext.debugger.values.libraries import adapters
 from dbgext.debugger.values.unknown import UnknownType
-from dbgext.native.process import Process
+from dbgext.support.debug_types import Type
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -75,7 +76,7 @@ def adapter_for(holder: Type) -> tuple[Adapter, Type] | None:
     return next(filter(None, map(adapter_for, holder.bases())), None)
 
 
-def _known_part(process: Process, value: Value, known: Type) -> Value:
+def _known_part(process: Debuggee, value: Value, known: Type) -> Value:
     while value.type.names[-1] != known.names[-1]:
         bases = (member for name, member in value.members() if not name and adapter_for(member.type))
         value = next(bases, None) or process.host.value_at(
@@ -102,13 +103,13 @@ def _object_address(value: Value) -> int:
     raise optimised_out("the tensor")
 
 
-def view_as(process: Process, library: str, address: int) -> TensorView:
+def view_as(process: Debuggee, library: str, address: int) -> TensorView:
     view = adapters()[library].view
     assert view
     return view(process, address)
 
 
-def library_at(process: Process, address: int) -> str | None:
+def library_at(process: Debuggee, address: int) -> str | None:
     """Whose tensor certainly lies at an address that has no type."""
     return next(
         (name for name, each in adapters().items() if each.recognises and each.recognises(process, address)),
@@ -116,12 +117,12 @@ def library_at(process: Process, address: int) -> str | None:
     )
 
 
-def _recognised(process: Process, address: int) -> TensorView | None:
+def _recognised(process: Debuggee, address: int) -> TensorView | None:
     library = library_at(process, address)
     return view_as(process, library, address) if library else None
 
 
-def _adapted(process: Process, value: Value, holder: Type) -> TensorView | None:
+def _adapted(process: Debuggee, value: Value, holder: Type) -> TensorView | None:
     """`value` is a `holder` or a pointer to one."""
     found = adapter_for(holder)
     if found is None:
@@ -137,7 +138,7 @@ def _adapted(process: Process, value: Value, holder: Type) -> TensorView | None:
     return adapter.typed_view(process, value)
 
 
-def _follow(process: Process, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
+def _follow(process: Debuggee, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
     target = pointer.type.target if pointer.type.kind == "pointer" else None
     if target is not None and target.kind == "pointer" and flags.dtype is None:
         if cxx.number_type(target.target) is not None:
@@ -170,7 +171,7 @@ def _fortran_view(array: FortranArray) -> TensorView | Pointer:
     return TensorView(array.address, array.shape, dtype, strides, type_name="Fortran array")
 
 
-def locate(process: Process, value: Value, flags: ViewFlags) -> TensorView | Pointer:
+def locate(process: Debuggee, value: Value, flags: ViewFlags) -> TensorView | Pointer:
     value = cxx.without_wrapper(value)
     holder = value.type
     if flags.runtime is not None:
@@ -258,7 +259,7 @@ def apply_flags(found: TensorView | Pointer, flags: ViewFlags) -> TensorView:
     return view
 
 
-def check_readable(process: Process, view: TensorView) -> None:
+def check_readable(process: Debuggee, view: TensorView) -> None:
     """Touch both ends, so that an absurd shape is refused before anything is allocated."""
     low, high = view.byte_range()
     if view.size > max(_MAX_REPEATED, _MAX_REPEATS * (high - low)):

@@ -9,16 +9,17 @@ import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dbgext.debugger.host.values import Type, Value
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.host.values import Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import object_at
 from dbgext.debugger.values.expressions import check_frame
 from dbgext.debugger.values.libraries import adapters
 from dbgext.debugger.values.resolve import ViewFlags, adapter_for, apply_flags, library_at, locate, view_as
-from dbgext.native.process import Process
 from dbgext.native.python import python_of
 from dbgext.native.python_objects import class_names
 from dbgext.native.stack import convention_of
+from dbgext.support.debug_types import Type
 from dbgext.support.demangle import template_arguments, template_name
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.view import TensorView
@@ -76,7 +77,7 @@ def _leads_to_tensors(holder: Type, hopeful: bool = False, depth: int = 0) -> bo
 
 
 class FrameSearch:
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Debuggee) -> None:
         self._process = process
         self._seen: set[tuple[int, str]] = set()
         self._values = self._found = 0

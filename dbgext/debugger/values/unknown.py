@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from dbgext.debugger.host.values import Field, Type
 from dbgext.debugger.values import cxx
+from dbgext.support.debug_types import Field, Type
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 

@@ -8,11 +8,13 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.errands import errand_aside, function_in
-from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, garbage, version_in
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, garbage
 from dbgext.debugger.values.devices import CopiedView, OnDevice, run_copy
 from dbgext.native.facts import Facts, Schema, facts_for, headers_beside, known_facts
 from dbgext.native.process import Module, Process
+from dbgext.native.runtimes import Runtime, version_in
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS
 from dbgext.tensor.view import TensorView
@@ -81,7 +83,7 @@ def _symbol(process: Process, name: str) -> int | None:
 
 
 def _code_of(process: Process, function: str) -> bytes:
-    address = _symbol(process, function) if process.host.architecture == "x86_64" else None
+    address = _symbol(process, function) if process.architecture == "x86_64" else None
     return process.memory.read(address, 80) if address else b""
 
 
@@ -189,7 +191,7 @@ def device_of(process: Process, node: Node) -> str | None:
     return device
 
 
-def _copy_to_host(process: Process, node: Node, view: TensorView) -> CopiedView:
+def _copy_to_host(process: Debuggee, node: Node, view: TensorView) -> CopiedView:
     errand, (low, high) = errand_aside(process), view.byte_range()
     # The copy may outlast the header, if it times out.
     header = errand.data(process.memory.read(node.address, facts_of(process)["ggml_tensor."]))
@@ -201,7 +203,7 @@ def _copy_to_host(process: Process, node: Node, view: TensorView) -> CopiedView:
 def node_view(process: Process, node: Node) -> TensorView:
     view = layout_of(process, node)
     if device := device_of(process, node):
-        raise OnDevice(device, lambda: _copy_to_host(process, node, view))
+        raise OnDevice(device, lambda debuggee: _copy_to_host(debuggee, node, view))
     if node.buffer and node.extra:
         raise NotDense("ggml has repacked these weights for the CPU", "load the model with --no-repack")
     return view
@@ -230,6 +232,8 @@ def layout_of(process: Process, node: Node) -> TensorView:
 ADAPTER = Adapter(
     ("ggml_tensor",),
     lambda process, address: node_view(process, read_node(process, address)),
+)
+RUNTIME = Runtime(
     libraries=r"libggml|libllama\.",
     version=version,
     ignores_caps=True,

@@ -6,11 +6,9 @@ import contextlib
 from dataclasses import dataclass, field
 
 from dbgext.capture.calls import Origin
-from dbgext.debugger.control.errands import Detour, Errand, Place, function_in, mark_of
-from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.host.base import Thread
+from dbgext.capture.feed import CallFeed
 from dbgext.native.process import Process
-from dbgext.native.stack import argument
+from dbgext.native.threads import ThreadState
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.runtimes.ggml.calls import Graph, Step
@@ -18,7 +16,6 @@ from dbgext.runtimes.ggml.pieces import Piece, pieces_of
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
 
-_GRAPH_BYTES = 512  # more than any ggml_cgraph
 # Each device buffer gets addresses that no process has, since those of two buffers may be the same.
 _DEVICE_SPACE, _BUFFER_SPACE = 1 << 62, 1 << 48
 _REMARK = (
@@ -65,14 +62,10 @@ class Work:
 
 
 class DeviceGraphs:
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: CallFeed, process: Process) -> None:
         self._feed, self._process = feed, process
-        self._work: dict[int, tuple[Work, Place, Detour]] = {}  # by thread
         self._buffers: dict[int, int] = {}
         self._devices: set[str] = set()
-
-    def is_under_way(self, thread: Thread) -> bool:
-        return thread.id in self._work
 
     def _size(self, node: Node) -> int:
         with contextlib.suppress(DbgextError):  # its record will say why
@@ -98,42 +91,6 @@ class DeviceGraphs:
             self._feed.sink.remark(_REMARK.format(device))
         return Work(graph, origin, step, device, pieces)
 
-    def begin(self, thread: Thread, graph: Graph, origin: Origin, step: Step, device: str) -> None:
-        """On entry to the back end's own graph_compute."""
-        process, compute, errand = self._process, thread.register("pc"), Errand()
-        backend, whole = (argument(process, thread, number) for number in range(2))
-        get, synchronize, view_of = (
-            function_in(process, ggml.BASE_LIBRARY, f"ggml_{name}")
-            for name in ("backend_tensor_get", "backend_synchronize", "graph_view")
-        )
-        is_first, work = not self._devices, self.plan(graph, origin, step, device)
-        if not (pieces := work.pieces):
-            return
-        part, scratch = errand.reserve(_GRAPH_BYTES), errand.reserve(max(each.size for _, each in pieces))
-
-        def copy(table: dict[int, tuple[int, int]]) -> None:
-            for node, (start, size) in table.items():
-                errand.call(get, node, Place(scratch.offset + start), 0, size)
-
-        errand.call(synchronize, backend)
-        for (_, copies), (start, end) in zip(pieces, work.ranges):
-            copy(copies.before)
-            errand.call(view_of, part, whole, start, end)
-            errand.call(compute, backend, part, checked=True)
-            errand.call(synchronize, backend)
-            copy(copies.after)
-            errand.call(mark_of(process))
-        if is_first:
-            self._feed.break_at(mark_of(process), self._marked)
-        self._feed.on_leave(thread, self._feed.caller(thread), self._left)
-        self._work[thread.id] = work, scratch, Detour(process, thread, errand, (backend, whole))
-
-    def _left(self, thread: Thread, returned: bool) -> bool:
-        work, _, _ = self._work.pop(thread.id, (None, None, None))
-        if work and work.done < len(work.pieces):
-            self._feed.sink.missed(f"a part of the graph ran unseen on the {work.device} back end, or failed")
-        return False
-
     def _copied(self, work: Work, node: Node, owner: Node, place: tuple[int, int]) -> tuple[Node, Memory]:
         """`owner` is the node whose copy holds it."""
         shift = _DEVICE_SPACE + _BUFFER_SPACE * self._buffers.setdefault(node.buffer, len(self._buffers))
@@ -141,17 +98,7 @@ class DeviceGraphs:
         memory = _Copy(self._process.memory, shift + owner.data, size, work.base + start)
         return node._replace(data=shift + node.data, buffer=0, extra=0), memory
 
-    def _marked(self, thread: Thread) -> bool:
-        if thread.id not in self._work:
-            return False
-        work, scratch, detour = self._work[thread.id]
-        if work.base:
-            return self.report_piece(thread, work)
-        detour.adopt(base := argument(self._process, thread, 0))
-        work.base = base + scratch.offset
-        return False
-
-    def report_piece(self, thread: Thread, work: Work) -> bool:
+    def report_piece(self, thread: ThreadState, work: Work) -> bool:
         """Once the next piece has been computed, and its copies lie in the scratch."""
         stop = False
         graph, (piece, copies) = work.graph, work.pieces[work.done]

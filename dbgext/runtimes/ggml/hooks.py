@@ -1,67 +1,42 @@
-"""ggml's graph nodes, on the CPU and BLAS back ends; `devices.py` has the others.
-
-All threads work on one node between two barriers. So when the first thread reaches a node, the one before
-is complete, and no thread has yet begun to overwrite it.
-"""
+"""The breakpoints in ggml's CPU, BLAS and device back ends."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-from dataclasses import dataclass, field
 
-from dbgext.capture.calls import Call, Operand, Origin
-from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Breakpoint, Thread
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.stack import argument
 from dbgext.runtimes import ggml
-from dbgext.runtimes.ggml import Node
-from dbgext.runtimes.ggml.calls import Graph, Step
-from dbgext.runtimes.ggml.devices import DeviceGraphs
-from dbgext.runtimes.ggml.repacked import SET_TENSOR, RepackedWeights
+from dbgext.runtimes.ggml.computations import Computation, Computations
+from dbgext.runtimes.ggml.detours import DeviceDetours
+from dbgext.runtimes.ggml.repacked import SET_TENSOR
 from dbgext.support.errors import DbgextError
 
 
-@dataclass(eq=False)
-class _Computation:
-    """One back end's work on a graph, or on its part of a scheduled one."""
-
-    graph: Graph
-    thread: int
-    origin: Origin
-    step: Step
-    nodes: list[Node]  # those that compute something
-    positions: dict[int, int] = field(default_factory=dict)
-    reached: int = 0
-    call: Call | None = None
-    products_left: int = 0  # the calls of cblas_sgemm that the open node has yet to make
-
-
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
-        self._origins = Origins(process, self.sink)
-        self._repacked = RepackedWeights(process)
-        self._devices = DeviceGraphs(feed, process)
+        self._graphs = Computations(feed, process)
+        self._devices = DeviceDetours(feed, process)
         self._stripped_devices: set[str] = set()
-        self._computations: list[_Computation] = []
-        self._scheduled_steps: dict[int, Step] = {}  # by thread
-        self._blas_computations: dict[int, _Computation] = {}  # likewise
+        self._blas_computations: dict[int, Computation] = {}  # by thread
         self._products: dict[int, Breakpoint] = {}  # at each library's cblas_sgemm
 
     def install(self, module: Module) -> None:
         self.hook(module, "ggml_backend_sched_graph_compute_async", self._scheduled)
         blas = self.hook(module, r"_ZL\d+ggml_backend_blas_graph_compute.*", self._blas_graph)
         if self.sink.reads_weights:
-            self.hook(module, SET_TENSOR, self._repacked.setting)
+            self.hook(module, SET_TENSOR, self._graphs.repacked.setting)
         if not blas and module.name.startswith("libggml-blas"):
             self.sink.missed("the BLAS back end is stripped, so its nodes cannot be seen")
-        if self.hook(module, "ggml_graph_compute", self._cpu_graph):
-            self.hook(module, "ggml_compute_forward_rms_norm_mul_fused", self._fused_node)
-            if not self.hook(module, "ggml_cpu_extra_compute_forward", self._node):
+        if self.hook(module, "ggml_graph_compute", self._graphs.cpu_graph):
+            self.hook(module, "ggml_compute_forward_rms_norm_mul_fused", self._graphs.fused_node)
+            if not self.hook(module, "ggml_cpu_extra_compute_forward", self._graphs.node):
                 raise self.unsupported("ggml", ggml.version(module), "ggml_cpu_extra_compute_forward")
 
     def other_module_loaded(self, module: Module) -> None:
@@ -76,85 +51,22 @@ class Hooks(RuntimeHooks):
         if not self.sink.reads_weights:
             self.sink.missed(f"a part of the graph ran on the {device} back end")
             return False
-        work, stop = self._begin(thread, argument(self.process, thread, 1))
+        work, stop = self._graphs.begin(thread, argument(self.process, thread, 1))
         if not stop and self.sink.wants_step(work.step.number):
             self._devices.begin(thread, work.graph, work.origin, work.step, device)
         return stop
 
-    def _begin_step(self, thread: Thread, graph: Graph) -> tuple[Step, bool]:
-        stop = self.feed.begin_step(thread)
-        return graph.as_step(self.feed.step), stop
-
     def _scheduled(self, thread: Thread) -> bool:
-        graph, scheduler = Graph(self.process, argument(self.process, thread, 1), self._repacked), thread.id
-
-        def ended() -> None:
-            self._scheduled_steps.pop(scheduler, None)
-
-        self.feed.follow_run(thread, ended)
-        self._scheduled_steps[scheduler], stop = self._begin_step(thread, graph)
+        graph, stop = self._graphs.scheduled(thread)
         if self._stripped_devices:
-            for device in self._stripped_devices & {
-                ggml.device_of(self.process, each) for each in graph.computing_nodes()
-            }:
+            used = {ggml.device_of(self.process, each) for each in graph.computing_nodes()}
+            for device in self._stripped_devices & used:
                 self.sink.missed(f"the {device} back end is stripped, so its nodes cannot be seen")
         return stop
 
-    def _begin(self, thread: Thread, address: int) -> tuple[_Computation, bool]:
-        graph = Graph(self.process, address, self._repacked)
-        origin = self._origins.of(thread, self.feed.caller(thread))
-        step, stop = self._scheduled_steps.get(thread.id), False
-        if step is None:
-            self.feed.follow_run(thread, lambda: None)
-            step, stop = self._begin_step(thread, graph)
-        return _Computation(graph, thread.id, origin, step, graph.computing_nodes()), stop
-
-    def _cpu_graph(self, thread: Thread) -> bool:
-        work, stop = self._begin(thread, argument(self.process, thread, 0))
-        work.positions = {node.address: position for position, node in enumerate(work.nodes)}
-        self._computations.append(work)
-
-        def left(thread: Thread, returned: bool) -> bool:
-            self._computations.remove(work)
-            return self._advance(thread, work, len(work.nodes))
-
-        self.feed.on_leave(thread, self.feed.caller(thread), left)
-        return stop
-
-    def _advance(self, thread: Thread, work: _Computation, position: int) -> bool:
-        """Finish the open node. Any node that ran unseen since may have overwritten it."""
-        unseen = work.nodes[work.reached : position]
-        for node in unseen:
-            self.sink.missed(f"a {work.graph.op(node)} node did not pass the hooks")
-        call, work.call = work.call, None
-        if call is not None and unseen:
-            call.outputs = lambda: [Operand(0, None, error="an unseen node may have overwritten it")]
-        return call is not None and self.feed.leave(thread, call)
-
-    def _reach(self, thread: Thread, address: int, count: int) -> bool:
-        work = next((each for each in reversed(self._computations) if address in each.positions), None)
-        if work is None or work.positions[address] < work.reached:  # another thread was here first
-            return False
-        return self._enter(thread, work, work.positions[address], count)
-
-    def _enter(
-        self, thread: Thread, work: _Computation, position: int, count: int, implementation: str | None = None
-    ) -> bool:
-        stop = self._advance(thread, work, position)
-        work.reached = position + count
-        nodes = work.nodes[position : work.reached]
-        work.call = work.graph.call(nodes, work.thread, work.origin, work.step, implementation)
-        return self.feed.enter(thread, work.call, work.step.number) or stop
-
-    def _node(self, thread: Thread) -> bool:
-        return self._reach(thread, argument(self.process, thread, 1), 1)
-
-    def _fused_node(self, thread: Thread) -> bool:
-        return self._reach(thread, argument(self.process, thread, 1), 2)
-
     def _blas_graph(self, thread: Thread) -> bool:
         """This back end has no function of its own for a node, but each begins with a call of cblas_sgemm."""
-        work, stop = self._begin(thread, argument(self.process, thread, 1))
+        work, stop = self._graphs.begin(thread, argument(self.process, thread, 1))
         if len(work.nodes) > 1 and not self._products:
             for module in self.process.modules:
                 with contextlib.suppress(DbgextError):
@@ -164,14 +76,14 @@ class Hooks(RuntimeHooks):
 
         def left(thread: Thread, returned: bool) -> bool:
             del self._blas_computations[work.thread]
-            return self._advance(thread, work, len(work.nodes))
+            return self._graphs.advance(thread, work, len(work.nodes))
 
         self.feed.on_leave(thread, self.feed.caller(thread), left)
         return (bool(work.nodes) and self._enter_blas_node(thread, work)) or stop
 
-    def _enter_blas_node(self, thread: Thread, work: _Computation) -> bool:
+    def _enter_blas_node(self, thread: Thread, work: Computation) -> bool:
         work.products_left += math.prod(work.nodes[work.reached].sizes[2:])  # one for each matrix of a batch
-        return self._enter(thread, work, work.reached, 1, "blas")
+        return self._graphs.enter(thread, work, work.reached, 1, "blas")
 
     def _multiplying(self, thread: Thread) -> bool:
         work = self._blas_computations.get(thread.id)

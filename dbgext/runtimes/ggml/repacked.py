@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 
 from dbgext.capture.calls import Operand
-from dbgext.debugger.hooks.originals import Originals
-from dbgext.debugger.host.base import Thread
+from dbgext.capture.originals import Originals
 from dbgext.native.process import Process
 from dbgext.native.stack import argument
+from dbgext.native.threads import ThreadState
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml import Node
 from dbgext.support.errors import DbgextError
@@ -23,7 +23,7 @@ class RepackedWeights:
         self._originals = Originals(process)
         self._views: dict[int, tuple[Node, TensorView | None]] = {}  # by the address of the packed data
 
-    def setting(self, thread: Thread) -> bool:
+    def setting(self, thread: ThreadState) -> bool:
         """On entry to a repacking buffer's set_tensor."""
         tensor, data, offset, size = (argument(self._process, thread, n) for n in (1, 2, 3, 4))
         with contextlib.suppress(DbgextError):

@@ -6,11 +6,12 @@ import contextlib
 import math
 from typing import NamedTuple
 
-from dbgext.debugger.host.values import find_field
 from dbgext.debugger.values.adapter import Adapter, NotAllocated, garbage
 from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.process import Process
+from dbgext.native.runtimes import Runtime
 from dbgext.native.stl import vector_items
+from dbgext.support.debug_types import find_field
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import dtype_named
 from dbgext.tensor.view import MAX_RANK, TensorView
@@ -39,7 +40,7 @@ class _Layout(NamedTuple):
 
 def _dtypes(process: Process) -> dict[int, str]:
     """kBOOL came first in June 2026 and moved every other number, so the build has to say which it has."""
-    if enum := process.host.find_type("infini_train::DataType"):
+    if enum := process.find_type("infini_train::DataType"):
         return {code: name.rpartition("::")[2][1:] for name, code in enum.enumerators().items()}
     for module in process.modules:
         with contextlib.suppress(DbgextError):
@@ -54,7 +55,7 @@ def _layout(process: Process) -> _Layout:
     if _Layout not in process.cache:
         offsets = {}
         for name, members in _USUAL_OFFSETS.items():
-            owner = process.host.find_type(f"infini_train::{name}")
+            owner = process.find_type(f"infini_train::{name}")
             for member, usual in members.items():
                 field = find_field(owner, member) if owner else None
                 if owner and (field is None or (member == "device_" and field.type.kind != "struct")):
@@ -92,7 +93,7 @@ def tensor_view(process: Process, address: int) -> TensorView:
         type_name="infini_train::Tensor",
     )
     if memory.integer(device + offsets["type_"], 1):
-        raise on_cuda(process, view)
+        raise on_cuda(view)
     return view
 
 
@@ -114,6 +115,7 @@ ADAPTER = Adapter(
     ("infini_train::Tensor",),
     tensor_view,
     recognises=_recognises,
-    traced_in=r"libinfini_train\.so",
-    is_linked_into=lambda program: bool(program.matching(MODULE_CALL)),
+)
+RUNTIME = Runtime(
+    traced_in=r"libinfini_train\.so", is_linked_into=lambda program: bool(program.matching(MODULE_CALL))
 )

@@ -9,9 +9,10 @@ import re
 
 from dbgext.capture.calls import Call, Label, Operand, operand
 from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Thread
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.stack import argument
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items, vector_items
 from dbgext.runs.graph import OUTPUT
@@ -44,7 +45,7 @@ def _as_outputs(returned: list[Operand]) -> list[Operand]:
 class Hooks(RuntimeHooks):
     """Each hooked function takes the address of its result, the object, and a vector of tensors."""
 
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._name_offsets: dict[str, int] = {}
@@ -110,7 +111,7 @@ class Hooks(RuntimeHooks):
     def _call(self, thread: Thread, kind: str, phase: str = "forward") -> Call:
         result, holder, given = (argument(self.process, thread, number) for number in range(3))
         op = read_string(self.process.memory, self._type_name_at(holder, kind))
-        origin = self._origins.of(thread, self.feed.caller(thread))._replace(phase=phase)
+        origin = self._origins.of(thread, self.feed.callers(thread))._replace(phase=phase)
         read, written = ("input_tensors", "output_tensors") if phase == "forward" else _GRADIENTS
         inputs, outputs = lambda: self._operands(given, read), lambda: self._operands(result, written)
         call = Call(op, thread.id, origin, inputs, outputs, name=op, depth=int(kind == "function"))

@@ -12,10 +12,11 @@ import struct
 from dataclasses import replace
 from typing import NamedTuple
 
-from dbgext.debugger.host.values import find_field
 from dbgext.debugger.values.adapter import Adapter, NotAllocated
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.runtimes import Runtime
+from dbgext.support.debug_types import find_field
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import cached_json
 from dbgext.tensor.dtypes import DTYPES
@@ -66,7 +67,7 @@ def offsets_for(size: int) -> dict[str, int]:
 
 
 def _offsets(process: Process) -> dict[str, int]:
-    declared = process.host.find_type("ncnn::Mat")
+    declared = process.find_type("ncnn::Mat")
     if declared is not None:
         return {name: found.offset for name in _MEMBERS if (found := find_field(declared, name))}
     module = _holder(process)
@@ -141,6 +142,8 @@ ADAPTER = Adapter(
     python_types={
         "ncnn.ncnn.Mat": lambda process, at: view(process, process.memory.pointer(at + PYTHON_HEADER))
     },
+)
+RUNTIME = Runtime(
     libraries=_LIBRARY,
     version=version,
     ignores_caps=True,

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 
 from dbgext.capture.calls import Call, Label, Operand, Origin, operand
 from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.debugger.values.adapter import NotAllocated
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
-from dbgext.native.stack import Frame, argument
+from dbgext.native.stack import Frame, argument, places_from
 from dbgext.native.stl import vector_items
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import ncnn
@@ -64,7 +65,7 @@ def _labels(net: Net, blob: int) -> tuple[Label, ...]:
 
 
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self.origins = Origins(process, self.sink)
 
@@ -157,7 +158,9 @@ class _Library:
             net = Net(self._process.memory, self._layout, mats)
             self._sink.run_entered()
             stop = not self._joins_midway(net, net.layer(address)) and self._feed.begin_step(thread)
-            self._extractions[mats] = _Extraction(net, self._feed.step, self._hooks.origins.of(thread, outer))
+            self._extractions[mats] = _Extraction(
+                net, self._feed.step, self._hooks.origins.of(thread, places_from(outer))
+            )
         return self._follow(thread, self._call(thread, self._extractions[mats], address), caller) or stop
 
     def _follow(self, thread: Thread, running: _Running, caller: Frame | None) -> bool:

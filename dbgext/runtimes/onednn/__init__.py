@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, behind_handle, garbage, on_device
 from dbgext.native.process import Process
+from dbgext.native.runtimes import Runtime
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.layouts import blocked_tag, blocking_for
@@ -116,7 +117,7 @@ ADAPTER = Adapter(
     ("dnnl::memory", "mkldnn::memory", "dnnl_memory"),
     memory_view,
     recognises=lambda process, address: _find(process, address) is not None,
-    libraries=r"libdnnl\.so",
-    traced_in=r"libdnnl\.so",
-    operator_entry=("dnnl_primitive_execute", 4),
+)
+RUNTIME = Runtime(
+    libraries=r"libdnnl\.so", traced_in=r"libdnnl\.so", operator_entry=("dnnl_primitive_execute", 4)
 )

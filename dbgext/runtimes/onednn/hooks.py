@@ -11,11 +11,12 @@ from collections.abc import Iterable
 from dbgext.capture.calls import Call, Operand, lying_alike, operand
 from dbgext.capture.fresh_inputs import FreshInputs
 from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.debugger.values.adapter import NotAllocated
-from dbgext.native.process import Module, Process
-from dbgext.native.stack import argument
+from dbgext.native.process import Module
+from dbgext.native.stack import argument, places_from
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import onednn
 from dbgext.runtimes.onednn.enums import MULTIPLE_SOURCES, Version, argument_name
@@ -84,7 +85,7 @@ def _read_and_written(primitive: Primitive, ids: list[int], is_backward: bool) -
 
 
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._fresh = FreshInputs()
@@ -146,7 +147,9 @@ class Hooks(RuntimeHooks):
         fresh = [] if is_backward or op == "reorder" else self._fresh.among(inputs)
         self._fresh.made([] if op == "reorder" and not self._fresh.knows(inputs) else outputs)
         caller = self.feed.caller(thread)
-        origin = self._origins.of(thread, caller)._replace(phase="backward" if is_backward else "forward")
+        origin = self._origins.of(thread, places_from(caller))._replace(
+            phase="backward" if is_backward else "forward"
+        )
         call = Call(op, thread.id, origin, lambda: inputs, lambda: outputs, lambda: fresh)
         call.implementation = implementation
         call.arguments = {**described.arguments, **({} if described.is_complete else {"incomplete": True})}

@@ -13,7 +13,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dbgext.native.process import Module, Process
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.native.process import Module
 from dbgext.native.rtti import first_bases, member_getters
 from dbgext.native.stl import map_items, vector_items
 from dbgext.runtimes.onednn import MAX_RANK, descriptor_rank
@@ -84,7 +85,7 @@ def _unsupported() -> DbgextError:
 class Primitives:
     """Reads those of one library."""
 
-    def __init__(self, process: Process, module: Module) -> None:
+    def __init__(self, process: Debuggee, module: Module) -> None:
         self._process, self._memory, self._module = process, process.memory, module
         self.version = VERSION_2 if module.find("dnnl_primitive_attr_set_output_scales") else VERSION_3
         self._names: dict[int, str | None] = {}  # by vtable

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import struct
 
-from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, on_device, version_in
+from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, on_device
 from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.rtti import vtables
+from dbgext.native.runtimes import Runtime, version_in
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
@@ -87,7 +88,7 @@ def _tensor_view(process: Process, address: int, type_name: str) -> TensorView:
         raise NotAllocated
     allocator = process.memory.c_string(place, 64) if view.size else "Cpu"
     if not any(word in allocator.lower() for word in ("cpu", "pinned")):
-        raise on_cuda(process, view) if allocator == "Cuda" else on_device(allocator)
+        raise on_cuda(view) if allocator == "Cuda" else on_device(allocator)
     return view
 
 
@@ -148,6 +149,8 @@ ADAPTER = Adapter(
     view,
     recognises=lambda process, address: _is_tensor(process, address) or bool(_value_at(process, address)),
     python_types={"onnxruntime.capi.onnxruntime_pybind11_state.OrtValue": _python_view},
+)
+RUNTIME = Runtime(
     libraries=LIBRARY,
     version=version,
     ignores_caps=True,

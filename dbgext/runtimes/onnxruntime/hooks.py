@@ -14,9 +14,10 @@ from typing import Any
 
 from dbgext.capture.calls import Call, Label, Operand, Origin, operand
 from dbgext.capture.sources.python.origins import Origins
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Breakpoint, Thread
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
 from dbgext.runs.graph import OUTPUT
@@ -59,7 +60,7 @@ def _labels(graph: Graph, value: int, name: str | None) -> tuple[Label, ...]:
 
 
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self.origins = Origins(process, self.sink)
 
@@ -160,7 +161,7 @@ class _Library:
         if frame in self._executions and index in self._executions[frame].launched:
             self._end(frame)  # this build has inlined the destructor
         if frame not in self._executions:
-            origin = self._hooks.origins.of(thread, self._feed.caller(thread))
+            origin = self._hooks.origins.of(thread, self._feed.callers(thread))
             graph = Graph(self._process, self._layout, context)
             depth = len(self._open[thread.id])
             if depth == 0:

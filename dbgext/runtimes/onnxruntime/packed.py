@@ -7,8 +7,8 @@ import contextlib
 import itertools
 
 from dbgext.capture.calls import Operand
+from dbgext.capture.originals import Originals
 from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.hooks.originals import Originals
 from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.process import Module, Process
 from dbgext.native.rtti import vtables

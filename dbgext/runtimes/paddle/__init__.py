@@ -12,12 +12,12 @@ from dbgext.debugger.values.adapter import (
     behind_handle,
     garbage,
     on_device,
-    version_in,
 )
 from dbgext.debugger.values.devices import on_cuda
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.runtimes import Runtime, version_in
 from dbgext.runtimes.onednn import descriptor_view
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType
@@ -186,7 +186,7 @@ def dense_view(process: Process, tensor: int) -> TensorView:
         type_name="phi::DenseTensor",
     )
     if place == "GPU":
-        raise on_cuda(process, view)
+        raise on_cuda(view)
     return _with_descriptor(process, facts, tensor, view) if is_onednn else view
 
 
@@ -219,7 +219,7 @@ def find_tensor(process: Process, address: int) -> tuple[int, str] | None:
 def _is_old_release(process: Process) -> bool:
     module = process.module_named(LIBRARIES)
     has_phi = module is not None and module.find("_ZTVN3phi11DenseTensorE") is not None
-    return not has_phi and (module is not None or process.host.find_type(_OLD_TENSOR) is not None)
+    return not has_phi and (module is not None or process.find_type(_OLD_TENSOR) is not None)
 
 
 def tensor_view(process: Process, address: int) -> TensorView:
@@ -242,6 +242,8 @@ ADAPTER = Adapter(
     tensor_view,
     recognises=lambda process, address: find_tensor(process, address) is not None,
     python_types={"Tensor": lambda process, address: tensor_view(process, address + PYTHON_HEADER)},
+)
+RUNTIME = Runtime(
     libraries=LIBRARIES,
     version=version,
     traced_in=r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",

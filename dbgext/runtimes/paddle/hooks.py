@@ -13,13 +13,15 @@ from dbgext.capture.sources.python.origins import Origins, symbol_names
 from dbgext.capture.sources.python.takings import value_label
 from dbgext.capture.unwritten import Unwritten
 from dbgext.capture.weight_names import WeightNames
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.hooks.step_results import hooked_modules
 from dbgext.debugger.host.base import Thread
 from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.facts import facts_for
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.native.stack import argument, innermost_frame
+from dbgext.native.stack import argument, innermost_frame, places_from
 from dbgext.native.stl import read_string
 from dbgext.runs.graph import OUTPUT
 from dbgext.runs.kinds import Kind
@@ -73,7 +75,7 @@ def _may_write(call: Call) -> bool:
 
 
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._fresh = FreshInputs()
@@ -147,7 +149,7 @@ class Hooks(RuntimeHooks):
         is_nested = bool(self._runs) and any(map(_CONTROL_FLOW.search, names))
         # Dygraph may call a static model as a layer, and then runs its gradient as another program.
         eager, position = (self._runs[-1], Position()) if is_nested else self._position(thread, "run")
-        origin = eager if is_nested else self._origins.of(thread, frames[1])
+        origin = eager if is_nested else self._origins.of(thread, places_from(frames[1]))
         origin = origin._replace(phase="backward") if eager.phase == "backward" else origin
         self._runs.append(origin)
         self._run_threads |= set() if is_nested else {thread.id}
@@ -241,7 +243,7 @@ class Hooks(RuntimeHooks):
 
     def _graph_call(self, thread: Thread, operator: Operator, is_legacy: bool = False) -> Call:
         # An executor may run operators on its own threads, which have no Python stack.
-        origin = self._runs[-1] if self._runs else self._origins.of(thread, self.feed.caller(thread))
+        origin = self._runs[-1] if self._runs else self._origins.of(thread, self.feed.callers(thread))
         op, ports = operator.name, operator.inputs
         fed = [each for each in ports if each.role is Role.FED]
         if ports and ports[0].role is Role.UNKNOWN and not _OPTIMISER.match(op):
@@ -333,7 +335,7 @@ class Hooks(RuntimeHooks):
         )
         for method in taking_methods(self.process) if self.sink.reads_weights else ():
             self.feed.break_at(method, self._taking)
-        return Modules(self.feed, self._origins.python, style) if self._origins.python else None
+        return hooked_modules(self.feed, self._origins.python, style) if self._origins.python else None
 
     def _taking(self, thread: Thread) -> bool:
         stack = self._origins.python_stack(thread)
@@ -347,7 +349,7 @@ class Hooks(RuntimeHooks):
     def _position(self, thread: Thread, op: str) -> tuple[Origin, Position]:
         stack = self._origins.python_stack(thread)
         if not (stack and self._modules):
-            return self._origins.of(thread, self.feed.caller(thread)), Position()
+            return self._origins.of(thread, self.feed.callers(thread)), Position()
         is_backward = any(
             each.code.name in ("backward", "grad") and "/paddle/" in each.code.file for each in stack
         )

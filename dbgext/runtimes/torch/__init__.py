@@ -12,12 +12,12 @@ from dbgext.debugger.values.adapter import (
     behind_handle,
     garbage,
     on_device,
-    version_in,
 )
 from dbgext.debugger.values.devices import OnDevice
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER, class_names
+from dbgext.native.runtimes import Runtime, version_in
 from dbgext.runtimes.torch.devices import copy_to_host
 from dbgext.runtimes.torch.enums import enum_name
 from dbgext.support.errors import DbgextError
@@ -129,7 +129,7 @@ def _check_device(process: Process, impl: int) -> None:
         return DTYPES[_DTYPES[_scalar_type(facts, code)]]
 
     if is_set and (device := enum_name("DeviceType", kind)) not in ("cpu", "meta"):
-        raise OnDevice(device, lambda: copy_to_host(process, impl, dtype_of))
+        raise OnDevice(device, lambda debuggee: copy_to_host(debuggee, impl, dtype_of))
 
 
 def tensor_view(process: Process, address: int, found: tuple[int, str] | None = None) -> TensorView:
@@ -221,7 +221,5 @@ ADAPTER = Adapter(
     tensor_view,
     recognises=lambda process, address: find_impl(process, address) is not None,
     python_types=dict.fromkeys(_PYTHON_CLASSES, _python_view),
-    libraries=r"libtorch_cpu\.so|libc10\.so",
-    version=version,
-    traced_in=r"libtorch_cpu\.so",
 )
+RUNTIME = Runtime(libraries=r"libtorch_cpu\.so|libc10\.so", version=version, traced_in=r"libtorch_cpu\.so")

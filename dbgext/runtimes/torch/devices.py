@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.errands import Place, errand_aside, function_in, run_aside
 from dbgext.debugger.values.devices import CopiedView, run_copy
-from dbgext.native.process import Process
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.view import MAX_RANK, TensorView
@@ -17,7 +17,7 @@ _ANY_ADDRESS = 4096
 _ARGUMENTS_OF_TO = 5  # zeros stand for False and None
 
 
-def copy_to_host(process: Process, impl: int, dtype_of: Callable[[int], DType]) -> CopiedView:
+def copy_to_host(process: Debuggee, impl: int, dtype_of: Callable[[int], DType]) -> CopiedView:
     def shim(name: str) -> int:
         return function_in(process, r"libtorch_cpu\.so", f"aoti_torch_{name}")
 

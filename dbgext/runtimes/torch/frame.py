@@ -6,10 +6,10 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Thread
 from dbgext.native.elf import Symbol
 from dbgext.native.homes import Content, Place, contents_after_call
-from dbgext.native.process import Process
 from dbgext.native.stack import Frame
 from dbgext.support.errors import DbgextError
 
@@ -74,7 +74,7 @@ def layouts_of(
 class SavedArguments:
     def __init__(
         self,
-        process: Process,
+        process: Debuggee,
         thread: Thread,
         function: Symbol,
         frames: tuple[Frame, Frame | None],

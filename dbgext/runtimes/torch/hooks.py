@@ -14,11 +14,13 @@ from collections.abc import Callable, Sequence
 from dbgext.capture.calls import Call, Label, Operand, Origin, Trained, tensors_of
 from dbgext.capture.sources.python.eager import Modules, ModuleStyle, Position
 from dbgext.capture.sources.python.origins import Origins, symbol_names
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
+from dbgext.debugger.hooks.step_results import hooked_modules
 from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.arguments import REGISTERS
 from dbgext.native.elf import Symbol
-from dbgext.native.process import Module, Process
+from dbgext.native.process import Module
 from dbgext.native.python import PythonFrame
 from dbgext.native.stack import Frame, argument
 from dbgext.runs.kinds import Kind
@@ -59,7 +61,7 @@ _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE"
 
 
 class Hooks(RuntimeHooks):
-    def __init__(self, feed: OperatorFeed, process: Process) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee) -> None:
         super().__init__(feed, process)
         self._origins = Origins(process, self.sink)
         self._functions: dict[int, Symbol | None] = {}
@@ -110,7 +112,7 @@ class Hooks(RuntimeHooks):
     @functools.cached_property
     def _modules(self) -> Modules | None:
         style = ModuleStyle(*STYLE, self._as_operand, weights=self._effects.weights)
-        return Modules(self.feed, self._origins.python, style) if self._origins.python else None
+        return hooked_modules(self.feed, self._origins.python, style) if self._origins.python else None
 
     @functools.cached_property
     def _optimisers(self) -> Optimisers | None:
@@ -298,7 +300,9 @@ class Hooks(RuntimeHooks):
             else Position()
         )
         frames = list(caller.outward()) if caller and (in_backward or not stack) else []
-        origin = self._origins.in_python(stack) if stack else self._origins.native(frames)
+        origin = (
+            self._origins.in_python(stack) if stack else self._origins.native(each.place for each in frames)
+        )
         names = list(symbol_names(self.process, frames))
         if not any(name.startswith("_ZN5torch8autograd6Engine") for name in names):
             return origin._replace(scope=position.scope, phase=position.phase), position, ()

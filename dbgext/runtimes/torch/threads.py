@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 
 from dbgext.capture.sources.python.origins import Origins, symbol_names
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.host.base import Thread
-from dbgext.native.process import Process
 from dbgext.native.stack import argument, innermost_frame
 
 _POOL = re.compile(r"lib(gomp|omp|iomp|.*openblas|mkl)")
@@ -19,7 +19,7 @@ _GLOO_LOOP = "_ZN4c10d16ProcessGroupGloo7runLoop"
 class DispatchingThreads:
     """The workers of OpenMP and BLAS only ever run part of another thread's operator."""
 
-    def __init__(self, feed: OperatorFeed, process: Process, another_started: Callable[[], None]) -> None:
+    def __init__(self, feed: OperatorFeed, process: Debuggee, another_started: Callable[[], None]) -> None:
         self._process = process
         self._another_started = another_started
         self._has_others = True  # until every thread has been looked at

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple, Protocol
 
 from dbgext.capture.calls import Operand
-from dbgext.capture.sources.python.step_results import StepResults
+from dbgext.capture.feed import CallFeed
 from dbgext.capture.weight_names import WeightNames
-from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.host.base import Thread
 from dbgext.native.python import Python, PythonFrame
+from dbgext.native.threads import ThreadState
 
 _MAX_CONTAINER_DEPTH = 4
 _MAX_INPUTS = 64
@@ -53,10 +52,20 @@ class Position(NamedTuple):
     phase: str = "forward"
 
 
+class StepListener(Protocol):
+    """Hears of a step's top-level operators, for a source that must find the step's end by itself."""
+
+    def began(self, thread: ThreadState, model: Hashable) -> None: ...
+
+    def operator(self, thread: ThreadState, op: str, stack: list[PythonFrame], call: PythonFrame) -> None: ...
+
+
 class Modules:
     """A step is one call of an outermost module that has submodules, or of the first module ever called."""
 
-    def __init__(self, feed: OperatorFeed, python: Python, style: ModuleStyle) -> None:
+    def __init__(
+        self, feed: CallFeed, python: Python, style: ModuleStyle, results: StepListener | None = None
+    ) -> None:
         self._feed = feed
         self._python = python
         self._objects = python.objects
@@ -69,7 +78,7 @@ class Modules:
         self._keys: dict[str, int | None] = {}
         self._named: dict[int, tuple[object, int]] = {}  # each root's state at its last walk, and its walks
         self._setups = self.walks = 0  # the second rises whenever a model's weights may have changed
-        self._results = StepResults(feed, python, style.as_operand)
+        self._results = results
 
     def _attributes(self, module: int, *names: str) -> list[int]:
         """One that the module lacks is 0."""
@@ -196,7 +205,12 @@ class Modules:
         return not (self._calls_in(stack) or self._is_setting_up(stack))
 
     def locate(
-        self, thread: Thread, stack: list[PythonFrame], op: str, in_backward: bool, is_nested: bool = False
+        self,
+        thread: ThreadState,
+        stack: list[PythonFrame],
+        op: str,
+        in_backward: bool,
+        is_nested: bool = False,
     ) -> Position:
         """`is_nested` is for an operator that another one calls."""
         calls = self._calls_in(stack)
@@ -217,7 +231,7 @@ class Modules:
         mark = version or (op, chain, [each[:2] for each in stack])
         root, known_mark = self._root_calls.get(thread.id, (None, None))
         if root == chain[0] and (known_mark == mark) == (version is not None):
-            if not is_nested:
+            if self._results and not is_nested:
                 self._results.operator(thread, op, stack, calls[0])
             return Position(self._path(chain))
         self._root_calls[thread.id] = (chain[0], mark)
@@ -230,7 +244,7 @@ class Modules:
         if is_under_way or not (is_scripted or self._children_of(chain[0]) or chain[0] == self._first_root):
             return Position(self._path(chain))
         stop = self._feed.begin_step(thread)
-        if not is_nested:
+        if self._results and not is_nested:
             self._results.began(thread, (chain[0], self._call_shape(calls[0])))
             self._results.operator(thread, op, stack, calls[0])
         return Position(self._path(chain), lambda: self._arguments(calls[0]), stop)

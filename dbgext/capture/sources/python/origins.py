@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from dbgext.capture.calls import Origin
 from dbgext.capture.sink import OperatorSink
-from dbgext.debugger.host.base import Thread
-from dbgext.debugger.values.libraries import owner_of
 from dbgext.native.process import Process
 from dbgext.native.python import Python, PythonFrame, python_of
+from dbgext.native.runtimes import owner_of
 from dbgext.native.stack import Frame
+from dbgext.native.threads import ThreadState
 from dbgext.support.demangle import short_name
 from dbgext.support.errors import DbgextError
 
@@ -53,7 +53,7 @@ class Origins:
             self._sink.remark(f"records have no Python lines: {error}")
             return None
 
-    def python_stack(self, thread: Thread) -> list[PythonFrame]:
+    def python_stack(self, thread: ThreadState) -> list[PythonFrame]:
         return self.python.stack(thread) if self.python else []
 
     def in_python(self, stack: list[PythonFrame]) -> Origin:
@@ -81,21 +81,22 @@ class Origins:
                 return Origin(source, caller=None if source else f"{name or '?'} in {module.name}")
         return None
 
-    def native(self, frames: Iterable[Frame]) -> Origin:
+    def native(self, places: Iterable[int]) -> Origin:
+        """Return the origin in a native stack, given an address in each frame, the innermost first."""
         cache = self._process.cache
-        for frame in frames:
-            key = ("origin", frame.place)
+        for place in places:
+            key = ("origin", place)
             if key not in cache:
-                cache[key] = self._native_origin(frame.place)
+                cache[key] = self._native_origin(place)
             if origin := cache[key]:
                 assert isinstance(origin, Origin)
                 return origin
         return Origin()
 
-    def of(self, thread: Thread, caller: Frame | None) -> Origin:
-        if stack := self.python_stack(thread):
-            return self.in_python(stack)
-        return self.native(caller.outward() if caller else ())
+    def of(self, thread: ThreadState, places: Iterable[int]) -> Origin:
+        """Return the origin in a thread's Python stack, or else in its native one."""
+        stack = self.python_stack(thread)
+        return self.in_python(stack) if stack else self.native(places)
 
 
 def symbol_names(process: Process, frames: Iterable[Frame]) -> Iterable[str]:

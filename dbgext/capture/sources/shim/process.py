@@ -1,20 +1,18 @@
-"""ServedProcess: a program as its shim shows it, for the code that otherwise reads one through a debugger."""
+"""ServedProcess: a program as its shim shows it."""
 
 from __future__ import annotations
 
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from dbgext.capture.sources.shim.channel import Channel
 from dbgext.capture.sources.shim.shims import OWN_LIBRARY
-from dbgext.debugger.host.base import Host, Thread
 from dbgext.native.process import Process
 from dbgext.native.python import Python
 from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.native.stack import Frame
 from dbgext.support.errors import DbgextError
 from dbgext.support.places import Place
 from dbgext.tensor.memory import Memory
@@ -106,40 +104,21 @@ class ServedMemory(Memory):
         }
 
 
-class _NoDebugger:
-    """Types then come from the runtime's headers."""
+class ServedThread(NamedTuple):
+    """A thread of which the shim has sent a few registers: `fs_base` finds its Python stack."""
 
-    name = None
-    architecture = "x86_64"
-
-    def find_type(self, name: str) -> None:
-        return None
-
-
-class _ServedThread(NamedTuple):
     id: int
-    pointer: int
+    registers: Mapping[str, int] = {}
 
     def register(self, name: str) -> int:
-        """Python's stack is found by `fs_base`, and nothing else is asked for."""
-        return self.pointer
-
-
-def served_thread(thread_id: int, pointer: int = 0) -> Thread:
-    return cast(Thread, _ServedThread(thread_id, pointer))
+        return self.registers[name]
 
 
 class ServedProcess(Process):
     memory: ServedMemory
 
     def __init__(self, pid: int, channel: Channel) -> None:
-        self.host = cast(Host, _NoDebugger())
-        self.pid = pid
-        self.is_local = True
-        self.memory = ServedMemory(channel)
-        self.cache: dict[object, Any] = {}
-        self._files = None
-        self._classes = {}
+        super().__init__(pid, ServedMemory(channel))
         self._line_readers: dict[str, subprocess.Popen[str]] = {}
 
     def write(self, address: int, data: bytes) -> None:
@@ -170,19 +149,13 @@ class ServedProcess(Process):
                     found.append(Place(function, known[0]))
         return found or [Place(self.function_at(pc), None)]
 
-
-class _Caller(NamedTuple):
-    place: int
-
-
-def native_frames(process: ServedProcess, addresses: Sequence[int]) -> list[Frame]:
-    """From return addresses, without those in our own libraries."""
-    places = [address - 1 for address in addresses if address]
-    if not all(map(process.module_at, places)):
-        process.refresh_modules()
-    modules = zip(places, map(process.module_at, places))
-    theirs = (place for place, module in modules if not (module and module.name.startswith(OWN_LIBRARY)))
-    return [cast(Frame, _Caller(place)) for place in theirs]
+    def callers(self, return_addresses: Sequence[int]) -> list[int]:
+        """Return an address in each of those frames, apart from the ones in our own libraries."""
+        places = [address - 1 for address in return_addresses if address]
+        if not all(map(self.module_at, places)):
+            self.refresh_modules()
+        modules = zip(places, map(self.module_at, places))
+        return [place for place, module in modules if not (module and module.name.startswith(OWN_LIBRARY))]
 
 
 def python_layout(python: Python | None) -> list[int]:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from dbgext.capture.sources.shim.build import build_preload
 from dbgext.capture.sources.shim.shims import OWN_LIBRARY, shims
-from dbgext.debugger.values.libraries import adapters
 from dbgext.native.process import Module
+from dbgext.native.runtimes import runtimes
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import read_proc
@@ -35,15 +35,15 @@ class Greeting(NamedTuple):
 def runtimes_in(path: str) -> set[str]:
     """Those that a library or a program holds."""
     found = set()
-    for name, adapter in adapters().items():
-        if adapter.traced_in and re.match(adapter.traced_in, os.path.basename(path)):
+    for name, runtime in runtimes().items():
+        if runtime.traced_in and re.match(runtime.traced_in, os.path.basename(path)):
             found.add(name)
-        elif adapter.is_linked_into and not re.search(r"\.so\b|^python", os.path.basename(path)):
+        elif runtime.is_linked_into and not re.search(r"\.so\b|^python", os.path.basename(path)):
             with (
                 contextlib.suppress(OSError, DbgextError, struct.error, IndexError),
                 open(path, "rb") as file,
             ):
-                found.update([name] if adapter.is_linked_into(Module(path, 0, file.read(1024))) else [])
+                found.update([name] if runtime.is_linked_into(Module(path, 0, file.read(1024))) else [])
     return found
 
 

@@ -22,7 +22,7 @@ from dbgext.capture.sources.shim.channel import FIRST_EVENT, Channel, ProgramGon
 from dbgext.capture.sources.shim.process import ServedProcess
 from dbgext.capture.sources.shim.session import Greeting, Session
 from dbgext.capture.sources.shim.shims import Feed
-from dbgext.debugger.host.base import Thread
+from dbgext.native.threads import ThreadState
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import send_signal
@@ -86,14 +86,14 @@ class Writer(OperatorSink):
     def remark(self, text: str) -> None:
         self.recorder.remark(text)
 
-    def operator_entered(self, thread: Thread, call: Call) -> bool:
+    def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         if not self.is_done:
             self.recorded(self.recorder.entered(self.process, call))
         if self.listener:
             self.listener.entered(call)
         return False
 
-    def operator_left(self, thread: Thread, call: Call, returned: bool) -> bool:
+    def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         if not self.is_done:
             self.recorded(self.recorder.left(self.process, call, returned))
         if self.listener:

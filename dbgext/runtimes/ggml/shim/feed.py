@@ -6,8 +6,9 @@ import enum
 import struct
 
 from dbgext.capture.sources.shim.channel import HEADER, WAITS, Event, ProgramGone
-from dbgext.capture.sources.shim.process import python_layout
+from dbgext.capture.sources.shim.process import ServedThread, python_layout
 from dbgext.capture.sources.shim.writer import Writer
+from dbgext.native.arguments import REGISTERS
 from dbgext.runtimes import ggml
 from dbgext.runtimes.ggml.shim.hooks import ReturnsFeed, ShimHooks
 from dbgext.runtimes.ggml.shim.plan import Lesson
@@ -35,7 +36,7 @@ class ShimFeed:
         self._replay: Replay | None = None
         facts = ggml.facts_of(writer.process)
         offsets = [facts[f"ggml_tensor.{member}"] for member in _MEMBERS]
-        self._channel.configure([*offsets, writer.has_values, *python_layout(self._hooks.python)])
+        self._channel.configure([*offsets, writer.has_values, *python_layout(self._hooks.origins.python)])
 
     @property
     def open_calls(self) -> int:
@@ -82,9 +83,11 @@ class ShimFeed:
             return 0
 
     def _handle(self, hook: _Hook, words: tuple[int, ...]) -> int:
-        hooks, writer, thread = self._hooks, self._writer, self._hooks.thread(words)
+        """`words` are a thread's id and pointer, five arguments, and return addresses."""
+        hooks, writer = self._hooks, self._writer
+        thread = ServedThread(words[0], dict(zip(("fs_base", *REGISTERS), words[1:7])))
         if hook in (_Hook.SCHEDULED, _Hook.BACKEND, _Hook.GRAPH):
-            self._feed.called(thread)
+            self._feed.called(thread, words[7:])
             replay, self._replay, self._lesson, writer.listener = self._replay, None, None, None
             if replay:
                 replay.hand_back()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import struct
 
+from dbgext.capture.feed import CallFeed
 from dbgext.capture.history import Region
 from dbgext.capture.sources.shim.lines import Lines
 from dbgext.capture.sources.shim.measurements import REPORTED
-from dbgext.capture.sources.shim.process import served_thread
+from dbgext.capture.sources.shim.process import ServedThread
 from dbgext.capture.sources.shim.writer import Writer
-from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.runtimes.ggml.shim.plan import Plan
 from dbgext.support.log import logger
 
@@ -18,7 +18,7 @@ _BYTES_AT = 8 + REPORTED.size
 
 
 class Replay:
-    def __init__(self, writer: Writer, feed: OperatorFeed, plan: Plan) -> None:
+    def __init__(self, writer: Writer, feed: CallFeed, plan: Plan) -> None:
         self._writer, self._feed, self._plan = writer, feed, plan
         self._lines = Lines(writer)
         self.flush = self._lines.flush
@@ -29,7 +29,7 @@ class Replay:
 
     def begin(self) -> None:
         self.flush()
-        self._feed.begin_step(served_thread(0))
+        self._feed.begin_step(ServedThread(0))
         logger(__name__).info("step %d follows a plan", self._feed.step)
         self._seqs, self._first_call = [], self._feed.calls
         self.is_under_way = self._has_run = True

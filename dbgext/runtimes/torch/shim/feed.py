@@ -9,18 +9,17 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from dbgext.capture.calls import REBINDS, Call, Operand, tensors_of
+from dbgext.capture.feed import CallFeed
 from dbgext.capture.held import hold_inputs
 from dbgext.capture.sources.shim.channel import HEADER, WAITS, Event, ProgramGone
 from dbgext.capture.sources.shim.measurements import REPORTED, Reported, hold_lazily
-from dbgext.capture.sources.shim.process import served_thread
+from dbgext.capture.sources.shim.process import ServedThread
 from dbgext.capture.sources.shim.writer import Writer
-from dbgext.debugger.control.lifecycle import Lifecycle
-from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.host.base import Thread
 from dbgext.native.elf import ElfFile
+from dbgext.native.threads import ThreadState
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.autograd import ForwardOperators
 from dbgext.runtimes.torch.collectives import InFlight
@@ -64,18 +63,6 @@ class _Open(NamedTuple):
     inputs: list[Operand]
 
 
-class _Steps(OperatorFeed):
-    """Only counts them; there are no breakpoints to keep."""
-
-    def __init__(self, writer: Writer) -> None:
-        super().__init__(cast(Lifecycle, None), writer)
-        self.begun = 0
-
-    def begin_step(self, thread: Thread, by_user: bool = False) -> bool:
-        self.begun += 1
-        return super().begin_step(thread)
-
-
 class ShimFeed:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -84,7 +71,7 @@ class ShimFeed:
         self._recorder.take_number = self._channel.take_number
         self._effects = Effects(self._memory)
         self._forward = ForwardOperators(self._process)
-        self._steps = _Steps(writer)
+        self._steps = CallFeed(writer)
         self._sites = Sites(writer, self._steps, self._effects)
         self._repeats = Repeats(writer, self._effects, self._forward)
         self._python_layout = self._sites.python_layout()
@@ -93,7 +80,7 @@ class ShimFeed:
             dict
         )  # for each thread's next event
         self._model_inputs: dict[int, Callable[[], list[Operand]]] = {}  # by thread
-        self._threads: dict[int, Thread] = {}  # by id
+        self._threads: dict[int, ThreadState] = {}  # by id
         self._step_of: dict[int, int] = {}  # by thread
         self._copying: set[int] = set()  # the threads that are copying results from a device
         self._in_flight = InFlight[None]()
@@ -140,7 +127,9 @@ class ShimFeed:
         modes |= _DROPS_STEPS * (options.limits.keep_steps is not None)
         versions = [modules.structures, modules.walks] if modules else [0, 0]
         versions[0] += not self._recorder.recording.keeps_values  # once the budget is spent, none are sent
-        self._channel.configure([self._steps.begun, writer.max_depth, modes, *versions, *self._python_layout])
+        self._channel.configure(
+            [self._steps.steps_begun, writer.max_depth, modes, *versions, *self._python_layout]
+        )
 
     def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
         queue, repeats = self._channel.queue, self._repeats
@@ -186,11 +175,11 @@ class ShimFeed:
         site, thread, pointer, _, node_address, length = _LOCATE.unpack_from(self._channel.queue, start)
         text = self._channel.queue[start + _LOCATE.size : start + _LOCATE.size + length]
         declaration, node, addresses, *kernel = json.loads(text.decode("utf-8", "replace"))
-        schema, begun = parse_schema(declaration), self._steps.begun
+        schema, begun = parse_schema(declaration), self._steps.steps_begun
         if is_no_operator(schema.op):
             return Treatment.TRANSPARENT
         self._show(thread, waits)
-        self._threads[thread] = served_thread(thread, pointer)
+        self._threads[thread] = ServedThread(thread, {"fs_base": pointer})
         model_inputs = self._sites.locate(
             site,
             self._threads[thread],
@@ -207,7 +196,7 @@ class ShimFeed:
         treatment = self._sites.treatment(site, schema)
         if modules := self._sites.modules:
             self._repeats.check_models(modules.structures, modules.walks)
-        if begun == self._steps.begun:
+        if begun == self._steps.steps_begun:
             return treatment
         self._new_step()
         if self._sites.has_device_tensors:
@@ -217,7 +206,7 @@ class ShimFeed:
 
     def _scripted_step(self, start: int, end: int, waits: bool) -> None:
         self._show(0, waits)
-        self._steps.begin_step(served_thread(0))
+        self._steps.begin_step(ServedThread(0))
         self._new_step()
 
     def _at_a_steps_edge(self, operands: list[Operand]) -> list[Operand]:
@@ -238,15 +227,13 @@ class ShimFeed:
         self._model_inputs.pop(thread, None)
         if not self._sites.modules:
             return 0
-        return self._record_results(
-            thread, self._step_of[thread], self._sites.modules.results.tensors_in(result)
-        )
+        return self._record_results(thread, self._step_of[thread], self._sites.returned(result))
 
     def _saved(self, start: int, end: int, waits: bool) -> int:
         thread, pointer, tensor = _THREE_WORDS.unpack_from(self._channel.queue, start)
         self._show(thread, waits)
         return self._record_results(
-            thread, self._steps.step, self._sites.saved(served_thread(thread, pointer), tensor)
+            thread, self._steps.step, self._sites.saved(ServedThread(thread, {"fs_base": pointer}), tensor)
         )
 
     def _taken(self, call: Call, taking: Taking, inputs: list[Operand]) -> list[Operand]:

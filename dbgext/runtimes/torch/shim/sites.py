@@ -11,17 +11,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dbgext.capture.calls import Label, Operand, Origin, Trained
+from dbgext.capture.feed import CallFeed
 from dbgext.capture.sources.python.eager import Modules, ModuleStyle, Position
 from dbgext.capture.sources.python.origins import Origins
-from dbgext.capture.sources.python.step_results import StepResults
-from dbgext.capture.sources.shim.process import DICT_VERSION, native_frames, python_layout
+from dbgext.capture.sources.python.returned import outputs_in
+from dbgext.capture.sources.shim.process import DICT_VERSION, python_layout
 from dbgext.capture.sources.shim.writer import Writer
 from dbgext.capture.weight_names import WeightNames
-from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.host.base import Thread
-from dbgext.debugger.values.devices import OnDevice
-from dbgext.native.python import Python, PythonFrame
+from dbgext.native.python import Python
 from dbgext.native.python_objects import PYTHON_HEADER
+from dbgext.native.threads import ThreadState
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch import operators
@@ -34,7 +33,7 @@ from dbgext.runtimes.torch.python_side import RUNS_BACKWARD, STYLE, displays
 from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
 from dbgext.runtimes.torch.takings import Taking, saving_at, taking_at
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import ON_DEVICE, DbgextError
 
 _MOST_SITES = 1 << 16  # as in the shim
 _MIRROR, _IS_EMPTY = (1 << 64) - 1, 1  # see `answer` in state.h
@@ -83,22 +82,11 @@ def filled(found: Operand) -> Operand:
     return found._replace(view=None) if found.error else found
 
 
-class _ShimResults(StepResults):
-    """The shim reports what a step returns, so no hook is needed."""
-
-    def began(self, thread: Thread, model: object) -> None:
-        pass
-
-    def operator(self, thread: Thread, op: str, stack: list[PythonFrame], call: PythonFrame) -> None:
-        pass
-
-
 class _WatchedModules(Modules):
     """Tells when a model's structure has changed, after which the scopes of old sites may be wrong."""
 
-    def __init__(self, feed: OperatorFeed, python: Python, style: ModuleStyle, writer: Writer) -> None:
+    def __init__(self, feed: CallFeed, python: Python, style: ModuleStyle, writer: Writer) -> None:
         super().__init__(feed, python, style)
-        self._results = self.results = _ShimResults(feed, python, style.as_operand)
         self._channel = writer.channel
         self._versions: dict[int, dict[int, int]] = {}  # by root: of each table of children that was read
         self._root = 0
@@ -128,7 +116,7 @@ class _WatchedModules(Modules):
 
 
 class Sites:
-    def __init__(self, writer: Writer, feed: OperatorFeed, effects: Effects) -> None:
+    def __init__(self, writer: Writer, feed: CallFeed, effects: Effects) -> None:
         self._writer = writer
         self._process = process = writer.process
         self._effects = effects
@@ -159,7 +147,7 @@ class Sites:
     def _placed(self, slot: int, handle: int, parameter: str | None = None) -> Operand:
         """A tensor on a device lies in its mirror, and has an error too until that has been filled."""
         found = self.reader.one(slot, handle, parameter)
-        is_on_a_device = found.error_code == OnDevice.code
+        is_on_a_device = found.error_code == ON_DEVICE
         if not (mirror := is_on_a_device and self._writer.channel.ask(found.handle or 0, _MIRROR)):
             return found
         self.has_device_tensors = True
@@ -180,13 +168,10 @@ class Sites:
         handle = torch.python_handle(self._process, python_object)
         return self._effects.described(self._unreported(handle, slot))._replace(name=name) if handle else None
 
-    def _native_origin(self, addresses: list[int]) -> Origin:
-        return self._origins.native(native_frames(self._process, addresses))
-
     def locate(
         self,
         site: int,
-        thread: Thread,
+        thread: ThreadState,
         schema: OperatorSchema,
         node: Node | None,
         addresses: list[int],
@@ -205,7 +190,11 @@ class Sites:
         position = (
             self.modules.locate(thread, stack, op, in_backward) if self.modules and stack else Position()
         )
-        origin = self._origins.in_python(stack) if stack else self._native_origin(addresses)
+        origin = (
+            self._origins.in_python(stack)
+            if stack
+            else self._origins.native(self._process.callers(addresses))
+        )
         origin = origin._replace(scope=position.scope, phase=position.phase)
         if in_backward or node is not None:
             scope = (
@@ -236,17 +225,22 @@ class Sites:
         )
         return position.model_inputs
 
-    def trained(self, thread: Thread, written: list[Operand], moment: Moment) -> list[Trained] | None:
+    def trained(self, thread: ThreadState, written: list[Operand], moment: Moment) -> list[Trained] | None:
         """Return the parameters if an update begins at an operator for which the shim waits."""
         stack = self._origins.python_stack(thread)
         return self._optimisers.at_start(stack, written, moment) if self._optimisers else None
 
-    def printed(self, thread: Thread, op: str, taking: Taking) -> list[Operand]:
+    def printed(self, thread: ThreadState, op: str, taking: Taking) -> list[Operand]:
         assert self._origins.python
         stack = self._origins.python_stack(thread)
         return taking.of_print(op, self._origins.python, stack, functools.partial(self._as_operand, 0, ""))
 
-    def saved(self, thread: Thread, python_object: int) -> list[Operand]:
+    def returned(self, python_object: int) -> list[Operand]:
+        """Return the tensors in what a model has returned."""
+        python = self._origins.python
+        return outputs_in(python.objects, python_object, self._as_operand) if python else []
+
+    def saved(self, thread: ThreadState, python_object: int) -> list[Operand]:
         """Return a tensor that is being pickled, if that is a result."""
         stack = self._origins.python_stack(thread)
         taking = saving_at(self._origins.in_python(stack), stack)

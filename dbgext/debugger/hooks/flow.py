@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from dbgext.native.process import Process
+from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.native.x86 import memory_operand, split_operands
 from dbgext.support.errors import DbgextError
 
@@ -72,7 +72,7 @@ def _decoded(text: str, following: int, frame_registers: tuple[str, ...]) -> Ins
     return Instruction((following,), not (is_constant or (stores and _ONLY_WRITES.match(mnemonic))), stores)
 
 
-def _read_function(process: Process, start: int) -> dict[int, Instruction]:
+def _read_function(process: Debuggee, start: int) -> dict[int, Instruction]:
     module = process.module_at(start)
     symbol = module.symbol_at(start) if module else None
     assert module and symbol
@@ -99,9 +99,9 @@ def _read_function(process: Process, start: int) -> dict[int, Instruction]:
     return code
 
 
-def function_around(process: Process, pc: int) -> Mapping[int, Instruction]:
+def function_around(process: Debuggee, pc: int) -> Mapping[int, Instruction]:
     """The instructions of the function that holds an address, with its cold part."""
-    if process.host.architecture != "x86_64":
+    if process.architecture != "x86_64":
         raise DbgextError("its code can be followed only on x86-64")
     module = process.module_at(pc)
     symbol = module.symbol_at(pc) if module else None

@@ -12,12 +12,14 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from dbgext.capture.calls import Operand
+from dbgext.capture.sources.python.eager import Modules, ModuleStyle
 from dbgext.capture.sources.python.origins import symbol_names
 from dbgext.capture.sources.python.returned import outputs_in
 from dbgext.debugger.hooks.feed import OperatorFeed
-from dbgext.debugger.host.base import Thread
+from dbgext.debugger.host.base import stopped
 from dbgext.native.python import Python, PythonFrame
 from dbgext.native.stack import Frame, innermost_frame
+from dbgext.native.threads import ThreadState
 
 _REPEATS_TO_TRUST = 3
 _MOST_OPERATORS = 100_000  # in a step that is remembered
@@ -46,7 +48,7 @@ class StepResults:
             Hashable, tuple[list[str], int]
         ] = {}  # a model's last operators, and their repeats
 
-    def began(self, thread: Thread, model: Hashable) -> None:
+    def began(self, thread: ThreadState, model: Hashable) -> None:
         """`model` stands for a module and the way in which it is called."""
         if unseen := self._steps.get(thread.id):  # it ended sooner than it used to
             self._habits.pop(unseen.model, None)
@@ -56,7 +58,7 @@ class StepResults:
             model, self._feed.step, operators if repeats >= _REPEATS_TO_TRUST else []
         )
 
-    def operator(self, thread: Thread, op: str, stack: list[PythonFrame], call: PythonFrame) -> None:
+    def operator(self, thread: ThreadState, op: str, stack: list[PythonFrame], call: PythonFrame) -> None:
         """Before each top-level operator of a step. `call` is the outermost module's frame."""
         step = self._steps.get(thread.id)
         if step is None:
@@ -68,10 +70,12 @@ class StepResults:
             return
         step.is_hooked = True
         if frame := self._receiver(thread, stack, call):
-            self._feed.on_leave(thread, frame, lambda thread, returned: self._ended(thread, step, returned))
+            self._feed.on_leave(
+                stopped(thread), frame, lambda thread, returned: self._ended(thread, step, returned)
+            )
 
     def _native_callers(
-        self, thread: Thread, stack: list[PythonFrame], frame: PythonFrame
+        self, thread: ThreadState, stack: list[PythonFrame], frame: PythonFrame
     ) -> Iterator[Frame]:
         """Those beyond the interpreter's loop that runs a frame, if C called that frame."""
         process = self._feed.lifecycle.process
@@ -84,7 +88,7 @@ class StepResults:
         loops = [n for n, name in enumerate(symbol_names(process, listed)) if "EvalFrameDefault" in name]
         return iter(listed[loops[stack.index(frame)] + 1 :] if len(loops) == len(stack) else [])
 
-    def _receiver(self, thread: Thread, stack: list[PythonFrame], call: PythonFrame) -> Frame | None:
+    def _receiver(self, thread: ThreadState, stack: list[PythonFrame], call: PythonFrame) -> Frame | None:
         """The native frame that gets the module's result."""
         slot = self._python.objects.call_slot(self._python.local(call, 0))
         callers = itertools.islice(self._native_callers(thread, stack, call), _MOST_FRAMES_TO_THE_SLOT)
@@ -94,10 +98,7 @@ class StepResults:
         inner = stack[: stack.index(call)]
         return next(self._native_callers(thread, stack, inner[-1]), None) if inner else None
 
-    def tensors_in(self, result: int) -> list[Operand]:
-        return outputs_in(self._python.objects, result, self._as_operand)
-
-    def _ended(self, thread: Thread, step: _Step, returned: bool) -> bool:
+    def _ended(self, thread: ThreadState, step: _Step, returned: bool) -> bool:
         if self._steps.get(thread.id) is step:
             del self._steps[thread.id]
         if len(self._habits) >= _MOST_MODELS:
@@ -105,5 +106,12 @@ class StepResults:
         operators, repeats = self._habits.pop(step.model, ([], 0))
         self._habits[step.model] = step.operators, repeats + 1 if operators == step.operators else 1
         if returned and (result := thread.register("rax")):
-            self._feed.sink.results_seen(thread, step.number, self.tensors_in(result))
+            self._feed.sink.results_seen(
+                thread, step.number, outputs_in(self._python.objects, result, self._as_operand)
+            )
         return False
+
+
+def hooked_modules(feed: OperatorFeed, python: Python, style: ModuleStyle) -> Modules:
+    """Return the program's modules, with a hook for what each step returns."""
+    return Modules(feed, python, style, StepResults(feed, python, style.as_operand))

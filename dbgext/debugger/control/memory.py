@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from dbgext.debugger.host.base import Host
 from dbgext.support.errors import DbgextError, UnreadableMemory
+from dbgext.support.procfs import status_field
 from dbgext.tensor.memory import Memory
 
 if TYPE_CHECKING:
@@ -30,16 +31,6 @@ _write_process = _Transfer(("process_vm_writev", ctypes.CDLL(None)))
 def write_directly(pid: int, address: int, data: bytes) -> bool:
     local = _Iovec(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0, len(data))
     return bool(_write_process(pid, local, 1, _Iovec(address, len(data)), 1, 0) == len(data))
-
-
-def status_field(pid: int, name: str) -> int:
-    """A number from /proc/PID/status, or 0."""
-    try:
-        with open(f"/proc/{pid}/status", "rb") as status:
-            found = re.search(rb"^%s:\s*(\d+)" % name.encode(), status.read(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0
 
 
 def is_our_tracee(pid: int) -> bool:
