@@ -23,7 +23,7 @@ _DEPS = HERE.parents[1] / ".deps"
 _RECORDING = [sys.executable, *("-m", "dbgext", "run", "--recorder", "inprocess", "--overwrite", "-o", "run")]
 _STATISTICS = [*_RECORDING, "--stats-only", "--"]
 _WATCH = [*_RECORDING, "--stop-on", "nan", "--stats-only", "--keep-last", "2", "--"]
-_TARGETS = {32: 1.5, 1: 2}  # by the number of tokens
+_CASES = ((32, True, 1.25), (1, True, 1.5), (32, False, 1.6))  # tokens, whether a core is free, the target
 _STEPS_WITH_VALUES = 6
 
 
@@ -34,10 +34,11 @@ def _printed(command: list[object], scratch: Path) -> list[str]:
     return subprocess.check_output(words, cwd=scratch, env=environment, text=True).splitlines()
 
 
-def _steps(prefix: list[str], scratch: Path, *arguments: object) -> list[float]:
-    """The best time at each length."""
-    lines = _printed([*prefix, sys.executable, HERE / "transformer_step.py", *arguments], scratch)
-    return [float(line.split()[1]) for line in lines if line.startswith("seconds ")]
+def _step(prefix: list[str], scratch: Path, tool: str, rounds: int, tokens: int) -> float:
+    """Return the median time of a step from the third on."""
+    lines = _printed([*prefix, sys.executable, HERE / "transformer_step.py", tool, rounds, tokens], scratch)
+    (times,) = (line.split()[1:] for line in lines if line.startswith("seconds "))
+    return statistics.median(map(float, times[2:]))
 
 
 def _plain_write(run: Path, scratch: Path) -> float:
@@ -56,37 +57,44 @@ def _plain_write(run: Path, scratch: Path) -> float:
                 file.write(data)
         times.append(time.perf_counter() - start)
     shutil.rmtree(scratch / "plain")
-    return min(times)
+    return statistics.median(times)
 
 
-def _transformer(scratch: Path) -> list[Ratio]:
-    bare, ratios = _steps([], scratch, "bare", 20, *_TARGETS), []
-    for name, prefix, tool, rounds in (
-        ("dbgext run --stats-only", _STATISTICS, "bare", 20),
-        ("DebugMode with hashes", [], "debugmode", 4),
-        ("msprobe, statistics at L1", [], "msprobe", 4),
-    ):
-        for (tokens, target), alone, taken in zip(
-            _TARGETS.items(), bare, _steps(prefix, scratch, tool, rounds, *_TARGETS)
-        ):
-            label, detail = (
-                f"SmolLM2, {tokens} tokens: {name} / bare",
-                f"{taken * 1e3:.0f} ms against {alone * 1e3:.0f}",
-            )
-            ratios.append(Ratio(label, taken / alone, target if prefix else None, detail=detail))
-    (saving,) = _steps([*_RECORDING, "--"], scratch, "bare", _STEPS_WITH_VALUES, 32)
+def _ratio(name: str, taken: float, alone: float, target: float | None = None) -> Ratio:
+    detail = f"{taken * 1e3:.0f} ms against {alone * 1e3:.0f}"
+    return Ratio(f"SmolLM2, {name} / bare", taken / alone, target, detail=detail)
+
+
+def _statistics(scratch: Path) -> Iterator[Ratio]:
+    for tokens, has_a_free_core, target in _CASES:
+        cores = [] if has_a_free_core else ["taskset", "-c", str(max(os.sched_getaffinity(0)))]
+        alone, taken = (_step([*cores, *prefix], scratch, "bare", 20, tokens) for prefix in ([], _STATISTICS))
+        name = f"{tokens} tokens{'' if has_a_free_core else ', no core free'}: --stats-only"
+        yield _ratio(name, taken, alone, target)
+
+
+def _other_tools(scratch: Path) -> Iterator[Ratio]:
+    for tokens in (32, 1):
+        alone = _step([], scratch, "bare", 20, tokens)
+        for name, tool in (("DebugMode with hashes", "debugmode"), ("msprobe, statistics at L1", "msprobe")):
+            yield _ratio(f"{tokens} tokens: {name}", _step([], scratch, tool, 5, tokens), alone)
+
+
+def _values(scratch: Path) -> list[Ratio]:
+    alone, saving = (
+        _step(prefix, scratch, "bare", _STEPS_WITH_VALUES, 32) for prefix in ([], [*_RECORDING, "--"])
+    )
     plain = _plain_write(scratch / "run", scratch)
     detail = f"{saving * 1e3:.0f} ms; the plain write takes {plain * 1e3:.0f}"
     return [
-        *ratios,
         Ratio(
-            "SmolLM2: what saving values adds / a plain write", (saving - bare[0]) / plain, 1.5, detail=detail
-        ),
+            "SmolLM2: what saving values adds / a plain write", (saving - alone) / plain, 1.5, detail=detail
+        )
     ]
 
 
 def _training(scratch: Path) -> list[Ratio]:
-    (alone,), (watched,) = (_steps(prefix, scratch, "training", 4, 512) for prefix in ([], _WATCH))
+    alone, watched = (_step(prefix, scratch, "training", 5, 512) for prefix in ([], _WATCH))
     label, detail = "SmolLM2, AdamW on 512 tokens: a watch with its updates / bare", f"{alone:.1f} s bare"
     updates = open_run(scratch / "run").updates
     assert updates and all(each.changes for each in updates[-1].parameters.values())
@@ -162,5 +170,5 @@ def _llama(scratch: Path) -> list[Ratio]:
 
 
 def measure(scratch: Path) -> Iterator[Ratio]:
-    for part in (_small_operators, _llama, _transformer, _training):
+    for part in (_small_operators, _llama, _statistics, _other_tools, _values, _training):
         yield from part(scratch)

@@ -1,6 +1,6 @@
-"""Prints the best time of a step of SmolLM2-135M at each length. The weights are random.
+"""Prints the time of each step of SmolLM2-135M. The weights are random.
 
-usage: transformer_step.py (bare | training | debugmode | msprobe) ROUNDS LENGTH...
+usage: transformer_step.py (bare | training | debugmode | msprobe) ROUNDS TOKENS
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-tool, rounds, *lengths = sys.argv[1:]
+tool, rounds, length = sys.argv[1:]
 torch.set_num_threads(1)
 with torch.device("meta"):
     config = LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **SIZES)
@@ -61,10 +61,9 @@ def infer(tokens: torch.Tensor) -> None:
 
 
 optimiser = torch.optim.AdamW(model.parameters(), 1e-5)
-for length in map(int, lengths):
-    tokens, times = torch.arange(length)[None], []
-    for _ in range(int(rounds)):
-        start = time.perf_counter()
-        (train if tool == "training" else infer)(tokens)
-        times.append(time.perf_counter() - start)
-    print("seconds", min(times), *times, flush=True)
+tokens, times = torch.arange(int(length))[None], []
+for _ in range(int(rounds)):
+    start = time.perf_counter()
+    (train if tool == "training" else infer)(tokens)
+    times.append(time.perf_counter() - start)
+print("seconds", *times, flush=True)
