@@ -26,6 +26,7 @@ from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
 from dbgext.verdict.result import ORIGIN, SAME, Comparison, Pair
 from dbgext.verdict.results.rule import Outcome
+from dbgext.verdict.sketches import NeedsValues
 from dbgext.verdict.training.updates import compare_training
 
 
@@ -115,9 +116,17 @@ def _remark_on_the_nearer_side(first: Pair, actual: Run, reference: Run) -> None
 
 def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
     _check_patterns(options, (actual, reference))
-    by_updates = None if options.concerns_operators else compare_training(actual, reference, options)
-    if by_updates is not None:
-        return by_updates
+    try:
+        by_updates = None if options.concerns_operators else compare_training(actual, reference, options)
+    except NeedsValues as error:
+        result = _compare_operators(actual, reference, options)
+        if not (result.same or (len(actual.ranks) == len(reference.ranks) and not result.is_across_runtimes)):
+            result.give_up(error.cause)
+        return result
+    return _compare_operators(actual, reference, options) if by_updates is None else by_updates
+
+
+def _compare_operators(actual: Run, reference: Run, options: Options) -> Comparison:
     if "onednn" in (tool_of(actual), tool_of(reference)):
         result = compare_kernels(actual, reference)
     elif _is_by_rank(actual, reference):
@@ -189,5 +198,7 @@ def compare(
     healthy = None if noise is None else _as_run(noise, "noise")
     options = options_from(atol, rtol, cosine, tolerances, mapping, noise=healthy)
     accepted = [accept] if isinstance(accept, str) else accept
-    options = replace(options, is_partial=partial, accepted=accepted, is_by_operator=by_operator)
+    options = replace(
+        options, is_partial=partial, accepted=accepted, is_by_operator=by_operator, measures_all=True
+    )
     return compare_runs(_as_run(actual, "actual"), _as_run(reference, "reference"), options)

@@ -69,6 +69,7 @@ def _add(merged: Comparison, rank: int, part: Comparison) -> None:
     for unmatched in part.unmatched:
         unmatched.rank = rank
     merged.pairs += part.pairs
+    merged.needs_values |= part.needs_values
     merged.sides[rank] = part.sides[None]
     merged.unmatched += part.unmatched
     merged.incomplete += [f"rank {rank}: {reason}" for reason in part.incomplete]

@@ -149,6 +149,7 @@ def execute(arguments: argparse.Namespace) -> int:
         is_partial=arguments.partial,
         accepted=arguments.accept,
         is_by_operator=arguments.by_operator or bool(arguments.explain),
+        measures_all=any(getattr(arguments, each) for each in ("json", "csv", "html", "explain", "verbose")),
     )
     progress = Progress("tensors")
     try:

@@ -32,6 +32,8 @@ _TRACE_FLAGS = {
     "--recorder": "NAME",
     "--debugger": "NAME",
     "--inputs": None,
+    "--stats-only": None,
+    "--budget": "SIZE",
     "--op": "PATTERN",
     "--step": "N|A:B",
     "--max-ops": "N",
@@ -79,7 +81,8 @@ def checked_program(arguments: argparse.Namespace) -> list[str]:
 
 def tolerance_of(arguments: argparse.Namespace) -> Options:
     options = options_from(arguments.atol, arguments.rtol, arguments.cosine, None, None)
-    return dataclasses.replace(options, is_by_operator=True)  # the first bit that changes is of interest
+    # The first bit that changes is of interest.
+    return dataclasses.replace(options, is_by_operator=True, measures_all=True)
 
 
 def thread_settings(count: int) -> dict[str, str]:

@@ -49,6 +49,7 @@ class Metrics:
     mean: float = 0.0
     lowest: float = math.inf
     highest: float = -math.inf
+    differing: int = 0  # in an estimate from sketches, how many of their sums differ
     mask: float | None = None  # the huge negative value that was left out
 
     @property

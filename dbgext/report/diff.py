@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from dbgext.report.kernels import kernel_headline, kernel_rows
 from dbgext.report.layers import layer_lines
+from dbgext.report.more_values import lines_for_values
 from dbgext.report.pair import diagnosis_rows, metric_rows, pair_text, rounded_up, rows_text, types_text
 from dbgext.report.source import stack_lines, stack_of
 from dbgext.support.errors import printable
@@ -75,7 +76,9 @@ def results_text(result: Comparison) -> str:
         subject = f"all {count:,} agree" if count > 1 else f"{name} agrees"
         if not worst.error:
             is_exact = not any(each.error for each in result.results)
-            return subject + " exactly" * (is_exact and all(each.basis == "values" for each in result.pairs))
+            return subject + " exactly" * (
+                is_exact and all(each.basis in ("values", "sketch") for each in result.pairs)
+            )
         return f"{subject},{f' {name}' * (count > 1)} to a relative L2 error of {error_text(worst.error)}"
     wrong = f"{sum(not each.agree for each in result.results):,} of {count:,} differ; " if count > 1 else ""
     if worst.error is None:
@@ -113,7 +116,7 @@ def headline(result: Comparison) -> str:
     if result.training:
         return f"same: the gradients and steps of {counted(len(result.training.updates), 'update')} agree"
     pairs = counted(len(result.pairs), "pair")
-    if any(pair.basis == "statistics" for pair in result.pairs):
+    if any(pair.basis == "statistics" and not pair.actual_record.sketch for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
     if any(pair.basis == "hash" and (pair.actual_record.hash or "").startswith(MD5) for pair in result.pairs):
         return f"same: as far as MD5 hashes show, in {pairs}"
@@ -192,7 +195,7 @@ def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
         if pair.error == math.inf and (metrics is None or metrics.nonfinite_mismatches or metrics.identical):
             return None, None
         if metrics:
-            if metrics.mask is not None:  # its elements were not measured
+            if metrics.mask is not None or (pair.basis == "sketch" and pair.error):  # not all were measured
                 return None, None
             atol, rtol = max(atol, metrics.abs_error), max(rtol, metrics.rel_error)
             has_rtol &= pair.basis == "values" and not metrics.differs_at_zero
@@ -262,6 +265,7 @@ def overview_rows(result: Comparison, is_brief: bool = False) -> list[tuple[str,
     rows += _listed("also wrong", list(map(_origin_text, others)), most)
     rows += _listed("incomplete", result.incomplete[is_brief and not result.first :], most)
     rows += _listed("remark", result.remarks, most)
+    rows += [("" if place else "for values", line) for place, line in enumerate(lines_for_values(result))]
     if is_brief:
         return rows + ([] if result.first else _listed("note", result.notes, most))
     if result.first and result.first.basis not in ("kernel", "absent") and not result.training:

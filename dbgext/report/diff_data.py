@@ -9,6 +9,7 @@ from typing import Any
 
 from dbgext.numerics.metrics import Extreme
 from dbgext.report.diff import passing_tolerance
+from dbgext.report.more_values import lines_for_values
 from dbgext.runs.operators import argument_value
 from dbgext.support.errors import printable
 from dbgext.support.wording import finite
@@ -37,6 +38,7 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
     record, result = pair.actual_record, pair.result
     metrics, tolerance = result.metrics, result.tolerance
     values = metrics if pair.basis == "values" else None
+    whole = metrics if pair.basis in ("values", "sketch") else None
     return {
         "actual": pair.actual,
         "reference": pair.reference,
@@ -55,8 +57,8 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
         "shape": None if pair.basis == "kernel" else list(result.actual_shape),
         "dtype": None if pair.basis == "kernel" else result.actual_dtype.name,
         "basis": pair.basis,
-        "relative_l2": values and finite(values.relative_l2),
-        "cosine": values and finite(values.cosine),
+        "relative_l2": whole and finite(whole.relative_l2),
+        "cosine": whole and finite(whole.cosine),
         "max_abs": values and finite(values.abs_error),
         "max_abs_index": values and _index(values.max_abs),
         "max_rel": values and finite(values.rel_error),
@@ -107,6 +109,7 @@ def comparison_json(result: Comparison) -> str:
         "largest_jump": largest and pair_fields(largest),
         "incomplete": result.incomplete,
         "notes": result.notes,
+        "for_values": lines_for_values(result),
         "would_pass": dict(zip(("atol", "rtol"), passing_tolerance(result))),
         "environment": [difference._asdict() for difference in result.environment],
         "unmatched": [

@@ -23,6 +23,7 @@ from dbgext.runs.steps import parse_results
 from dbgext.runs.updates import TENSORS, UPDATES, Parameter, Update, updates_of
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import open_input, read_settings
+from dbgext.support.wording import counted
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.npy import open_npy
 from dbgext.tensor.source import Tensor, ViewTensor
@@ -211,6 +212,18 @@ def _open_tensor(folder: Path, record: Record) -> Tensor:
     return tensor
 
 
+def _lost_files(folder: Path, records: list[Record]) -> list[Gap]:
+    """Mark the records whose files are gone, since a comparison does not open them all."""
+    names = set(os.listdir(folder))
+    lost = [each for each in records if (file := each.file or each.values_in) and file not in names]
+    for record in lost:
+        try:
+            _open_tensor(folder, record)
+        except DbgextError as error:
+            record.error = error.cause
+    return [Gap(f"the files of {counted(len(lost), 'tensor')} are missing", GapCode.DAMAGED)] * bool(lost)
+
+
 def read_run_folder(folder: Path) -> Run:
     info, gaps = _read_info(folder)
     if children := sorted(filter(UNSETTLED.fullmatch, os.listdir(folder))):
@@ -221,5 +234,5 @@ def read_run_folder(folder: Path) -> Run:
     damage = damage or _miscount(MANIFEST, len(records), expected, "records")
     graph, graph_damage = _read_graph(folder, records, info)
     updates, update_damage = _read_updates(folder, records, info)
-    gaps += damage or graph_damage or update_damage
+    gaps += damage or graph_damage or update_damage or _lost_files(folder, records)
     return Run(folder, records, functools.partial(_open_tensor, folder), info, gaps, {}, graph, updates)

@@ -181,9 +181,7 @@ class RunWriter:
         if operator is not self._pending:
             self._flush_pending()
         record.call = operator.call if operator else None
-        measured = self._measured(record, tensor)
-        self._append(record) if self.stats_only else self._add_with_file(record, measured)
-        self._latest[name] = record.seq
+        self._latest[name] = self._add_tensor(record, tensor).seq
         if operator:
             operator.outputs += (record.seq,)
             self._pending = operator
@@ -235,6 +233,10 @@ class RunWriter:
                 self._is_closed = True
                 for file in (self._operators, self._results, self._updates, self._manifest):
                     file.close()
+
+    def _add_tensor(self, record: Record, tensor: Tensor) -> Record:
+        tensor = self._measured(record, tensor)
+        return self._append(record) if self.stats_only else self._add_with_file(record, tensor)
 
     def _measured(self, record: Record, tensor: Tensor, known: Measurement | None = None) -> Tensor:
         """Fill in all that a record says of its values. Return them, in memory if they are few."""

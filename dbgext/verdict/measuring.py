@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dbgext.numerics.measure import measure
-from dbgext.numerics.metrics import TILE_ELEMENTS, Metrics, coarser, comparable_tiles, norm
-from dbgext.numerics.tolerance import Override
+from dbgext.numerics.metrics import Metrics, coarser, comparable_tiles
+from dbgext.numerics.tolerance import Override, rounding_of
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import SKETCH_SIZE
 from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.links import Link
-from dbgext.verdict.pairing.probing import MASKED
-from dbgext.verdict.side import dtype_of
+from dbgext.verdict.side import dtype_of, size_of
+from dbgext.verdict.sketches import NeedsValues, are_equal, are_sketched, estimate, of_reference
 from dbgext.verdict.summaries import has_statistics, measure_statistics, with_statistics
 
 CODES = ("int8", "uint8", "int4", "uint4")
@@ -30,6 +32,7 @@ FAR_MORE = 30  # an ordinary operator changes both the relative and the absolute
 FLOAT32 = DTYPES["float32"]
 _OUTLIER = 16  # times the typical value
 _MOST_ROWS = 1 << 20
+_FAR_FROM_THE_BOUND = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Opener:
 class Measured:
     link: Link
     open: Opener  # the values, brought to one shape
-    basis: str  # "values", "statistics" or "hash"
+    basis: str  # "values", "sketch", "statistics" or "hash"
     metrics: Metrics | None  # None when the shapes differ
     level: float  # the relative L2 error, or that with loud rows turned down if it is larger
     override: Override
@@ -71,8 +74,17 @@ class Measured:
         return self.link.ours.dtype in CODES
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every element has a part in the metrics."""
+        return self.basis in ("values", "sketch")
+
+    @property
+    def has_values(self) -> bool:
+        return self.ours.has_values and self.theirs.has_values
+
+    @property
     def is_exact(self) -> bool:
-        return self.basis == "values" and self.metrics is not None and self.metrics.identical
+        return self.is_whole and self.metrics is not None and self.metrics.identical
 
     @property
     def error(self) -> float:
@@ -109,31 +121,16 @@ def _level(actual: Tensor, reference: Tensor, metrics: Metrics) -> float:
     return max(metrics.relative_l2, float(np.linalg.norm(errors * weights) / np.linalg.norm(sizes * weights)))
 
 
-def _of_equal_tensors(link: Link, actual: Tensor, reference: Tensor) -> Metrics | None:
-    """Most pairs of a long run are small and equal, and for those the full measure is mostly overhead."""
-    ours, theirs = link.ours, link.theirs
-    if theirs.min is None or theirs.max is None or theirs.nan or theirs.inf or theirs.min < MASKED:
-        return None
-    is_alike = (ours.min, ours.max, ours.dtype) == (theirs.min, theirs.max, theirs.dtype)
-    is_small = reference.size <= TILE_ELEMENTS and reference.dtype.kind == "float"
-    if not (is_alike and is_small and link.arrangement == AS_IT_IS):
-        return None
-    values = reference.read().reshape(-1)
-    if values.tobytes() != actual.read().tobytes():
-        return None
-    with np.errstate(all="ignore"):
-        length = norm(values if values.itemsize > 2 else values.astype(np.float32))
-    if not math.isfinite(length):  # the file is not what its record says
-        return None
-    metrics = Metrics(values.size, actual_norm=length, reference_norm=length, counted=values.size)
-    metrics.nonzero, metrics.mean = int(np.count_nonzero(values)), theirs.mean or 0.0
-    metrics.lowest, metrics.highest = theirs.min, theirs.max
-    return metrics
+def is_quiet(metrics: Metrics, dtype: DType, share: float) -> bool:
+    """Return whether an error is at most some share of what a wide type's own rounding explains."""
+    fresh = rounding_of(dtype).fresh
+    is_small = metrics.relative_l2 <= share * fresh.level and metrics.abs_error <= fresh.peak * metrics.scale
+    return is_small and bool(dtype.eps) and not (is_narrow(dtype) or metrics.nonfinite_mismatches)
 
 
 def _summarised(runs: tuple[Run, Run], link: Link, override: Override) -> Measured:
     ours, theirs = (
-        with_statistics(record, run.tensor(record)) if record.file else record
+        with_statistics(record, run.tensor(record)) if record.has_values else record
         for record, run in zip((link.ours, link.theirs), runs)
     )
     if has_statistics(ours) and has_statistics(theirs):
@@ -148,19 +145,41 @@ def _summarised(runs: tuple[Run, Run], link: Link, override: Override) -> Measur
     return Measured(link, Opener(runs, link), basis, metrics, level, override)
 
 
-def measure_link(runs: tuple[Run, Run], link: Link, options: Options) -> Measured:
-    """Raises DbgextError if either side cannot be read."""
-    for record in (link.ours, link.theirs):
-        if record.error:
-            raise DbgextError(record.error)
-    override = options.override_for(link.ours, link.theirs)
-    if not (link.ours.file and link.theirs.file):
-        return _summarised(runs, link, override)
+def _of_values(runs: tuple[Run, Run], link: Link, override: Override) -> Measured:
     opener = Opener(runs, link)
-    if link.arrangement is None:
-        return Measured(link, opener, "values", None, math.inf, override)
     actual, reference = opener()
-    if metrics := _of_equal_tensors(link, actual, reference):
-        return Measured(link, opener, "values", metrics, 0.0, override)
     metrics = measure(actual, reference, see_past_masks=not override)
     return Measured(link, opener, "values", metrics, _level(actual, reference, metrics), override)
+
+
+def _of_sketches(runs: tuple[Run, Run], link: Link, override: Override) -> Measured:
+    metrics = estimate(runs, link.ours, link.theirs)
+    return Measured(link, Opener(runs, link), "sketch", metrics, metrics.relative_l2, override)
+
+
+def measure_link(runs: tuple[Run, Run], link: Link, options: Options, is_a_result: bool = False) -> Measured:
+    """Measure a pair by the cheapest means that can judge it. Raises DbgextError if there are none.
+
+    Files are opened for a result that is not exact, and for any pair that is near a bound or beyond it.
+    """
+    ours, theirs, order = link.ours, link.theirs, link.arrangement
+    if error := ours.error or theirs.error:
+        raise DbgextError(error)
+    override, has_values = options.override_for(ours, theirs), ours.has_values and theirs.has_values
+    basis = "values" if has_values else "sketch"
+    if order is None and (has_values or (ours.sketch and theirs.sketch)):
+        return Measured(link, Opener(runs, link), basis, None, math.inf, override)
+    if order and order.is_unknown and (is_a_result or size_of(ours) != size_of(theirs)):
+        raise NeedsValues(f"'{ours.name}' is laid out otherwise than in the reference")
+    if not (order == AS_IT_IS and are_sketched(ours, theirs)):
+        return _of_values(runs, link, override) if has_values else _summarised(runs, link, override)
+    if are_equal(ours, theirs):
+        return Measured(link, Opener(runs, link), basis, of_reference(theirs), 0.0, override)
+    if not has_values:
+        return _of_sketches(runs, link, override)
+    if not (is_a_result or override or options.measures_all or size_of(ours) <= SKETCH_SIZE):
+        with contextlib.suppress(DbgextError):
+            found = _of_sketches(runs, link, override)
+            if found.metrics and is_quiet(found.metrics, found.dtype, _FAR_FROM_THE_BOUND):
+                return found
+    return _of_values(runs, link, override)

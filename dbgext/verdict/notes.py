@@ -15,6 +15,11 @@ from dbgext.verdict.side import Side, dtype_of
 
 LEADS_TO_A_PAIR = "no counterpart, but what is computed from it was compared"
 LEADS_NOWHERE = "no counterpart, and nothing that was compared is computed from it"
+_STAND_INS = {
+    "sketch": "sketches",
+    "statistics": "min, max and mean, which can miss a fault",
+    "hash": "hashes",
+}
 
 
 def unmatched(ours: Side, theirs: Side, links: Sequence[Link], pairing: Pairing) -> Iterator[Unmatched]:
@@ -54,8 +59,8 @@ def notes_on(ours: Side, pairing: Pairing, pairs: Sequence[Pair], widened: DType
         part, whole = ("actual", "reference") if order and order.their_cut else ("reference", "actual")
         steps = f", in {counted(len(pairing.placements), 'step')}" if len(pairing.placements) > 1 else ""
         yield f"the {part} run's input is a part of the {whole} run's{steps}; only the shared part counts"
-    for basis, kept in (("statistics", "min, max and mean, which can miss a fault"), ("hash", "hashes")):
-        if count := sum(pair.basis == basis for pair in pairs):
+    for basis, kept in _STAND_INS.items():
+        if count := sum(pair.basis == basis and not pair.has_values for pair in pairs):
             yield f"{count:,} of {counted(len(pairs), 'pair')} had no values, and were compared by {kept}"
     for pair in (each for each in pairs if each.basis == "statistics" and each.same):
         if len({pair.actual_record.hash, pair.reference_record.hash} - {None}) > 1:

@@ -26,6 +26,7 @@ class Options:
     is_partial: bool = False  # the actual run may have been given only a part of the reference's input
     accepted: Sequence[str] = ()  # patterns for origins that the user knows of
     is_by_operator: bool = False  # also training runs are compared operator by operator
+    measures_all: bool = False  # each pair's metrics are wanted, so no estimate may stand for values
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
 
     @property

@@ -57,7 +57,7 @@ class Pair:
     reference_record: Record
     result: PairResult = field(repr=False)
     open: Callable[[], tuple[Tensor, Tensor]] = field(repr=False)  # the values, brought to one shape
-    basis: str = "values"  # or "statistics", "hash" or "kernel"; "absent" if only one run has it
+    basis: str = "values"  # or "sketch", "statistics", "hash" or "kernel"; "absent" if only one run has it
     status: str = SAME
     rank: int | None = None
     error_before: float = 0.0  # the relative L2 error that had reached this operator
@@ -84,6 +84,10 @@ class Pair:
     @property
     def measured_record(self) -> Record:
         return self.seen_in or self.actual_record
+
+    @property
+    def has_values(self) -> bool:
+        return self.measured_record.has_values and self.reference_record.has_values
 
     @property
     def actual(self) -> str:
@@ -156,12 +160,18 @@ class Comparison:
     is_lone_pair: bool = False  # two files of one tensor each
     is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
     is_across_runtimes: bool = False
+    needs_values: bool = False  # sketches could not judge a result
     training: Training | None = None  # if the runs were compared by their updates
     sides: dict[int | None, tuple[Side, Side]] = field(default_factory=dict, repr=False)  # by rank
 
     @property
     def same(self) -> bool:
         return self.first is None and not self.incomplete
+
+    def give_up(self, reason: str) -> None:
+        """Withdraw whatever was found, since only values could tell."""
+        self.first, self.results, self.needs_values = None, [], True
+        self.incomplete, self.remarks = [reason], []
 
     @property
     def conclusive(self) -> bool:

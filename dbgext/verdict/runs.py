@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from dbgext.runs.graph import OUTPUT
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
@@ -18,26 +19,32 @@ from dbgext.verdict.options import Options
 from dbgext.verdict.outcomes import add_missing, name_of, outcomes
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.pair import pair_runs
+from dbgext.verdict.pairing.parts import first_step_in_parts
 from dbgext.verdict.result import Comparison
 from dbgext.verdict.results.counterparts import Counterparts
 from dbgext.verdict.results.endings import unseen_endings
 from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.side import Side, share_a_runtime
+from dbgext.verdict.sketches import NeedsValues
 
 _MOST_ROUNDS = 4  # of setting pairs aside; a false pair may only give way to the next
 
 
 def _measure_all(
-    ours: Side, theirs: Side, links: Sequence[Link], options: Options
-) -> tuple[list[Measured], list[tuple[Link, str]]]:
-    """Return the measured pairs, and those that cannot be read, each with the cause."""
+    ours: Side,
+    theirs: Side,
+    links: Sequence[Link],
+    options: Options,
+    results: Collection[tuple[int, int]] = (),
+) -> tuple[list[Measured], list[tuple[Link, DbgextError]]]:
+    """Return the measured pairs, and those that cannot be measured, each with the cause."""
     measured, unread = [], []
     for done, link in enumerate(links):
         options.progress("comparing", done, len(links))
         try:
-            measured.append(measure_link((ours.run, theirs.run), link, options))
+            measured.append(measure_link((ours.run, theirs.run), link, options, link.key in results))
         except DbgextError as error:
-            unread.append((link, error.cause))
+            unread.append((link, error.with_traceback(None)))
     return measured, unread
 
 
@@ -84,13 +91,26 @@ def _judge(
     return budget, dropped
 
 
+def _first_step_beyond_sketches(ours: Side, theirs: Side) -> int | None:
+    """Return the step from which only values could show whether one run computes a part of the other."""
+    outputs = [
+        side.record(each.record) for side in (ours, theirs) for each in side.results if each.kind == OUTPUT
+    ]
+    return (
+        first_step_in_parts(ours, theirs)
+        if any(each.sketch and not each.has_values for each in outputs)
+        else None
+    )
+
+
 def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:
     """Compare two runs of one process each."""
     ours, theirs = Side(actual), Side(reference)
     pairing = pair_runs(ours, theirs, options)
     counterparts = Counterparts(ours, theirs, pairing, options.is_partial)
     of_results = {link.key: link for _, link in counterparts.matches if link}
-    measured, unread = _measure_all(ours, theirs, _with_results(pairing.links, of_results.values()), options)
+    links = _with_results(pairing.links, of_results.values())
+    measured, unread = _measure_all(ours, theirs, links, options, of_results)
     budget, dropped = _judge(measured, ours, theirs, options, of_results)
 
     by_key = {each.measured.link.key: each for each in budget.judged}
@@ -113,11 +133,18 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         add_missing(result, missing[0], budget)
 
     links = [each.measured.link for each in budget.judged]
-    pairing = pairing.without({link.key: cause for link, cause in unread})
+    pairing = pairing.without({link.key: error.cause for link, error in unread})
     pairing = pairing.without({each.measured.link.key: why for each, why in dropped.items()})
     doubts, notes = unseen_endings(ours, theirs, links, pairing.left_out)
     # What a recorder could not read is a gap of its run already.
-    causes = [why for one, why in unread if one.key in of_results or not (one.ours.error or one.theirs.error)]
+    causes = [
+        error.cause
+        for one, error in unread
+        if one.key in of_results or not (one.ours.error or one.theirs.error or isinstance(error, NeedsValues))
+    ]
+    result.needs_values = any(
+        isinstance(error, NeedsValues) for one, error in unread if one.key in of_results
+    )
     if causes:
         doubts.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
     result.incomplete = doubts + list(dict.fromkeys(counterparts.doubts))
@@ -133,4 +160,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}
     result.environment = environment_differences(actual.info, reference.info)
     result.environment += implementation_differences((each.ours, each.theirs) for each in links)
+    in_parts = _first_step_beyond_sketches(ours, theirs)
+    if in_parts is not None and not (result.first and result.first.actual_record.step < in_parts):
+        result.give_up(
+            "the runs' inputs differ in size, and sketches cannot compare a tensor with a part of one"
+        )
     return result

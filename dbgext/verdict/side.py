@@ -35,7 +35,7 @@ def is_move(record: Record) -> bool:
 
 
 def is_comparable(record: Record) -> bool:
-    is_known = record.file is not None or record.hash is not None or has_statistics(record)
+    is_known = record.has_values or record.hash is not None or has_statistics(record)
     return is_known and not record.error
 
 

@@ -75,6 +75,13 @@ def measure_statistics(ours: Record, theirs: Record) -> Metrics:
     return metrics
 
 
+def is_reordered(ours: Record, theirs: Record) -> bool:
+    """Return whether two tensors have other checksums, although no statistic shows a difference."""
+    is_comparable = ours.checksum and theirs.checksum and ours.dtype == theirs.dtype and ours.min != ours.max
+    is_level = ours.min == theirs.min and not measure_statistics(ours, theirs).error_norm
+    return bool(is_comparable and is_level and ours.checksum != theirs.checksum and not ours.nan)
+
+
 def statistics_agree(metrics: Metrics, tolerance: Tolerance) -> bool:
     """Return False only if some element must be out of tolerance."""
     allowed = tolerance.atol + tolerance.rtol * metrics.scale
@@ -91,8 +98,12 @@ def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
         )
         return Diagnosis("nonfinite", (signs,))
     statistics = _statistics(ours, theirs)
+    if is_reordered(ours, theirs):
+        return Diagnosis(
+            "layout", ("it has the reference's statistics, as its values in another order would",)
+        )
     if all(actual == reference for actual, reference in statistics.values()):
-        return Diagnosis("unknown", ("the hashes differ; record the values to learn how",))
+        return Diagnosis("unknown", ("the hashes differ",))
     evidence = ", ".join(
         f"{name} {actual:.7g} against {other:.7g}" for name, (actual, other) in statistics.items()
     )
@@ -102,4 +113,4 @@ def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
     is_factor = len(ratios) >= 2 and max(ratios) - min(ratios) < _SAME_FACTOR * abs(ratios[0] - 1)
     if is_factor and theirs.min != theirs.max:
         return Diagnosis("scale", (f"every statistic is {ratios[0]:.5g} times the reference's", evidence))
-    return Diagnosis("unknown", (evidence, "record the values to learn the cause"))
+    return Diagnosis("unknown", (evidence,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import sys
 from fnmatch import fnmatchcase
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--way", action="append", choices=WAYS)
     score.add_argument("--case", action="append", metavar="ID", help="such as llama-0/onnx-1, or a glob")
     score.add_argument("--jobs", type=int, default=1, metavar="N")
+    score.add_argument("--stats-only", action="store_true", help="take the values out of the runs first")
     score.add_argument("--all", action="store_true", help="also print the cases that are right")
     return parser
 
@@ -47,6 +49,11 @@ def _score(folder: Path, given: argparse.Namespace) -> int:
     ]
     if not cases:
         sys.exit("no case fits")
+    if given.stats_only:
+        stripped = functools.cache(functools.partial(corpus.without_values, folder))
+        cases = [
+            {**case, **{side: stripped(case[side]) for side in ("actual", "reference")}} for case in cases
+        ]
     return 0 if score(folder, cases, given.jobs, given.all) else 1
 
 

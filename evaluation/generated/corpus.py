@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -78,6 +79,17 @@ def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> 
         print(f"recording ONNX Runtime: {folder.relative_to(corpus)}", flush=True)
         _dbgext_run(corpus, folder / "recording", [], [Path(__file__).with_name("in_onnxruntime.py"), folder])
         _keep(folder / "recording", folder)
+
+
+def without_values(corpus: Path, run: str) -> str:
+    """Return a copy of a run that is what --stats-only would have recorded."""
+    copy = corpus / f"{run}-sketches"
+    shutil.rmtree(copy, ignore_errors=True)
+    copy.mkdir()
+    for path in (corpus / run).glob("*.json*"):
+        text = re.sub(r'"file": "\d[^"]*"', '"file": null', path.read_text())
+        (copy / path.name).write_text(re.sub(r', "(file|values_in)": "[^"]*"', "", text))
+    return f"{run}-sketches"
 
 
 def _error(group: Path, case: dict[str, Any]) -> float | None:

@@ -55,6 +55,7 @@ def test_the_verdict_decides_on_results_without_the_code_that_blames():
         "summaries",
         "families",
         "side",
+        "sketches",
         "pairing",
         "measuring",
         "results",

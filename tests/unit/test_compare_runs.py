@@ -129,8 +129,8 @@ def test_reorders_and_channels_last_do_not_derail_the_pairing(write, stats_only)
     ]
     theirs = [row for x in convs for row in (("conv2d", x), ("relu_", relu(x)))]
     result = dbgext.compare(write("a", traced(*ours), stats_only=stats_only), write("r", traced(*theirs)))
-    assert result.same
-    assert links(result) == [("fused_conv2d", "relu_")] * 4
+    assert (result.first, result.same, result.needs_values) == (None, not stats_only, stats_only)
+    assert links(result) == [("fused_conv2d", "relu_")] * (4 - stats_only)  # the result itself needs values
 
 
 def test_one_layout_throughout_is_a_convention_but_a_change_of_layout_is_a_fault():
@@ -445,8 +445,8 @@ def test_statistics_compare_as_far_as_they_can_and_say_so(write):
 
     healthy = against("healthy", "b", noisy(normal(1)))
     assert healthy.same
-    assert "had no values" in healthy.notes[0]
-    assert "hashes first differ at 'b'" in healthy.notes[1]
+    assert healthy.notes == ["2 of 3 pairs had no values, and were compared by sketches"]
+    assert against("rolled", "b", np.roll(normal(1), 1)).first.cause == "layout"
     assert against("scaled", "b", normal(1) * 2).first.cause == "scale"
     assert against("nan", "b", np.where(normal(1) > 2, np.nan, normal(1))).first.cause == "nonfinite"
     assert against("shuffled", "n", np.arange(9)[::-1]).first.actual == "n"
@@ -463,9 +463,10 @@ def test_statistics_compare_as_far_as_they_can_and_say_so(write):
 )
 def test_statistics_see_past_a_mask_and_know_signs(write, ours, theirs, cause):
     actual, reference = (
-        write(label, traced(("add", np.float32(values))), stats_only=True)
+        dbgext.open_run(write(label, traced(("add", np.float32(values))), stats_only=True))
         for label, values in (("a", ours), ("r", theirs))
     )
+    actual.records[0].sketch = None  # as in a run of the first release
     first = dbgext.compare(actual, reference).first
     assert (first and first.cause) == cause
 

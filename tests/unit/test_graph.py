@@ -194,7 +194,7 @@ def test_weights_count_in_the_budget_and_go_with_their_last_reader(tmp_path):
     machine = Machine(tmp_path / "tight", limits=Limits(budget=1200))
     machine.run([WEIGHT], RESULT, 1)
     run = machine.finish()
-    assert [gap.code for gap in run.gaps] == [GapCode.NO_SPACE] and run.records[0].file is None
+    assert run.complete and run.records[0].file is None and "only sketches" in run.info["notes"][0]
 
 
 def test_a_watch_does_not_blame_an_operator_for_weights_that_it_never_saw(tmp_path):

@@ -147,7 +147,7 @@ def test_statistics_of_ranks(page_of):
     page = page_of("diff", "actual", "reference")
     assert "norm/layer_norm: eps is 1" in answer(page) and "Modules of rank 1" in page and "<img" not in page
     assert nodes(page)["norm/layer_norm"] == "origin centre"
-    assert "as far as statistics show" in answer(page_of("diff", "actual/rank_0", "reference/rank_0"))
+    assert "no difference at all" in answer(page_of("diff", "actual/rank_0", "reference/rank_0"))
 
 
 def test_lone_tensors_and_logs(page_of):

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Optional
 
 from dbgext.numerics.causes.layout import squeezed
@@ -25,7 +26,16 @@ from dbgext.verdict.blame.stretches import Stretch, Stretches
 from dbgext.verdict.blame.ties import TIPPED, Ties, are_few_flips
 from dbgext.verdict.blame.unstable import unstable_elements
 from dbgext.verdict.blame.weights import Weights
-from dbgext.verdict.measuring import FAR_MORE, FEW, FLOAT32, MARGIN, Measured, is_narrow, measure_link
+from dbgext.verdict.measuring import (
+    FAR_MORE,
+    FEW,
+    FLOAT32,
+    MARGIN,
+    Measured,
+    is_narrow,
+    is_quiet,
+    measure_link,
+)
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.arrangement import AS_IT_IS, Arrangement
 from dbgext.verdict.pairing.links import Link
@@ -72,6 +82,7 @@ class Budget:
     ) -> None:
         """`noise` has a healthy run's pairs, by the reference's seq."""
         self.ours, self.theirs, self._options, self.healthy_run = ours, theirs, options, noise
+        self._on_values = replace(options, measures_all=True)
         self.stretches = Stretches(ours, theirs, [each.link for each in pairs if not each.link.is_extra])
         self.has_parts = any(each.link.is_part for each in pairs if each.ours.op == "input")
         self.precision, self.weights = Precision(pairs, ours, theirs), Weights(ours, theirs)
@@ -113,7 +124,7 @@ class Budget:
         known = (each for seq in wanted for each in self._by_theirs.get(seq, ()))
         anchors = [each.measured.link for each in known if each.ours.seq < judged.ours.seq]
         is_followed = self.theirs.has_graph and {each.theirs.seq for each in anchors} == wanted
-        if is_followed and measured.basis == "values" and measured.metrics:
+        if is_followed and measured.has_values and measured.metrics:
             dtype, _, weight_error = self._bounds.rounding(measured, stretch, 0.0)
             with contextlib.suppress(DbgextError):
                 replay = Replay(measured.link, stretch, anchors, dtype, weight_error)
@@ -130,7 +141,7 @@ class Budget:
         elif not order and size_of(one) == size_of(other) and one.op != other.op:
             order = Prober(*runs).whole(one, other).arrangement
         with contextlib.suppress(DbgextError):
-            measured = measure_link(runs, Link(one, other, order), self._options)
+            measured = measure_link(runs, Link(one, other, order), self._on_values)
             is_float = measured.dtype.eps and like.allowed.dtype.eps
             return held_against(measured, like.allowed if is_float else _own_rounding(measured.dtype))
         return None
@@ -138,10 +149,9 @@ class Budget:
     def _is_quiet(self, measured: Measured) -> bool:
         """Return whether a wide type's own rounding explains the error, with no edge followed."""
         metrics, dtype = measured.metrics, measured.dtype
-        if measured.basis != "values" or not (metrics and dtype.eps) or measured.override or is_narrow(dtype):
+        if measured.override or not (measured.is_whole and metrics and is_quiet(metrics, dtype, 1 / 2)):
             return False
-        fresh = _own_rounding(dtype).allowance
-        if measured.error > fresh.level / 2 or metrics.abs_error > fresh.peak * metrics.scale:
+        if measured.error > _own_rounding(dtype).allowance.level / 2:  # in all but a few loud rows
             return False
         own = arguments.normalized(self.ours, measured.ours)
         return own == arguments.normalized(self.theirs, measured.theirs)
@@ -149,6 +159,8 @@ class Budget:
     def _judge(self, measured: Measured) -> Judged:
         if measured.is_exact or self._is_quiet(measured):
             return held_against(measured, _own_rounding(measured.dtype))
+        if measured.basis == "sketch" and measured.has_values:  # its arguments differ
+            measured = measure_link((self.ours.run, self.theirs.run), measured.link, self._on_values)
         stretch = self.stretches.of(measured.link)
         sources = self._sources(stretch, measured)
         healthy = list(map(_healthy_noise, sources))
@@ -200,7 +212,7 @@ class Budget:
         if not all(each.measured.dtype.eps for each in (judged, *wrong)):
             return  # the least error can change an index, and another index any shape or value
         # Wrong tensors are easily paired wrongly, and statistics only hint at an error.
-        is_sure = stretch.is_alike and measured.basis == "values" and measured.metrics
+        is_sure = stretch.is_alike and measured.is_whole and measured.metrics
         may_be_one = measured.metrics or self.ours.computes(judged.ours)
         if may_be_one and error > (2 if is_sure else FAR_MORE) * inherited:
             if found := replay():
@@ -221,7 +233,7 @@ class Budget:
         allowance = Allowance(MARGIN * healthy.level, 2 * MARGIN * metrics.abs_error / metrics.loud_scale)
         why = f"the healthy run's error there is {healthy.level:.2g}"
         again = held_against(judged.measured, judged.allowed._replace(allowance=allowance, why=why))
-        is_luck = metrics.size < FEW or healthy.basis != "values" or not is_narrow(judged.allowed.dtype)
+        is_luck = metrics.size < FEW or not healthy.is_whole or not is_narrow(judged.allowed.dtype)
         if is_luck and not again.same:
             return False
         judged.allowed, judged.result = again.allowed, again.result
@@ -275,7 +287,7 @@ class Budget:
     def _objection(self, judged: Judged, stretch: Stretch, own: float) -> str | None:
         """Return why an error within the bound does not look like rounding. `own` is one operator's."""
         measured, allowed = judged.measured, judged.allowed
-        if measured.basis != "values" or measured.metrics is None:
+        if not measured.is_whole or measured.metrics is None:
             return None
         if measured.level > 2 * allowed.allowance.level:
             return "a few loud rows hide the error of the others"
@@ -291,11 +303,14 @@ class Budget:
         """Refuse a pair that passed only because noise hides the effect of another argument or weight."""
         level, order = judged.measured.level, judged.measured.link.arrangement or AS_IT_IS
         least, is_noisy = 2 * FLOAT32.eps, level > _WIDE_ROUNDING
+        is_new = not judged.measured.has_values and level > least + MARGIN * judged.allowed.error_before
         for each in arguments.of_stretch(stretch, judged.allowed.dtype.eps) if stretch.is_alike else ():
             found = replay() if each.is_smooth else None
             effect = found.effect_of(arguments.edit_for(self.theirs, [each])) if found else None
             # An effect far beyond the pair's error was made up for elsewhere in the stretch.
-            is_hidden = least < effect < MARGIN * (level + least) if effect is not None else is_noisy
+            is_hidden = (
+                least < effect < MARGIN * (level + least) if effect is not None else is_noisy or is_new
+            )
             if each.is_smooth and is_hidden:
                 judged.own_error = effect or level
                 judged.refuse_for("its error is within the noise, but an argument differs")

@@ -59,8 +59,7 @@ class Inquiry:
         if is_open or not (self.reads_the_same and ours.anchors) or len(ours.records + theirs.records) > 2:
             return False
         is_seen = all(
-            each.is_close and not each.is_shuffled and each.measured.basis == "values"
-            for each in self.anchors
+            each.is_close and not each.is_shuffled and each.measured.is_whole for each in self.anchors
         )
         large = [[each for _, each in half.weights if size_of(each) > 1] for half in (ours, theirs)]
         hashes = [sorted(each.hash or "" for each in some) for some in large]

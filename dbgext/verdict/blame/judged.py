@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 
 from dbgext.numerics.causes.suspect import Diagnosis
 from dbgext.numerics.diagnosis import diagnose
+from dbgext.numerics.metrics import Metrics
 from dbgext.numerics.pair import PairResult, judge
 from dbgext.numerics.tolerance import Allowance, Tolerance, rounding_of
 from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.view import shape_text
-from dbgext.verdict.measuring import Measured
+from dbgext.verdict.measuring import Measured, largest_value
+from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.result import Allowed
 from dbgext.verdict.side import dtype_of
-from dbgext.verdict.summaries import diagnose_statistics, statistics_agree
+from dbgext.verdict.sketches import SLACK
+from dbgext.verdict.summaries import diagnose_statistics, is_reordered, statistics_agree
 
 
 @dataclass(eq=False)
@@ -57,7 +60,8 @@ class Judged:
         """Whether its values agree only in another order, which its shape does not announce."""
         order = self.measured.link.arrangement
         return order is not None and (
-            order.is_sorted or (order.reorders and self.ours.shape == self.theirs.shape)
+            (order.is_sorted and not order.is_unknown)
+            or (order.reorders and self.ours.shape == self.theirs.shape)
         )
 
     @property
@@ -74,7 +78,7 @@ class Judged:
     def diagnosis(self) -> Diagnosis:
         """Return how the error looks. This reads the tensors several times."""
         measured, result, metrics = self.measured, self.result, self.measured.metrics
-        if measured.basis != "values":
+        if not measured.has_values:
             shapes = map(shape_text, (result.actual_shape, result.reference_shape))
             text = "the shape is {}, and should be {}".format(*shapes)
             return diagnose_statistics(self.ours, self.theirs) if metrics else Diagnosis("shape", (text,))
@@ -90,6 +94,13 @@ class Judged:
         return diagnose(*measured.open(), metrics, Allowance(level, peak), tolerance, self.allowed.dtype)
 
 
+def _estimate_passes(metrics: Metrics, tolerance: Tolerance) -> bool:
+    """A sketch does not say which element is off, so that may be the largest."""
+    is_outside = metrics.abs_error > tolerance.atol + tolerance.rtol * largest_value(metrics)
+    bar = tolerance.relative_l2 and SLACK * tolerance.relative_l2
+    return replace(tolerance, relative_l2=bar).accepts(metrics, is_outside)
+
+
 def held_against(measured: Measured, allowed: Allowed) -> Judged:
     """Return the pair with the outcome of its tolerance, which the user's own bar replaces."""
     ours, theirs, metrics = measured.ours, measured.theirs, measured.metrics
@@ -98,11 +109,15 @@ def held_against(measured: Measured, allowed: Allowed) -> Judged:
     if metrics is not None:
         tolerance = Tolerance.default(allowed.allowance, allowed.dtype, metrics).overridden(measured.override)
         result.tolerance = tolerance
-        if measured.basis != "values":
+        if measured.basis == "sketch":
+            result.same = _estimate_passes(metrics, tolerance)
+            result.outside = 0 if result.same or measured.dtype.eps else metrics.differing
+        elif measured.basis != "values":
             must_be_equal = measured.basis == "hash" or not (tolerance.atol or tolerance.rtol)
             is_comparable = ours.hash and theirs.hash and ours.dtype == theirs.dtype
             result.same = statistics_agree(metrics, tolerance)
             result.same &= not (must_be_equal and is_comparable and ours.hash != theirs.hash)
+            result.same &= measured.link.arrangement != AS_IT_IS or not is_reordered(ours, theirs)
         elif metrics.abs_error <= tolerance.atol and not tolerance.rule:
             result.same = tolerance.accepts(metrics, 0)
         else:

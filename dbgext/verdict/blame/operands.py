@@ -182,6 +182,7 @@ def unpaired_values(inquiry: Inquiry) -> Iterator[Finding]:
             values = {
                 (other.seq, wanted[name].slot): load(ours, each.ours).reshape(each.theirs.shape or ())
                 for name, each in differing.items()
+                if inquiry.replay
             }
             if differing and (not inquiry.replay or inquiry.is_explained_by(Edit(inputs=values))):
                 name, found = next(iter(differing.items()))

@@ -38,7 +38,7 @@ def _tensors(judged: Judged, ours: Side) -> tuple[Array, Array, Array] | None:
     record, source = judged.ours, next(iter(ours.parents(judged.ours)), None)
     if ours.kind(record) is not Kind.ROPE or judged.measured.basis != "values" or not judged.measured.metrics:
         return None
-    if not (source and source.file and size_of(source) == size_of(record) <= LOADABLE_ELEMENTS):
+    if not (source and source.has_values and size_of(source) == size_of(record) <= LOADABLE_ELEMENTS):
         return None
     actual, reference = (each.read().astype(float) for each in judged.measured.open())
     if actual.size != size_of(record) or actual.shape[-1] % 2:
@@ -48,7 +48,7 @@ def _tensors(judged: Judged, ours: Side) -> tuple[Array, Array, Array] | None:
 
 def _is_reordered(judged: Judged, within_an_axis: bool = False) -> bool:
     order = judged.measured.link.arrangement or AS_IT_IS
-    return not order.is_part and bool(order.head or order.is_sorted if within_an_axis else order.reorders)
+    return not order.is_part and (order.is_within_an_axis if within_an_axis else order.reorders)
 
 
 def _has_other_axes(judged: Judged) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dbgext.numerics.tolerance import rounding_of
 from dbgext.runs.kinds import Kind
+from dbgext.tensor.view import SKETCH_SIZE
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.replaying import Replay
 from dbgext.verdict.blame.stretches import Stretch
@@ -20,7 +21,9 @@ _MOST_TIPPED, _LEAST_CHANCE = 0.05, 0.01
 def are_few_flips(judged: Judged) -> bool:
     """Return whether its inputs' noise would tip as many results of a comparison, arg max or rounding."""
     metrics = judged.measured.metrics
-    flips = judged.result.outside if judged.measured.basis == "values" else 1
+    flips = (judged.result.outside or 1) if judged.measured.basis != "values" else judged.result.outside
+    if judged.measured.basis == "sketch" and metrics and flips > SKETCH_SIZE / 2:
+        flips = metrics.size  # most sums differ, which any larger number of them would do too
     share = min(_TIES_PER_NOISE * judged.allowed.error_before, _MOST_TIPPED)
     expected = metrics.size * share if metrics else 0
     return expected >= _LEAST_CHANCE and 0 < flips <= 1 + MARGIN * expected

@@ -27,7 +27,7 @@ def unstable_elements(judged: Judged) -> str | None:
     if measured.basis != "values" or not (metrics and tolerance and tolerance.relative_l2):
         return None
     inputs = (each.measured for each, _ in judged.sources)
-    noisy = [each for each in inputs if each.basis == "values" and each.metrics and each.metrics.error_norm]
+    noisy = [each for each in inputs if each.has_values and each.metrics and each.metrics.error_norm]
     actual, reference = measured.open()
     sources = [(*each.open(), _unstable_above(each.level)) for each in noisy]
     sources = [each for each in sources if each[0].shape == actual.shape]

@@ -73,6 +73,7 @@ class Arrangement(NamedTuple):
     their_cut: Cut = None
     is_sorted: bool = False  # the order is unknown, so both sides' values are sorted
     unmerged: Shape = ()  # the shape that `their_cut` is of, if it cuts an axis that was merged into another
+    is_unknown: bool = False  # sorted in name only, since a run has no values
 
     @property
     def is_part(self) -> bool:
@@ -81,6 +82,11 @@ class Arrangement(NamedTuple):
     @property
     def reorders(self) -> bool:
         return bool(self.axes or self.head or self.is_sorted)
+
+    @property
+    def is_within_an_axis(self) -> bool:
+        """Whether it is known to be more than a transposition."""
+        return bool(self.head or (self.is_sorted and not self.is_unknown))
 
     def applied(self, actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
         """Both in the actual side's shape, so that indices are its own."""
@@ -112,6 +118,8 @@ class Arrangement(NamedTuple):
         return _in_whole(positions, self.our_cut, ours), their_places
 
     def describe(self, ours: Shape, theirs: Shape) -> str | None:
+        if self.is_unknown:
+            return "compared by figures that ignore order, since the layouts differ and values are lacking"
         if self.is_sorted:
             return "compared after sorting: both hold the same values, in another order"
         steps = [f".reshape({shape_text(self.unmerged)})"] if self.unmerged else []
@@ -125,6 +133,7 @@ class Arrangement(NamedTuple):
 
 
 AS_IT_IS = Arrangement()
+UNKNOWN_ORDER = Arrangement(is_sorted=True, is_unknown=True)
 
 
 def _in_whole(positions: Array, cut: Cut, shape: Shape) -> Array:

@@ -35,8 +35,7 @@ def links_by_line(prober: Prober, ours: Sequence[Record], theirs: Sequence[Recor
     """Yield the links of lines that ran equally often. Values only settle the order within a line."""
 
     def distance(one: Record, other: Record) -> float:
-        is_readable = one.shape == other.shape and one.file and other.file and 0 not in (one.shape or ())
-        return prober.among(one, other, (AS_IT_IS,)).distance if is_readable else math.inf
+        return prober.as_they_lie(one, other) if one.shape == other.shape else math.inf
 
     offered = _by_line(theirs)
     for line, own in _by_line(ours).items():

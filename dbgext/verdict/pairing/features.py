@@ -54,7 +54,7 @@ class Features:
             for place, record in enumerate(records):
                 advance()
                 with contextlib.suppress(DbgextError):  # it is reported when its pair is measured
-                    if record.file and size_of(record):
+                    if record.has_values and size_of(record):
                         tensor = run.tensor(record)
                         samples[place], self.records[place] = _sample(tensor), with_statistics(record, tensor)
             samples[~np.isfinite(samples)] = 0

@@ -141,14 +141,14 @@ def _arranged(prober: Prober, links: Sequence[Link]) -> Iterator[Link]:
         if not is_free or size_of(link.ours) != size_of(link.theirs):
             is_fit = ours == theirs or None in (link.ours.shape, link.theirs.shape)
             yield link._replace(arrangement=AS_IT_IS if is_fit else None)
-        elif link.ours.file and link.theirs.file and size_of(link.ours):
+        elif link.ours.has_values and link.theirs.has_values and size_of(link.ours):
             shape = link.theirs.shape or ()
             fitting = (axes for axes in axis_orders(shape) if squeezed([shape[n] for n in axes]) == ours)
             options = [Arrangement(shape, axes) for axes in fitting]
             options.insert(0 if ours == theirs else len(options), AS_IT_IS)  # a wrong tensor gets the first
             yield link._replace(arrangement=prober.among(link.ours, link.theirs, tuple(options)).arrangement)
         else:
-            yield link
+            yield link._replace(arrangement=prober.whole(link.ours, link.theirs).arrangement)
 
 
 def _with_twins(
@@ -159,14 +159,16 @@ def _with_twins(
     def holds(link: Link) -> bool:
         if link.is_mapped or (link.is_firm and link.ours.op == link.theirs.op):
             return True
-        if not (link.arrangement and link.ours.file and link.theirs.file and size_of(link.ours) > 0):
+        if not (
+            link.arrangement and link.ours.has_values and link.theirs.has_values and size_of(link.ours) > 0
+        ):
             return link.arrangement is not None
         return prober.among(link.ours, link.theirs, (link.arrangement,)).distance <= TWIN
 
     held = [link.key for link in links if holds(link)]
     taken = {seq for seq, _ in held}, {seq for _, seq in held}
     free = [
-        [each for each in own if each.file and each.seq not in seqs and not side.moves(each)]
+        [each for each in own if each.has_values and each.seq not in seqs and not side.moves(each)]
         for side, own, seqs in zip(sides, records, taken)
     ]
     sizes = set(map(size_of, free[0])) & set(map(size_of, free[1]))

@@ -100,7 +100,7 @@ class _GraphPairing:
         order, shapes = link.arrangement, (link.ours.shape or (), link.theirs.shape or ())
         if not (order and order.reorders) or order.is_part:
             return link
-        is_announced = squeezed(shapes[0]) != squeezed(shapes[1]) and not (order.head or order.is_sorted)
+        is_announced = squeezed(shapes[0]) != squeezed(shapes[1]) and not order.is_within_an_axis
         readers, _ = walk(link.ours, self._ours.children, lambda each: each.seq in paired, _MOST_AHEAD)
         if is_announced or readers:
             return link

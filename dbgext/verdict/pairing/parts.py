@@ -18,7 +18,7 @@ def main_inputs(side: Side) -> dict[int, Record]:
     """The first input of each step."""
     inputs: dict[int, Record] = {}
     for record in side.subjects:
-        if record.op == "input" and record.file:
+        if record.op == "input" and (record.has_values or record.sketch):
             inputs.setdefault(record.step, record)
     return inputs
 
@@ -35,6 +35,8 @@ def _offsets(cut: Cut, shape: Shape) -> Offsets:
 def _place(prober: Prober, ours: Record, theirs: Record, before: Placement | None) -> Placement | None:
     """Tokens repeat, so of several places the one straight after the step before wins."""
     if bool(dtype_of(ours).eps) != bool(dtype_of(theirs).eps) or min(size_of(ours), size_of(theirs)) <= 0:
+        return None
+    if not (ours.has_values and theirs.has_values):
         return None
     options = windows(ours.shape or (), theirs.shape or (), _ANYWHERE, True)
     options = tuple(each for each in options if not each.axes)
@@ -69,3 +71,13 @@ def find_placements(prober: Prober, ours: Side, theirs: Side) -> tuple[Placement
                 placements.append(placement)
                 break
     return tuple(placements)
+
+
+def first_step_in_parts(ours: Side, theirs: Side) -> int | None:
+    """Return the first step whose input may be a part of the other run's, or the reverse."""
+    own, other = main_inputs(ours), main_inputs(theirs)
+    sizes = set(map(size_of, other.values())), set(map(size_of, own.values()))
+    lone = (
+        step for side, known in zip((own, other), sizes) for step in side if size_of(side[step]) not in known
+    )
+    return min(lone, default=None) if own and other else None

@@ -42,7 +42,7 @@ def distance(ours: Tensor, theirs: Tensor) -> float:
 
 def nearest_first(run: Run, ours: Tensor, records: Iterable[Record]) -> list[tuple[float, Record]]:
     """Return the records that have values of a tensor's shape, each with its distance from it."""
-    alike = (each for each in records if each.file and each.shape in (None, ours.shape))
+    alike = (each for each in records if each.has_values and each.shape in (None, ours.shape))
     return sorted(((distance(ours, run.tensor(each)), each) for each in alike), key=lambda pair: pair[0])
 
 

@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.numerics.causes.layout import squeezed
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.source import Tensor
+from dbgext.tensor.view import SKETCH_SIZE
 from dbgext.verdict.pairing.arrangement import (
     AS_IT_IS,
+    UNKNOWN_ORDER,
     Arrangement,
     Shape,
     announced,
@@ -25,6 +28,7 @@ from dbgext.verdict.pairing.arrangement import (
 )
 from dbgext.verdict.pairing.windows import Offsets, windows
 from dbgext.verdict.side import size_of
+from dbgext.verdict.sketches import are_equal, are_sketched, estimate, of_reference
 
 TWIN = 0.05  # a distance that rounding in any type stays under, and that different quantities seldom reach
 RELATED = 0.7  # unrelated values lie about 1.4 apart
@@ -124,13 +128,50 @@ class _Values:
 
 class Prober:
     def __init__(self, actual: Run, reference: Run) -> None:
+        self._runs = actual, reference
         self._ours, self._theirs = _Values(actual), _Values(reference)
+
+    def _by_sketches(self, ours: Record, theirs: Record) -> Likeness | None:
+        """Of two tensors in the order in which they lie."""
+        if not are_sketched(ours, theirs) or size_of(ours) <= SKETCH_SIZE:
+            return None
+        try:
+            metrics = of_reference(theirs) if are_equal(ours, theirs) else estimate(self._runs, ours, theirs)
+        except DbgextError:
+            return None
+        distance = metrics.rms_error / (metrics.spread or metrics.scale or 1e-300)
+        # Only a tensor of two values varies as much as its range allows.
+        room = (metrics.highest - metrics.mean) * (metrics.mean - metrics.lowest)
+        is_telling = metrics.spread**2 < 0.9 * room and metrics.nonzero >= _FEWEST_DISTINCT
+        return Likeness(distance, AS_IT_IS, is_telling, is_telling and distance < TWIN / 2)
+
+    def as_they_lie(self, ours: Record, theirs: Record) -> float:
+        """Return the distance of two tensors of one shape."""
+        found = self._by_sketches(ours, theirs)
+        has_values = ours.has_values and theirs.has_values and size_of(ours) > 0
+        if has_values and not (found and found.distance <= _SORTED_TWIN):
+            found = self.among(ours, theirs, (AS_IT_IS,))
+        return (found or UNLIKE).distance
+
+    def _without_values(self, ours: Record, theirs: Record, sketched: Likeness | None) -> Likeness:
+        """Another layout shows as sketches that differ, beside figures that ignore order and agree."""
+        gap = statistics_gap(ours, theirs)
+        is_telling = ours.min != ours.max and size_of(ours) >= _FEWEST_DISTINCT
+        if sketched is None:
+            return Likeness(4 * gap, is_telling=is_telling)
+        gap += abs((ours.norm or 0) - (theirs.norm or 0)) / (theirs.norm or 1e-300)
+        has_other_axes = squeezed(ours.shape or ()) != squeezed(theirs.shape or ())
+        if sketched.distance <= RELATED or not (has_other_axes or gap <= 4 * _SORTED_TWIN):
+            return sketched
+        return Likeness(4 * gap if gap < TWIN / 4 else sketched.distance, UNKNOWN_ORDER, sketched.is_telling)
 
     def whole(self, ours: Record, theirs: Record) -> Likeness:
         """Of two tensors with as many elements."""
-        if not (ours.file and theirs.file) or size_of(ours) <= 0:
-            gap = statistics_gap(ours, theirs)
-            return Likeness(4 * gap, is_telling=ours.min != ours.max and size_of(ours) >= _FEWEST_DISTINCT)
+        sketched = self._by_sketches(ours, theirs)
+        if not (ours.has_values and theirs.has_values) or size_of(ours) <= 0:
+            return self._without_values(ours, theirs, sketched)
+        if sketched and sketched.is_telling and sketched.distance <= _SORTED_TWIN:
+            return sketched
         best = self.among(ours, theirs, (AS_IT_IS,))
         if best.distance > TWIN / 5 or not best.is_telling:
             options = transpositions(ours.shape or (), theirs.shape or ())
@@ -143,7 +184,7 @@ class Prober:
 
     def part(self, ours: Record, theirs: Record, known: Offsets, keeps_order: bool) -> Likeness:
         """Of a smaller tensor and its best place in a larger one."""
-        if not (ours.file and theirs.file) or min(size_of(ours), size_of(theirs)) <= 0:
+        if not (ours.has_values and theirs.has_values) or min(size_of(ours), size_of(theirs)) <= 0:
             return UNLIKE
         options = windows(ours.shape or (), theirs.shape or (), known, keeps_order)
         if keeps_order or len(options) > _FEWEST_DISTINCT:
@@ -190,7 +231,7 @@ class Prober:
         """Whether the two hold the same values in some order. Under a narrow type's noise nobody can tell."""
         if size_of(ours) != size_of(theirs) or not _FEWEST_DISTINCT <= size_of(ours) <= _READ_WHOLE:
             return False
-        if not (ours.file and theirs.file) or statistics_gap(ours, theirs) > 4 * _SORTED_TWIN:
+        if not (ours.has_values and theirs.has_values) or statistics_gap(ours, theirs) > 4 * _SORTED_TWIN:
             return False
         try:
             first, second = np.sort(_plain(self._ours.flat(ours))), np.sort(_plain(self._theirs.flat(theirs)))

@@ -11,7 +11,7 @@ from dbgext.numerics.causes.layout import squeezed
 from dbgext.runs.graph import GRADIENT, OUTPUT, STATE, VALUE, Result
 from dbgext.runs.record import Record
 from dbgext.support.wording import counted
-from dbgext.verdict.pairing.arrangement import Arrangement
+from dbgext.verdict.pairing.arrangement import UNKNOWN_ORDER, Arrangement
 from dbgext.verdict.pairing.links import Link, Pairing, Placement
 from dbgext.verdict.pairing.parts import main_inputs
 from dbgext.verdict.pairing.probing import RELATED, UNLIKE, Likeness, Prober
@@ -90,12 +90,20 @@ class Counterparts:
             return cuts == [((count - 1, count), count)]
 
         options = tuple(filter(is_last, windows(ours.shape or (), theirs.shape or (), (), True)))
-        return self._prober.among(ours, theirs, options) if ours.file and theirs.file else UNLIKE
+        return self._prober.among(ours, theirs, options) if ours.has_values and theirs.has_values else UNLIKE
 
     def _likeness(self, ours: Record, theirs: Record, placement: Placement | None) -> Likeness:
         """Return how two results line up. Nothing later could show that another order is harmless."""
         own, other = ours.shape or (), theirs.shape or ()
         if size_of(ours) != size_of(theirs):
+            may_be_a_part = placement or self._is_sharded or not self._is_one_framework
+            if (
+                may_be_a_part
+                and ours.sketch
+                and theirs.sketch
+                and not (ours.has_values and theirs.has_values)
+            ):
+                return Likeness(2 * RELATED, UNKNOWN_ORDER)
             if offsets := placement.offsets if placement else shard_offsets(self._ours, self._theirs):
                 return self._prober.part(ours, theirs, offsets, self._is_one_framework)
             return UNLIKE if self._is_one_framework else self._last_position(ours, theirs)
@@ -105,7 +113,7 @@ class Counterparts:
             return UNLIKE
         likeness = self._prober.whole(ours, theirs)
         order = likeness.arrangement
-        if order.reorders and (squeezed(own) == squeezed(other) or order.head or order.is_sorted):
+        if order.reorders and (squeezed(own) == squeezed(other) or order.is_within_an_axis):
             return Likeness(2 * RELATED)
         return likeness
 

@@ -52,7 +52,7 @@ def outcome_of(result: Result, name: str, measured: Measured, bound: Bound) -> O
     if measured.override:
         return Outcome(result.kind, name, result.step, bound.is_met, error, None, measured.ours.name)
     ceiling = ceiling_of(bound.narrowest) if measured.dtype.eps or measured.is_quantised else 0.0
-    if metrics and metrics.reference_norm and measured.basis == "values":
+    if metrics and metrics.reference_norm and measured.is_whole:
         ceiling *= max(bound.background / metrics.reference_norm, 1)
     ceiling = max(ceiling, bound.noise)
     agree = bound.is_met and error <= ceiling

@@ -11,6 +11,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
 from dbgext.verdict.result import Reason
+from dbgext.verdict.sketches import are_sketched, comparable_vectors
 from dbgext.verdict.training.cause import Cause, number_text, short_line
 from dbgext.verdict.training.history import Gap
 from dbgext.verdict.training.job import Piece
@@ -32,6 +33,10 @@ class Way(NamedTuple):
     raw: Record  # as the backward pass left it
     changes: list[Change]
     span: Span
+
+
+def _are_known(one: Record, other: Record) -> bool:
+    return (one.has_values and other.has_values) or are_sketched(one, other)
 
 
 def _is_a_norm(operator: Operator) -> bool:
@@ -62,9 +67,9 @@ def way_of(pieces: Sequence[Piece]) -> Way:
         inputs = [each for each in maker.inputs if each.producer is not None and not each.is_part]
         inputs.sort(key=lambda each: each.written_as != gradient.slot or maker.kind is Kind.COPY)
         given = (span.records[each.producer or 0] for each in inputs if elements(each) == elements(gradient))
-        if (earlier := next(given, None)) is None or not (earlier.file and gradient.file):
+        if (earlier := next(given, None)) is None or not _are_known(earlier, gradient):
             break
-        gap = Gap.of(*(span.run.load(each).astype("f8") for each in (gradient, earlier)))
+        gap = Gap.of(*comparable_vectors((span.run, gradient), (span.run, earlier)))
         changes.insert(0, Change(Call(maker, gradient), gap, _comes_from_a_norm(span, maker)))
         gradient = earlier
     return Way(gradient, [each for each in changes if each.gap.error > _UNCHANGED], span)
@@ -72,11 +77,10 @@ def way_of(pieces: Sequence[Piece]) -> Way:
 
 def raw_gap(ours: Way, theirs: Way) -> Gap | None:
     """Return how far apart the backward passes left two gradients, without their loss scales."""
-    if ours.raw.shape != theirs.raw.shape or not (ours.raw.file and theirs.raw.file):
+    if ours.raw.shape != theirs.raw.shape or not _are_known(ours.raw, theirs.raw):
         return None
-    return Gap.of(
-        *(each.span.run.load(each.raw).astype("f8") / each.span.loss_scale for each in (ours, theirs))
-    )
+    own, other = comparable_vectors((ours.span.run, ours.raw), (theirs.span.run, theirs.raw))
+    return Gap.of(own / ours.span.loss_scale, other / theirs.span.loss_scale)
 
 
 def _does(change: Change) -> str:

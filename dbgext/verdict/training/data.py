@@ -63,7 +63,8 @@ def other_samples(ours: list[Batch], theirs: list[Batch]) -> Cause | None:
     records = [each.record for each in (*ours, *theirs)]
     kinds = {(each.dtype, (each.shape or ())[1:]) for each in records}
     is_readable = all(
-        each.file and each.shape and 0 not in each.shape and not (each.nan or each.inf) for each in records
+        each.has_values and each.shape and 0 not in each.shape and not (each.nan or each.inf)
+        for each in records
     )
     if not (ours and theirs and is_readable) or len(kinds) > 1:
         return None

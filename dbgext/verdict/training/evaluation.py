@@ -16,6 +16,7 @@ from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.verdict.outcomes import output_name
 from dbgext.verdict.result import Pair
+from dbgext.verdict.sketches import comparable_vectors
 from dbgext.verdict.training.history import Gap
 from dbgext.verdict.training.passes import first_wrong, part_of, wrong_operator
 
@@ -33,11 +34,18 @@ class Other(NamedTuple):
 
 
 def _has_fractions(record: Record) -> bool:
-    return bool(record.file and record.dtype in DTYPES and DTYPES[record.dtype].kind == "float")
+    return bool(
+        (record.has_values or record.sketch)
+        and record.dtype in DTYPES
+        and DTYPES[record.dtype].kind == "float"
+    )
 
 
-def joined(span: Span, records: list[Record]) -> Array:
-    return np.concatenate([span.run.load(each).reshape(-1).astype("f8") for each in records])
+def joined(spans: tuple[Span, Span], sides: tuple[list[Record], list[Record]]) -> tuple[Array, Array]:
+    """Return each side's tensors as one."""
+    vectors = comparable_vectors(*((span.run, each) for span, own in zip(spans, sides) for each in own))
+    ours, theirs = vectors[: len(sides[0])], vectors[len(sides[0]) :]
+    return np.concatenate(ours, axis=None), np.concatenate(theirs, axis=None)
 
 
 def _others(span: Span, parameters: set[str], shapes: set[object]) -> dict[tuple[str, str], list[Record]]:
@@ -66,8 +74,10 @@ def other_results(ours: Span, theirs: Span, remarks: list[str]) -> Iterator[Othe
         sides.append(_others(span, set(lines), shapes))
     for kind, name in dict.fromkeys([*sides[1], *sides[0]]):
         own, other = (side.get((kind, name), []) for side in sides)
-        if sum(map(elements, own)) == sum(map(elements, other)):
-            yield Other(kind, name, own, other, Gap.of(joined(ours, own), joined(theirs, other)))
+        sizes = [list(map(elements, each)) for each in (own, other)]
+        has_values = all(each.has_values for each in (*own, *other))
+        if sum(sizes[0]) == sum(sizes[1]) if has_values else sizes[0] == sizes[1]:
+            yield Other(kind, name, own, other, Gap.of(*joined((ours, theirs), (own, other))))
         elif kind == OUTPUT:
             remarks.append(
                 "the runs evaluate the model in other batches or at other times, which was not compared"

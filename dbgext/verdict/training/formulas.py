@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dbgext.runs.updates import KNOWN_OPTIMISERS
 from dbgext.tensor.decode import Array
 
 Settings = Mapping[str, Any]
@@ -70,7 +71,7 @@ def _adam(given: Settings, state: State, gradient: Array) -> tuple[Array, State]
     return -given["lr"] * direction, State(steps, mean, squares, most)
 
 
-FORMULAS = {"SGD": _sgd, "Adam": _adam, "AdamW": _adam}
+FORMULAS = dict(zip(KNOWN_OPTIMISERS, (_sgd, _adam, _adam)))
 
 
 def step(given: Settings, state: State, weight: Array, gradient: Array) -> tuple[Array, State] | None:

@@ -36,6 +36,7 @@ class Row(NamedTuple):
     movement: tuple[float, float]  # squared: how far the reference's gradient and weight moved since the last
     parting: float  # squared: how far apart the two runs' steps are
     is_trained: tuple[bool, bool]  # in each run: it had a gradient other than 0, or it changed
+    is_unsure: bool  # its update may be far off for no fault
 
     @property
     def update_passes(self) -> bool:
@@ -55,7 +56,7 @@ def _is_trained(step: Step) -> bool:
 def rows_of(match: Match, moments: Iterable[Moment]) -> Iterator[Row]:
     """Yield all that is kept of each moment, whose tensors are then dropped."""
     last = None
-    for ours, theirs, *_, update, allowed in moments:
+    for ours, theirs, *_, update, allowed, is_unsure in moments:
         gradient, metrics, movement = None, None, (0.0, 0.0)
         if ours.gradient is not None and theirs.gradient is not None:
             gradient = Gap.of(ours.gradient, theirs.gradient)
@@ -65,7 +66,20 @@ def rows_of(match: Match, moments: Iterable[Moment]) -> Iterator[Row]:
             last = theirs
         weights, is_trained = Gap.of(ours.weight, theirs.weight), (_is_trained(ours), _is_trained(theirs))
         parting = 0.0 if ours.added is None or theirs.added is None else norm(ours.added - theirs.added) ** 2
-        yield Row(match, weights, gradient, metrics, update, allowed, movement, parting, is_trained)
+        yield Row(
+            match, weights, gradient, metrics, update, allowed, movement, parting, is_trained, is_unsure
+        )
+
+
+def without_lone_doubts(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows with the unsure updates let pass, unless most fail, as with a wrong optimiser."""
+    unsure = [each for each in rows if each.is_unsure and each.allowed_update < math.inf]
+    if 2 * sum(not each.update_passes for each in unsure) > len(unsure):
+        return list(rows)
+    return [
+        each._replace(allowed_update=math.inf) if each.is_unsure and not each.update_passes else each
+        for each in rows
+    ]
 
 
 class Level(NamedTuple):

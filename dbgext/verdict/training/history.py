@@ -83,6 +83,12 @@ class Step(NamedTuple):
     weight: Array
     gradient: Array | None  # None if no optimiser had one
     added: Array | None  # None if the run does not show it
+    is_sketched: bool = False  # those three are sketches
+
+    @property
+    def fits_its_formula(self) -> bool:
+        """Whether the formula holds for these numbers. Only a linear one does for sketches."""
+        return not self.is_sketched or self.settings.get("optimizer") == "SGD"
 
 
 class Moment(NamedTuple):
@@ -98,6 +104,7 @@ class Moment(NamedTuple):
     follows_other_settings: bool  # the actual run's own settings differ, and give all its steps so far
     update: Gap | None  # of what was added, against what should have been
     allowed: float  # the relative error that rounding explains in that
+    is_unsure: bool  # sketches cannot tell which of its gradient's elements hold only rounding
 
 
 class _Replay:
@@ -112,7 +119,7 @@ class _Replay:
         if self.own is None or own.gradient is None:
             self.expected_own = np.zeros_like(own.weight)
             return
-        found = step(own.settings, self.own, own.weight, own.gradient)
+        found = step(own.settings, self.own, own.weight, own.gradient) if own.fits_its_formula else None
         fits = found and (own.added is None or norm(own.added - found[0]) <= rounding(own, found[0], eps))
         self.expected_own, self.own = found if found and fits else (None, None)
 
@@ -151,6 +158,7 @@ def _step(track: Track, at: int, like: Array, match: Match | None = None) -> Ste
         weight,
         gradient,
         None if after is None else after - weight,
+        track.is_sketched,
     )
 
 
@@ -166,11 +174,17 @@ class _Direct:
             self._differences = self._differences + (ours.gradient - theirs.gradient) ** 2
             self._sizes = self._sizes + theirs.gradient**2
 
-    def compare(self, ours: Array, theirs: Array, leeway: float) -> tuple[Gap, float]:
+    @property
+    def level(self) -> float:
+        """The relative error of all gradients so far."""
+        return math.sqrt(np.sum(self._differences) / (np.sum(self._sizes) or 1))
+
+    def compare(self, ours: Array, theirs: Array, leeway: float, are_sketches: bool) -> tuple[Gap, float]:
         """Return the gap, and the relative error that the gradients' own differences explain."""
-        level = math.sqrt(np.sum(self._differences) / (np.sum(self._sizes) or 1))
-        if not level > 0:
+        if not (level := self.level) > 0:
             return Gap.of(ours, theirs), 0.0
+        if are_sketches:  # about this share of the elements may have gone by another sign
+            return Gap.of(ours, theirs), MARGIN * math.sqrt(level) + leeway if level < UNRELATED else math.inf
         is_stable = np.broadcast_to(self._differences <= (MARGIN * level) ** 2 * self._sizes, ours.shape)
         ours, theirs = ours[is_stable], theirs[is_stable]
         flips = math.ceil(min(_SENSITIVITY * level, 0.5) * ours.size)  # a step may go by a sign
@@ -246,6 +260,13 @@ def history(match: Match, jobs: tuple[Job, Job], updates: Sequence[tuple[int, in
             gap, expected, state = Gap.of(mirrored, theirs.added), mirrored, our_state
             allowed = gap.relative(rounding(theirs, mirrored, their_eps) ** 2)
         else:
-            gap, allowed = direct.compare(ours.added, theirs.added, _leeway(ours, theirs, jobs, indices))
+            leeway = _leeway(ours, theirs, jobs, indices)
+            gap, allowed = direct.compare(ours.added, theirs.added, leeway, ours.is_sketched)
             allowed += gap.relative(rounding(theirs, theirs.added, max(our_eps, their_eps)) ** 2)
-        yield Moment(ours, theirs, expected, state, is_mirrored, own is not None, gap, allowed)
+        is_unsure = ours.is_sketched and expected is None and direct.level > 0
+        is_unsure &= all(
+            theirs.settings.get(name, value) == value
+            for name, value in ours.settings.items()
+            if name != "optimizer"
+        )
+        yield Moment(ours, theirs, expected, state, is_mirrored, own is not None, gap, allowed, is_unsure)

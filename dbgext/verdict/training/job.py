@@ -19,6 +19,11 @@ from dbgext.runs.updates import Parameter
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, DType
+from dbgext.tensor.sketch import Sketch
+from dbgext.verdict.sketches import NeedsValues, as_vector
+from dbgext.verdict.training.formulas import State, effective, step
+
+_MOST_UNDOINGS = 3
 
 
 class Piece(NamedTuple):
@@ -62,6 +67,7 @@ class Track:
     rank: int | None
     pieces: dict[int, list[Piece]] = field(default_factory=dict)  # by the update's index; several for shards
     part: Sequence[int] | None = None  # of a flat parameter: the first index, and then the shape
+    is_sketched: bool = False  # sketches stand for its tensors, since it or its counterpart lacks values
 
     def line(self, at: int) -> Parameter | None:
         pieces = self.pieces.get(at, ())
@@ -86,16 +92,70 @@ class Track:
         record = self.record(self.trained_at[0], "before") if self.trained_at else None
         return DTYPES.get((record and record.dtype) or "", DTYPES["float32"])
 
+    def _held(self, at: int) -> list[Piece]:
+        return [each for each in self.pieces.get(at, ()) if each.line.before is not None]
+
+    def whole_record(self, at: int, which: str) -> Record | None:
+        """Return the one record that has all of a tensor, unless it is in shards or is part of a flat one."""
+        pieces = self._held(at)
+        return pieces[0].record(which) if pieces and not (pieces[0].line.shape or self.part) else None
+
+    def first_weights(self) -> Array | None:
+        """Return the weights before the first update, by undoing it. None unless their sketch bears that out.
+
+        A default run does not store those of a large parameter.
+        """
+        at = self.trained_at[0]
+        piece, before, later = (
+            self._held(at)[0],
+            self.whole_record(at, "before"),
+            self.whole_record(at, "after"),
+        )
+        if not (before and later and later.has_values and before.sketch):
+            return None
+        after, gradient, settings = (
+            self.load(at, "after"),
+            self.load(at, "gradient"),
+            effective(piece.line.settings),
+        )
+        if after is None or gradient is None:
+            return None
+        weights = after
+        for _ in range(_MOST_UNDOINGS):  # the step depends a little on the weights themselves
+            if (found := step(settings, State(), weights, gradient)) is None:
+                return None
+            weights = after - found[0]
+            rounded, sketch = weights.astype(np.float32), Sketch()
+            sketch.add(rounded)
+            if np.linalg.norm(sketch.numbers - piece.span.run.sketch(before)) <= self.dtype.eps * sketch.norm:
+                return rounded.astype(np.float64)
+        return None
+
+    def has_values(self) -> bool:
+        """Return whether all tensors that `load` may be asked for can be had as values."""
+        ends = [(at, which) for at in self.trained_at for which in ("before", "gradient")]
+        ends += [(at, "after") for at in self.trained_at[-1:]]
+        records = ((end, each.record(end[1])) for end in ends for each in self._held(end[0]))
+        lacking = {end for end, record in records if record and not record.has_values}
+        return not lacking or (lacking == {ends[0]} and self.first_weights() is not None)
+
     def load(self, at: int, which: str) -> Array | None:
         """Return the whole tensor in float64, or None if the update has none. A loss scale is taken out."""
-        pieces = [each for each in self.pieces.get(at, ()) if each.line.before is not None]
+        pieces = self._held(at)
         records = [each.record(which) for each in pieces]
         if not records or None in records:
             return None
         if which == "after" and any(each.may_be_written_unseen for each in pieces):
             return None
+        line, first, only = pieces[0].line, pieces[0].record("before"), self.whole_record(at, which)
+        scale = line.loss_scale if which == "gradient" else 1
+        if only and self.is_sketched:
+            return as_vector(pieces[0].span.run, only) / scale
+        if only and not only.has_values and (at, which) == (self.trained_at[0], "before"):
+            return self.first_weights()
+        if self.is_sketched or not all(each and each.has_values for each in records):
+            raise NeedsValues(f"{self.name} is in shards, whose sketches do not add up to its own")
         arrays = [piece.span.run.load(record) for piece, record in zip(pieces, records) if record]
-        line, first = pieces[0].line, pieces[0].record("before")
         whole = (
             _joined(arrays, line.shape) if line.shape else arrays[0].reshape((first and first.shape) or ())
         )
@@ -103,21 +163,27 @@ class Track:
             whole = whole[self.part[0] : self.part[0] + math.prod(self.part[1:])].reshape(self.part[1:])
         if whole.dtype.kind == "c":
             whole = np.stack([whole.real, whole.imag], -1)
-        return whole.astype(np.float64) / (line.loss_scale if which == "gradient" else 1)
+        return whole.astype(np.float64) / scale
 
-    def weights(self, at: int) -> Array | None:
-        """Return the values that an update finds, also if it leaves them alone."""
+    def found_by(self, at: int) -> tuple[int, str] | None:
+        """Return which tensor has the weights that an update finds, also if it leaves them alone."""
         later = next((each for each in self.trained_at if each >= at), None)
         if later is not None:
-            return self.load(later, "before")
-        return self.load(self.trained_at[-1], "after") if self.trained_at else None
+            return later, "before"
+        return (self.trained_at[-1], "after") if self.trained_at else None
+
+    def weights(self, at: int) -> Array | None:
+        found = self.found_by(at)
+        return self.load(*found) if found else None
 
 
 def _is_whole(span: Span) -> bool:
-    """Return whether the run has the values of an update's weights and gradients."""
+    """Return whether the run has the values or the sketches of an update's weights and gradients."""
     held = [each for each in span.update.parameters.values() if each.dtype] if span.update else []
     records = [span.record(seq) for each in held for seq in (each.before, each.gradient)]
-    return bool(span.passes or span.of_optimiser) and all(each and each.file for each in records)
+    return bool(span.passes or span.of_optimiser) and all(
+        each and (each.file or each.sketch is not None) for each in records
+    )
 
 
 class Job:
@@ -197,10 +263,12 @@ class Job:
 
 
 def job_of(run: Run) -> Job | None:
-    """Return None unless every process that ran a model has updates, with their values."""
+    """Return None unless every process that ran a model has updates, with their values or sketches."""
     ranks: dict[int | None, Run] = {rank: part for rank, part in run.ranks.items() if part.graph.step_outputs}
     parts = ranks or {None: run}
     if not all(each.updates for each in parts.values()):
+        return None
+    if any(each.info.get("is_a_watch") for each in parts.values()):  # it has no record of some gradients
         return None
     job = Job(run, parts)
     is_whole = all(_is_whole(span) for spans in job.spans[:-1] for span in spans.values())

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbgext.numerics.causes.layout import squeezed
 from dbgext.tensor.decode import Array
+from dbgext.verdict.side import size_of
+from dbgext.verdict.sketches import NeedsValues, are_equal
 from dbgext.verdict.training.job import Job, Track
 
 _MOST_SAMPLED = 8  # parameters, to line the updates up
@@ -47,20 +50,36 @@ class _Summary(NamedTuple):
         return found if self.size == other.size and not math.isnan(found) else math.inf
 
 
-def _summary(values: Array | None) -> _Summary:
+def _summary(track: Track, end: tuple[int, str] | None) -> _Summary:
+    """`end` is an update, and which of its tensors."""
+    if (record := end and track.whole_record(*end)) and record.norm is not None and (size := size_of(record)):
+        line, mean = end and track.line(end[0]), record.mean or 0.0
+        numbers = np.array([record.min, record.max, mean, record.norm / math.sqrt(size)], float)
+        return _Summary(size, numbers / (line.loss_scale if line and end and end[1] == "gradient" else 1))
+    values = track.load(*end) if end else None
     if values is None or not values.size:
         return _Summary(-1, np.zeros(4))
-    return _Summary(values.size, np.array([values.min(), values.max(), values.mean(), values.std()]))
+    numbers = np.array([values.min(), values.max(), values.mean(), np.sqrt(np.square(values).mean())])
+    return _Summary(values.size, numbers)
+
+
+def sizes_of(match: Match) -> set[int]:
+    """Return the numbers of elements of those two that are trained."""
+    return {_of_weights(each, 0).size for each in match[:2] if each.trained_at}
+
+
+def _of_weights(track: Track, at: int) -> _Summary:
+    return _summary(track, track.found_by(at))
 
 
 def _start_in(whole: Job, resumed: Job) -> int:
     """Return the update of one job that finds the weights with which the other begins."""
-    firsts = [_summary(each.weights(0)) for each in resumed.tracks if each.trained_at]
+    firsts = [_of_weights(each, 0) for each in resumed.tracks if each.trained_at]
     sampled = [each for each in whole.tracks if each.trained_at]
     sampled = sampled[:: -(-len(sampled) // _MOST_SAMPLED) or 1]
 
     def distance(at: int) -> float:
-        summaries = [_summary(each.weights(at)) for each in sampled]
+        summaries = [_of_weights(each, at) for each in sampled]
         nearest = (min((own.distance(each) for own in firsts), default=math.inf) for each in summaries)
         return sum(min(each, 1) for each in nearest)
 
@@ -77,8 +96,21 @@ def _shared_ending(one: str, other: str) -> int:
     return sum(1 for _ in itertools.takewhile(lambda each: each[0] == each[1], parts))
 
 
-def _is_transposed(ours: Array | None, theirs: Array | None) -> bool:
-    if ours is None or theirs is None or ours.ndim != 2 or ours.shape[::-1] != theirs.shape:
+def _is_transposed(own: Track, other: Track, starts: tuple[int, int]) -> bool:
+    """Raises NeedsValues if sketches show that the two are laid out differently."""
+    ends = own.found_by(starts[0]), other.found_by(starts[1])
+    first, second = (end and track.whole_record(*end) for track, end in zip((own, other), ends))
+    if first and second and first.shape == second.shape and first.checksum and are_equal(first, second):
+        return False
+    ours, theirs = own.weights(starts[0]), other.weights(starts[1])
+    if ours is None or theirs is None:
+        return False
+    if own.is_sketched and first and second and size_of(first) == size_of(second):
+        is_alike = _of_weights(own, starts[0]).distance(_of_weights(other, starts[1])) < _EQUAL**3
+        is_apart = np.linalg.norm(ours - theirs) > np.linalg.norm(theirs) / 2
+        if squeezed(first.shape or ()) != squeezed(second.shape or ()) or (is_alike and is_apart):
+            raise NeedsValues(f"{own.name} is laid out otherwise than in the reference")
+    if ours.ndim != 2 or ours.shape[::-1] != theirs.shape:
         return False
     return ours.shape != theirs.shape or bool(np.abs(ours.T - theirs).sum() < np.abs(ours - theirs).sum() / 2)
 
@@ -86,8 +118,8 @@ def _is_transposed(ours: Array | None, theirs: Array | None) -> bool:
 def _match_tracks(ours: Job, theirs: Job, our_start: int, their_start: int) -> list[Match]:
     """Equal values go before equal names, since a program may call its parts by any name."""
     starts = {**dict.fromkeys(ours.tracks, our_start), **dict.fromkeys(theirs.tracks, their_start)}
-    weights = functools.cache(lambda track: _summary(track.weights(starts[track])))
-    gradients = functools.cache(lambda track: _summary(track.load(starts[track], "gradient")))
+    weights = functools.cache(lambda track: _of_weights(track, starts[track]))
+    gradients = functools.cache(lambda track: _summary(track, (starts[track], "gradient")))
     by_size, by_last_part = collections.defaultdict(list), collections.defaultdict(list)
     for track in theirs.tracks:
         by_size[weights(track).size].append(track)
@@ -117,11 +149,12 @@ def _match_tracks(ours: Job, theirs: Job, our_start: int, their_start: int) -> l
         if own not in found and (other, own.rank) not in taken:
             found[own] = other
             taken.add((other, own.rank))
-    pairs = ((own, found[own]) for own in ours.tracks if own in found)
-    return [
-        Match(own, other, _is_transposed(own.weights(our_start), other.weights(their_start)))
-        for own, other in pairs
-    ]
+    pairs = [(own, found[own]) for own in ours.tracks if own in found]
+    for own, other in pairs:
+        other.is_sketched = other.is_sketched or not (own.has_values() and other.has_values())
+    for own, other in pairs:
+        own.is_sketched = other.is_sketched
+    return [Match(own, other, _is_transposed(own, other, (our_start, their_start))) for own, other in pairs]
 
 
 def match_jobs(ours: Job, theirs: Job) -> Matching:

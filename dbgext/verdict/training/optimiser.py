@@ -51,7 +51,11 @@ def _setting_reason(names: list[str], ours: Step, theirs: Step) -> Reason:
 def _is_explained(moment: Moment, names: list[str], state: State, eps: float) -> bool:
     """Return whether the known formula gives the other run's step, with some of that run's settings."""
     known, tested = (moment.ours, moment.theirs) if moment.is_mirrored else (moment.theirs, moment.ours)
-    if tested.added is None or tested.gradient is None:
+    if (
+        tested.added is None
+        or tested.gradient is None
+        or not (known.fits_its_formula and tested.fits_its_formula)
+    ):
         return False
     settings = {**known.settings, **{name: tested.settings[name] for name in names}}
     found = step(settings, state, tested.weight, tested.gradient)
@@ -89,7 +93,7 @@ def _by_values(moment: Moment, name: str, dtype: str, eps: float) -> Reason | No
     if added is None or expected is None:
         return None
     noise, unchanged = rounding(ours, expected, eps), float(np.mean((added == 0) & (expected != 0)))
-    if eps > 1e-5 and norm(added - expected) < noise and unchanged:
+    if eps > 1e-5 and norm(added - expected) < noise and unchanged and not ours.is_sketched:
         return Reason("lost_update", f"{dtype}'s rounding loses the update of {unchanged:.0%} of {name}")
     if not added.any():
         return Reason("not_updated", f"{name} is not updated")

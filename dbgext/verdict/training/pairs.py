@@ -27,14 +27,18 @@ Indices = tuple[int, int]  # of an update, in the actual run and in the referenc
 
 
 def pair_of(
-    ours: Record, theirs: Record, values: Callable[[], tuple[Tensor, Tensor]], metrics: Metrics | None = None
+    ours: Record,
+    theirs: Record,
+    values: Callable[[], tuple[Tensor, Tensor]],
+    are_sketches: bool,
+    metrics: Metrics | None = None,
 ) -> Pair:
     """Return a pair that differs."""
     metrics = metrics or measure(*values(), see_past_masks=False)
     result = PairResult(
         False, ours.shape or (), theirs.shape or (), dtype_of(ours), dtype_of(theirs), metrics
     )
-    return Pair(ours, theirs, result, values, status=INHERITED)
+    return Pair(ours, theirs, result, values, "sketch" if are_sketches else "values", INHERITED)
 
 
 def _gradients(match: Match, indices: Indices) -> tuple[Tensor, Tensor]:
@@ -51,7 +55,9 @@ def gradient_results(
         own, other = ours.record(indices[0], "gradient"), theirs.record(indices[1], "gradient")
         if gap and own and other:
             own, other = replace(own, name=f"{ours.name}.grad"), replace(other, name=f"{theirs.name}.grad")
-            pair = pair_of(own, other, functools.partial(_gradients, row.match, indices), row.metrics)
+            pair = pair_of(
+                own, other, functools.partial(_gradients, row.match, indices), ours.is_sketched, row.metrics
+            )
             pair.rank = ours.rank
             if level.passes(row) and not (is_spread and gap.error > level.gradient.error / 2):
                 pair.result.same, pair.status = True, SAME

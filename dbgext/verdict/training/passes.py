@@ -20,16 +20,19 @@ from dbgext.verdict.measuring import MARGIN
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Pair, Reason
 from dbgext.verdict.runs import compare_records
+from dbgext.verdict.side import dtype_of
 from dbgext.verdict.training.cause import Cause, number_text
 from dbgext.verdict.training.history import Gap
 from dbgext.verdict.training_summary import BACKWARD, FORWARD
 
 Spans = Mapping["int | None", Span]
+_Made = list[tuple[Run, Record]]  # by one operator, in each micro-batch and rank
 _Tensors = dict[tuple[object, ...], list[tuple[Span, Record, "int | None"]]]
 
 _KINKS = ("relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min", "threshold", "prelu")
 _OF_A_FLIP = 5  # one element may carry so many times its share of a gradient
 _FLIPS_PER_ERROR = 30
+_PEAK = 16  # times a typical value
 
 
 def _unweighted(span: Span, loss: Record) -> Record:
@@ -131,25 +134,41 @@ def _tensors(spans: Spans, calls: Callable[[Pass], Iterable[Call]]) -> _Tensors:
                 key = record.op, record.forward or record.scope
                 counts[key] += 1
                 for output in map(span.records.__getitem__, operator.outputs):
-                    if output.file and elements(output) > 1:
+                    if (output.has_values or output.sketch) and elements(output) > 1:
                         found[(*key, counts[key], totals[key], output.slot)].append((span, output, rank))
     return found
 
 
-def _alike(ours: _Tensors, theirs: _Tensors) -> Iterator[tuple[Record, int | None, list[Array], list[Array]]]:
+def _alike(ours: _Tensors, theirs: _Tensors) -> Iterator[tuple[Record, int | None, _Made, _Made]]:
     for key in (each for each in ours if each in theirs):
-        own, other = ([span.run.load(record) for span, record, _ in side[key]] for side in (ours, theirs))
+        own, other = ([(span.run, record) for span, record, _ in side[key]] for side in (ours, theirs))
         yield *ours[key][0][1:], own, other
 
 
-def _sorted_gap(ours: list[Array], theirs: list[Array]) -> Gap | None:
-    """Compare tensors with a row for each sample, whatever the order of the samples."""
-    if sum(each.size for each in ours) != sum(each.size for each in theirs) or ours[0].dtype.kind != "f":
+def _have_values(*sides: _Made) -> bool:
+    return all(record.has_values for side in sides for _, record in side)
+
+
+def _sorted_gap(ours: _Made, theirs: _Made) -> Gap | None:
+    """Compare tensors with a row for each sample, whatever the order of the samples.
+
+    Without values, their norms and their extremes stand for them.
+    """
+    sizes = {sum(elements(record) for _, record in side) for side in (ours, theirs)}
+    if len(sizes) > 1 or dtype_of(ours[0][1]).kind != "float":
         return None
-    own, other = (
-        np.sort(np.concatenate([each.reshape(-1) for each in side]).astype("f8")) for side in (ours, theirs)
-    )
-    return Gap.of(own, other)
+
+    def sorted_values(side: _Made) -> Array:
+        return np.sort(np.concatenate([run.load(record) for run, record in side], axis=None).astype("f8"))
+
+    def figures(side: _Made) -> Array:
+        records, root = [record for _, record in side], math.sqrt(max(sizes))
+        ends = min(each.min or 0 for each in records), max(each.max or 0 for each in records)
+        return np.array(
+            [math.hypot(*(each.norm or 0 for each in records)) / root, *(each / _PEAK for each in ends)]
+        )
+
+    return Gap.of(*map(sorted_values if _have_values(ours, theirs) else figures, (ours, theirs)))
 
 
 def _unmatched_before(span: Span, record: Record, known: set[str | None]) -> Record | None:
@@ -182,6 +201,14 @@ def wrong_gradient(ours: Spans, theirs: Spans, allowed: float) -> Cause | None:
     return None
 
 
+def _active(made: _Made, is_pooling: bool, by_values: bool) -> Array:
+    """Return how many samples pass a kink at each place, or without values how many elements do."""
+    if not by_values:
+        return np.array(sum(elements(record) - (record.zeros or 0) for _, record in made))
+    tensors = (run.load(record) for run, record in made)
+    return np.asarray(sum((each != 0 if is_pooling else each > 0).sum(0) for each in tensors))
+
+
 def tipped_kinks(ours: Spans, theirs: Spans, noise: float) -> float:
     """Return the error in the gradients that a few elements explain which rounding took over a ReLU's kink.
 
@@ -194,11 +221,8 @@ def tipped_kinks(ours: Spans, theirs: Spans, noise: float) -> float:
 
     share = 0.0
     for record, _, *sides in _alike(_tensors(ours, kinks), _tensors(theirs, kinks)):
-        if len({each.shape[1:] for side in sides for each in side}) == 1:
-            is_pooling = record.phase == "backward"
-            own, other = (
-                sum((each != 0 if is_pooling else each > 0).sum(0) for each in side) for side in sides
-            )
+        if len({(each.shape or ())[1:] for side in sides for _, each in side}) == 1:
+            own, other = (_active(side, record.phase == "backward", _have_values(*sides)) for side in sides)
             flips, active = int(np.abs(own - other).sum()), int(np.sum(other))
             if flips > MARGIN + _FLIPS_PER_ERROR * noise * active:
                 return 0.0

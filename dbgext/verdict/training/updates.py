@@ -13,6 +13,7 @@ import numpy as np
 from dbgext.check.training.finding import some_of
 from dbgext.check.training.recomputed import recomputed_differently
 from dbgext.check.training.spans import narrowest
+from dbgext.numerics.causes.suspect import Diagnosis
 from dbgext.numerics.metrics import coarser
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
@@ -28,11 +29,19 @@ from dbgext.verdict.results.rule import Outcome, ceiling_of
 from dbgext.verdict.side import Side
 from dbgext.verdict.training.cause import Cause
 from dbgext.verdict.training.evaluation import allowances, joined, other_results, wrong_result
-from dbgext.verdict.training.gradients import WIDE_ROUNDING, Level, Row, as_tensors, level_of, rows_of
+from dbgext.verdict.training.gradients import (
+    WIDE_ROUNDING,
+    Level,
+    Row,
+    as_tensors,
+    level_of,
+    rows_of,
+    without_lone_doubts,
+)
 from dbgext.verdict.training.history import UNRELATED, Gap, history
 from dbgext.verdict.training.inquiry import Inquiry
 from dbgext.verdict.training.job import Job, job_of
-from dbgext.verdict.training.matching import match_jobs
+from dbgext.verdict.training.matching import match_jobs, sizes_of
 from dbgext.verdict.training.optimiser import other_operator, reason_for_step
 from dbgext.verdict.training.pairs import Indices, gradient_results, pair_of, summary_of, update_results
 from dbgext.verdict.training.passes import tipped_kinks
@@ -57,7 +66,7 @@ class _Comparer:
             return []
         for done, match in enumerate(matching.matches):
             options.progress("comparing", done, len(matching.matches))
-            sizes = {values.size for each in match[:2] if (values := each.weights(0)) is not None}
+            sizes = sizes_of(match)
             if len(sizes) > 1 or match.ours.is_resized or match.theirs.is_resized:
                 return []
             columns += [list(rows_of(match, history(match, self._jobs, self._updates)))] if sizes else []
@@ -66,7 +75,7 @@ class _Comparer:
     def compare(self, options: Options) -> Comparison | None:
         if not (columns := self._columns(options)):
             return None
-        for indices, rows in zip(self._updates, zip(*columns)):
+        for indices, rows in zip(self._updates, map(without_lone_doubts, zip(*columns))):
             self._levels.append(level := self._level(indices, rows))
             self._training.updates.append(summary_of(self._jobs, indices, rows, level))
             if len(self._levels) > 1 and not self._is_over:
@@ -166,7 +175,8 @@ class _Comparer:
         parting = other_operator(*spans) if is_one_code and match.ours.rank is None else None
         culprit, lacking = parting or (own, None)
         expected = moment.theirs.added if moment.expected is None or moment.is_mirrored else moment.expected
-        shown = pair_of(own, other, functools.partial(as_tensors, moment.ours.added, expected))
+        values = functools.partial(as_tensors, moment.ours.added, expected)
+        shown = pair_of(own, other, values, match.ours.is_sketched)
         cause = Cause(OPTIMIZER, culprit, reason or lacking, match.ours.rank)
         self._blame(cause, shown, self._jobs[0].number(indices[0]))
 
@@ -190,10 +200,10 @@ class _Comparer:
                 found = wrong_result(ours, theirs, other.kind)
                 culprit = ours.records.get(found.actual_record.seq, record) if found else record
                 cause = Cause(EVALUATION, culprit, found.reason if found else None, None, found)
-                values = functools.partial(as_tensors, joined(ours, other.ours), joined(theirs, other.theirs))
-                self._blame(
-                    cause, pair_of(record, other.theirs[0], values), self._jobs[0].number(indices[0] - 1)
-                )
+                values = functools.partial(as_tensors, *joined((ours, theirs), (other.ours, other.theirs)))
+                is_sketched = not all(each.has_values for each in (*other.ours, *other.theirs))
+                shown = pair_of(record, other.theirs[0], values, is_sketched)
+                self._blame(cause, shown, self._jobs[0].number(indices[0] - 1))
 
     def _judge_lengths(self) -> None:
         result, (ours, theirs), last = self._result, self._jobs, self._updates[-1]
@@ -215,13 +225,22 @@ class _Comparer:
         if pair := cause.pair:
             pair.actual_record, pair.number, pair.repeats, pair.share = cause.record, None, [], None
         else:
-            shown = shown or pair_of(
-                cause.record, cause.record, functools.partial(as_tensors, np.zeros(1), np.zeros(1))
+            nothing = functools.partial(as_tensors, np.zeros(1), np.zeros(1))
+            shown = shown or pair_of(cause.record, cause.record, nothing, False)
+            look = (
+                compare_under(*shown.open(), Override()).diagnosis
+                if shown.basis == "values"
+                else Diagnosis("unknown")
             )
-            result = replace(
-                shown.result, same=False, diagnosis=compare_under(*shown.open(), Override()).diagnosis
+            result = replace(shown.result, same=False, diagnosis=look)
+            pair = Pair(
+                cause.record,
+                shown.reference_record,
+                result,
+                shown.open,
+                shown.basis,
+                seen_in=shown.actual_record,
             )
-            pair = Pair(cause.record, shown.reference_record, result, shown.open, seen_in=shown.actual_record)
         parts = self._jobs[0].parts
         pair.status, pair.reason = ORIGIN, cause.reason
         pair.rank = cause.rank if cause.rank in parts else next(iter(parts))
@@ -266,7 +285,10 @@ def _compare_gradients(actual: Run, reference: Run, options: Options) -> Compari
 
 
 def compare_training(actual: Run, reference: Run, options: Options) -> Comparison | None:
-    """Return None unless both runs train the same parameters, and have the values of their updates."""
+    """Return None unless both runs train the same parameters, and have their updates.
+
+    Raises NeedsValues if they have only sketches, and hold a parameter in different ways.
+    """
     with np.errstate(all="ignore"):
         if not any(part.updates for run in (actual, reference) for part in (run, *run.ranks.values())):
             return _compare_gradients(actual, reference, options)

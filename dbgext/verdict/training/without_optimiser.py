@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -44,6 +45,9 @@ def with_one_update(run: Run) -> Run:
     for name, seq in _final_gradients(run).items():
         gradient, zeros = records[seq], last.seq + 1 + len(lines)
         records[zeros] = replace(gradient, seq=zeros, phase="setup", file=_ZEROS)
+        zero = records[zeros]
+        zero.min = zero.max = zero.mean = zero.norm = zero.nan = zero.inf = 0
+        zero.sketch, zero.checksum = gradient.sketch and re.sub("[^=]", "A", gradient.sketch), _ZEROS
         lines[name] = Parameter(0, last.step, last.seq + 1, name, None, {}, gradient.dtype, zeros, seq, zeros)
         lines[name].has_gradient, lines[name].checksum = (
             True,
