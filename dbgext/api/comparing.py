@@ -22,6 +22,7 @@ from dbgext.support.wording import counted
 from dbgext.tensor.source import ArrayTensor
 from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
 from dbgext.vendors.onednn.kernels import compare_kernels
+from dbgext.verdict.long_runs import compare_long_runs
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
 from dbgext.verdict.result import ORIGIN, SAME, Comparison, Pair
@@ -201,4 +202,8 @@ def compare(
     options = replace(
         options, is_partial=partial, accepted=accepted, is_by_operator=by_operator, measures_all=True
     )
+    if isinstance(actual, (str, os.PathLike)) and isinstance(reference, (str, os.PathLike)):
+        by_steps = compare_long_runs(Path(actual), Path(reference), options)
+        if by_steps is not None:
+            return by_steps
     return compare_runs(_as_run(actual, "actual"), _as_run(reference, "reference"), options)

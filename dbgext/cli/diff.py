@@ -41,6 +41,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.files import write_text
 from dbgext.vendors.infinitrain.file_by_file import compare_folders
 from dbgext.vendors.pypto.passes import compare_passes
+from dbgext.verdict.long_runs import compare_long_runs
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison
 
@@ -128,6 +129,10 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
         if not Path(arguments.actual).exists() or is_run_folder(Path(arguments.actual)):
             raise DbgextError("REFERENCE is required", "give two runs: `dbgext diff ACTUAL REFERENCE`")
         return compare_passes(Path(arguments.actual), options)
+    if not (arguments.csv or arguments.noise):  # a table has a row for each pair
+        by_steps = compare_long_runs(Path(arguments.actual), Path(arguments.reference), options)
+        if by_steps is not None:
+            return by_steps
     hints = hints_from(arguments)
     # Operators are numbered anew in each compilation, so a graph describes only one of the runs.
     runs = open_with(arguments.actual, hints), open_with(arguments.reference, hints._replace(graph_path=None))

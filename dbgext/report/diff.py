@@ -64,7 +64,7 @@ def reason_rows(pair: Pair) -> list[tuple[str, str]]:
 
 def results_text(result: Comparison) -> str:
     """Return a sentence on the result that is furthest off, and on how many agree."""
-    worst, count = result.worst_result, len(result.results)
+    worst, count = result.worst_result, len(result.results) + result.unlisted.results
     assert worst
     name = label_of(worst.kind, worst.name)
     if worst.update is not None:
@@ -115,12 +115,12 @@ def headline(result: Comparison) -> str:
         return f"same: after {agreeing} with no fault, the runs merely drift apart"
     if result.training:
         return f"same: the gradients and steps of {counted(len(result.training.updates), 'update')} agree"
-    pairs = counted(len(result.pairs), "pair")
+    pairs = counted(len(result.pairs) + result.unlisted.pairs, "pair")
     if any(pair.basis == "statistics" and not pair.actual_record.sketch for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
     if any(pair.basis == "hash" and (pair.actual_record.hash or "").startswith(MD5) for pair in result.pairs):
         return f"same: as far as MD5 hashes show, in {pairs}"
-    is_exact = not (result.unmatched or any(pair.error for pair in result.pairs))
+    is_exact = not (result.unmatched or result.unlisted.error or any(pair.error for pair in result.pairs))
     return f"same: {pairs}, with no difference at all" if is_exact else f"same: {pairs} within tolerance"
 
 
@@ -187,6 +187,8 @@ def suspect_rows(pair: Pair, result: Comparison, is_brief: bool = False) -> list
 
 def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
     """The smallest --atol, and the smallest --rtol, with which every pair passes. None where none does."""
+    if result.unlisted.error:
+        return None, None
     atol = rtol = 0.0
     has_rtol = True
     evidence_only = {given for pair in result.pairs for given in pair.inputs}

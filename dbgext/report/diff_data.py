@@ -123,6 +123,7 @@ def comparison_json(result: Comparison) -> str:
             }
             for item in result.unmatched
         ],
+        "unlisted": {"pairs": result.unlisted.pairs, "results": result.unlisted.results},
         "pairs": [pair_fields(pair) for pair in result.pairs],
     }
     return json.dumps(document, allow_nan=False)

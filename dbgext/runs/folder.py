@@ -48,7 +48,7 @@ def within(folder: Path, name: str) -> Path:
     return path
 
 
-def _read_info(folder: Path) -> tuple[dict[str, Any], list[Gap]]:
+def read_info(folder: Path) -> tuple[dict[str, Any], list[Gap]]:
     path, damaged = within(folder, RUN_INFO), [Gap(f"{RUN_INFO} is missing or damaged", GapCode.DAMAGED)]
     try:
         info = parse_object(read_settings(path))
@@ -102,12 +102,13 @@ def _miscount(name: str, found: int, expected: object, unit: str) -> list[Gap]:
     return [Gap(f"{name} has {found} of {expected} {unit}", GapCode.DAMAGED)] * is_wrong
 
 
-class _GraphChecker:
+class GraphChecker:
     """Refuses lines that do not fit the manifest. Inputs are older than outputs, so no cycle passes."""
 
-    def __init__(self, records: list[Record], may_have_dropped_steps: bool) -> None:
-        self._seqs = {record.seq for record in records}
-        self._oldest = min(self._seqs, default=0) if may_have_dropped_steps else 0
+    def __init__(self, records: list[Record], oldest: int) -> None:
+        """A record before the seq `oldest` may be absent, as --keep-last drops those."""
+        self._seqs = {record.seq: record for record in records}
+        self._oldest = oldest
         self._made: set[int] = set()
         self.operators: list[Operator] = []
         self.step_outputs: list[int] = []
@@ -118,12 +119,14 @@ class _GraphChecker:
             if seq not in self._seqs:
                 raise ValueError(f"the manifest has no record {seq}")
 
+    def _is_dropped(self, seq: int | None) -> bool:
+        return seq is not None and 0 <= seq < self._oldest and seq not in self._seqs
+
     def _forget_dropped(self, given: Input) -> None:
-        """--keep-last has dropped what came before the oldest record."""
-        given.also_from = tuple(seq for seq in given.also_from if seq >= self._oldest)
-        if (given.producer or 0) < self._oldest:
+        given.also_from = tuple(seq for seq in given.also_from if not self._is_dropped(seq))
+        if self._is_dropped(given.producer):
             given.dropped_producer, given.producer, given.is_part = given.producer, None, None
-        if (given.record or 0) < self._oldest:
+        if self._is_dropped(given.record):
             given.record = None
 
     def operator(self, data: dict[str, Any]) -> None:
@@ -148,34 +151,38 @@ class _GraphChecker:
 
     def step(self, data: dict[str, Any]) -> None:
         outputs, results = parse_results(data)
-        outputs = [seq for seq in outputs if not 0 <= seq < self._oldest]
-        results = [each for each in results if not 0 <= each.record < self._oldest]
+        outputs = [seq for seq in outputs if not self._is_dropped(seq)]
+        results = [each for each in results if not self._is_dropped(each.record)]
         self._check([*outputs, *(each.record for each in results)])
         self.step_outputs += outputs
         self.results += results
+
+    def graph(self) -> Graph:
+        records = self._seqs
+        for operator in self.operators:
+            for given in (each for each in operator.inputs if each.shape is None and not each.is_part):
+                if given.producer in records:  # RunWriter names only the record
+                    given.shape, given.dtype = records[given.producer].shape, records[given.producer].dtype
+            if operator.function is None:  # an older release wrote it, or knew less
+                normalize(operator, [records[seq] for seq in operator.outputs])
+        return Graph(self.operators, self.step_outputs, self.results)
 
 
 def _read_graph(folder: Path, records: list[Record], info: dict[str, Any]) -> tuple[Graph, list[Gap]]:
     expected = info.get("operator_lines") if info.get("finished") else None
     if not (expected or any(os.path.lexists(folder / name) for name in (OPERATORS, STEPS))):
         return Graph(), []
-    checker = _GraphChecker(records, bool(info.get("dropped_steps")) or not info.get("finished"))
+    may_have_dropped = info.get("dropped_steps") or not info.get("finished")
+    checker = GraphChecker(records, min((each.seq for each in records if may_have_dropped), default=0))
     operators, gaps = checker.operators, list[Gap]()
     if expected or os.path.lexists(folder / OPERATORS):
         gaps = _read_lines(folder, OPERATORS, checker.operator)[1]
     gaps = gaps or _miscount(OPERATORS, len(operators), expected, "operators")
-    by_seq = {record.seq: record for record in records}
-    for operator in operators:
-        for given in (each for each in operator.inputs if each.shape is None and not each.is_part):
-            if given.producer in by_seq:  # RunWriter names only the record
-                given.shape, given.dtype = by_seq[given.producer].shape, by_seq[given.producer].dtype
-        if operator.function is None:  # an older release wrote it, or knew less
-            normalize(operator, [by_seq[seq] for seq in operator.outputs])
     expected = info.get("step_lines") if info.get("finished") else None
     if expected or os.path.lexists(folder / STEPS):
         lines, damage = _read_lines(folder, STEPS, checker.step)
         gaps += damage or _miscount(STEPS, len(lines), expected, "lines")
-    return Graph(operators, checker.step_outputs, checker.results), gaps
+    return checker.graph(), gaps
 
 
 def _read_updates(
@@ -193,7 +200,7 @@ def _read_updates(
     return updates_of(lines), gaps
 
 
-def _open_tensor(folder: Path, record: Record) -> Tensor:
+def open_tensor(folder: Path, record: Record) -> Tensor:
     path = within(folder, record.file or record.values_in or "")
     if not os.path.isfile(path):
         raise DbgextError(f"{path} is missing", "copy the whole run folder")
@@ -218,14 +225,14 @@ def _lost_files(folder: Path, records: list[Record]) -> list[Gap]:
     lost = [each for each in records if (file := each.file or each.values_in) and file not in names]
     for record in lost:
         try:
-            _open_tensor(folder, record)
+            open_tensor(folder, record)
         except DbgextError as error:
             record.error = error.cause
     return [Gap(f"the files of {counted(len(lost), 'tensor')} are missing", GapCode.DAMAGED)] * bool(lost)
 
 
 def read_run_folder(folder: Path) -> Run:
-    info, gaps = _read_info(folder)
+    info, gaps = read_info(folder)
     if children := sorted(filter(UNSETTLED.fullmatch, os.listdir(folder))):
         text = f"child processes have recorded apart, in folders such as {children[0]}"
         gaps.append(Gap(text, GapCode.UNFOLLOWED))
@@ -235,4 +242,4 @@ def read_run_folder(folder: Path) -> Run:
     graph, graph_damage = _read_graph(folder, records, info)
     updates, update_damage = _read_updates(folder, records, info)
     gaps += damage or graph_damage or update_damage or _lost_files(folder, records)
-    return Run(folder, records, functools.partial(_open_tensor, folder), info, gaps, {}, graph, updates)
+    return Run(folder, records, functools.partial(open_tensor, folder), info, gaps, {}, graph, updates)

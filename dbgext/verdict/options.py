@@ -5,16 +5,26 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dbgext.numerics.tolerance import Override
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.tensor.dtypes import DType
 from dbgext.verdict.pairing.mapping import Rule
 
 
 def pattern_matches(pattern: str, record: Record) -> bool:
     texts = record.name, record.op, record.op.partition(".")[0]  # "add" also means "add.Tensor"
     return any(text == pattern or fnmatch.fnmatchcase(text, pattern) for text in texts)
+
+
+class Settled(NamedTuple):
+    """What earlier comparisons have shown of the steps before one."""
+
+    until: int
+    level: float  # the most error that a pair had which agreed
+    narrowest: DType
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Options:
     accepted: Sequence[str] = ()  # patterns for origins that the user knows of
     is_by_operator: bool = False  # also training runs are compared operator by operator
     measures_all: bool = False  # each pair's metrics are wanted, so no estimate may stand for values
+    settled: Settled | None = None
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None
 
     @property

@@ -143,6 +143,14 @@ class Unmatched:
         return self.record.name
 
 
+class Unlisted(NamedTuple):
+    """What agreed in the later steps of two long runs, and was not kept."""
+
+    pairs: int = 0
+    results: int = 0
+    error: float = 0.0  # the largest of any pair
+
+
 @dataclass(eq=False)
 class Comparison:
     """True when the two are the same, so a test can assert it."""
@@ -160,6 +168,7 @@ class Comparison:
     is_lone_pair: bool = False  # two files of one tensor each
     is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
     is_across_runtimes: bool = False
+    unlisted: Unlisted = field(default_factory=Unlisted)
     needs_values: bool = False  # sketches could not judge a result
     training: Training | None = None  # if the runs were compared by their updates
     sides: dict[int | None, tuple[Side, Side]] = field(default_factory=dict, repr=False)  # by rank
@@ -213,4 +222,5 @@ class Comparison:
             reason = [self.first.reason.text] if self.first.reason else []
             evidence = "; ".join([*reason, *self.first.evidence])
             return f"<different: first at {self.first.actual!r}, {self.first.cause}: {evidence}>"
-        return f"<{self.verdict}: {'; '.join(self.incomplete) or f'{len(self.pairs)} pairs agree'}>"
+        agreement = f"{len(self.pairs) + self.unlisted.pairs} pairs agree"
+        return f"<{self.verdict}: {'; '.join(self.incomplete) or agreement}>"

@@ -40,18 +40,16 @@ def are_equal(ours: Record, theirs: Record) -> bool:
     return is_stored_alike and is_summed_alike and ours.checksum is not None
 
 
-def is_blind(record: Record) -> bool:
-    """Return whether a sketch may miss the error of ordinary values, as beside a mask of -1e9."""
-    low, high = record.min or 0, record.max or 0
+def is_blind_between(low: float, high: float) -> bool:
+    """Return whether a sketch may miss the error of some values in this range, as beside a mask of -1e9."""
     if low <= _LOWEST_NUMBER:
         return high >= HUGE
-    is_masked = low <= _MASK and high < -low / 64 and (low != high or bool(record.inf))
-    is_tiny = 0 < max(-low, high) < _LEAST_NORM
-    return max(-low, high) >= HUGE or is_tiny or (is_masked and dtype_of(record).kind == "float")
+    is_masked = low <= _MASK and high < -low / 64 and isinstance(low, float)
+    return is_masked or max(-low, high) >= HUGE or 0 < max(-low, high) < _LEAST_NORM
 
 
 def _sketch(run: Run, record: Record) -> Array:
-    if is_blind(record):
+    if is_blind_between(record.min or 0, record.max or 0):
         raise NeedsValues(f"'{record.name}' has values so far apart in size that its sketch says too little")
     return run.sketch(record)
 

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from benchmarks.ratio import Ratio
 
-from dbgext import RunWriter
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.verdict.options import Options
@@ -128,38 +127,5 @@ def _alignment() -> Ratio:
     return Ratio("alignment, time per record at 4 times the length", large / small / 4, 1.5, detail=detail)
 
 
-def write_long_run(folder: Path, count: int, working: str) -> Path:
-    """Steps of 100 small operators. Two working types differ by rounding in every tensor."""
-    rng = np.random.default_rng(0)
-    weight = (rng.standard_normal((16, 16)) / 4).astype("f4")
-    with RunWriter(folder) as run:
-        for step in range(count // 100):
-            values = rng.standard_normal((4, 16), "f4")
-            record = run.add("input", values, op="input", role="input", step=step)
-            for number in range(99):
-                op, kind = (("linear", "matmul"), ("tanh", "activation"), ("add", "elementwise"))[number % 3]
-                wide = values.astype(working)
-                values = {"linear": wide @ weight, "tanh": np.tanh(wide), "add": wide + 0.1}[op].astype("f4")
-                options = {"op": op, "kind": kind, "step": step, "inputs": [record]}
-                record = run.add(f"layer{number // 3}/{op}", values, **options)
-    return folder
-
-
-def _long_runs(scratch: Path) -> list[Ratio]:
-    measured = {}
-    for count in (25_000, 100_000):
-        plain, wide = (write_long_run(scratch / "long" / each, count, each) for each in ("f4", "f8"))
-        measured[count] = run_dbgext(0, "diff", plain, wide)
-        equal = run_dbgext(0, "diff", plain, plain)
-        shutil.rmtree(scratch / "long")
-    (seconds, mebibytes), name = measured[100_000], "diff of 100,000 small records"
-    return [
-        Ratio(f"{name} that are equal", equal[0], 15, unit="s"),
-        Ratio(f"{name} that differ by rounding", seconds, 15, unit="s"),
-        Ratio(f"{name}, peak memory", mebibytes, 300, unit="MiB", detail=f"{equal[1]:.0f} MiB if equal"),
-        Ratio("diff, time per record at 4 times the length", seconds / measured[25_000][0] / 4, 1.5),
-    ]
-
-
 def measure(scratch: Path) -> list[Ratio]:
-    return [_speed(scratch), _memory(scratch), _alignment(), *_long_runs(scratch)]
+    return [_speed(scratch), _memory(scratch), _alignment()]

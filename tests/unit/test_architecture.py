@@ -62,6 +62,8 @@ def test_the_verdict_decides_on_results_without_the_code_that_blames():
         "result",
         "blame",
         "runs",
+        "repeated_steps",
+        "long_runs",
         "training",
     ]
     for place, layer in enumerate(order):

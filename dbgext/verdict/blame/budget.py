@@ -156,7 +156,23 @@ class Budget:
         own = arguments.normalized(self.ours, measured.ours)
         return own == arguments.normalized(self.theirs, measured.theirs)
 
+    def _settled(self, measured: Measured) -> Judged | None:
+        """Return a pair of an earlier step as one that passed, if it has no more error than those did."""
+        settled = self._options.settled
+        if not (settled and measured.ours.step < settled.until and measured.dtype.eps):
+            return None
+        if not 0 < measured.error <= MARGIN * settled.level:
+            return None
+        allowed = Allowed(
+            Allowance(MARGIN * settled.level, 1.0), settled.narrowest, "its step was judged before"
+        )
+        judged = held_against(measured, allowed)
+        judged.result = replace(judged.result, same=True)
+        return judged
+
     def _judge(self, measured: Measured) -> Judged:
+        if settled := self._settled(measured):
+            return settled
         if measured.is_exact or self._is_quiet(measured):
             return held_against(measured, _own_rounding(measured.dtype))
         if measured.basis == "sketch" and measured.has_values:  # its arguments differ
