@@ -1,7 +1,8 @@
 """MemoryHistory: which records wrote the memory that a tensor lies in.
 
 Memory may also change where no hook sees it, or be freed and used again. So each buffer has a fingerprint,
-and what is known of the buffer is dropped when that no longer matches.
+and what is known of the buffer is dropped when that no longer matches. That of a large buffer takes only
+samples, so a part that has a description is checked whole.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from dbgext.capture.regions import Marks, fingerprint, is_solid, showing_ranges
+from dbgext.capture.regions import CHECKED_WHOLE_UP_TO, Marks, fingerprint, is_solid, showing_ranges
 from dbgext.runs.operators import Input
 from dbgext.runs.weights import measure_weight
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
@@ -35,6 +37,9 @@ class Region:
         self.low, self.high = view.byte_range()
         self.place = (self.low, self.high, view.shape, view.strides, view.dtype.name)
 
+    def overlaps(self, other: Region) -> bool:
+        return self.low < other.high and other.low < self.high
+
 
 class Made(NamedTuple):
     region: Region
@@ -54,22 +59,27 @@ class Buffer:
         self.fingerprint = contents
         self.known_since = time  # `writes` has every one from then on that still shows
         self.writes: list[Made] = []
-        # Of the values that it holds now, each with the fingerprint of its own part.
+        # Of the values that it holds now, each with the checksum of its own part if it needs one.
         self.descriptions: dict[Hashable, tuple[int | None, Input]] = {}
 
     def description(self, region: Region, memory: Memory) -> Input:
-        """Measured once for each value that the region takes."""
-        is_all = (region.low, region.high) == (self.low, self.high)
-        contents = self.fingerprint if is_all else fingerprint(memory, region.low, region.high)
-        known = self.descriptions.get(region.place)
-        if known is None or known[0] != contents:
+        """Return what a region holds, measured once for each value. The buffer must come from `buffer_of`."""
+        if region.place not in self.descriptions:
             if len(self.descriptions) >= _MOST_DESCRIPTIONS:
                 self.descriptions.clear()
-            known = self.descriptions[region.place] = (
-                contents,
-                measure_weight(ViewTensor(region.view, memory)),
-            )
-        return known[1]
+            measured = measure_weight(ViewTensor(region.view, memory))
+            is_sampled = self.high - self.low > CHECKED_WHOLE_UP_TO and not memory.watched_version
+            contents = memory.checksum(region.low, region.high) if is_sampled else None
+            self.descriptions[region.place] = contents, measured
+        return self.descriptions[region.place][1]
+
+    def has_stale_description(self, region: Region, memory: Memory) -> bool:
+        """Return whether a region has changed between the samples of the buffer's fingerprint."""
+        contents, _ = self.descriptions.get(region.place, (None, None))
+        try:
+            return contents is not None and contents != memory.checksum(region.low, region.high)
+        except DbgextError:
+            return True
 
     def is_of_another_allocation(self, view: TensorView) -> bool:
         size = view.allocation_size
@@ -125,10 +135,14 @@ class MemoryHistory:
         bisect.insort(self._starts, low)
         return buffer
 
-    def _verify(self, buffer: Buffer, memory: Memory) -> None:
+    def _verify(self, buffer: Buffer, read: Region, memory: Memory) -> None:
         self._buffers.move_to_end(buffer.low)
         now = fingerprint(memory, buffer.low, buffer.high)
-        if now is None or now != buffer.fingerprint:
+        has_changed = now is None or now != buffer.fingerprint
+        if not has_changed and buffer.has_stale_description(read, memory):
+            has_changed = True
+            buffer.writes = [each for each in buffer.writes if not each.region.overlaps(read)]
+        if has_changed:
             self._time += 1
             buffer.fingerprint, buffer.known_since, buffer.descriptions = now, self._time, {}
             # A part may have outlived the rest, as when a small tensor lies where a large one was.
@@ -147,7 +161,7 @@ class MemoryHistory:
                 write.region.place == region.place for write in each.writes
             ):
                 return self._joined([], region, memory)
-            self._verify(each, memory)
+            self._verify(each, region, memory)
         if len(found) == 1 and found[0].low <= region.low and region.high <= found[0].high:
             return found[0]
         return self._joined([each for each in found if each.writes], region, memory)

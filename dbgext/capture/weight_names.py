@@ -6,6 +6,8 @@ from collections.abc import Hashable
 
 from dbgext.tensor.view import TensorView
 
+_Names = dict[tuple[int, Hashable], str]  # by an address and a place
+
 
 def _place(view: TensorView) -> Hashable:
     return view.offset, view.shape, view.strides
@@ -16,12 +18,28 @@ class WeightNames:
 
     def __init__(self) -> None:
         self._names: dict[int, dict[Hashable, str]] = {}
-        self.changes = 0  # how often a weight has been freed, after which its module may have a new one
+        self._given: dict[int, _Names] = {}  # by the model that gave them
+        self.changes = 0  # how often a name has been dropped, after which some model may have one to give
 
-    def add(self, view: TensorView, name: str) -> None:
-        """A tied weight keeps its first name, as in named_parameters()."""
-        if view.size:
-            self._names.setdefault(view.address, {}).setdefault(_place(view), name)
+    def set_model(self, model: int, weights: list[tuple[str, TensorView]]) -> bool:
+        """Replace the names that a model gave, and return whether any has changed.
+
+        A tied weight keeps its first name, as in named_parameters().
+        """
+        before: _Names = {}
+        for (address, place), name in self._given.pop(model, {}).items():
+            if self._names.get(address, {}).get(place) == name:
+                before[address, place] = self._names[address].pop(place)
+                if not self._names[address]:
+                    del self._names[address]
+        now: _Names = {}
+        for name, view in weights:
+            if view.size and _place(view) not in self._names.setdefault(view.address, {}):
+                now[view.address, _place(view)] = self._names[view.address][_place(view)] = name
+        if now:
+            self._given[model] = now
+        self.changes += not before.keys() <= now.keys()
+        return now != before
 
     def reused(self, view: TensorView) -> None:
         """An operator has made a new tensor there."""

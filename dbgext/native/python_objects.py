@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import struct
+from collections.abc import Collection
 
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.memory import Memory
@@ -120,21 +120,46 @@ class PythonObjects:
             return []
         return self._entries(*self._memory.unpack("QQ", address + self.header + 16))
 
-    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
-        memory = self._memory
-        if self._minor >= 11:
-            index_bits, kind, count = memory.unpack("9xBB13xq", keys)
-            entries, words = keys + 32 + (1 << index_bits), 2 if kind else 3
-        else:
-            slots, count = memory.unpack("8xq16xq", keys)
-            entries, words = keys + 40 + slots * (1 if slots < 256 else 2 if slots < 1 << 16 else 4), 3
-        if not 0 <= count <= _MAX_ITEMS:
+    def dict_words(self, address: int, only_of: Collection[int] | None = None) -> list[int]:
+        """Return the addresses of words that stay the same only while a dictionary's items do.
+
+        With `only_of`, that holds just for the items which have these values.
+        """
+        if not address or not self._of_type(address, _TYPE_FLAGS) & _IS_A_DICT:
             return []
-        table = struct.unpack(f"<{count * words}Q", memory.read(entries, 8 * count * words))
-        found = table[words - 1 :: words]
+        count, tables = address + self.header, address + self.header + 16
+        keys, values = self._slots(*self._memory.unpack("QQ", tables))
+        if only_of is None:
+            return [count, tables, tables + 8, *keys, *values]
+        return [
+            tables,
+            tables + 8,
+            *(at for at, value in zip(values, self._words(values)) if value in only_of),
+        ]
+
+    def _slots(self, keys: int, values: int) -> tuple[range, range]:
+        """Return the addresses of a table's keys, and those of its values."""
+        if self._minor >= 11:
+            index_bits, kind, count = self._memory.unpack("9xBB13xq", keys)
+            entries, size = keys + 32 + (1 << index_bits), 16 if kind else 24
+        else:
+            slots, count = self._memory.unpack("8xq16xq", keys)
+            entries, size = keys + 40 + slots * (1 if slots < 256 else 2 if slots < 1 << 16 else 4), 24
+        count = count if 0 <= count <= _MAX_ITEMS else 0
+        end = entries + count * size
         if values:  # a split table, which shares its keys with the other instances of a class
-            found = memory.unpack(f"{count}Q", values + (8 if self._minor >= 13 else 0))
-        return [(key, value) for key, value in zip(table[words - 2 :: words], found) if value]
+            values += 8 if self._minor >= 13 else 0
+            return range(entries + size - 16, end, size), range(values, values + 8 * count, 8)
+        return range(entries + size - 16, end, size), range(entries + size - 8, end, size)
+
+    def _words(self, addresses: range) -> tuple[int, ...]:
+        if not addresses:
+            return ()
+        count = (addresses[-1] - addresses[0]) // 8 + 1
+        return self._memory.unpack(f"{count}Q", addresses[0])[:: addresses.step // 8]
+
+    def _entries(self, keys: int, values: int) -> list[tuple[int, int]]:
+        return [(key, value) for key, value in zip(*map(self._words, self._slots(keys, values))) if value]
 
     def instance_dict(self, address: int) -> int | None:
         offset = self._memory.integer(self._field(address, _TYPE) + self._dict_offset_in_type)

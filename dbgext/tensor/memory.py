@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ from dbgext.support.errors import DbgextError, UnreadableMemory
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+_CHECKSUM_CHUNK = 1 << 20
 
 
 class Memory(ABC):
@@ -35,6 +38,14 @@ class Memory(ABC):
         buffer = bytearray(length)
         self.read_into(address, memoryview(buffer))
         return bytes(buffer)
+
+    def checksum(self, low: int, high: int) -> int:
+        """Return a checksum of every byte of a range, to compare with another from the same memory."""
+        chunk, found = memoryview(bytearray(min(high - low, _CHECKSUM_CHUNK))), 0
+        for start in range(low, high, _CHECKSUM_CHUNK):
+            self.read_into(start, part := chunk[: high - start])
+            found = zlib.crc32(part, found)
+        return found
 
     def unpack(self, layout: str, address: int) -> tuple[Any, ...]:
         return struct.unpack("<" + layout, self.read(address, struct.calcsize("<" + layout)))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from harness import assert_same_bits, dbgext, results
 from llama_file import write_llama
-from tracing import bare, with_both
+from tracing import bare, outputs, with_both
 
 from dbgext import open_run
 from dbgext.capture.regions import showing_ranges
@@ -41,6 +41,13 @@ def test_outputs_that_are_views_or_are_changed_later(build, llama):
     assert [(each.name, each.place) for each in last] == [("row", 0), ("sum", 1)]
     for each in last:
         assert_same_bits(run.load(run.records[each.record]), Path(f"expected_{each.name}.npy"))
+
+
+def test_weights_that_change_past_ggml(build, llama):
+    run, _ = with_both([build("ggml_weights.cc", *llama)], "--stats-only", env={"DBGEXT_LOG": "log"})
+    assert all(f"step {step} follows a plan" in Path("log").read_text() for step in (9, 19, 29))
+    expected = [value * (step >= value) for step in range(30) for value in (10, 20)]
+    assert [each.inputs[0].max for each in run.graph] == [each.max for each in outputs(run)] == expected
 
 
 def test_the_program_finishes_a_graph_that_the_recording_leaves(tmp_path, build, llama):

@@ -7,14 +7,18 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from harness import DBGEXT, PROGRAMS, PYTHONPATH, TIMEOUT, cold_cache, dbgext, need_package, results
 from tracing import bare, outputs, record, with_both
 
 from dbgext import open_run
+from dbgext.capture.sources.shim import build as build_module
+from dbgext.capture.sources.shim.shims import Shim, shims
 from dbgext.capture.sources.shim.survey import Survey
 from dbgext.runs.gaps import GapCode
+from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import descendants_of, parent_of
 
 CASES = [sys.executable, PROGRAMS / "torch_recorders.py"]
@@ -54,6 +58,38 @@ def test_inputs_hashes_and_a_budget_for_some_steps():
     run, done = with_both([*CASES, "steps"], *flags)
     assert run.records[0].file and not run.records[-1].file
     assert {each.step for each in run} == {5, 6} and len(results(done.stdout)) == 1
+
+
+def test_weights_that_change_unseen(build):
+    def weights(run):
+        tables = (each.inputs[0] for each in run.graph if each.op == "embedding")
+        return [f"result {each.name} {each.hash}" for each in tables]
+
+    program = [sys.executable, PROGRAMS / "torch_weights.py"]
+    run, done = with_both(program, "--stats-only")
+    assert weights(run) == results(done.stdout)
+    # Under a seccomp filter the kernel is not asked which pages were written.
+    command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--stats-only", "--", *program]
+    subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True)
+    assert weights(open_run("run")) == results(done.stdout)
+
+
+def test_a_shim_is_compiled_once_whatever_becomes_of_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "shim.cc").touch()
+    monkeypatch.setattr(build_module, "sources_of", lambda runtime: tmp_path)
+    monkeypatch.setitem(shims(), "own", Shim("libown.so", lambda library: [], None, "own"))
+
+    def refuse(shim):
+        raise DbgextError("it failed its check")
+
+    for source, cause in (("nonsense", "does not compile"), ("int fine;", "failed its check")):
+        (tmp_path / "shim.cc").write_text(source)
+        said = []
+        for _ in range(2):
+            with pytest.raises(DbgextError, match=cause):
+                build_module.build_shim("own", Path(sys.executable), tmp_path, refuse, said.append)
+        assert len(said) == 1
 
 
 def test_every_kind_of_call():

@@ -23,6 +23,7 @@ def types_and_strides():
         x.view(66, 105).t(), x.transpose(1, 2)
     odd = torch.tensor([1e308, 1e308, -np.inf, np.nan, 5e-324, np.inf] * 400, dtype=torch.float64)
     odd.view(40, 60).t(), odd.half(), odd.bfloat16(), odd.float()[3::6]
+    torch.tensor([])
     torch.tensor([2**63 - 1, -(2**63), 2**53 + 1]).flip(0)
 
 

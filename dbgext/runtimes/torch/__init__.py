@@ -198,6 +198,17 @@ def header_layouts(facts: Facts) -> tuple[struct.Struct, slice]:
     return layout, slice(facts[_DATA], max(facts[_DEVICE], facts[_BYTES]) + 8)
 
 
+def placing_words(process: Process, handle: int) -> list[int]:
+    """Return the addresses of the words that say where an at::Tensor lies, and in what shape."""
+    facts, memory = facts_for(process, SCHEMA), process.memory
+    impl = memory.pointer(handle)
+    axes = range(min(memory.pointer(impl + facts[_RANK]), INLINE_RANK))
+    words = [handle, *(impl + facts[each] for each in (_STORAGE, _OFFSET, _RANK))]
+    words += [impl + facts[_SIZES] + 8 * (first + axis) for first in (0, INLINE_RANK) for axis in axes]
+    storage = memory.pointer(impl + facts[_STORAGE])
+    return [*words, storage + facts[_DATA]] if storage else words
+
+
 def is_wrapped_number(process: Process, impl: int) -> bool:
     """Whether the tensor only carries a Python number to an operator."""
     flags = impl + facts_for(process, SCHEMA)[_DTYPE] + _DTYPE_TO_FLAGS

@@ -15,8 +15,8 @@ from dbgext.native.threads import ThreadState
 
 _MAX_CONTAINER_DEPTH = 4
 _MAX_INPUTS = 64
-_MOST_ROOTS = 4096
-_WEIGHT_TABLES = ("_parameters", "_buffers")
+MOST_ROOTS = 4096
+WEIGHT_TABLES = ("_parameters", "_buffers")
 _COMPILED = "_orig_mod"  # torch.compile wraps a module in another, which has it as this child
 _WRAPPED = (_COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 # As "file:function". What runs under these makes weights, and nothing else.
@@ -76,8 +76,8 @@ class Modules:
         self._paths: dict[tuple[int, ...], str] = {}
         self._scopes: dict[int, str] = {}
         self._keys: dict[str, int | None] = {}
-        self._named: dict[int, tuple[object, int]] = {}  # each root's state at its last walk, and its walks
-        self._setups = self.walks = 0  # the second rises whenever a model's weights may have changed
+        self._named: dict[int, list[tuple[str, int]]] = {}  # each root's weights, as Python objects
+        self.walks = 0  # it rises whenever a model's weights or their names have changed
         self._results = results
 
     def _attributes(self, module: int, *names: str) -> list[int]:
@@ -105,20 +105,24 @@ class Modules:
         return dict(self._children_of(module)).get(_COMPILED, module)
 
     def _name_weights(self, root: int, names: WeightNames) -> None:
-        """Again only after a sign of change, and on the second call: the first may make lazy weights."""
-        attributes = self._objects.instance_dict(root)
-        state = (self._setups, names.changes, attributes and self._objects.dict_version(attributes))
-        known, walks = self._named.get(root, (None, 0))
-        if known == state and walks > 1:
-            return
-        if len(self._named) > _MOST_ROOTS:
+        """Name a model's weights as they are at the start of a call."""
+        weights = [
+            (prefix + name, value)
+            for prefix, module in self.tree(root)
+            for name, value in self._tables(module, *WEIGHT_TABLES)
+        ]
+        operands = [(name, self._style.as_operand(0, name, value)) for name, value in weights]
+        has_moved = names.set_model(
+            root, [(name, found.view) for name, found in operands if found and found.view]
+        )
+        if len(self._named) > MOST_ROOTS:
             self._named.clear()
-        self._named[root] = state, walks + 1
-        self.walks += 1
-        for prefix, module in self.tree(root):
-            for name, value in self._tables(module, *_WEIGHT_TABLES):
-                if (found := self._style.as_operand(0, name, value)) and found.view:
-                    names.add(found.view, prefix + name)
+        self.walks += has_moved or self._named.get(root) != weights
+        self._named[root] = weights
+
+    def _call_number(self, call: PythonFrame) -> int | None:
+        """Return a number that no other call has, if one can be seen. Each call has a new kwargs."""
+        return self._objects.dict_version(self._python.local(call, 2))
 
     def tree(self, root: int) -> Iterator[tuple[str, int]]:
         """Yield each module of a model once, with the prefix of its weights' names. A wrapper adds none."""
@@ -133,7 +137,7 @@ class Modules:
                     waiting.append((prefix if is_parallel or name in _WRAPPED else f"{prefix}{name}.", child))
 
     def parameters_of(self, module: int) -> list[tuple[str, int]]:
-        return self._tables(module, _WEIGHT_TABLES[0])
+        return self._tables(module, WEIGHT_TABLES[0])
 
     def roots(self) -> list[int]:
         """Return the outermost modules that have been called and still exist, the oldest first."""
@@ -163,7 +167,7 @@ class Modules:
             if name := self._name_under(chain[length - 1], module):
                 return f"{self._path(chain[:length])}.{name}" if length > 1 else name
         # No module has it as a child. Without weights it is only a function, as transformers' wrappers are.
-        if len(chain) > 1 and not self._tables(module, self._style.children, *_WEIGHT_TABLES):
+        if len(chain) > 1 and not self._tables(module, self._style.children, *WEIGHT_TABLES):
             return self._path(chain[:-1])
         name = self._objects.type_name(module)
         return f"{self._path(chain[:-1])}.{name}" if len(chain) > 2 else name
@@ -217,7 +221,6 @@ class Modules:
         # A module that another builds as it runs is part of the computation; a constructor's dry run is not.
         if not in_backward and self._is_setting_up(stack[stack.index(calls[0]) :] if calls else stack):
             self._root_calls.pop(thread.id, None)
-            self._setups += 1
             return Position(phase="setup")
         if not calls:
             self._root_calls.pop(thread.id, None)
@@ -226,8 +229,8 @@ class Modules:
         if in_backward:  # a checkpointed block runs again, as part of the same step
             known = self._scopes.get(chain[-1])
             return Position(known or self._path(chain))
-        # Each call has a new kwargs. Where that cannot be seen, a call starts when its first operator recurs.
-        version = self._objects.dict_version(self._python.local(calls[0], 2))
+        # Without a number, a call starts when its first operator recurs.
+        version = self._call_number(calls[0])
         mark = version or (op, chain, [each[:2] for each in stack])
         root, known_mark = self._root_calls.get(thread.id, (None, None))
         if root == chain[0] and (known_mark == mark) == (version is not None):

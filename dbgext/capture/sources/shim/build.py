@@ -20,6 +20,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.files import cache_folder, cached, replacing, write_at
 
 _ADVICE = "use --recorder debugger"
+_REFUSED = b"refused: "  # in the cache, in place of a library
 
 
 def _key(runtimes: list[str], *parts: object) -> str:
@@ -28,30 +29,43 @@ def _key(runtimes: list[str], *parts: object) -> str:
     return hashlib.sha256(repr([text, parts, platform.libc_ver()]).encode()).hexdigest()[:16]
 
 
-def _compile(what: str, words: list[str]) -> bytes:
+def _run_compiler(compiler: str, what: str, words: list[str]) -> bytes:
+    """Return the library, or `_REFUSED` and an error in the code. Raise for others, such as a full disk."""
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "made.so")
+        command = [compiler, "-shared", "-fPIC", "-O2", "-w", f"-I{SHARED}", *words, "-o", str(output)]
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
+        )
+        if not done.returncode:
+            return output.read_bytes()
+    error = next((line for line in done.stderr.splitlines() if "error" in line), "no output")
+    cause = f"{what} does not compile ({error[-200:]})"
+    if re.search(r":\d+:\d+: error: |undefined reference", done.stderr):
+        return _REFUSED + cause.encode()
+    raise DbgextError(cause, _ADVICE)
+
+
+def _compile(name: str, what: str, words: list[str], announce: Callable[[], None] = lambda: None) -> bytes:
+    """Return a library. Each compiler is tried on it only once, whatever becomes of it."""
     compiler = find_compiler()
     if compiler is None:
         raise DbgextError("no C++ compiler is installed", f"install g++, or {_ADVICE}")
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "made.so")
-        command = [
-            compiler,
-            "-shared",
-            "-fPIC",
-            "-O2",
-            "-w",
-            f"-I{SHARED}",
-            *words,
-            "-o",
-            str(output),
-        ]
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            error = next((line for line in done.stderr.splitlines() if "error" in line), "no output")
-            raise DbgextError(f"{what} does not compile ({error[-200:]})", _ADVICE)
-        return output.read_bytes()
+
+    def make() -> bytes:
+        announce()
+        return _run_compiler(compiler, what, words)
+
+    file = os.stat(compiler)
+    data = cached(f"shims/{name}-compiled-{file.st_size:x}-{file.st_mtime_ns:x}", make)
+    if data.startswith(_REFUSED):
+        raise DbgextError(data[len(_REFUSED) :].decode(), _ADVICE)
+    return data
 
 
 @contextlib.contextmanager
@@ -93,22 +107,21 @@ def build_preload(scratch: Path) -> Path:
         "-pthread",
     ]
     name = f"{OWN_LIBRARY}preload-{_key(list(shims()))}"
-    return _library_file(name, lambda: _compile("the preloaded library", words), scratch)
+    return _library_file(name, lambda: _compile(name, "the preloaded library", words), scratch)
 
 
 def build_shim(
     runtime: str, library: Path, scratch: Path, check: Callable[[Path], None], say: Callable[[str], None]
 ) -> Path:
-    """`check` raises DbgextError for a new shim that does not work. Only one that works is kept."""
+    """`check` raises DbgextError for a new shim that does not work. One that works is not checked again."""
     vectors = ["-mavx2"] if " avx2" in Path("/proc/cpuinfo").read_text() else []
     name = f"{OWN_LIBRARY}{runtime}-{_key([runtime], ElfFile(str(library)).identity, vectors)}"
 
     def make() -> bytes:
         words = ["-std=c++20", "-fvisibility=hidden", *vectors, str(sources_of(runtime) / "shim.cc")]
         words += shims()[runtime].flags(library)
-        if find_compiler():
-            say(f"compiling the recorder for this build of {runtime}, which is done only once")
-        data = _compile(f"the shim for {runtime}", words)
+        notice = f"compiling the recorder for this build of {runtime}, which is done only once"
+        data = _compile(name, f"the shim for {runtime}", words, lambda: say(notice))
         trial = scratch / f"{name}-trial-{os.getpid()}.so"
         trial.write_bytes(data)
         check(trial)

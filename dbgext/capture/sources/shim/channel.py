@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import mmap
 import os
 import re
@@ -18,10 +17,10 @@ FIRST_EVENT = 512  # the queue starts with its end, the exit status, two counter
 WAITS = 1 << 8  # in an event's type
 HEADER = struct.Struct("<II")  # an event's type and length
 _END, _EXIT_STATUS, _CALLS, _FAILURES, _SETTINGS = range(5)
-_RESUME, _READ, _WRITE, _ASK = range(4)
+_RESUME, _READ, _WRITE, _ASK, _CHECKSUM = range(5)
 _SOCKET_WAS_CLOSED = -2  # in place of an exit status
 _REQUEST = struct.Struct("<3Q")
-_REQUESTS_AT_ONCE = 512  # each may take two buffers, of the 1024 that one call can fill
+_MOST_RUNS = 1024  # of one read
 
 
 class Event(enum.IntEnum):
@@ -122,40 +121,35 @@ class Channel:
         self._words[_END] = 0
         self._send(_REQUEST.pack(_RESUME, reply, 0))
 
-    def read_into(self, address: int, buffer: memoryview) -> None:
-        is_whole = bytearray(1)
-        if 0 <= address < 1 << 63:
-            self._send(_REQUEST.pack(_READ, address, len(buffer)))
-            self._receive(buffer, is_whole)
+    def _read(self, addresses: bytes, length: int, buffer: memoryview) -> None:
+        self._send(_REQUEST.pack(_READ, len(addresses) // 8, length) + addresses)
+        self._receive(buffer, is_whole := bytearray(1))
         if not is_whole[0]:
+            raise UnreadableMemory(int.from_bytes(addresses[:8], "little"))
+
+    def read_into(self, address: int, buffer: memoryview) -> None:
+        if not 0 <= address < 1 << 63:
             raise UnreadableMemory(address)
+        self._read(address.to_bytes(8, "little"), len(buffer), buffer)
 
-    def gather(self, addresses: Sequence[int], length: int, buffer: memoryview) -> None:
-        """Runs of equal length, with few round trips."""
-        for start in range(0, len(addresses), _REQUESTS_AT_ONCE):
-            part = addresses[start : start + _REQUESTS_AT_ONCE]
-            self._send(b"".join([_REQUEST.pack(_READ, address, length) for address in part]))
-            are_whole, runs = memoryview(bytearray(len(part))), buffer[start * length :]
-            pairs = ((runs[n * length : (n + 1) * length], are_whole[n : n + 1]) for n in range(len(part)))
-            self._receive(*itertools.chain.from_iterable(pairs))
-            if not all(are_whole):
-                raise UnreadableMemory(part[bytes(are_whole).index(0)])
-
-    def read_words(self, addresses: Sequence[int]) -> list[int]:
-        """With few round trips. One that cannot be read is 0."""
-        words: list[int] = []
-        for start in range(0, len(addresses), _REQUESTS_AT_ONCE):
-            part = addresses[start : start + _REQUESTS_AT_ONCE]
-            self._send(b"".join([_REQUEST.pack(_READ, address, 8) for address in part]))
-            self._receive(replies := bytearray(9 * len(part)))
-            words += [word for word, _ in struct.iter_unpack("<QB", replies)]
-        return words
+    def gather(self, addresses: bytes, length: int, buffer: memoryview) -> None:
+        """Read `length` bytes from each of some 64-bit addresses, with few round trips."""
+        for first in range(0, len(addresses) // 8, _MOST_RUNS):
+            end = first + _MOST_RUNS
+            self._read(addresses[8 * first : 8 * end], length, buffer[length * first : length * end])
 
     def write(self, address: int, data: bytes) -> None:
         self._send(_REQUEST.pack(_WRITE, address, len(data)) + data)
 
-    def ask(self, first: int, second: int) -> int:
-        """What the numbers mean is up to the shim."""
-        self._send(_REQUEST.pack(_ASK, first, second))
+    def _answer(self, request: int, first: int, second: int) -> int:
+        self._send(_REQUEST.pack(request, first, second))
         self._receive(answer := bytearray(8))
         return int.from_bytes(answer, "little")
+
+    def ask(self, first: int, second: int) -> int:
+        """Return what the shim's function `answer` gives for two numbers."""
+        return self._answer(_ASK, first, second)
+
+    def checksum(self, address: int, length: int) -> int:
+        """Return a checksum of a range, which must be readable."""
+        return self._answer(_CHECKSUM, address, length)

@@ -20,10 +20,11 @@ from dbgext.tensor.memory import Memory
 if TYPE_CHECKING:
     from dbgext.tensor.decode import Array
 
-DICT_VERSION = PYTHON_HEADER + 8
+_DICT_VERSION = PYTHON_HEADER + 8
 _ABSENT = -1
 _PAGE = 4096
 _SMALL_READ = 1024
+_NOTHING = memoryview(b"")
 
 
 class RanOn(DbgextError):
@@ -64,7 +65,7 @@ class ServedMemory(Memory):
         return None
 
     def _at_hand(self, address: int, length: int) -> memoryview | None:
-        if (data := self._sent.get(address)) is not None and len(data) >= length:
+        if len(data := self._sent.get(address, _NOTHING)) >= length:
             return data[:length]
         if self.is_waiting:
             page, offset = divmod(address, _PAGE)
@@ -91,9 +92,12 @@ class ServedMemory(Memory):
 
     def gather(self, addresses: Array, length: int, buffer: memoryview) -> None:
         if self.is_waiting and not self._sent and len(addresses) > 1:
-            self._channel.gather(addresses.tolist(), length, buffer)
+            self._channel.gather(addresses.tobytes(), length, buffer)
         else:
             super().gather(addresses, length, buffer)
+
+    def checksum(self, low: int, high: int) -> int:
+        return self._channel.checksum(low, high - low) if self.is_waiting else super().checksum(low, high)
 
     def write(self, address: int, data: bytes) -> None:
         self._channel.write(address, data)
@@ -165,7 +169,7 @@ def python_layout(python: Python | None) -> list[int]:
     at = python.offsets()
     names = ("frame", "c_frame", "code", "caller", "position", "owner", "locals", "file", "name", "lines")
     text = PYTHON_HEADER + (24 if at["minor"] >= 12 else 32)
-    version, position = DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
+    version, position = _DICT_VERSION if at["minor"] < 14 else _ABSENT, 8 if at["minor"] >= 11 else 4
     return [
         *(at.get(name, _ABSENT) for name in names),
         text,

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "storages.h"
+#include "guards.h"
 
 namespace dbgext {
 
@@ -18,7 +18,9 @@ struct Rows {  // an input that says where SET_ROWS writes
   const char* indices;
   int64_t count, index_bytes, limit;
 
-  int64_t at(int64_t n) const { return index_bytes == 8 ? load<int64_t>(indices + 8 * n) : load<int32_t>(indices + 4 * n); }
+  int64_t at(int64_t n) const {
+    return index_bytes == 8 ? load<int64_t>(indices + 8 * n) : load<int32_t>(indices + 4 * n);
+  }
   bool are_in_a_row() const {
     for (int64_t n = 1; n < count; n++)
       if (at(n) != at(0) + n) return false;
@@ -26,28 +28,37 @@ struct Rows {  // an input that says where SET_ROWS writes
   }
 };
 
-struct Guard {  // memory that nothing but the graph may have written
-  enum Kind : int64_t { Constant, Weight, Cache };
+struct Source {  // memory that nothing but the graph may write
   const char* data;
   size_t length;
-  Kind kind;
-  uint64_t contents;
-
-  // Weights and caches are too large to read for each token. ggml's own way of writing them is watched.
-  uint64_t now() const {
-    constexpr size_t samples = 8, sample_bytes = 64;
-    if (kind == Constant || length <= samples * sample_bytes) return fingerprint(data, length);
-    uint64_t sum = 0;
-    for (size_t n = 0; n < samples; n++) sum += block_checksum(data + (length - sample_bytes) * n / (samples - 1), sample_bytes, n);
-    return sum;
-  }
+  int64_t is_written;  // by the graph, as a cache is
 };
 
-struct Plan {
+class Plan {
+  PageChecksums pages_;
+  std::vector<Guard> unchanging_, caches_;
+
+  // Weights mostly lie side by side, and one guard for them all costs far less than one for each.
+  void guard(std::vector<Source>& sources) {
+    constexpr size_t most_padding = 31;  // too little for another tensor
+    std::sort(sources.begin(), sources.end(), [](const Source& a, const Source& b) { return a.data < b.data; });
+    unchanging_.clear();
+    caches_.clear();
+    for (auto next = sources.begin(); next != sources.end();) {
+      const Source& first = *next;
+      const char* end = first.data;
+      for (; next != sources.end() && next->is_written == first.is_written && next->data <= end + most_padding;
+           ++next) {
+        end = std::max(end, next->data + next->length);
+      }
+      (first.is_written ? caches_ : unchanging_).emplace_back(first.data, end - first.data, pages_);
+    }
+  }
+
+ public:
   uint64_t key = 0;  // 0 if there is none
   std::vector<Task> tasks;
   std::vector<Rows> rows;
-  std::vector<Guard> guards;
   std::vector<int64_t> first_rows;
 
   // From three counts, and then the items.
@@ -56,10 +67,15 @@ struct Plan {
     auto fill = [&](auto& items, int number) {
       items.resize(load<uint64_t>(data + 8 * number));
       size_t bytes = items.size() * sizeof(items[0]);
-      std::memcpy((void*)items.data(), at, bytes), at += bytes;
+      std::memcpy((void*)items.data(), at, bytes);
+      at += bytes;
     };
-    key = of_graph, fill(tasks, 0), fill(rows, 1), fill(guards, 2);
-    for (Guard& each : guards) each.contents = each.now();
+    std::vector<Source> sources;
+    key = of_graph;
+    fill(tasks, 0);
+    fill(rows, 1);
+    fill(sources, 2);
+    guard(sources);
   }
 
   // Only for a graph with the plan's key, since that shows that the memory is still there.
@@ -69,13 +85,17 @@ struct Plan {
       if (!each.are_in_a_row()) return false;
       first_rows.push_back(each.at(0));
     }
-    return std::all_of(guards.begin(), guards.end(), [](const Guard& each) { return each.contents == each.now(); });
+    auto is_intact = [this](Guard& each) { return each.holds(pages_); };
+    return std::all_of(unchanging_.begin(), unchanging_.end(), is_intact) &&
+           std::all_of(caches_.begin(), caches_.end(), is_intact);
   }
 
   void computed() {
-    for (Guard& each : guards)
-      if (each.kind == Guard::Cache) each.contents = each.now();
+    for (Guard& each : caches_) each.written(/*is_all=*/false, pages_);
   }
+
+  // In a forked child.
+  void abandon() { pages_.abandon(); }
 };
 
 }  // namespace dbgext

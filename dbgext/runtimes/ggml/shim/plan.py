@@ -24,7 +24,7 @@ from dbgext.runtimes.ggml.shim.caches import Cache
 from dbgext.tensor.view import TensorView
 
 _ELEMENTS = ("", "float32", "float64", "float16", "bfloat16", "int8", "int16", "int32", "int64")
-_CONSTANT, _WEIGHT, _CACHE = range(3)
+_UNCHANGING, _CACHE = range(2)
 _MOST_SENT = 16 << 20  # of one tensor, so that it fits the queue
 
 
@@ -182,7 +182,7 @@ class _Planner:
             return {**fields, "from": "\0d"}, made[0]
         if found.memory is None:
             _require(not any(_overlaps(region, *each) for each in self._written))
-            self._guards[region.low, region.high] = _WEIGHT if given.is_weight else _CONSTANT
+            self._guards[region.low, region.high] = _UNCHANGING
         return fields, None
 
     def _line(self, operator: Operator, given: list[Operand]) -> dict[str, Any]:
@@ -229,7 +229,7 @@ class _Planner:
             limit = (table.read.high - table.read.low) // table.seen.node.byte_strides[1]
             words += table.indices.byte_range()[0], table.indices.size, table.indices.dtype.size, limit
         for (low, high), kind in self._guards.items():
-            words += low, high - low, kind, 0
+            words += low, high - low, kind
         return struct.pack(f"<{len(words)}q", *words)
 
     def plan(self) -> Plan:

@@ -229,6 +229,7 @@ uintptr_t tensor_set(dbgext_ggml_function original, char* tensor, char* data, ch
 
 void forked() {
   state->channel.abandon();
+  state->plan.abandon();
   state = new State;  // another thread may have been changing the old one
   state->must_connect = true;
 }

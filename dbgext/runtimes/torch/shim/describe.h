@@ -28,6 +28,7 @@ struct Seen {
   c10::TensorImpl* original = impl;  // on a device, if `impl` is its mirror
 
   bool is_plain() const { return element != Element::Other; }
+  std::pair<const char*, size_t> range() const { return is_plain() ? std::pair(first, span) : std::pair(data, storage_bytes); }
   size_t bytes() const { return impl->numel() * impl->itemsize(); }
   Strided strided() const {
     return {first, element, int(impl->dim()), impl->sizes().data(), impl->strides().data()};
@@ -41,7 +42,7 @@ inline Element element_of(c10::TensorImpl* impl) {
       keys.has(Key::Negative) || keys.has(Key::ZeroTensor) || impl->has_symbolic_sizes_strides() ||
       impl->dim() > most_axes || !impl->dtype().isScalarType())
     return Element::Other;
-  switch (impl->dtype().toScalarType()) {
+  switch (c10::typeMetaToScalarType(impl->dtype())) {
     case c10::kFloat: return Element::F32;
     case c10::kDouble: return Element::F64;
     case c10::kHalf: return Element::F16;
@@ -134,7 +135,7 @@ struct Description {
     Seen& seen = tensors.emplace_back(look_at(mirror ? mirror : impl));
     seen.original = std::exchange(impl, seen.impl), has_mirrors |= bool(mirror);
     if (!seen.is_plain()) return void(text += "{\"t\":null}");
-    text += "{\"t\":[", number(int(impl->dtype().toScalarType()));
+    text += "{\"t\":[", number(int(c10::typeMetaToScalarType(impl->dtype())));
     text += ',', number(impl->storage_offset()), text += ',', number(seen.storage_bytes);
     for (auto numbers : {impl->sizes(), impl->strides()}) text += ',', list(numbers, [&](int64_t each) { number(each); });
     if (impl->is_wrapped_number()) {

@@ -294,8 +294,6 @@ class ShimFeed:
             origin = origin._replace(
                 forward=self._forward.of_number(entry.node_class, report.node, self._steps.step)
             )
-        elif origin.phase == "setup" and self._sites.modules:
-            self._sites.modules.set_up()
         call = Call(
             entry.schema.op, report.thread, origin, arguments=dict(entry.arguments), depth=report.depth
         )

@@ -106,7 +106,7 @@ class Mirrors {
         mirror = {owner, view_of(shared, impl->dtype(), impl->sizes(), impl->strides(), impl->storage_offset())}, made_ += each_costs;
       host._set_conj(impl->is_conj()), host._set_neg(impl->is_neg());
     } else if (!fits) {
-      mirror = {owner, at::detail::empty_cpu(impl->sizes(), impl->dtype().toScalarType())};
+      mirror = {owner, at::detail::empty_cpu(impl->sizes(), c10::typeMetaToScalarType(impl->dtype()))};
       made_ += host.nbytes() + each_costs;
     }
     return mirror.host;

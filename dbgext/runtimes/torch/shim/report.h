@@ -43,7 +43,7 @@ struct Accumulator : torch::autograd::Node {
 void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node, void* kernel_arguments = nullptr) {
   Channel& channel = state->channel;
   const PythonLayout& python = state->settings().python;
-  Whereabouts where = whereabouts(python, module_call);
+  Whereabouts where = whereabouts(python, module_call, ModuleCalls::outermost_call());
   frame.stepper = where.stepper;
   if (node) state->update.backward_ran();
   thread.native.clear();
@@ -96,6 +96,12 @@ uint64_t report(Thread& thread, const Frame& frame, Event event, uint32_t depth,
   }
   if (with_values && !must_wait && !(must_wait = !channel.make_room(room)))
     for (const Seen& each : tensors) channel.emit_bytes(thread.id, each.first, each.span);
+  // Whatever input the writer can read, it may hash.
+  if (event == Enter && (with_values || must_wait) && frame.treatment & Recorded && !(frame.treatment & HidesInputs)) {
+    state->hashes_inputs = true;
+    for (size_t n = 0; n < tensors.size(); n++)
+      if (thread.reported[n].epoch) state->storages.guard(state->storages.at(tensors[n].data), tensors[n].range());
+  }
   struct { uint64_t number; int64_t node; uint32_t count, threw; } head{frame.number, node, uint32_t(tensors.size()), threw};
   struct { uint64_t site; uint32_t thread, depth; } place{frame.site, thread.id, depth};
   return channel.emit(event | (must_wait ? waits : 0), {{(char*)&head, sizeof head}, bytes_of(thread.reported), {(char*)&place, sizeof place}, text});
@@ -131,13 +137,13 @@ void report_entry(Thread& thread, Frame& frame, const Schema& schema, c10::Array
       if (may_write) frame.written.push_back(decltype(frame.written)::value_type::reclaim_copy(seen.original));
       if (!seen.data || seen.impl->is_wrapped_number() || (is_unread && seen.is_plain() && seen.bytes() == seen.storage_bytes)) continue;
       frame.storages.push_back(seen.data);
-      Storage& storage = state->storages.checked(seen.data, seen.storage_bytes);
+      Storage& storage = state->storages.checked(seen.data, seen.storage_bytes, seen.range());
       reported.epoch = storage.epoch;
       if (storage.shown.size() >= most_shown) storage.shown.clear();
       // The writer describes what an earlier step wrote, if that step may be dropped, so it is shown once more.
       bool is_recent = settings.modes & DropsSteps && storage.written_in == settings.step;
       if (is_recorded && seen.span && storage.known_until < settings.step && !(frame.treatment & (WaitsAtStart | HidesInputs)))
-        shows |= storage.shown.insert(mix(seen.layout + settings.sites_version) + is_recent).second;
+        shows |= storage.shown.insert(mix(seen.layout + settings.sites_version) + mix(settings.names_version) + is_recent).second;
       if (!is_copied) continue;
       if (!frame.copies) frame.copies.reset(thread.spare_copies ? thread.spare_copies.release() : new char[most_copied]);
       reported.copy = uint64_t(std::memcpy(&frame.copies[copied], seen.first, seen.span)), copied += seen.span;
@@ -181,8 +187,10 @@ void report_exit(Thread& thread, Frame& frame, c10::ArrayRef<c10::IValue> output
                             seen.storage_bytes <= checked_whole_up_to && seen.impl->is_contiguous();
       uint64_t contents = is_checksummed ? measured.checksum : fingerprint(seen.data, seen.storage_bytes);
       if (is_new) storage = &state->storages.renewed(seen.data, seen.storage_bytes, contents);
+      if (storage->length != seen.storage_bytes) storage->guards.clear();
       storage->length = seen.storage_bytes, storage->fingerprint = contents, storage->shown.clear();
       storage->written_in = settings.step;
+      state->storages.written(*storage, seen.range());
       int64_t until = frame.treatment & KnownForGood ? INT64_MAX : frame.treatment & Known ? settings.step : -1;
       storage->known_until = is_new ? until : std::min(until, storage->known_until);
     }

@@ -19,6 +19,10 @@ void show_object(Thread& thread, Event event, void* object) {
   if (wants_copies) copy_wanted(thread), guarded(tell);
 }
 
+bool is_in_a_module() {
+  return state->channel.is_open() && has_function_on_stack(state->settings().python, inner_module_call);
+}
+
 void module_returned(void* result) {
   Thread& thread = this_thread();
   if (std::exchange(thread.is_in_a_step, false) && result) show_object(thread, Result, result);
@@ -95,7 +99,7 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
   // What a wrapper runs on its own tensors is recorded instead.
   if (std::any_of(function.inputs().begin(), function.inputs().end(), has_wrapper)) return nullptr;
   if (innermost_frame(state->settings().python)) {
-    ModuleCalls::watch(module_returned);
+    ModuleCalls::watch(is_in_a_module, module_returned);
     Kernels::watch(around_a_kernel);
     Pickling::watch(asked_for_an_offset);
   }
@@ -107,11 +111,12 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
   thread.wanted.clear();
   guarded([&] { locate(thread, frame, *(schema = &schema_of(function, *name)), node.get()); });
   if (!(frame.treatment & (Transparent | Compiling)) && schema) {
+    c10::ArrayRef<c10::IValue> inputs(function.inputs().data(), function.inputs().size());  // their type varies by release
     bool is_idle = state->settings().modes & Idle;
-    if (!is_idle) mirrors->refresh(function.inputs()), copy_wanted(thread);
+    if (!is_idle) mirrors->refresh(inputs), copy_wanted(thread);
     guarded([&] {
       frame.number = state->channel.shared->calls++;
-      if (!is_idle) report_entry(thread, frame, *schema, function.inputs(), node.get());
+      if (!is_idle) report_entry(thread, frame, *schema, inputs, node.get());
     });
   }
   if (!(frame.treatment & Transparent)) thread.frames.push_back(std::move(frame));
@@ -162,6 +167,7 @@ void add_callbacks(void* chosen, int scope_number) {
 
 void forked() {
   state->channel.abandon();
+  state->storages.abandon();
   state = new State;  // another thread may have been changing the old one
   state->must_connect = true, mirrors = new Mirrors;
   Thread& thread = this_thread();

@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 
 from dbgext.capture.calls import Label, Operand, Origin, Trained
 from dbgext.capture.feed import CallFeed
-from dbgext.capture.sources.python.eager import Modules, ModuleStyle, Position
+from dbgext.capture.sources.python.eager import ModuleStyle, Position
 from dbgext.capture.sources.python.origins import Origins
 from dbgext.capture.sources.python.returned import outputs_in
-from dbgext.capture.sources.shim.process import DICT_VERSION, python_layout
+from dbgext.capture.sources.shim.process import python_layout
 from dbgext.capture.sources.shim.writer import Writer
-from dbgext.capture.weight_names import WeightNames
-from dbgext.native.python import Python
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.threads import ThreadState
 from dbgext.runs.kinds import Kind
@@ -32,6 +30,7 @@ from dbgext.runtimes.torch.optimisers import Moment, Optimisers, may_update_by_h
 from dbgext.runtimes.torch.python_side import RUNS_BACKWARD, STYLE, displays
 from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
+from dbgext.runtimes.torch.shim.watched_modules import WatchedModules
 from dbgext.runtimes.torch.takings import Taking, saving_at, taking_at
 from dbgext.support.errors import ON_DEVICE, DbgextError
 
@@ -82,39 +81,6 @@ def filled(found: Operand) -> Operand:
     return found._replace(view=None) if found.error else found
 
 
-class _WatchedModules(Modules):
-    """Tells when a model's structure has changed, after which the scopes of old sites may be wrong."""
-
-    def __init__(self, feed: CallFeed, python: Python, style: ModuleStyle, writer: Writer) -> None:
-        super().__init__(feed, python, style)
-        self._channel = writer.channel
-        self._versions: dict[int, dict[int, int]] = {}  # by root: of each table of children that was read
-        self._root = 0
-        self.structures = 0  # it counts changes
-
-    def _table_of(self, module: int) -> int:
-        return self._attributes(module, self._style.children)[0]
-
-    def _children_of(self, module: int) -> list[tuple[str, int]]:
-        is_new, children = module not in self._children, super()._children_of(module)
-        if is_new and (table := self._table_of(module)):
-            self._versions.setdefault(self._root, {})[table] = self._objects.dict_version(table) or 0
-        return children
-
-    def _name_weights(self, root: int, names: WeightNames) -> None:
-        """This is called whenever an outermost module is."""
-        self._root, versions = root, self._versions.get(root)
-        if versions is not None:
-            now = self._channel.read_words([table + DICT_VERSION for table in versions])
-            if self._table_of(root) not in versions or now != list(versions.values()):
-                self._versions.clear()
-                self.structures += 1
-        super()._name_weights(root, names)
-
-    def set_up(self) -> None:
-        self._setups += 1
-
-
 class Sites:
     def __init__(self, writer: Writer, feed: CallFeed, effects: Effects) -> None:
         self._writer = writer
@@ -124,7 +90,7 @@ class Sites:
         self._origins = Origins(process, writer)
         self._recent: dict[int, Site] = {}
         self._older: dict[int, Site] = {}
-        self.modules: _WatchedModules | None = None
+        self.modules: WatchedModules | None = None
         self._launches: Launches | None = None
         self._optimisers: Optimisers | None = None
         self.has_device_tensors = False
@@ -133,7 +99,7 @@ class Sites:
                 raise DbgextError("a free-threaded Python needs --recorder debugger")
             style = ModuleStyle(*STYLE, self._as_operand, weights=effects.weights)
             self._launches = Launches(python, writer.missed)
-            self.modules = _WatchedModules(feed, python, style, writer)
+            self.modules = WatchedModules(writer, feed, python, style)
             self._optimisers = Optimisers(
                 process, python, self.modules, effects.weights, lambda at: filled(self._unreported(at))
             )
@@ -299,9 +265,9 @@ class Sites:
         if limits.hashes or (self._writer.recorder.recording.keeps_values and not is_setup):
             chosen |= Treatment.VALUES
         if is_setup:
-            return chosen | Treatment.WAITS_AT_START
-        if limits.is_a_watch:
-            return chosen | Treatment.HIDES_INPUTS
+            chosen |= Treatment.WAITS_AT_START
+        if is_setup or limits.is_a_watch:
+            return chosen | (Treatment.HIDES_INPUTS if limits.is_a_watch else 0)
         # What is made outside a module may yet become a weight, which is described by its values.
         lasts = origin.scope and origin.phase == "forward" and limits.keep_steps is None
         return chosen | Treatment.KNOWN | (Treatment.KNOWN_FOR_GOOD if lasts else 0)

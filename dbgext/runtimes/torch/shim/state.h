@@ -11,6 +11,7 @@
 #include "channel.h"
 #include "describe.h"
 #include "due_update.h"
+#include "module_calls.h"
 #include "preload.h"
 #include "python_stack.h"
 #include "storages.h"
@@ -91,7 +92,7 @@ struct State {
   std::unordered_map<uint64_t, std::string> kernel_roles;  // by site
   uint64_t sites_version = 0;
   pid_t pid = getpid();
-  bool must_connect = false, has_copied = false;
+  bool must_connect = false, has_copied = false, hashes_inputs = false;
 
   const Settings& settings() const { return *(const Settings*)channel.shared->settings; }
 };
@@ -106,9 +107,18 @@ Thread& this_thread() {
   return *thread;
 }
 
+uint64_t epoch_of(const char* data, size_t length) {
+  Storage& storage = state->storages.checked(data, length, {data, length});
+  // The writer hashes a result that no record holds.
+  if (state->hashes_inputs && storage.known_until < state->settings().step) state->storages.guard(storage, {data, length});
+  return storage.epoch;
+}
+
 // A storage's epoch, or with an absent length the mirror of a tensor, plus 1 if it holds no copy.
+// With an absent address it gives the number of the outermost module's call.
 uint64_t answer(uint64_t address, uint64_t length) {
-  if (length != absent) return state->storages.checked((char*)address, length).epoch;
+  if (address == absent) return ModuleCalls::outermost_call();
+  if (length != absent) return epoch_of((char*)address, length);
   auto* impl = (c10::TensorImpl*)address;
   try {
     if (!Mirrors::is_on_a_device(impl)) return 0;

@@ -16,6 +16,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "measure.h"
 #include "own_descriptor.h"
 
 namespace dbgext {
@@ -37,9 +38,12 @@ std::string_view bytes_of(const Items& items) {
 }
 
 class Channel {
-  enum Request : uint64_t { Resume, Read, Write, Ask };
+  enum Request : uint64_t { Resume, Read, Write, Ask, Checksum };
   static constexpr size_t spare = 64;               // for a Wait, which the writer reads as if it were longer
   static constexpr int64_t socket_was_closed = -2;  // in place of an exit status
+  static constexpr size_t most_runs = 1024;         // of one Read
+  char* addresses_[most_runs];
+  iovec runs_[most_runs];
   OwnDescriptor socket_;
   size_t capacity_ = 0, used_ = 0;
 
@@ -58,13 +62,20 @@ class Channel {
     return done;
   }
 
-  // The bytes, padded if some could not be read, and then whether all could.
-  bool serve_read(char* address, size_t length) {
+  // Takes `count` addresses. Sends `length` bytes from each, padded if some could not be read, and whether all could.
+  bool serve_read(size_t count, size_t length) {
     static char zeros[4096];
-    size_t done = transfer(true, address, length);
-    char is_whole = done == length;
-    for (size_t part; done < length; done += part)
-      if (!(part = transfer(true, zeros, std::min(length - done, sizeof zeros)))) return false;
+    if (transfer(false, addresses_, count * sizeof(char*)) != count * sizeof(char*)) return false;
+    for (size_t n = 0; n < count; n++) runs_[n] = {addresses_[n], length};
+    msghdr message{nullptr, 0, runs_, count, nullptr, 0, 0};
+    size_t done = std::max<ssize_t>(0, sendmsg(socket_.number(), &message, MSG_NOSIGNAL)), total = count * length;
+    for (size_t part = 1; part && done < total; done += part) {
+      part = transfer(true, addresses_[done / length] + done % length, length - done % length);
+    }
+    char is_whole = done == total;
+    for (size_t part; done < total; done += part) {
+      if (!(part = transfer(true, zeros, std::min(total - done, sizeof zeros)))) return false;
+    }
     return transfer(true, &is_whole, 1);
   }
 
@@ -84,10 +95,10 @@ class Channel {
         used_ = 0;  // the writer has reset `end`
         return first;
       }
-      if (kind == Read) is_well = serve_read((char*)first, second);
+      if (kind == Read) is_well = serve_read(first, second);
       if (kind == Write) is_well = transfer(false, (char*)first, second) == second;
-      if (kind == Ask) {
-        uint64_t given = answer(first, second);
+      if (kind == Ask || kind == Checksum) {
+        uint64_t given = kind == Ask ? answer(first, second) : checksum((char*)first, second);
         is_well = transfer(true, &given, 8) == 8;
       }
     }

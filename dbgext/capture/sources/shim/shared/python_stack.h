@@ -58,8 +58,14 @@ inline bool runs_function(const PythonLayout& at, std::string_view name) {
   return code && (at.owner == absent || frame[at.owner] < owned_by_the_interpreter) && is_text(at, pointer_at(code + at.name), name);
 }
 
-// Modules are called through `module_call(self, *args, **kwargs)`.
-inline Whereabouts whereabouts(const PythonLayout& at, std::string_view module_call) {
+inline bool has_function_on_stack(const PythonLayout& at, std::string_view name) {
+  bool is_found = false;
+  for_each_frame(at, [&](const char*, const char* code) { is_found |= is_text(at, pointer_at(code + at.name), name); });
+  return is_found;
+}
+
+// Modules are called through `module_call(self, *args, **kwargs)`. `counted_call` numbers the outermost, or is 0.
+inline Whereabouts whereabouts(const PythonLayout& at, std::string_view module_call, uint64_t counted_call = 0) {
   Whereabouts found;
   for_each_frame(at, [&](const char* frame, const char* code) {
     const char* name = pointer_at(code + at.name);
@@ -71,9 +77,10 @@ inline Whereabouts whereabouts(const PythonLayout& at, std::string_view module_c
                     load<uint64_t>(code + at.file);
     if (is_named(module_call) && local(0) && local(2)) {
       mark += mix(local(0) ^ load<uint64_t>((const char*)local(0) + 8) << 20);
-      // Each call has a new kwargs. Where dictionaries have no version, any operator may begin a call.
+      // Each call has a new kwargs. Without its version or a count, any operator may begin a call.
       static thread_local uint64_t operators;
-      found.root_call = at.dict_version == absent ? ++operators : load<uint64_t>((const char*)local(2) + at.dict_version);
+      if (at.dict_version != absent) found.root_call = load<uint64_t>((const char*)local(2) + at.dict_version);
+      else found.root_call = counted_call ? counted_call : ~++operators;
     } else if (is_named("__init__") && local(0)) {
       mark += mix(load<uint64_t>((const char*)local(0) + 8));
     } else if (is_named("step")) {
