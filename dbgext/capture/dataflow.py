@@ -21,7 +21,7 @@ from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_IDENTITIES = 1 << 16
-_DESCRIPTION = ("hash", "min", "max", "mean", "norm", "projections")
+_DESCRIPTION = ("hash", "min", "max", "mean", "norm", "projections", "rounded_to", "rounding_error")
 
 
 @functools.lru_cache(maxsize=1024)

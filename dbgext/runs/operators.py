@@ -60,6 +60,8 @@ class Input:
     mean: float | None = None
     norm: float | None = None
     projections: tuple[float, ...] = ()  # see tensor/projections.py
+    rounded_to: str | None = None  # a narrower type or an integer grid that its values lie on
+    rounding_error: float | None = None  # the relative L2 error that rounding to that makes
     file: str | None = None  # with its values, or with its leading corner if it is large; see Run.kept
 
     @property

@@ -46,6 +46,16 @@ def hash_of(tensor: Tensor) -> str:
     return digest.hexdigest()[:32]
 
 
+def _rounding_of(tensor: Tensor) -> tuple[str | None, float | None]:
+    """Look at a corner while the values are at hand, since a run of sketches does not keep them."""
+    from dbgext.tensor.roundings import BLOCK, rounding_in
+
+    if tensor.size <= 1 or tensor.dtype.kind != "float" or tensor.dtype.group > 1:
+        return None, None
+    found = rounding_in(tensor.read(tuple(slice(0, min(size, BLOCK)) for size in tensor.shape)), tensor.dtype)
+    return (found[0], float(f"{found[1]:.4g}")) if found and found[0] != tensor.dtype.name else (None, None)
+
+
 def measure_weight(tensor: Tensor) -> Input:
     """An Input with the tensor's shape, type, statistics and hash, and nothing else."""
     from dbgext.tensor.projections import Projections  # a program should start without waiting for NumPy
@@ -57,6 +67,7 @@ def measure_weight(tensor: Tensor) -> Input:
         statistics.add(box, values)
         projections.add(box, values)
         digest.update(values.reshape(-1).view("u1").data)
+    rounded_to, rounding_error = _rounding_of(tensor)
     return Input(
         0,
         shape=tensor.shape,
@@ -67,4 +78,6 @@ def measure_weight(tensor: Tensor) -> Input:
         mean=statistics.mean,
         norm=projections.norm,
         projections=projections.values,
+        rounded_to=rounded_to,
+        rounding_error=rounding_error,
     )

@@ -22,7 +22,14 @@ from dbgext.verdict.options import Options
 from dbgext.verdict.pairing.arrangement import AS_IT_IS
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.side import dtype_of, size_of
-from dbgext.verdict.sketches import NeedsValues, are_equal, are_sketched, estimate, of_reference
+from dbgext.verdict.sketches import (
+    NeedsValues,
+    are_equal,
+    are_sketched,
+    estimate,
+    estimate_in_any_order,
+    of_reference,
+)
 from dbgext.verdict.summaries import has_statistics, measure_statistics, with_statistics
 
 CODES = ("int8", "uint8", "int4", "uint4")
@@ -157,6 +164,17 @@ def _of_sketches(runs: tuple[Run, Run], link: Link, override: Override) -> Measu
     return Measured(link, Opener(runs, link), "sketch", metrics, metrics.relative_l2, override)
 
 
+def _in_any_order(runs: tuple[Run, Run], link: Link, override: Override, is_a_result: bool) -> Measured:
+    """Figures that ignore order can judge only a pair that is quiet or far off, and never pass a result."""
+    if size_of(link.ours) == size_of(link.theirs):
+        metrics = estimate_in_any_order(link.ours, link.theirs)
+        found = Measured(link, Opener(runs, link), "statistics", metrics, metrics.relative_l2, override)
+        is_far_off = found.level > rounding_of(found.dtype).ceiling
+        if is_far_off or (not is_a_result and is_quiet(metrics, found.dtype, _FAR_FROM_THE_BOUND)):
+            return found
+    raise NeedsValues(f"'{link.ours.name}' is laid out otherwise than in the reference")
+
+
 def measure_link(runs: tuple[Run, Run], link: Link, options: Options, is_a_result: bool = False) -> Measured:
     """Measure a pair by the cheapest means that can judge it. Raises DbgextError if there are none.
 
@@ -169,8 +187,8 @@ def measure_link(runs: tuple[Run, Run], link: Link, options: Options, is_a_resul
     basis = "values" if has_values else "sketch"
     if order is None and (has_values or (ours.sketch and theirs.sketch)):
         return Measured(link, Opener(runs, link), basis, None, math.inf, override)
-    if order and order.is_unknown and (is_a_result or size_of(ours) != size_of(theirs)):
-        raise NeedsValues(f"'{ours.name}' is laid out otherwise than in the reference")
+    if order and order.is_unknown:
+        return _in_any_order(runs, link, override, is_a_result)
     if not (order == AS_IT_IS and are_sketched(ours, theirs)):
         return _of_values(runs, link, override) if has_values else _summarised(runs, link, override)
     if are_equal(ours, theirs):

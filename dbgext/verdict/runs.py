@@ -24,7 +24,7 @@ from dbgext.verdict.result import Comparison
 from dbgext.verdict.results.counterparts import Counterparts
 from dbgext.verdict.results.endings import unseen_endings
 from dbgext.verdict.results.rule import Outcome
-from dbgext.verdict.side import Side, share_a_runtime
+from dbgext.verdict.side import Side, share_a_runtime, size_of
 from dbgext.verdict.sketches import NeedsValues
 
 _MOST_ROUNDS = 4  # of setting pairs aside; a false pair may only give way to the next
@@ -91,16 +91,15 @@ def _judge(
     return budget, dropped
 
 
-def _first_step_beyond_sketches(ours: Side, theirs: Side) -> int | None:
+def _first_step_beyond_sketches(ours: Side, theirs: Side, counterparts: Counterparts) -> int | None:
     """Return the step from which only values could show whether one run computes a part of the other."""
-    outputs = [
-        side.record(each.record) for side in (ours, theirs) for each in side.results if each.kind == OUTPUT
-    ]
-    return (
-        first_step_in_parts(ours, theirs)
-        if any(each.sketch and not each.has_values for each in outputs)
-        else None
-    )
+    outputs = [link for result, link in counterparts.matches if result.kind == OUTPUT]
+    if outputs and all(each and size_of(each.ours) == size_of(each.theirs) for each in outputs):
+        return None
+    step = first_step_in_parts(ours, theirs)
+    computed = (one for side in (ours, theirs) for one in side.subjects if one.scope and side.computes(one))
+    lacking = (each for each in computed if each.sketch and not each.has_values)
+    return step if step is not None and any(each.step >= step for each in lacking) else None
 
 
 def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:
@@ -160,7 +159,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}
     result.environment = environment_differences(actual.info, reference.info)
     result.environment += implementation_differences((each.ours, each.theirs) for each in links)
-    in_parts = _first_step_beyond_sketches(ours, theirs)
+    in_parts = None if result.same else _first_step_beyond_sketches(ours, theirs, counterparts)
     if in_parts is not None and not (result.first and result.first.actual_record.step < in_parts):
         result.give_up(
             "the runs' inputs differ in size, and sketches cannot compare a tensor with a part of one"

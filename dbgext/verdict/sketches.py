@@ -123,3 +123,18 @@ def comparable_vectors(*tensors: tuple[Run, Record]) -> list[Array]:
     if all(record.has_values for _, record in tensors):
         return [run.load(record).astype(np.float64) for run, record in tensors]
     return [as_vector(*each) for each in tensors]
+
+
+def estimate_in_any_order(ours: Record, theirs: Record) -> Metrics:
+    """Return metrics from the figures that ignore order. They may understate an error many times."""
+    if any(is_blind_between(each.min or 0, each.max or 0) or each.outliers for each in (ours, theirs)):
+        raise NeedsValues(f"'{ours.name}' is laid out otherwise, and has a mask")
+    metrics = of_reference(theirs)
+    gaps = (abs((getattr(ours, name) or 0) - (getattr(theirs, name) or 0)) for name in ("min", "max", "mean"))
+    largest, metrics.actual_norm = max(gaps), ours.norm or 0.0
+    share = largest / (max(metrics.highest, -metrics.lowest) or 1)
+    metrics.error_norm = max(
+        abs(metrics.actual_norm - metrics.reference_norm), share * metrics.reference_norm
+    )
+    metrics.max_abs = Extreme(largest, (), None, None) if metrics.error_norm else None
+    return metrics

@@ -160,10 +160,12 @@ class Prober:
         if sketched is None:
             return Likeness(4 * gap, is_telling=is_telling)
         gap += abs((ours.norm or 0) - (theirs.norm or 0)) / (theirs.norm or 1e-300)
-        has_other_axes = squeezed(ours.shape or ()) != squeezed(theirs.shape or ())
-        if sketched.distance <= RELATED or not (has_other_axes or gap <= 4 * _SORTED_TWIN):
-            return sketched
-        return Likeness(4 * gap if gap < TWIN / 4 else sketched.distance, UNKNOWN_ORDER, sketched.is_telling)
+        shapes = ours.shape or (), theirs.shape or ()
+        bar = TWIN / 4 if squeezed(shapes[0]) != squeezed(shapes[1]) else 4 * _SORTED_TWIN
+        if sketched.distance > RELATED and gap <= bar:
+            return Likeness(4 * gap, UNKNOWN_ORDER, sketched.is_telling)
+        is_transposed = sketched.distance > RELATED and announced(*shapes).reorders
+        return sketched._replace(arrangement=UNKNOWN_ORDER) if is_transposed else sketched
 
     def whole(self, ours: Record, theirs: Record) -> Likeness:
         """Of two tensors with as many elements."""
