@@ -7,6 +7,7 @@ from dbgext.support.this_python import setup_advice
 _KEPT_AT_EACH_END = 500  # a message may quote a file's line of any length
 
 ON_DEVICE = "on_device"  # the code of an error for a tensor that only the program itself can copy
+WRAPPER = "wrapper"  # and for one that keeps its values in other tensors
 
 
 class DbgextError(Exception):

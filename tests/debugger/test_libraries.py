@@ -76,8 +76,11 @@ def test_bgr_in_place_of_rgb_is_diagnosed(tmp_path, mats):
 
 def test_dlpack(debugger, build):
     program = build("dlpack_tensors.cc", f"-I{need_package('torch')}/include")
-    cases = {**themselves("compact lanes scalar managed versioned"), "&versioned --as dlpack": "managed"}
-    refusals = {"gpu": "GPU memory", "packed": "type 17 of 4 bits"}
+    cases = {
+        **themselves("compact lanes scalar managed versioned packed"),
+        "&versioned --as dlpack": "managed",
+    }
+    refusals = {"gpu": "GPU memory", "padded": "type 17 of 4 bits"}
     check_adapter(debugger, program, cases, "versioned", refusals)
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import DBGEXT, PROGRAMS, PYTHONPATH, TIMEOUT, cold_cache, dbgext, need_package, results
 from tracing import bare, outputs, record, with_both
@@ -72,6 +73,21 @@ def test_weights_that_change_unseen(build):
     command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--stats-only", "--", *program]
     subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True)
     assert weights(open_run("run")) == results(done.stdout)
+
+
+def test_wrapper_subclasses_and_float4():
+    need_package("safetensors")
+    run, done = with_both([*CASES, "wrapped_and_packed"], "--inputs")
+    assert [each.name for each in run if each.op == "input"] == ["input.codes", "input.scale"]
+    assert {x.name for each in run.graph for x in each.inputs} == {None, "0.gain.codes", "0.gain.scale"}
+    codes, scale = (each for each in run.graph.results if each.kind == "output")
+    assert (codes.name, scale.name) == ("codes", "scale")
+    assert [f"result {run.load(run.records[codes.record]).tolist()}"] == results(done.stdout)
+    values = np.array([[0, 0.5, 1, 1.5, 2, 3], [4, 6, -0.5, -1, -4, -6]])
+    expected = [values, values.T, values[:, 2:4], values[:, 2:], np.tile(values, (2, 1))]
+    packed = outputs(run, dtype="float4_e2m1fn")
+    assert [run.load(each).tolist() for each in packed[:5]] == [each.tolist() for each in expected]
+    assert open_run("pairs.safetensors").load("pairs").tolist() == values.tolist()
 
 
 def test_a_shim_is_compiled_once_whatever_becomes_of_it(tmp_path, monkeypatch):

@@ -13,6 +13,11 @@ int main() {
   DLManagedTensorVersioned versioned{{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION}, 0, 0, 0, managed.dl_tensor};
   expect("compact", "<f4", {3, 2}, values), expect("lanes", "<f4", {3, 2, 4}, values);
   expect("scalar", "<f4", {}, values), expect("managed", "<f4", {3, 2}, picked);
+  unsigned char nibbles[] = {0x21, 0x43, 0xf7};
+  float unpacked[] = {0.5, 1, 1.5, 2, 6, -6};
+  packed.data = nibbles;
+  DLManagedTensorVersioned padded{versioned.version, 0, 0, DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED, packed};
+  expect("packed", "<f4", {3, 2}, unpacked);
   expect("versioned", "<f4", {3, 2}, picked);
   checkpoint();
 }

@@ -66,6 +66,40 @@ def steps():
     print("result", digest.hexdigest())
 
 
+class Scaled(torch.Tensor):
+    """Keeps its values in other tensors, as torchao's subclasses do."""
+
+    def __new__(cls, codes, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape)
+        made.codes, made.scale = codes, scale
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, named=None):
+        return function(*(x.codes * x.scale if isinstance(x, cls) else x for x in arguments), **named or {})
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", Scaled(torch.arange(4), torch.tensor(0.5)))
+
+    def forward(self, x):
+        return Scaled(x * self.gain, x.scale)
+
+
+def wrapped_and_packed():
+    import safetensors.torch
+
+    result = nn.Sequential(Scaling())(Scaled(torch.ones(4), torch.tensor(2.0)))
+    torch.save(result, "wrapped.pt")
+    print("result", result.codes.tolist())
+    pairs = torch.tensor([[0x10, 0x32, 0x54], [0x76, 0xA9, 0xFE]], dtype=torch.uint8)
+    pairs = pairs.view(torch.float4_e2m1fn_x2)
+    pairs.t(), pairs[:, 1], pairs.narrow(1, 1, 2), torch.cat([pairs, pairs])
+    safetensors.torch.save_file({"pairs": pairs}, "pairs.safetensors")
+
+
 def nan_later():
     net = nn.Sequential(nn.Linear(4, 4), nn.Softplus())
     for step in range(8):

@@ -27,6 +27,7 @@ _DTYPES = {
     "F8_E4M3FNUZ": DTYPES["float8_e4m3fnuz"],
     "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
     "F8_E8M0": DTYPES["float8_e8m0fnu"],
+    "F4": DTYPES["float4_e2m1fn"],
 }
 
 
@@ -65,7 +66,7 @@ def read(path: Path, hints: Hints) -> Run:
             raise DbgextError(f"'{name}' in {path} has the unknown type {code}", "save it in a wider type")
         checked_shape(f"'{name}' in {path}", shape)
         view = TensorView(start + begin, shape, _DTYPES[code], type_name="file")
-        if end - begin != view.size * view.dtype.size:
+        if (end - begin) * view.dtype.group != view.size * view.dtype.size:
             raise damaged
         if start + end > file_size:
             raise DbgextError(f"{path} ends before '{name}' does", "it was cut short, so copy it again")

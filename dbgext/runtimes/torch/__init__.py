@@ -20,7 +20,7 @@ from dbgext.native.python_objects import PYTHON_HEADER, class_names
 from dbgext.native.runtimes import Runtime, version_in
 from dbgext.runtimes.torch.devices import copy_to_host
 from dbgext.runtimes.torch.enums import enum_name
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import WRAPPER, DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.tensor.view import MAX_RANK, TensorView
 
@@ -40,15 +40,13 @@ _DEVICE = "c10::StorageImpl.data_ptr_.device_.type_"
 _BYTES = "c10::StorageImpl.size_bytes_"
 _BACKEND_BITS = "c10::BackendComponent.EndOfBackendKeys"
 
+# The types whose names differ from ours. Integers of fewer than 8 bits take a byte each.
 _DTYPES = {
-    "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64",
-    "UInt16": "uint16", "UInt32": "uint32", "UInt64": "uint64", "Half": "float16", "BFloat16": "bfloat16",
-    "Float": "float32", "Double": "float64", "ComplexHalf": "complex32", "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128", "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
-    **{name.capitalize(): name for name in DTYPES if name.startswith("float8")},
+    "qint8": "int8", "quint8": "uint8", "qint32": "int32", "float4_e2m1fn_x2": "float4_e2m1fn",
+    "bits16": "uint16", **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2"), "uint8"),
+    **{f"{kind}{bits}": f"{kind}8" for kind in ("int", "uint") for bits in range(1, 8)},
 }  # fmt: skip
 _ENUMS = {
-    "c10::ScalarType": tuple(_DTYPES),
     "c10::DeviceType": ("CPU", "CUDA", "HIP", "XLA", "XPU", "MPS", "Meta"),
     "c10::DispatchKey": ("Conjugate", "Negative", "ZeroTensor", "Python"),
     "c10::BackendComponent": ("EndOfBackendKeys",),
@@ -71,7 +69,7 @@ class NoData(NotDense):
 
 
 class Wrapper(NotDense):
-    code = "wrapper"
+    code = WRAPPER
 
 
 def version(module: Module) -> str | None:
@@ -114,22 +112,35 @@ def _check_class(name: str) -> None:
         raise NotDense(f"the tensor is {what}", hint)
 
 
-def _scalar_type(facts: Facts, code: int) -> str:
-    if (name := facts.names("c10::ScalarType").get(code)) is None:
-        raise DbgextError(f"torch dtype {code} is not supported", "read a .view(torch.uint8)")
-    return name
+def _dtype_of(code: int) -> DType:
+    name = enum_name("ScalarType", code)
+    if (dtype := DTYPES.get(_DTYPES.get(name, name))) is None:
+        raise DbgextError(f"torch dtype {name} is not supported", "read a .view(torch.uint8)")
+    return dtype
+
+
+def _unpaired(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shape and strides of single values, given those of pairs.
+
+    The axis along which the pairs follow each other doubles, as in a .safetensors file.
+    Without such an axis, one is added.
+    """
+    adjacent = [axis for axis, stride in enumerate(strides) if stride == 1]
+    if not adjacent:
+        return (*shape, 2), (*(2 * stride for stride in strides), 1)
+    packed = max(adjacent, key=lambda axis: (shape[axis] > 1, axis))
+    return (
+        tuple(2 * size if axis == packed else size for axis, size in enumerate(shape)),
+        tuple(1 if axis == packed else 2 * stride for axis, stride in enumerate(strides)),
+    )
 
 
 def _check_device(process: Process, impl: int) -> None:
     """A device may have a class of its own, with no storage."""
     facts = facts_for(process, SCHEMA)
     kind, _, is_set = process.memory.unpack("bb?", impl + facts[_DTYPE] + _DTYPE_TO_DEVICE)
-
-    def dtype_of(code: int) -> DType:
-        return DTYPES[_DTYPES[_scalar_type(facts, code)]]
-
     if is_set and (device := enum_name("DeviceType", kind)) not in ("cpu", "meta"):
-        raise OnDevice(device, lambda debuggee: copy_to_host(debuggee, impl, dtype_of))
+        raise OnDevice(device, lambda debuggee: copy_to_host(debuggee, impl, _dtype_of))
 
 
 def tensor_view(process: Process, address: int, found: tuple[int, str] | None = None) -> TensorView:
@@ -169,24 +180,26 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
         raise on_device(device)
     if math.prod(shape) != word(_COUNT):
         raise garbage("torch", impl, "its sizes and element count disagree")
-    scalar_type = _scalar_type(facts, word(_DTYPE) & 0xFFFF)
+    code = word(_DTYPE) & 0xFFFF
+    dtype, is_quantised = _dtype_of(code), enum_name("ScalarType", code).startswith("q")
     data = memory.pointer(storage + facts[_DATA])
     if not data and word(_COUNT):
         if _has_key(facts, keys, "Python"):
             raise Wrapper("the tensor is a Python subclass with no data", "read the tensor that it wraps")
         raise NotAllocated
-    dtype = DTYPES[_DTYPES[scalar_type]]
+    if dtype.group > 1:
+        shape, strides = _unpaired(shape, strides)
     return TensorView(
         data,
         shape,
         dtype,
         strides,
-        word(_OFFSET),
+        word(_OFFSET) * dtype.group,
         allocation_size=memory.pointer(storage + facts[_BYTES]),
         conjugate=_has_key(facts, keys, "Conjugate"),
         negate=_has_key(facts, keys, "Negative"),
         type_name="at::Tensor",
-        note="quantised codes; --scale and --zero-point dequantise them" if scalar_type[0] == "Q" else "",
+        note="quantised codes; --scale and --zero-point dequantise them" if is_quantised else "",
     )
 
 

@@ -30,6 +30,8 @@ def copy_to_host(process: Debuggee, impl: int, dtype_of: Callable[[int], DType])
         rank, sizes, code = (process.memory.pointer(base + place.offset) for place in answers.values())
     if status or rank > MAX_RANK:
         raise DbgextError("PyTorch cannot tell the tensor's shape", "copy it to the CPU in the program")
+    if dtype_of(code).group > 1:
+        raise DbgextError("packed values are not copied from a device", "read a .view(torch.uint8)")
     view = TensorView(
         _ANY_ADDRESS, process.memory.unpack(f"{rank}q", sizes), dtype_of(code), type_name="at::Tensor"
     )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dbgext.capture.calls import Label, Operand, Origin
 from dbgext.capture.sources.python.takings import value_label
 from dbgext.native.python import Python, PythonFrame
+from dbgext.support.errors import WRAPPER
 
 _TAKE_THEIR_INPUT = ("item", "is_nonzero", "resolve_neg")  # `numpy` and `tolist` end with the last
 _PRINTER = "torch/_tensor_str.py"
@@ -23,7 +24,8 @@ class Taking(NamedTuple):
     is_printed: bool = False  # then the operator's input is only some part of the tensor
 
     def of_input(self, inputs: list[Operand]) -> list[Operand]:
-        return [each._replace(labels=(self.label,)) for each in inputs[:1]]
+        """Return the first as a result. A wrapper is none, since it hands out its own tensors one by one."""
+        return [each._replace(labels=(self.label,)) for each in inputs[:1] if each.error_code != WRAPPER]
 
     def of_print(
         self, op: str, python: Python, stack: list[PythonFrame], as_operand: Callable[[int], Operand | None]

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from dbgext.capture.calls import Operand
 from dbgext.capture.feed import CallFeed
+from dbgext.capture.sources.python.wrappers import AsOperand, Part, unwrapped
 from dbgext.capture.weight_names import WeightNames
 from dbgext.native.python import Python, PythonFrame
 from dbgext.native.threads import ThreadState
@@ -41,7 +42,7 @@ class ModuleStyle(NamedTuple):
     function: str
     base_class: str
     children: str  # the attribute with a module's submodules
-    as_operand: Callable[[int, str, int], Operand | None]  # from a slot, a name and a Python object
+    as_operand: AsOperand
     weights: WeightNames | None = None  # to be filled in as models are called
 
 
@@ -104,6 +105,9 @@ class Modules:
     def _unwrapped(self, module: int) -> int:
         return dict(self._children_of(module)).get(_COMPILED, module)
 
+    def _parts(self, value: int) -> list[Part]:
+        return unwrapped(self._objects, self._style.as_operand, value)
+
     def _name_weights(self, root: int, names: WeightNames) -> None:
         """Name a model's weights as they are at the start of a call."""
         weights = [
@@ -111,10 +115,10 @@ class Modules:
             for prefix, module in self.tree(root)
             for name, value in self._tables(module, *WEIGHT_TABLES)
         ]
-        operands = [(name, self._style.as_operand(0, name, value)) for name, value in weights]
-        has_moved = names.set_model(
-            root, [(name, found.view) for name, found in operands if found and found.view]
-        )
+        views = [
+            (name + each.path, each.operand.view) for name, value in weights for each in self._parts(value)
+        ]
+        has_moved = names.set_model(root, [(name, view) for name, view in views if view])
         if len(self._named) > MOST_ROOTS:
             self._named.clear()
         self.walks += has_moved or self._named.get(root) != weights
@@ -178,10 +182,8 @@ class Modules:
         named += [(objects.text(name), value) for name, value in objects.dict_items(local(call, 2))]
         for name, value in list(named):
             named += [(f"{name}[{n}]", each) for n, each in enumerate(objects.sequence(value)[:_MAX_INPUTS])]
-        found: list[Operand] = []
-        for name, value in named:
-            found += filter(None, [self._style.as_operand(len(found), name, value)])
-        return found
+        parts = [(name + each.path, each.operand) for name, value in named for each in self._parts(value)]
+        return [found._replace(slot=slot, name=name) for slot, (name, found) in enumerate(parts)]
 
     def _call_shape(self, call: PythonFrame) -> tuple[int, ...]:
         """The number of positional arguments and the interned name of each other one."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from dbgext.capture.calls import Label, Operand
+from dbgext.capture.sources.python.wrappers import AsOperand, unwrapped
 from dbgext.native.python_objects import PythonObjects
 from dbgext.runs.graph import OUTPUT
 from dbgext.support.errors import DbgextError
@@ -40,15 +41,16 @@ def _parts(objects: PythonObjects, value: int) -> list[tuple[str, int]]:
     return [(f".{name}", item) for name, item in found if item]
 
 
-def outputs_in(
-    objects: PythonObjects, returned: int, as_operand: Callable[[int, str, int], Operand | None]
-) -> list[Operand]:
+def outputs_in(objects: PythonObjects, returned: int, as_operand: AsOperand) -> list[Operand]:
     """Return its tensors in order, labelled as a model's outputs. Raises if it has too many objects."""
 
     def walk(value: int, path: str, outer: tuple[int, ...]) -> Iterator[tuple[str, Operand | None]]:
         is_plain = objects.type_name(value) in (*_PLAIN_TYPES, "NoneType")
-        yield path, (tensor := None if is_plain else as_operand(0, "", value))
-        for step, part in [] if tensor or is_plain or value in outer else _parts(objects, value):
+        tensors = [] if is_plain else unwrapped(objects, as_operand, value)
+        if not tensors:
+            yield path, None  # it counts towards the limit
+        yield from ((path + each.path, each.operand) for each in tensors)
+        for step, part in [] if tensors or is_plain or value in outer else _parts(objects, value):
             if len(outer) == _MOST_NESTING:
                 raise DbgextError(f"what a model returned is nested more than {_MOST_NESTING} deep")
             yield from walk(part, path + step, (*outer, value))

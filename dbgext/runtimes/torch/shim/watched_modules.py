@@ -43,9 +43,13 @@ class WatchedModules(Modules):
         for table in tables:
             yield from objects.dict_words(table)
         for _, weight in self._tables(module, *WEIGHT_TABLES):
-            if handle := torch.python_handle(self._process, weight):
-                with contextlib.suppress(DbgextError):
-                    yield from torch.placing_words(self._process, handle)
+            parts = [each.python_object for each in self._parts(weight) if each.path]
+            if parts:
+                yield from objects.dict_words(objects.instance_dict(weight) or 0)
+            for tensor in (weight, *parts):
+                if handle := torch.python_handle(self._process, tensor):
+                    with contextlib.suppress(DbgextError):
+                        yield from torch.placing_words(self._process, handle)
 
     def _contents(
         self, root: int, names: WeightNames, addresses: bytes
