@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,7 @@ from dbgext.capture.hunt import Hunt
 from dbgext.capture.options import RecordOptions
 from dbgext.capture.program import Program
 from dbgext.capture.recording import Recording
-from dbgext.capture.records import ResultCopy, record_for, write_record
+from dbgext.capture.records import RecordedCall, ResultCopy, record_for, write_record
 from dbgext.capture.stored_values import WeightCopies
 from dbgext.capture.updates import Updates
 from dbgext.operators.readers import normalize
@@ -43,6 +43,12 @@ class _Written(NamedTuple):
     found: Operand
     record: Record
     tensor: ViewTensor | None  # if it had values and they could be read
+
+
+class _Entered(NamedTuple):
+    model_inputs: list[tuple[Operand, Record]]
+    inputs: list[Operand]
+    edges: list[Input]
 
 
 def _unread(found: Operand) -> Input:
@@ -72,7 +78,7 @@ class Recorder:
         self._options = options
         self.is_wanted = functools.lru_cache(maxsize=4096)(self._matches_filter)
         self._missed: Counter[str] = Counter()
-        self._inputs: dict[int, list[Input]] = {}  # of each call under way that is being recorded
+        self._open: dict[int, _Entered] = {}  # the calls under way that are being recorded, by number
         self._thrown = 0
         self._is_out_of_space = False
         self._replacer: Replacer | None = None
@@ -80,10 +86,7 @@ class Recorder:
             from dbgext.capture.replace import Replacer  # needs NumPy, which a plain start does not wait for
 
             self._replacer = Replacer(options.replace_from, info.get("rank"))
-        self.latest: tuple[Operator, list[Record]] | None = None  # of the call that left last, if recorded
-        self.latest_inputs: list[tuple[Operand, Record]] = []  # the latest call's model inputs
-        self.latest_results: list[Result] = []  # that call's, or else those of the step that returned since
-        self.latest_copies: list[ResultCopy] = []  # that were made for them
+        self.latest: RecordedCall | None = None  # the call that left last, if it was recorded
         # Whoever numbers the calls replaces this, so that a copy gets a number that no call has.
         self.take_number: Callable[[], int] = itertools.count().__next__
         self.calls = 0  # those that were recorded
@@ -94,7 +97,7 @@ class Recorder:
         self._weight_copies = WeightCopies()
         self.recording.remembered["history"] = self.flow.history.kept_files
         self.recording.remembered["calls"] = lambda: [
-            each.file for inputs in self._inputs.values() for each in inputs if each.file
+            each.file for call in self._open.values() for each in call.edges if each.file
         ]
         self.updates = Updates(self.recording, self.flow, options.limits.is_a_watch)
         self.hunt = Hunt(self.recording, activity, options, say)
@@ -105,6 +108,11 @@ class Recorder:
         return (
             self._is_out_of_space or self.calls == self._options.max_ops or DATA_WORKER in self.recording.info
         )
+
+    @property
+    def selection(self) -> Hashable:
+        """It changes whenever the same call may get another choice of stored values."""
+        return self._weight_copies.state, self.updates.shapes_updated
 
     def missed(self, reason: str) -> None:
         self._missed[reason if len(self._missed) < _MAX_REASONS else "other operators were missed"] += 1
@@ -151,14 +159,12 @@ class Recorder:
                 self.updates.close()
         if not self._options.has_step(call.step):
             return False
-        memory, found_now, self.latest_inputs = program.memory, False, []
-        if model_inputs := call.model_inputs():
-            written = self._record(program, call, "input", model_inputs, is_model_input=True)
-            self.latest_inputs = [(found, record) for found, record, _ in written]
-            for found, record, tensor in written:
-                if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
-                    found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
-                self.flow.model_input(found, record.seq, memory)
+        memory, found_now = program.memory, False
+        given = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
+        for found, record, tensor in given:
+            if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
+                found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
+            self.flow.model_input(found, record.seq, memory)
         if not self._is_recorded(call):
             return found_now
         try:
@@ -171,7 +177,8 @@ class Recorder:
         if call.trained and not self._options.ops:
             with self._minding_the_disk():
                 self.updates.begin(call, memory, functools.partial(self._copy, program, call))
-        self._inputs[call.number] = edges = [self.flow.input_for(call, each, memory) for each in inputs]
+        edges = [self.flow.input_for(call, each, memory) for each in inputs]
+        self._open[call.number] = _Entered([each[:2] for each in given], inputs, edges)
         self.updates.operator_entered(call, inputs, edges, memory)
         written = self._record(program, call, "input", inputs) if self._options.inputs else []
         for edge, (_, record, _) in zip(edges, written):
@@ -182,10 +189,11 @@ class Recorder:
         return found_now
 
     def left(self, program: Program, call: Call, returned: bool) -> bool:
-        inputs, self.latest = self._inputs.pop(call.number, None), None
-        if inputs is None:
+        entered, self.latest = self._open.pop(call.number, None), None
+        if entered is None:
             self._passed_over(program, call, returned)
             return False
+        inputs = entered.edges
         self.calls += 1
         self._thrown += not returned
         made = call.outputs() if returned else []
@@ -205,17 +213,20 @@ class Recorder:
         operator = Operator(
             call.number, call.op, call.step, call.kind, call.arguments, inputs, outputs, call.displays or None
         )
-        self.latest = operator, [record for _, record, _ in written]
-        normalize(*self.latest)
+        normalize(operator, [record for _, record, _ in written])
         self._add_operator(operator)
         found_now = not self._is_out_of_space and self.hunt.operator_left(call, inputs, _with_values(written))
         if self._replacer:
             self._replacer.apply(program)
-        self.updates.operator_left(call, operator, [each[:2] for each in written], program.memory)
+        recorded = [each[:2] for each in written]
+        self.updates.operator_left(call, operator, recorded, program.memory)
         for found, record, _ in written:
             self.flow.output(call, found, record.seq, program.memory)
         own = [label.of(record.seq, call.step) for found, record, _ in written for label in found.labels]
-        self._name_results(program, call, own, call.results() if returned else [])
+        copies = self._name_results(program, call, own, call.results() if returned else [])
+        self.latest = RecordedCall(
+            call, entered.model_inputs, entered.inputs, operator, recorded, copies, own
+        )
         return found_now
 
     def seq_in(self, step: int) -> int:
@@ -248,15 +259,18 @@ class Recorder:
             with self._minding_the_disk():
                 self.recording.add_results(results)
 
-    def _name_results(self, program: Program, call: Call, own: list[Result], others: list[Operand]) -> None:
-        """`own` have their records already, and those of `others` are looked for."""
-        self.latest_results, self.latest_copies = own, []
+    def _name_results(
+        self, program: Program, call: Call, own: list[Result], others: list[Operand]
+    ) -> list[ResultCopy]:
+        """Add the results of `others` to `own`, and write all. Return the copies that this took."""
+        copies: list[ResultCopy] = []
         for found in others:
-            if (seq := self._holder(program, call, found)) is not None:
+            if (seq := self._holder(program, call, found, copies)) is not None:
                 own += [label.of(seq, call.step) for label in found.labels]
         self.add_results(own)
+        return copies
 
-    def _holder(self, program: Program, call: Call, found: Operand) -> int | None:
+    def _holder(self, program: Program, call: Call, found: Operand, copies: list[ResultCopy]) -> int | None:
         """Return the seq of the one record with a result's values, which is written if there is none."""
         with self._minding_the_disk():
             self.flow.kept_from = self.recording.kept_from(call.step)
@@ -264,11 +278,11 @@ class Recorder:
         seq = (self.flow.first_holder if is_taken else self.flow.holder)(found, program.memory)
         if seq is not None and seq >= self.flow.kept_from:
             return seq
-        for copy in self.latest_copies:
+        for copy in copies:
             if found.view and copy.found.view == found.view:
                 return copy.record.seq
         made = self._copy(program, call, found) if self.is_wanted(RESULT_COPY, None) else None
-        self.latest_copies += filter(None, [made])
+        copies += filter(None, [made])
         return made and made.record.seq
 
     def _copy(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dbgext.capture.calls import Call, Operand
 from dbgext.capture.recording import Recording
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.graph import Result
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
@@ -23,6 +24,18 @@ class ResultCopy(NamedTuple):
     found: Operand
     operator: Operator
     record: Record
+
+
+class RecordedCall(NamedTuple):
+    """All that the recorder wrote for one call."""
+
+    call: Call
+    model_inputs: list[tuple[Operand, Record]]
+    inputs: list[Operand]
+    operator: Operator
+    outputs: list[tuple[Operand, Record]]
+    copies: list[ResultCopy]  # that were made for its results
+    results: list[Result]
 
 
 def record_for(call: Call, role: str, found: Operand, is_model_input: bool = False) -> Record:

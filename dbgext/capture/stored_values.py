@@ -75,6 +75,11 @@ class WeightCopies:
         self._shapes: set[tuple[int, ...]] = set()
         self._has_run_a_model = False
 
+    @property
+    def state(self) -> int:
+        """It changes whenever `includes` may give another answer."""
+        return -1 if self._has_run_a_model else len(self._shapes)
+
     def note(self, call: Call, outputs: Sequence[Operand]) -> None:
         if call.origin.phase == "setup":
             shapes = [each.view.shape for each in outputs if each.view and each.view.size >= _PREPARED_FROM]

@@ -78,6 +78,9 @@ class _CarriedGradients:
         self._used: dict[int | None, str] = {}  # the same the other way round
         self._carried: set[int | None] = set()
 
+    def __contains__(self, seq: object) -> bool:
+        return seq in self._used or seq in self._carried
+
     def use(self, name: str, seq: int | None) -> bool:
         """Note the gradient that an update gets, and return whether it was carried over."""
         self._used.pop(self._seqs.get(name), None)
@@ -187,6 +190,10 @@ class Updates:
         spans = ((each, each.view.byte_range()) for each in self._by_address[view.address] if each.view)
         return [each for each, (start, end) in spans if start < high and low < end]
 
+    @property
+    def shapes_updated(self) -> int:
+        return len(self._shapes)
+
     def is_temporary(self, call: Call, inputs: Sequence[Input], output: Operand) -> bool:
         """Return whether an output is an optimiser's state, or a stage on the way to a new weight."""
         is_outside = call.origin.phase == "forward" and not call.origin.scope
@@ -200,11 +207,19 @@ class Updates:
         if inputs and self._count:
             self._carried.look_before(call, edges[0], inputs[0], memory)
 
+    def count_backward(self, call: Call) -> None:
+        # An optimiser may run in a hook of the backward pass. Paddle's gradients have no labels to count.
+        self.backward_calls += not self._open or "_grad" in call.op
+
+    def follows(self, address: int, producer: object) -> bool:
+        """Return whether it must see a write to a tensor that lies there, and that this record made."""
+        return address in self._by_address or producer in self._carried
+
     def operator_left(
         self, call: Call, operator: Operator, outputs: Sequence[tuple[Operand, Record]], memory: Memory
     ) -> None:
-        # An optimiser may run in a hook of the backward pass. Paddle's gradients have no labels to count.
-        self.backward_calls += call.origin.phase == "backward" and (not self._open or "_grad" in call.op)
+        if call.origin.phase == "backward":
+            self.count_backward(call)
         if call.written_as:
             self._carried.written(call, operator, [record for _, record in outputs], bool(self._open))
         if not self._by_address or call.origin.phase == "setup":

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import DBGEXT, PROGRAMS, PYTHONPATH, TIMEOUT, cold_cache, dbgext, need_package, results
-from tracing import bare, outputs, record, with_both
+from tracing import assert_same_run, bare, outputs, record, with_both
 
 from dbgext import open_run
 from dbgext.capture.sources.shim import build as build_module
@@ -115,6 +115,14 @@ def test_every_kind_of_call():
 def test_random_views_and_writes_under_a_filter():
     flags = ["--stats-only", "--op", "full,zeros,clone,t,slice,select,detach,add_,copy_", "--max-ops", 400]
     assert len(with_both([*GRAPH, "random_programs"], *flags)[0].graph.operators) == 400
+
+
+def test_templates_write_what_the_recorder_would():
+    """With --max-ops there are none. Many of these views and writes in place are repeats."""
+    for name, flags in (("templates", []), ("recorder", ["--max-ops", 10**6])):
+        dbgext("run", "-o", name, "--stats-only", *flags, "--", *GRAPH, "random_programs", 50)
+    assert_same_run(run := open_run("templates"), open_run("recorder"))
+    assert run.complete and len(run) > 2000
 
 
 def test_a_nan_in_a_long_job():

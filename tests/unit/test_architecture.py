@@ -6,8 +6,8 @@ from harness import ROOT
 
 LAYERS = [
     "support", "tensor", "operators", "runs", "numerics", "check.training", "check.replay", "verdict",
-    "vendors", "api", "analyses", "debugger.host", "native", "debugger.control", "debugger.values",
-    "capture", "report", "debugger.hooks", "debugger.probes", "runtimes", "debugger.commands", "cli",
+    "vendors", "api", "analyses", "native", "capture", "report", "debugger.host", "debugger.control",
+    "debugger.values", "debugger.hooks", "debugger.probes", "runtimes", "debugger.commands", "cli",
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -31,10 +31,15 @@ def layer_of(name):
 def test_a_package_imports_only_those_before_it(layer):
     for path in (path for module, path in MODULES.items() if layer_of(module) == layer):
         for name in imported(path):
-            name = name.replace("dbgext.debugger.hooks.feed.OperatorFeed", "dbgext.capture")  # counts steps
             assert layer_of(name) not in LAYERS[LAYERS.index(layer) + 1 :], f"{path} imports {name}"
             is_a_debugger = name.partition(".")[0] in ("gdb", "lldb")
             assert layer == "debugger.host" or not is_a_debugger, f"{path} imports {name}"
+
+
+def test_a_shims_feed_imports_no_debugger():
+    for module, path in MODULES.items():
+        if "shim" in module.split("."):
+            assert not [name for name in imported(path) if name.startswith("dbgext.debugger")], module
 
 
 def test_every_package_has_a_place_in_the_order():

@@ -30,6 +30,7 @@ class Computation:
     nodes: list[Node]  # those that compute something
     positions: dict[int, int] = field(default_factory=dict)
     reached: int = 0
+    entered: list[Node] = field(default_factory=list)  # the first node of each call so far
     call: Call | None = None
     products_left: int = 0  # the calls of cblas_sgemm that the open node has yet to make
 
@@ -43,6 +44,11 @@ class Computations:
         self.repacked = RepackedWeights(process)
         self._computations: list[Computation] = []
         self._scheduled_steps: dict[int, Step] = {}  # by thread
+
+    @property
+    def latest(self) -> Computation:
+        """The CPU's computation that began last, of those under way."""
+        return self._computations[-1]
 
     def _begin_step(self, thread: ThreadState, graph: Graph) -> tuple[Step, bool]:
         stop = self._feed.begin_step(thread)
@@ -107,6 +113,7 @@ class Computations:
         stop = self.advance(thread, work, position)
         work.reached = position + count
         nodes = work.nodes[position : work.reached]
+        work.entered.append(nodes[0])
         work.call = work.graph.call(nodes, work.thread, work.origin, work.step, implementation)
         return self._feed.enter(thread, work.call, work.step.number) or stop
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import mmap
 import os
 import re
@@ -14,27 +13,11 @@ from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.procfs import read_proc
 
 FIRST_EVENT = 512  # the queue starts with its end, the exit status, two counters and the shim's settings
-WAITS = 1 << 8  # in an event's type
-HEADER = struct.Struct("<II")  # an event's type and length
 _END, _EXIT_STATUS, _CALLS, _FAILURES, _SETTINGS = range(5)
 _RESUME, _READ, _WRITE, _ASK, _CHECKSUM = range(5)
 _SOCKET_WAS_CLOSED = -2  # in place of an exit status
 _REQUEST = struct.Struct("<3Q")
 _MOST_RUNS = 1024  # of one read
-
-
-class Event(enum.IntEnum):
-    BYTES = 0
-    WAIT = 1
-    LOCATE = 2
-    ENTER = 3
-    LEAVE = 4
-    STEP = 5
-    RESULT = 6
-    STARTED = 7  # a collective's Work
-    WAITED = 8
-    COPIED = 9  # from a device, for the first time
-    SAVED = 10  # a tensor is being pickled
 
 
 class ProgramGone(DbgextError):

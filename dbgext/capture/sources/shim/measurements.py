@@ -6,11 +6,11 @@ import base64
 import contextlib
 import dataclasses
 import struct
-from typing import NamedTuple
 
 from dbgext.capture.calls import Operand
 from dbgext.capture.held import Input
 from dbgext.capture.sources.shim.process import RanOn
+from dbgext.capture.sources.shim.wire import Reported
 from dbgext.tensor.measurement import Measurement
 from dbgext.tensor.memory import BufferMemory, Memory
 from dbgext.tensor.sketch import stored_type
@@ -18,7 +18,6 @@ from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.stats import Statistics
 from dbgext.tensor.view import SKETCH_SIZE, TensorView
 
-REPORTED = struct.Struct("<5Q8s8sd4qdqQ256s")
 _EXTREME = {"float": struct.Struct("<d"), "int": struct.Struct("<q")}
 _UNSIGNED = struct.Struct("<Q")
 
@@ -27,41 +26,25 @@ def sketch_bytes(view: TensorView) -> int:
     return min(view.size, SKETCH_SIZE) * int(stored_type(view.dtype)[2:])
 
 
-class Reported(NamedTuple):
-    address: int  # of its storage
-    handle: int
-    epoch: int  # see shared/storages.h
-    copy: int  # where its bytes are kept as they were on entry, or 0
-    checksum: int
-    low: bytes
-    high: bytes
-    mean: float
-    nan: int  # -1 if it was not measured
-    inf: int
-    negative_inf: int
-    first_nan: int
-    norm: float
-    zeros: int
-    outliers: int
-    sketch: bytes
-
-    def measured(self, view: TensorView) -> Measurement | None:
-        if self.nan < 0:
-            return None
-        finite = view.size - self.nan - self.inf
-        found = Statistics(None, None, finite, self.nan, self.inf, self.negative_inf, None, None, self.mean)
-        if finite:
-            layout = _EXTREME.get(view.dtype.kind, _UNSIGNED)
-            (found.min,), (found.max,) = layout.unpack(self.low), layout.unpack(self.high)
-        if self.nan:
-            index, rest = [], self.first_nan
-            for size in reversed(view.shape):
-                rest, within = divmod(rest, size)
-                index.append(within)
-            found.first_nan = tuple(reversed(index))
-        sketch = base64.b64encode(self.sketch[: sketch_bytes(view)]).decode()
-        outliers = f"{self.outliers:x}" if self.outliers else None
-        return Measurement(found, f"{self.checksum:016x}", self.norm, self.zeros, outliers, sketch)
+def measurement_in(reported: Reported, view: TensorView) -> Measurement | None:
+    if reported.nan < 0:
+        return None
+    finite = view.size - reported.nan - reported.inf
+    found = Statistics(
+        None, None, finite, reported.nan, reported.inf, reported.negative_inf, None, None, reported.mean
+    )
+    if finite:
+        layout = _EXTREME.get(view.dtype.kind, _UNSIGNED)
+        (found.min,), (found.max,) = layout.unpack(reported.low), layout.unpack(reported.high)
+    if reported.nan:
+        index, rest = [], reported.first_nan
+        for size in reversed(view.shape):
+            rest, within = divmod(rest, size)
+            index.append(within)
+        found.first_nan = tuple(reversed(index))
+    sketch = base64.b64encode(reported.sketch[: sketch_bytes(view)]).decode()
+    outliers = f"{reported.outliers:x}" if reported.outliers else None
+    return Measurement(found, f"{reported.checksum:016x}", reported.norm, reported.zeros, outliers, sketch)
 
 
 class _Lost(Input):

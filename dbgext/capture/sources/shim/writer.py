@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from dbgext.capture.activity import Activity
 from dbgext.capture.calls import Call
@@ -17,11 +17,13 @@ from dbgext.capture.environment import describe, variables_of
 from dbgext.capture.folders import is_pool_worker, rank_of
 from dbgext.capture.options import RecordOptions
 from dbgext.capture.recorder import Recorder
+from dbgext.capture.records import RecordedCall
 from dbgext.capture.sink import OperatorSink
 from dbgext.capture.sources.shim.channel import FIRST_EVENT, Channel, ProgramGone
 from dbgext.capture.sources.shim.process import ServedProcess
 from dbgext.capture.sources.shim.session import Greeting, Session
 from dbgext.capture.sources.shim.shims import Feed
+from dbgext.capture.templates.lines import Lines
 from dbgext.native.threads import ThreadState
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
@@ -29,6 +31,8 @@ from dbgext.support.procfs import send_signal
 
 _QUEUE_BYTES, _QUEUE_BYTES_WITH_VALUES = 4 << 20, 32 << 20
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
+# About a hundred calls. Woken for fewer, the writer finds its caches cold, and costs three times as much.
+_BATCH_BYTES = 128 << 10
 _PROGRESS_SECONDS = 0.1
 
 
@@ -42,14 +46,6 @@ class Assignment(NamedTuple):
     control: int | None = None  # a pipe that closes when the recording must end
 
 
-class Listener(Protocol):
-    """Hears of each call once the recorder has dealt with it."""
-
-    def entered(self, call: Call) -> None: ...
-
-    def left(self, call: Call) -> None: ...
-
-
 class Writer(OperatorSink):
     def __init__(self, session: Session, greeting: Greeting, shim: Path, assignment: Assignment) -> None:
         self._session = session
@@ -57,9 +53,9 @@ class Writer(OperatorSink):
         self._assignment = assignment
         self.options = options = assignment.options
         self.max_depth = options.depth or 0
-        self.is_done = self.has_finding = False
+        self._is_done = self.has_finding = False
         self._is_pool_worker = assignment.is_child and is_pool_worker(greeting.pid)
-        self.listener: Listener | None = None
+        self.calls_recorded: list[RecordedCall] | None = None  # a feed may have them collected here
         self._described_at = 0
         self._next_progress = 0.0
         greeting.connection.sendall(os.fsencode(shim) + b"\0")
@@ -70,11 +66,17 @@ class Writer(OperatorSink):
         self.process.memory.show({}, is_waiting=True)
         info = {**self._described(), "runtimes": [self._runtime]}
         self.recorder = Recorder(assignment.folder, options, info, Activity(), assignment.say)
+        self.lines = Lines(self.recorder, self.channel.queue)
 
     def _described(self) -> dict[str, Any]:
         """A child may set its own rank. The first process has the one that named its folder."""
         rank = rank_of(variables_of(self.process) if self._assignment.is_child else os.environ)
         return {**describe(self.process), **(rank._asdict() if rank else {})}
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the recording has reached its end, though the program may not have."""
+        return self._is_done or self.recorder.is_full
 
     @property
     def backward_calls(self) -> int:
@@ -89,20 +91,18 @@ class Writer(OperatorSink):
     def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         if not self.is_done:
             self.recorded(self.recorder.entered(self.process, call))
-        if self.listener:
-            self.listener.entered(call)
         return False
 
     def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         if not self.is_done:
             self.recorded(self.recorder.left(self.process, call, returned))
-        if self.listener:
-            self.listener.left(call)
+            if self.calls_recorded is not None and self.recorder.latest:
+                self.calls_recorded.append(self.recorder.latest)
         return False
 
     def new_step(self, step: int) -> None:
         end = self.options.end_step
-        self.is_done |= self.has_finding or (end is not None and step >= end)
+        self._is_done |= self.has_finding or (end is not None and step >= end)
         if time.monotonic() >= self._next_progress:
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             self._assignment.show_progress(f"step {step}, {self.recorder.recording.summary()}")
@@ -111,7 +111,7 @@ class Writer(OperatorSink):
         """After each of the recorder's `entered` and `left`. It goes on a little after a finding."""
         recorder = self.recorder
         self.has_finding |= found_now
-        self.is_done |= recorder.is_full or (self.has_finding and recorder.hunt.scanner.is_settled)
+        self._is_done |= self.has_finding and recorder.hunt.scanner.is_settled
         # Libraries, threads and settings appear as the program warms up.
         if self.process.memory.is_waiting and recorder.calls > 4 * self._described_at:
             self._described_at = recorder.calls
@@ -127,10 +127,16 @@ class Writer(OperatorSink):
         while True:
             before = position
             position, reply = feed.take(position, channel.end, is_over or is_cut_short)
+            self.lines.flush()
             if self.is_done or is_over or is_cut_short:
                 return not is_cut_short
-            nap = _SHORTEST_NAP if position > before else min(2 * nap, _LONGEST_NAP)
-            if reply is not None:
+            if reply is None:
+                nap = (
+                    min(2 * nap, _LONGEST_NAP)
+                    if position - before < _BATCH_BYTES
+                    else max(nap / 2, _SHORTEST_NAP)
+                )
+            else:
                 channel.resume(reply)
                 position = FIRST_EVENT
             # The socket also wakes us when the shim begins to wait.
@@ -173,6 +179,7 @@ class Writer(OperatorSink):
             self._assignment.end_program()
             send_signal(self.process.pid, signal.SIGKILL)
         channel.socket.close()
+        self.lines.flush()
         feed.finish(self._session.noted("loaded", self.process.pid))
         if not recorder.recording.count:
             gaps.append(Gap(f"none of the {feed.calls} operators passed the filters", GapCode.EMPTY))

@@ -1,4 +1,4 @@
-// What to measure in a graph that is computed again, and when that is still the same graph. See replay.py.
+// What to measure in a graph that is computed again, and when that is still the same graph. See plan.py.
 #pragma once
 
 #include <vector>

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import os
-import struct
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,9 +13,23 @@ from typing import NamedTuple
 from dbgext.capture.calls import REBINDS, Call, Operand, tensors_of
 from dbgext.capture.feed import CallFeed
 from dbgext.capture.held import hold_inputs
-from dbgext.capture.sources.shim.channel import HEADER, WAITS, Event, ProgramGone
-from dbgext.capture.sources.shim.measurements import REPORTED, Reported, hold_lazily
+from dbgext.capture.sources.shim.channel import ProgramGone
+from dbgext.capture.sources.shim.measurements import hold_lazily, measurement_in
 from dbgext.capture.sources.shim.process import ServedThread
+from dbgext.capture.sources.shim.wire import (
+    BYTES,
+    CALL,
+    HEADER,
+    LOCATE,
+    OBJECT,
+    SITE,
+    TENSOR,
+    WAITS,
+    WORK,
+    Event,
+    Reported,
+    reported_at,
+)
 from dbgext.capture.sources.shim.writer import Writer
 from dbgext.native.elf import ElfFile
 from dbgext.native.threads import ThreadState
@@ -30,7 +43,7 @@ from dbgext.runtimes.torch.optimisers import Moment
 from dbgext.runtimes.torch.python_side import is_no_operator
 from dbgext.runtimes.torch.schemas import parse_schema
 from dbgext.runtimes.torch.shim.calls import Entry, Slot, parse_entry, parse_exit
-from dbgext.runtimes.torch.shim.repeats import Repeats, Seen
+from dbgext.runtimes.torch.shim.repeats import Repeats
 from dbgext.runtimes.torch.shim.sites import Node, Sites, Treatment, filled
 from dbgext.runtimes.torch.takings import Taking
 from dbgext.support.errors import DbgextError, one_line
@@ -38,8 +51,6 @@ from dbgext.support.log import logger
 
 _IDLE, _INPUTS, _HUNTS, _ALWAYS_WAITS, _DROPS_STEPS = 1, 2, 4, 8, 16
 _COPIED = "tensors on a device were copied by PyTorch around each operator, so the device fused none of them"
-_THREE_WORDS, _TWO_WORDS, _LOCATE = struct.Struct("<8x3Q"), struct.Struct("<8x2Q"), struct.Struct("<8x6Q")
-_HEAD, _PLACE = struct.Struct("<8xQqII"), struct.Struct("<QII")
 
 
 class _Report(NamedTuple):
@@ -74,6 +85,7 @@ class ShimFeed:
         self._steps = CallFeed(writer)
         self._sites = Sites(writer, self._steps, self._effects)
         self._repeats = Repeats(writer, self._effects, self._forward)
+        self._storages = self._repeats.templates.storages
         self._python_layout = self._sites.python_layout()
         self._open: dict[int, _Open] = {}  # by the call's number
         self._sent: defaultdict[int, dict[int, memoryview]] = defaultdict(
@@ -109,7 +121,6 @@ class ShimFeed:
         return len(self._open) + len(self._in_flight)
 
     def finish(self, libraries: list[str]) -> None:
-        self._repeats.flush()
         for path in libraries:
             if GENERATED_LIBRARY.fullmatch(os.path.basename(path)):
                 with contextlib.suppress(DbgextError):  # the program may have deleted it
@@ -134,10 +145,10 @@ class ShimFeed:
     def take(self, start: int, end: int, is_last: bool) -> tuple[int, int | None]:
         queue, repeats = self._channel.queue, self._repeats
         while start < end and not self._writer.is_done:
-            start = start if self._sent else repeats.take(start, end)
+            start = start if self._sent else repeats.take(start, end, self._steps.step)
             if start == end:
                 break
-            kind, length = HEADER.unpack_from(queue, start)
+            kind, length = HEADER.read(queue, start)
             if kind == Event.ENTER and start + length == end and not is_last:
                 break  # with its exit, it may be a repeat
             reply = None
@@ -154,26 +165,25 @@ class ShimFeed:
             if waits:
                 self._configure()
                 return start, reply or 0
-        repeats.flush()
         return start, None
 
     def _bytes(self, start: int, end: int, waits: bool) -> None:
-        thread, address, length = _THREE_WORDS.unpack_from(self._channel.queue, start)
-        start += _THREE_WORDS.size
+        thread, address, length = BYTES.read(self._channel.queue, start)
+        start += BYTES.size
         if length >= len(self._sent[thread].get(address, b"")):
             self._sent[thread][address] = memoryview(self._channel.queue)[start : start + length]
 
     def _show(self, thread: int, waits: bool) -> None:
-        self._repeats.flush()
+        self._writer.lines.flush()
         self._memory.show(self._sent.pop(thread, {}), waits)
 
     def _new_step(self) -> None:
-        self._repeats.new_step(self._steps.step)
+        self._repeats.templates.new_step()
         self._writer.new_step(self._steps.step)
 
     def _locate(self, start: int, end: int, waits: bool) -> int:
-        site, thread, pointer, _, node_address, length = _LOCATE.unpack_from(self._channel.queue, start)
-        text = self._channel.queue[start + _LOCATE.size : start + _LOCATE.size + length]
+        site, thread, pointer, _, node_address, length = LOCATE.read(self._channel.queue, start)
+        text = self._channel.queue[start + LOCATE.size : start + LOCATE.size + length]
         declaration, node, addresses, *kernel = json.loads(text.decode("utf-8", "replace"))
         schema, begun = parse_schema(declaration), self._steps.steps_begun
         if is_no_operator(schema.op):
@@ -210,7 +220,7 @@ class ShimFeed:
         self._new_step()
 
     def _at_a_steps_edge(self, operands: list[Operand]) -> list[Operand]:
-        return self._repeats.catch_up_on(list(map(filled, operands)))
+        return self._storages.hand_over(list(map(filled, operands)))
 
     def _record_results(self, thread: int, step: int, results: list[Operand]) -> int:
         """Gives 1 to have the shim copy the results from their device, and then report them again."""
@@ -222,7 +232,7 @@ class ShimFeed:
         return 0
 
     def _result(self, start: int, end: int, waits: bool) -> int:
-        thread, _, result = _THREE_WORDS.unpack_from(self._channel.queue, start)
+        thread, _, result = OBJECT.read(self._channel.queue, start)
         self._show(thread, waits)
         self._model_inputs.pop(thread, None)
         if not self._sites.modules:
@@ -230,7 +240,7 @@ class ShimFeed:
         return self._record_results(thread, self._step_of[thread], self._sites.returned(result))
 
     def _saved(self, start: int, end: int, waits: bool) -> int:
-        thread, pointer, tensor = _THREE_WORDS.unpack_from(self._channel.queue, start)
+        thread, pointer, tensor = OBJECT.read(self._channel.queue, start)
         self._show(thread, waits)
         return self._record_results(
             thread, self._steps.step, self._sites.saved(ServedThread(thread, {"fs_base": pointer}), tensor)
@@ -245,22 +255,23 @@ class ShimFeed:
         return taking.of_input(inputs)
 
     def _started(self, start: int, end: int, waits: bool) -> None:
-        thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        thread, work = WORK.read(self._channel.queue, start)
         self._works[thread].append(work)
 
     def _waited(self, start: int, end: int, waits: bool) -> None:
-        thread, work = _TWO_WORDS.unpack_from(self._channel.queue, start)
+        thread, work = WORK.read(self._channel.queue, start)
         self._show(thread, waits)
         self._in_flight.waited(None, work)
 
     def _report(self, start: int, end: int, waits: bool) -> _Report:
         queue = self._channel.queue
-        number, node, count, threw = _HEAD.unpack_from(queue, start)
-        fixed = start + _HEAD.size + count * REPORTED.size
-        tensors = list(map(Reported._make, REPORTED.iter_unpack(queue[start + _HEAD.size : fixed])))
+        _, _, number, node, count, threw = CALL.read(queue, start)
+        fixed = start + CALL.size + count * TENSOR.size
+        places = range(start + CALL.size, fixed, TENSOR.size)
+        tensors = [reported_at(queue, at) for at in places]
         key = queue[fixed:end]
-        site, thread, depth = _PLACE.unpack_from(key)
-        report = _Report(number, node, threw, tensors, site, thread, depth, key[_PLACE.size :], key)
+        site, thread, depth = SITE.read(key)
+        report = _Report(number, node, threw, tensors, site, thread, depth, key[SITE.size :], key)
         self._show(report.thread, waits)
         return report
 
@@ -272,12 +283,12 @@ class ShimFeed:
             else:
                 view, is_number = layout.at(tensor.address), layout.number is not None
                 each = Operand(slot, view, parameter=parameter, handle=tensor.handle, is_foreign=is_number,
-                               measured=tensor.measured(view))  # fmt: skip
+                               measured=measurement_in(tensor, view))  # fmt: skip
                 if layout.number is not None:
                     memory.add_bytes(tensor.address, layout.number.to_bytes(8, "little"))
             if each.view and not each.is_foreign:
                 memory.add_storage(each.view.address, each.view.allocation_size or 0, tensor.epoch)
-                self._repeats.catch_up(tensor.address, tensor.epoch)
+                self._storages.catch_up(tensor.address, tensor.epoch)
             found.append(each)
         return found
 
@@ -322,7 +333,7 @@ class ShimFeed:
         call.trained = found or ()
         tensors = tensors_of(call.trained)
         self._in_flight.read(None, tensors)
-        self._repeats.catch_up_on(tensors)
+        self._storages.hand_over(tensors)
         return found is not None
 
     def _choose_holding(self, call: Call, entry: Entry, report: _Report, inputs: list[Operand]) -> None:
@@ -378,23 +389,27 @@ class ShimFeed:
             None, call.kind, works, outputs, lambda _, results: self._end(call, results, not report.threw)
         )
         if call.kind is Kind.COLLECTIVE or launch or not was_calm:
-            self._repeats.forget([*inputs, *outputs])
+            self._forget([*inputs, *outputs])
             return
-        given = [
-            Seen(slot.layout, each, found) for slot, each, found in zip(entry.inputs, entered.tensors, inputs)
-        ]
-        made = [Seen(slot.layout, each, found) for (slot, each), found in zip(tensors, outputs)]
+        numbers = [bool(each.layout and each.layout.number is not None) for each in entry.inputs]
         is_repeatable = not report.threw and call.op != REBINDS and len(tensors) == len(results)
-        node_class = entry.node_class if self._sites[report.site].names_forward else ""
+        is_repeatable &= numbers == [each.is_foreign for each in inputs]
         self._repeats.learn(
-            call, (entered.key, report.key) if is_repeatable else None, node_class, given, made
+            (entered.key, report.key, call.origin.forward) if is_repeatable else None,
+            entry.node_class if self._sites[report.site].names_forward else "",
+            list(zip(entry.inputs, entered.tensors)),
+            tensors,
         )
+
+    def _forget(self, operands: list[Operand]) -> None:
+        """Leave the tensors of a call that is no template's to the recorder, which has their journals."""
+        self._storages.forget(each.view.address for each in operands if each.view)
 
     def _end(self, call: Call, outputs: list[Operand], returned: bool) -> bool:
         if call.kind is Kind.COLLECTIVE:
             for view in (each.view for each in outputs if each.view):
                 self._memory.add_storage(view.address, view.allocation_size or 0)
-            self._repeats.forget(outputs)
+            self._forget(outputs)
         set_outputs(call, outputs)
         self._writer.recorded(self._recorder.left(self._process, call, returned))
         return False

@@ -1,22 +1,27 @@
-"""Lines: writes a record that is like an earlier one, by filling new numbers into that one's line."""
+"""The lines of records and operators with holes in them, and `Lines`, which fills and writes them."""
 
 from __future__ import annotations
 
 import binascii
 import dataclasses
+import functools
 import hashlib
+import mmap
 import re
 import struct
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Union
 
 import numpy as np
 
 from dbgext.capture.calls import Operand
-from dbgext.capture.sources.shim.measurements import REPORTED, Reported, sketch_bytes
-from dbgext.capture.sources.shim.writer import Writer
+from dbgext.capture.recorder import Recorder
+from dbgext.capture.sources.shim.measurements import measurement_in, sketch_bytes
+from dbgext.capture.sources.shim.wire import TENSOR, reported_at
 from dbgext.capture.stored_values import Contents
 from dbgext.runs.graph import Result
 from dbgext.runs.lines import encode_line
+from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record
 from dbgext.runs.writer import file_suffix
 from dbgext.tensor.memory import BufferMemory
@@ -24,40 +29,69 @@ from dbgext.tensor.npy import npy_header
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-# Of a Reported: the checksum, min, max and mean, the counts of NaN and Inf, and all of the sketch.
-_MEASURED = "<32xQ2{}d2q16xdqQ{}s"
+Edge = Union[int, str]  # what follows an input's key `from`: a seq, or JSON that goes on with further keys
+
+PRODUCER = ("from",)
+PARTS = ("from", "is_part", "also_from")
+_OF_THE_CALL = {"slot", "parameter", "role", "shape", "dtype", "strides", "written_as", "producer"}
+WHOLE_EDGE = {"from", *(each.name for each in dataclasses.fields(Input))} - _OF_THE_CALL
+
+_NO_BYTES = memoryview(b"")
 _EXTREMES = {"float": "d", "int": "q"}
 _HOLE = re.compile(r'"\\u0000([^"]+)"')
 _SKIPPED = "%.0s"
 _AT_THE_END = ("hash", "checksum", "norm", "zeros", "sketch")
 
 
-def with_holes(fields: dict[str, Any]) -> str:
-    """A line for the % operator. A string that starts with a null character is a conversion."""
+def _with_holes(fields: dict[str, Any]) -> str:
+    """Return a line for the % operator. A string that starts with a null character is a conversion."""
     return _HOLE.sub(r"%\1", encode_line(fields).decode().replace("%", "%%"))
 
 
-class RecordTemplate:
-    __slots__ = ("has_file", "header", "line", "numbers", "record", "span", "suffix", "view")
+def edge_of(given: Input) -> str:
+    """Return what fills the hole of an input whose whole edge is left open."""
+    fields = {key: each for key, each in given.to_json().items() if key in WHOLE_EDGE}
+    return encode_line(fields).decode()[len('{"from": ') : -len("}\n")]
 
-    def __init__(self, record: Record, view: TensorView) -> None:
-        """`view` is of a type that the shim measures."""
-        self.has_file = bool(record.file or record.values_in)
+
+def operator_template(operator: Operator, holes: Sequence[Collection[str]]) -> str:
+    """Return a line with holes for its call, its step, its inputs' edges and its outputs, in that order.
+
+    `holes` has for each input the keys that its hole stands for. One with no keys has no hole.
+    """
+    fields = operator.to_json()
+    for place, keys in enumerate(holes):
+        if keys:
+            kept = {key: each for key, each in fields["inputs"][place].items() if key not in keys}
+            fields["inputs"][place] = {**kept, "from": "\0s"}
+    return _with_holes({**fields, "call": "\0d", "step": "\0d", "outputs": ["\0d"] * len(operator.outputs)})
+
+
+@functools.cache
+def _numbers(extreme: str, sketch: int) -> struct.Struct:
+    names = "checksum", "mean", "nan", "inf", "norm", "zeros", "outliers"
+    return TENSOR.only(*names, low=extreme, high=extreme, sketch=f"{sketch}s")
+
+
+class RecordTemplate:
+    __slots__ = ("header", "is_needed", "line", "numbers", "record", "span", "suffix", "view")
+
+    def __init__(self, record: Record, view: TensorView, is_needed: bool, has_values: bool) -> None:
+        """`view` is of a type that a shim measures. `is_needed` says whether a run stores its values."""
+        self.is_needed = is_needed
         unset: dict[str, Any] = dict.fromkeys(("file", "values_in", "first_nan", "negative_inf", "outliers"))
         self.record = dataclasses.replace(record, nan=0, inf=0, **unset)
         self.view = dataclasses.replace(view, address=0, offset=0, allocation_size=None)
         self.span = self.view.byte_range()[1]
-        self.numbers = struct.Struct(
-            _MEASURED.format(_EXTREMES.get(view.dtype.kind, "Q"), sketch_bytes(view))
-        )
+        self.numbers = _numbers(_EXTREMES.get(view.dtype.kind, "Q"), sketch_bytes(view))
         self.suffix = file_suffix(record)
-        self.header = npy_header(ViewTensor(view, BufferMemory(b""))) if self.has_file else b""
+        self.header = npy_header(ViewTensor(view, BufferMemory(b""))) if is_needed and has_values else b""
         holes = dict.fromkeys(("seq", "step"), "\0d") | dict.fromkeys(("min", "max", "mean"), "\0r")
         holes |= {"file": "\0s"} | ({} if record.call is None else {"call": "\0d"})
         fields = {key: each for key, each in self.record.to_json().items() if key not in _AT_THE_END}
         self.line = "".join(
             [
-                with_holes({**fields, **holes})[:-2],
+                _with_holes({**fields, **holes})[:-2],
                 _SKIPPED * (record.call is None),
                 ', "hash": "%s"' if record.hash else _SKIPPED,
                 ', "checksum": "%s", "norm": %r, "zeros": %d%s, "sketch": "%s"}\n',
@@ -78,11 +112,11 @@ class RecordTemplate:
 class Lines:
     """They are written in batches, so `flush` must come before any other use of the recorder."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer, self._recorder = writer, writer.recorder
-        self._recording = writer.recorder.recording
-        self._queue = writer.channel.queue
-        self._hashes = writer.options.limits.hashes
+    def __init__(self, recorder: Recorder, buffer: mmap.mmap) -> None:
+        """`buffer` is where the measurements and values of the repeats will be."""
+        self._recorder, self._recording = recorder, recorder.recording
+        self.buffer = memoryview(buffer)
+        self._hashes = recorder.recording.hashes
         self._records: list[str] = []
         self._seq = 0  # of the next record, while some are waiting
         self.operators: list[str] = []
@@ -96,15 +130,19 @@ class Lines:
             self.results.clear()
             self._records.clear()
             self.operators.clear()
-            self._writer.is_done |= self._recorder.is_full
 
-    def add(self, template: RecordTemplate, at: int, step: int, call: int, data: memoryview) -> int:
-        """Its Reported lies at `at` in the queue. `data` has its range of bytes, if they are needed."""
+    def record_template(self, record: Record, view: TensorView) -> RecordTemplate:
+        recording = self._recording
+        return RecordTemplate(record, view, not recording.is_unstored(record.seq), recording.keeps_values)
+
+    def add_record(self, template: RecordTemplate, step: int, call: int, at: int, values_at: int) -> int:
+        """Return its seq. Its TENSOR is at `at` in the buffer, and its bytes at `values_at`, if not 0."""
+        data = self.buffer[values_at : values_at + template.span] if values_at else _NO_BYTES
         if not self._records:
             self._seq = self._recorder.seq_in(step)
         seq, digest = self._seq, ""
         checksum, low, high, mean, nan, inf, norm, zeros, outliers, raw = template.numbers.unpack_from(
-            self._queue, at
+            self.buffer, at
         )
         if nan or inf:
             return self._add_slowly(template, at, step, call, data)
@@ -125,7 +163,7 @@ class Lines:
     def _store(self, template: RecordTemplate, contents: Contents, data: memoryview) -> str | None:
         """Return what follows the key `file` in its line, or None if it cannot be stored at once."""
         recording = self._recording
-        if not template.has_file:
+        if not template.is_needed:
             recording.left_unstored(self._seq)
             return "null"
         file, reshaped = recording.shared_file(contents)
@@ -139,8 +177,7 @@ class Lines:
         self.flush()
         record = dataclasses.replace(template.record, step=step)
         record.call = None if record.call is None else call
-        measured = Reported._make(REPORTED.unpack_from(self._queue, at)).measured(template.view)
+        measured = measurement_in(reported_at(self.buffer, at), template.view)
         found = Operand(record.slot, template.view, measured=measured)
-        self._recorder.add_record(record, found, BufferMemory(data), template.has_file)
-        self._writer.is_done |= self._recorder.is_full
+        self._recorder.add_record(record, found, BufferMemory(data), template.is_needed)
         return record.seq
