@@ -17,7 +17,9 @@ from dbgext.capture.traps import TrapCount
 from dbgext.runs.kinds import Kind
 from dbgext.runs.nonfinite import LABELS, Finding, describe_record
 from dbgext.runs.record import Record
+from dbgext.support.errors import UnreadableMemory
 from dbgext.tensor.source import Tensor, ViewTensor
+from dbgext.tensor.view import shape_text
 
 _MAX_WARNINGS = 5
 _ORIGINS = {Cause.CAME_IN: "weights", Cause.SPREAD: "placeholder", Cause.MADE: "made"}
@@ -131,7 +133,7 @@ class Scanner:
         if self.finding or found is None:
             return False
         self.finding = Finding.at(record, found, "input")
-        self.finding.details.append(_where(tensor, found))
+        self.finding.details.append(_where(record, tensor, found))
         self._found, self._aftermath = list(births.values()), Aftermath(self.finding, record)
         return True
 
@@ -183,7 +185,9 @@ class Scanner:
         if self.finding.origin == "made":
             overflow = birth if kind == "inf" else self._births.behind_nan(call, inputs, tensor)
             _trace_back(self.finding, overflow)
-        where = "; ".join(filter(None, [_where(tensor, kind), birth.new if birth.record is record else None]))
+        where = "; ".join(
+            filter(None, [_where(record, tensor, kind), birth.new if birth.record is record else None])
+        )
         self.finding.details.insert(0, f"{record.dtype} {list(tensor.shape)}: {where}")
         self._found, self._aftermath = [each[3] for each in faults], Aftermath(self.finding, record)
         return True
@@ -235,7 +239,11 @@ def _trace_back(finding: Finding, overflow: Birth | None) -> None:
         finding.began_with = f"made an Inf in {overflow.record.dtype}"
 
 
-def _where(tensor: Tensor, kind: str) -> str:
+def _where(record: Record, tensor: Tensor, kind: str) -> str:
     from dbgext.tensor.nonfinite import where_they_lie
 
-    return where_they_lie(tensor, kind)
+    try:
+        return where_they_lie(tensor, kind)
+    except UnreadableMemory:  # it was measured late
+        first = f", first at {shape_text(record.first_nan)}" if kind == "nan" and record.first_nan else ""
+        return f"{count(record, kind)} of {tensor.size} values{first}"
