@@ -89,8 +89,8 @@ def test_the_run_is_that_of_prompt_measurements(tmp_path, is_late, keep_steps):
         prompt.step(step)
         late.step(step)
         assert late.recorder.recording.next_seq == prompt.recorder.recording.next_seq
-        late.deliver(len(late.pending) // 2)
         assert late.recorder.recording.backlog and not open_run(tmp_path / "late").complete
+        late.deliver(len(late.pending) // 2)
     late.deliver()
     assert lines(run := late.finish()) == lines(prompt.finish())
     assert run.complete and len(run) == 4 * (keep_steps or 6)

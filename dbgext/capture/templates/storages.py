@@ -121,10 +121,16 @@ class Storages:
 
     def forget(self, addresses: Iterable[int]) -> None:
         for address in addresses:
-            storage = self._storages.pop(address, None)
-            for made, _, _ in storage.journal if storage else []:
-                if made.is_in_place:  # or the recorder would name the write before it
-                    self._flow.history.forget(Region(dataclasses.replace(made.view, address=address)))
+            if storage := self._storages.pop(address, None):
+                for made, _, _ in storage.journal:
+                    if made.is_in_place:
+                        self._forget_writes(dataclasses.replace(made.view, address=address), storage.epoch)
+
+    def _forget_writes(self, view: TensorView, epoch: int) -> None:
+        """Keep the recorder from naming a write that a lost one has overwritten. Other epochs' stay."""
+        history, region = self._flow.history, Region(view)
+        if any(each.fingerprint == epoch for each in history.writes_around(region)):
+            history.forget(region)
 
     def catch_up(self, address: int, epoch: int | None) -> None:
         """Tell the recorder what has been made in a storage that it is about to look at."""
