@@ -135,8 +135,20 @@ class Inquiry:
         is_tested = cause and cause.reason and cause.reason.kind in _TESTED
         if cause and is_tested and (cause.record.scope or "loss" in cause.record.op):
             return cause
-        is_unusual = not is_narrow(self._level.dtype) and self._level.gradient.error > WIDE_ROUNDING
-        return self._in_the_backward_pass() if is_unusual and not self._level.explained else None
+        return self._in_the_backward_pass() if self._is_unusual else None
+
+    @property
+    def _is_unusual(self) -> bool:
+        """Whether the gradients are further apart than a wide type's rounding commonly leaves them."""
+        level = self._level
+        return not (is_narrow(level.dtype) or level.explained) and level.gradient.error > WIDE_ROUNDING
+
+    @property
+    def may_hide_a_fault(self) -> bool:
+        """Whether only the operators could explain the gradients, and their sketches cannot be lined up."""
+        splits = {sum(len(each.passes) for each in side.values()) for side in (self._ours, self._theirs)}
+        lacks_values = any(each.match.ours.is_sketched for each in self._rows)
+        return self._is_unusual and len(splits) > 1 and lacks_values
 
     def _in_the_backward_pass(self) -> Cause | None:
         """Operators can be paired only if both runs split the batch and scale the loss alike."""

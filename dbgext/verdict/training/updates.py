@@ -142,6 +142,10 @@ class _Comparer:
             cause = inquiry.wrong_gradients()
         elif not cause and is_first and level.gradient.difference and not self._is_midway:
             cause = inquiry.hidden_by_noise()
+            if not cause and inquiry.may_hide_a_fault:
+                text = "the first gradients differ by more than usual"
+                result.incomplete.append(f"{text}, and in batches of other sizes only values can tell why")
+                result.needs_values = True
         has_drifted = level.has_drifted and level.drift and not (cause or is_first)
         if has_drifted and self._training.drifted_from is None:
             self._training.drifted_from = number
