@@ -83,7 +83,7 @@ def _largest_error(ours: Record, theirs: Record, difference: Array, metrics: Met
     found = [abs(one - other) for one, other in ends if one and other and min(one, other) > -HUGE]
     sums = np.sort(np.abs(difference))
     if metrics.size >= _MANY and sums[-1] > _LONE_SUM * math.sqrt(np.mean(np.square(sums[:-1]))):
-        found.append(float(sums[-1]) / 4)  # a group of eight may share it
+        found.append(float(sums[-1]) / 2)  # a few neighbours may share it
     return max([*found, metrics.rms_error / SLACK])
 
 
