@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,13 @@ from dbgext.numerics.metrics import (
     working_type,
 )
 from dbgext.numerics.ulps import max_ulps
+from dbgext.support.background import background_jobs
 from dbgext.tensor.decode import Array
+from dbgext.tensor.memory import FileMemory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import Box, box_shape, dense_strides
+
+_HALVED_FROM = 16 * TILE_ELEMENTS
 
 
 def _unit(values: Array, length: float) -> Array:
@@ -197,12 +203,26 @@ class _Pass:
         return np.asarray(kept)
 
 
-def _measure(actual: Tensor, reference: Tensor, mask: float | None) -> Metrics:
+def _measure_tiles(actual: Tensor, reference: Tensor, mask: float | None, boxes: Iterable[Box]) -> Metrics:
     state = _Pass(actual, reference, mask)
     with np.errstate(all="ignore"):
-        for box in shared_tiles(actual, reference):
+        for box in boxes:
             state.add_tile(box)
     return state.total
+
+
+def _measure(actual: Tensor, reference: Tensor, mask: float | None) -> Metrics:
+    """Two large files are measured in halves, on two threads."""
+    of_tiles = functools.partial(_measure_tiles, actual, reference, mask)
+    are_files = all(isinstance(getattr(each, "memory", None), FileMemory) for each in (actual, reference))
+    if not are_files or actual.size < _HALVED_FROM:
+        return of_tiles(shared_tiles(actual, reference))
+    boxes, later = list(shared_tiles(actual, reference)), list[Metrics]()
+    with background_jobs() as submit:
+        submit(lambda: later.append(of_tiles(boxes[len(boxes) // 2 :])))
+        total = of_tiles(boxes[: len(boxes) // 2])
+    _merge(total, later[0])
+    return total
 
 
 def measure(actual: Tensor, reference: Tensor, *, see_past_masks: bool = True) -> Metrics:

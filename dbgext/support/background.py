@@ -1,4 +1,4 @@
-"""Overlapping a file's writes with the reads that feed them."""
+"""Running jobs on a second thread, such as a file's writes beside the reads that feed them."""
 
 from __future__ import annotations
 

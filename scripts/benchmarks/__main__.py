@@ -4,7 +4,17 @@ import tempfile
 from pathlib import Path
 
 missed = False
-for name in sys.argv[1:] or ("dump", "inprocess", "trace", "diff", "check", "text", "large"):
+for name in sys.argv[1:] or (
+    "dump",
+    "inprocess",
+    "trace",
+    "diff",
+    "long_runs",
+    "sizes",
+    "check",
+    "text",
+    "large",
+):
     with tempfile.TemporaryDirectory() as scratch:
         for ratio in importlib.import_module(f"benchmarks.{name}").measure(Path(scratch)):
             print(ratio, flush=True)
