@@ -6,7 +6,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Optional
 
 from dbgext.capture.calls import REBINDS, Call, Operand, Trained
 from dbgext.capture.dataflow import DataFlow
@@ -53,9 +53,10 @@ def _with_masters(parameters: Sequence[Trained]) -> list[Trained]:
     return models if size(models) == size([one for one in parameters if one.name.startswith(UNNAMED)]) else []
 
 
-def _is_recoverable(view: TensorView, settings: dict[str, Any] | None) -> bool:
+def _is_recoverable(view: TensorView, trained: Trained) -> bool:
     """Return whether a large weight's first values follow from its next ones, by a known formula."""
-    is_known = (settings or {}).get("optimizer") in KNOWN_OPTIMISERS
+    is_whole = not (trained.is_shard or trained.shape or trained.parts)
+    is_known = is_whole and (trained.settings or {}).get("optimizer") in KNOWN_OPTIMISERS
     return is_known and view.dtype.name == "float32" and view.size > KEPT_WHOLE_UP_TO
 
 
@@ -173,7 +174,7 @@ class Updates:
             if left is None or self._flow.edge(weight, memory).producer != left:
                 line.checksum = _checksum(weight, memory)
             opened.checksum_before, line.first_checksum = line.checksum, line.first_checksum or line.checksum
-            is_needed = line.name in self._latest or not _is_recoverable(weight.view, trained.settings)
+            is_needed = line.name in self._latest or not _is_recoverable(weight.view, trained)
             line.before = line.after = self._record_of(weight, memory, copy, is_needed)
             line.dtype = weight.view.dtype.name
             self._place(opened, weight.view)
