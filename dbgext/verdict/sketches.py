@@ -78,12 +78,12 @@ def _error_norm(difference: Array, reference: Array, metrics: Metrics) -> float:
 
 
 def _largest_error(ours: Record, theirs: Record, difference: Array, metrics: Metrics) -> float:
-    """Return about the least that some element must be off by."""
+    """Return about how far some element is off."""
     ends = [(ours.min, theirs.min), (ours.max, theirs.max)]
     found = [abs(one - other) for one, other in ends if one and other and min(one, other) > -HUGE]
     sums = np.sort(np.abs(difference))
     if metrics.size >= _MANY and sums[-1] > _LONE_SUM * math.sqrt(np.mean(np.square(sums[:-1]))):
-        found.append(float(sums[-1]) / 2)  # a few neighbours may share it
+        found.append(float(sums[-1]))  # of one element, or of a few that rounding would not single out
     return max([*found, metrics.rms_error / SLACK])
 
 
