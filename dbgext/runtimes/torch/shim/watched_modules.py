@@ -64,6 +64,7 @@ class WatchedModules(Modules):
     def _name_weights(self, root: int, names: WeightNames) -> None:
         known = self._snapshots.get(root)
         if known and known.contents == self._contents(root, names, known.addresses):
+            self._children.update(known.children)  # reading them again would take many round trips
             return
         super()._name_weights(root, names)
         children = {module: self._children_of(module) for _, module in self.tree(root)}
