@@ -7,6 +7,7 @@ missed = False
 for name in sys.argv[1:] or (
     "dump",
     "inprocess",
+    "decoding",
     "trace",
     "diff",
     "long_runs",

@@ -55,7 +55,8 @@ _OPERATOR_SCOPE = 0  # at::RecordScope::FUNCTION
 _UNBOXED = re.compile(r"_ZN2at4_ops\d+\w+4callE")
 _BOXED = "_ZNK3c1010Dispatcher9callBoxed"
 _SCRIPTED_RUN = r"_ZNK5torch3jit6MethodclE.*"
-_KERNEL_BINDING = r"_ZL9kernel_pyP7_objectS0_"  # (self, arguments)
+_KERNEL_WITH_TUPLE = "_ZL9kernel_pyP7_objectS0_"  # (self, arguments)
+_KERNEL_WITH_ARRAY = "_ZL9kernel_pyP7_objectPKS0_l"  # (self, arguments, count)
 _STORAGE_OFFSET = "_ZN5torch8autogradL26THPVariable_storage_offsetEP7_objectS2_"
 _BACKWARD_NODE = re.compile(r"_ZN5torch8autograd(?:9generated)?\d+(\w+?)5applyE")
 
@@ -95,7 +96,10 @@ class Hooks(RuntimeHooks):
             return
         if gap := unseen_kernels_in(module.file):
             self.sink.missed(gap)
-        elif module.find("PyInit_kernel") and not self.hook(module, _KERNEL_BINDING, self._launching):
+        elif module.find("PyInit_kernel") and not (
+            self.hook(module, _KERNEL_WITH_TUPLE, self._launching)
+            or self.hook(module, _KERNEL_WITH_ARRAY, functools.partial(self._launching, has_array=True))
+        ):
             self.sink.missed("a kernel of torch.compile is stripped of its symbols")
 
     @functools.cached_property
@@ -240,7 +244,7 @@ class Hooks(RuntimeHooks):
         self._mute(self._threads.is_alone(thread))
         return False
 
-    def _launching(self, thread: Thread) -> bool:
+    def _launching(self, thread: Thread, has_array: bool = False) -> bool:
         """A generated kernel, which is called past the dispatcher."""
         python, stack = self._origins.python, self._origins.python_stack(thread)
         if self._depths[thread.id] > self.sink.max_depth or is_compiling(stack):
@@ -248,7 +252,9 @@ class Hooks(RuntimeHooks):
         if not (python and self._launches):
             raise DbgextError("a generated kernel ran in a Python that cannot be read")
         launch, objects = self._launches.kernel(stack), python.objects
-        given = list(zip(launch.parameters, objects.sequence(argument(self.process, thread, 1))))
+        items, count = (argument(self.process, thread, number) for number in (1, 2))
+        arguments = self.process.memory.unpack(f"{count}Q", items) if has_array else objects.sequence(items)
+        given = list(zip(launch.parameters, arguments))
         sizes = {each.name: objects.number(at) for each, at in given if not each.is_tensor}
         tensors = [
             (each.name, torch.python_handle(self.process, at, objects.header))

@@ -24,10 +24,11 @@ from dbgext.tensor.view import TensorView
 
 # Inductor's, and those that Triton builds before it launches its first kernel.
 GENERATED_LIBRARY = re.compile(r"(c[a-z2-7]{51}|cuda_utils|hip_utils|__triton_launcher)\..*so")
+# As "file:function". compile_fx.py also has wrappers around the finished code, as for frozen weights.
 _COMPILER = re.compile(
     r"/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph|backends/common)"
-    r"|_inductor/(compile_fx|codecache|graph|scheduler|lowering)|_subclasses/fake_tensor"
-    r"|distributed/tensor/_sharding_prop)\.py$"
+    r"|_inductor/(graph|scheduler|lowering)|_subclasses/fake_tensor"
+    r"|distributed/tensor/_sharding_prop)\.py:|/torch/_inductor/compile_fx\.py:\w*compile"
 )
 _RUNS_A_GRAPH = ("_inductor/output_code.py", "__call__")
 _GRAPH_TEXT = "inductor_post_grad_graph_str"
@@ -42,13 +43,13 @@ _CALLED_FROM_NATIVE_CODE = {
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_the_compilers(file: str) -> bool:
-    return _COMPILER.search(file) is not None
+def _is_the_compilers(file: str, function: str) -> bool:
+    return _COMPILER.search(f"{file}:{function}") is not None
 
 
 def is_compiling(stack: list[PythonFrame]) -> bool:
     """Whether an operator only serves the compiler, as those on fake tensors do."""
-    return any(_is_the_compilers(each.code.file) for each in stack)
+    return any(_is_the_compilers(each.code.file, each.code.name) for each in stack)
 
 
 def unseen_kernels_in(library: ElfFile) -> str | None:

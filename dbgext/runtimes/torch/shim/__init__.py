@@ -16,7 +16,7 @@ def _flags(library: Path) -> list[str]:
     include, base = library.parent.parent / "include", library.with_name("libc10.so")
     if not (include / "ATen/record_function.h").is_file():
         raise DbgextError(f"torch's headers are not installed beside {library.name}")
-    has_new_strings = b"__cxx11" in base.read_bytes()
+    has_new_strings = b"_ZNK3c106Device3strB5cxx11Ev" in base.read_bytes()  # c10::Device::str
     # Without NDEBUG, RecordFunction has another layout than in a release build.
     defines = ["NDEBUG", "AT_PER_OPERATOR_HEADERS", f"_GLIBCXX_USE_CXX11_ABI={has_new_strings:d}"]
     return [f"-I{include}", *(f"-D{each}" for each in defines), str(library), str(base)]

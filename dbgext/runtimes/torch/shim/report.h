@@ -40,7 +40,7 @@ struct Accumulator : torch::autograd::Node {
 };
 
 // Asks the writer about a site that is new, or that begins or ends a call of the outermost module.
-void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node, void* kernel_arguments = nullptr) {
+void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::autograd::Node* node, const Kernels::Arguments* kernel_arguments = nullptr) {
   Channel& channel = state->channel;
   const PythonLayout& python = state->settings().python;
   Whereabouts where = whereabouts(python, module_call, ModuleCalls::outermost_call());
@@ -68,8 +68,11 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
   place.list(thread.native, [&](uint64_t address) { place.number(address); });
   if (kernel_arguments) {  // the writer fills in their roles
     std::string& roles = state->kernel_roles[frame.site];
-    roles.resize(Kernels::count(kernel_arguments));
-    for (const void* address : {kernel_arguments, (void*)roles.data()}) place.text += ',', place.number(uint64_t(address));
+    roles.resize(kernel_arguments->size());
+    place.text += ',';
+    place.list(*kernel_arguments, [&](void* object) { place.number(uint64_t(object)); });
+    place.text += ',';
+    place.number(uint64_t(roles.data()));
   }
   place.text += ']';
   uint64_t head[] = {frame.site, thread.id, pthread_self(), thread.frames.size(), uint64_t(node), place.text.size()};

@@ -66,14 +66,14 @@ void collective_left(Thread& thread, const at::RecordFunction& function) {
 }
 
 // Python holds the GIL throughout.
-void* around_a_kernel(Kernels::Function kernel, void* module, void* arguments) {
+void* around_a_kernel(c10::function_ref<void*()> kernel, Kernels::Arguments arguments) {
   Thread& thread = this_thread();
-  if (!is_recording() || thread.frames.size() > state->settings().max_depth) return kernel(module, arguments);
+  if (!is_recording() || thread.frames.size() > state->settings().max_depth) return kernel();
   auto node = torch::autograd::get_current_node();
   Frame frame{nullptr, 0, Transparent, 0, 0};
-  Schema schema{"\"kernel() -> ()\"", Kernels::count(arguments)};
+  Schema schema{"\"kernel() -> ()\"", arguments.size()};
   thread.wanted.clear();
-  guarded([&] { locate(thread, frame, schema, node.get(), arguments); });
+  guarded([&] { locate(thread, frame, schema, node.get(), &arguments); });
   if (!(state->settings().modes & Idle)) copy_wanted(thread);
   guarded([&] {
     if (!(frame.treatment & Generated)) return;
@@ -83,7 +83,7 @@ void* around_a_kernel(Kernels::Function kernel, void* module, void* arguments) {
     if (!(state->settings().modes & Idle)) report_entry(thread, frame, schema, Kernels::values(arguments, roles), node.get());
   });
   thread.frames.push_back(std::move(frame));
-  void* result = kernel(module, arguments);
+  void* result = kernel();
   frame = std::move(thread.frames.back());
   thread.frames.pop_back();
   if (frame.is_reported) guarded([&] { report_exit(thread, frame, {}, !result); });
@@ -100,7 +100,7 @@ std::unique_ptr<at::ObserverContext> operator_entered(const at::RecordFunction& 
   if (std::any_of(function.inputs().begin(), function.inputs().end(), has_wrapper)) return nullptr;
   if (innermost_frame(state->settings().python)) {
     ModuleCalls::watch(is_in_a_module, module_returned);
-    Kernels::watch(around_a_kernel);
+    Kernels::watch(around_a_kernel, [] { guarded([] { state->channel.shared->failures++; }); });
     Pickling::watch(asked_for_an_offset);
   }
   auto node = torch::autograd::get_current_node();

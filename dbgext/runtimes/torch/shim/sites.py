@@ -215,11 +215,11 @@ class Sites:
         found = self._as_operand(0, "", python_object)
         return taking.of_input([found] if found else [])
 
-    def tell_roles(self, launch: Launch, arguments: int, roles: int) -> None:
-        """Tells the shim how to take each item of the tuple that a kernel is given."""
+    def tell_roles(self, launch: Launch, arguments: list[int], roles: int) -> None:
+        """Tells the shim how to take each of the Python objects that a kernel is given."""
         assert self._origins.python
         objects, found = self._origins.python.objects, []
-        for parameter, given in zip(launch.parameters, objects.sequence(arguments)):
+        for parameter, given in zip(launch.parameters, arguments):
             if parameter.is_tensor and (handle := torch.python_handle(self._process, given)):
                 found.append(
                     (handle - given) | _WRITTEN * bool(parameter.written) | _READ * bool(parameter.read)
