@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from dbgext.runs.checked_json import split_fields
@@ -94,6 +94,24 @@ class Record:
     @property
     def has_values(self) -> bool:
         return self.file is not None or self.values_in is not None or self.is_its_own_sketch
+
+    def unmeasured(self) -> Record:
+        """Return a copy without the figures of its values, for a run that opens it as other values."""
+        figures = (
+            "min",
+            "max",
+            "mean",
+            "nan",
+            "inf",
+            "hash",
+            "checksum",
+            "norm",
+            "zeros",
+            "outliers",
+            "sketch",
+        )
+        cleared: dict[str, Any] = dict.fromkeys(figures)
+        return replace(self, **cleared)
 
     def describe(self, tensor: Tensor, statistics: Statistics) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype.name

@@ -15,8 +15,9 @@ from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.measuring import FEW, MARGIN, Opener
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason
-from dbgext.verdict.results.rule import Bound, Outcome, label_of, outcome_of
+from dbgext.verdict.results.rule import Bound, Outcome, ceiling_of, label_of, outcome_of
 from dbgext.verdict.side import Side, dtype_of, size_of
+from dbgext.verdict.sketches import SLACK
 
 
 def output_name(path: str | None) -> str:
@@ -57,6 +58,16 @@ def outcomes(matches: Sequence[tuple[Result, Judged]], budget: Budget) -> Iterat
         noise = MARGIN * healthy.level if healthy else 0
         bound = Bound(judged.narrowest, level, judged.same, background, noise)
         yield outcome_of(result, name_of(result, budget.theirs), judged.measured, bound)
+
+
+def too_near_for_sketches(matches: Sequence[tuple[Result, Judged]], theirs: Side) -> Iterator[str]:
+    """Say which outputs pass only by an estimate that may well be too low."""
+    for result, judged in matches:
+        measured, ceiling = judged.measured, ceiling_of(judged.narrowest)
+        is_estimated = measured.basis == "sketch" and not measured.override
+        if result.kind == OUTPUT and is_estimated and measured.error <= ceiling < SLACK * measured.error:
+            label = label_of(OUTPUT, name_of(result, theirs))
+            yield f"{label} is off by about {measured.error:.2g}; only values can tell if that is rounding"
 
 
 def add_missing(comparison: Comparison, result: Result, budget: Budget) -> None:

@@ -16,7 +16,7 @@ from dbgext.verdict.environment import environment_differences, implementation_d
 from dbgext.verdict.measuring import Measured, measure_link
 from dbgext.verdict.notes import notes_on, remarks_on, unmatched
 from dbgext.verdict.options import Options
-from dbgext.verdict.outcomes import add_missing, name_of, outcomes
+from dbgext.verdict.outcomes import add_missing, name_of, outcomes, too_near_for_sketches
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.pair import pair_runs
 from dbgext.verdict.pairing.parts import first_step_in_parts
@@ -141,12 +141,13 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         for one, error in unread
         if one.key in of_results or not (one.ours.error or one.theirs.error or isinstance(error, NeedsValues))
     ]
-    result.needs_values = any(
+    unsure = [] if differing else list(too_near_for_sketches(matches, theirs))[:1]
+    result.needs_values = bool(unsure) or any(
         isinstance(error, NeedsValues) for one, error in unread if one.key in of_results
     )
     if causes:
         doubts.insert(0, f"{counted(len(causes), 'pair')} could not be compared: {causes[0]}")
-    result.incomplete = doubts + list(dict.fromkeys(counterparts.doubts))
+    result.incomplete = doubts + unsure + list(dict.fromkeys(counterparts.doubts))
     result.incomplete += [
         f"rounding tipped a near tie in '{each.tie.ours.name}', and the results differ from there on; "
         "compare in a wider type, or on another input"

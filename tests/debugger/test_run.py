@@ -81,7 +81,7 @@ def test_filters_and_limits(run, custom):
     assert [last.load(each)[0] for each in last] == [4, 4.5, 5, 5.5] and last.complete
     limited = record("--budget", "2K")
     assert [each.file is not None for each in limited] == [True] * 3 + [False] * 9
-    assert limited.records[-1].max == 5.5 and "disk budget" in limited.gaps[0]
+    assert limited.records[-1].max == 5.5 and limited.complete and limited.info["budget"] == 2048
 
 
 def test_a_full_disk_degrades_and_then_ends_the_recording(run, custom):

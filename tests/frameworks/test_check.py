@@ -211,7 +211,9 @@ def test_onednn_saturates_and_diff_says_which_side_is_right(tmp_path, build, one
     )
     sums = ArrayTensor(np.einsum("nchwij,ocij->nohw", windows, filters).astype("i4"))
     mended = dataclasses.replace(
-        runs["int8"], opener=lambda each: sums if each is wrong else runs["int8"].opener(each)
+        runs["int8"],
+        records=[each.unmeasured() if each is wrong else each for each in runs["int8"]],
+        opener=lambda each: sums if each.seq == wrong.seq else runs["int8"].opener(each),
     )
     with RunWriter(tmp_path / "numpy") as written:
         written.add(wrong.name, sums.read(), op=wrong.op)

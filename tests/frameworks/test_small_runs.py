@@ -30,7 +30,8 @@ def size_of(folder):
 
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("default"), ["infer", *FAULTS, *TRAINING, "merge", "merge+merges"])
+    variants = ["infer", *FAULTS, *TRAINING, "merge", "merge+merges", "gate", "gate+narrow+doubled"]
+    return record(tmp_path_factory.mktemp("default"), variants)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,10 @@ def test_sketches_name_the_operator_and_the_reason_that_values_do(default, sketc
 @pytest.mark.parametrize("variant", HEALTHY)
 def test_sketches_allow_for_narrow_types_and_rounded_weights(sketches, variant):
     assert dbgext.compare(sketches[variant], sketches["infer"]).same
+
+
+def test_a_conversion_is_not_the_reason_for_the_wrong_weight_that_it_reads(default):
+    assert "2 times" in dbgext.compare(default["gate+narrow+doubled"], default["gate"]).first.reason.text
 
 
 def test_a_part_of_the_input_needs_values(sketches):

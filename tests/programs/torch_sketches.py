@@ -31,6 +31,18 @@ def infer(words):
         model(x[:2] if "part" in words else x)
 
 
+class Gate(nn.Linear):
+    def forward(self, x):
+        return x.float() @ self.weight.float().T
+
+
+def gate(words):
+    model = Gate(48, 8)
+    model.weight.data.numpy()[:] *= 2 if "doubled" in words else 1
+    model.to(torch.bfloat16 if "narrow" in words else torch.float32)
+    model(torch.linspace(-1, 1, 6 * 48).reshape(6, 48))
+
+
 def train(words):
     model = nn.Sequential(nn.Embedding(8192, 64), nn.Linear(64, 8))
     groups = [{"params": each.parameters()} for each in model]

@@ -110,6 +110,23 @@ def test_a_result_without_values(tmp_path, ours, theirs, verdict):
     assert (result.verdict if result.conclusive else "inconclusive") == verdict
 
 
+@pytest.mark.parametrize(("error", "is_conclusive"), [(0.005, True), (0.036, False)])
+def test_an_estimate_near_the_ceiling_passes_no_result(tmp_path, error, is_conclusive):
+    for name, last in (("r", 0), ("a", error)):
+        factors = 1 + last * np.geomspace(1e-2, 1, 13)
+        write(tmp_path / name, [(X * each).astype("f2") for each in factors], stats_only=True)
+    result = dbgext.compare(tmp_path / "a", tmp_path / "r")
+    assert result.first is None and result.conclusive == is_conclusive
+
+
+def test_an_empty_result_is_different(tmp_path):
+    for name, length in (("a", 0), ("r", 12)):
+        with RunWriter(tmp_path / name, info={"runtimes": [name]}) as run:
+            tokens = run.add("input", np.arange(24).reshape(2, 12), op="input", role="input")
+            run.add("logits", normal(0, (2, length, 120)), op=name, inputs=[tokens], is_step_output=True)
+    assert dbgext.compare(tmp_path / "a", tmp_path / "r").verdict == "different"
+
+
 def test_only_results_and_doubtful_pairs_are_opened(tmp_path, shell, monkeypatch):
     tensors = [normal(seed) for seed in range(6)]
     noisy = [tensors[0], *(np.nextafter(each, 9) for each in tensors[1:])]

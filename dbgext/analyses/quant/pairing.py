@@ -55,7 +55,7 @@ def _standardised(run: Run, records: Sequence[Record]) -> Run:
         return Mapped(tensor, lambda values, _: (values.astype(float) - mean) / deviation, DTYPES["float64"])
 
     by_seq = {record.seq: record for record in run}
-    bare = [replace(each, min=None, max=None, mean=None, nan=None, inf=None) for each in records]
+    bare = [replace(each.unmeasured(), file=each.file or each.name) for each in records]
     # Edges would lead through the conversions, which have no part in the pairing.
     return Run(run.path, bare, opener, run.info, graph=Graph(replace(each, inputs=[]) for each in run.graph))
 

@@ -73,7 +73,7 @@ def _of_both(actual: _Side, reference: _Side) -> str:
 
 def _of_one(name: str, side: _Side, other: str, output: Output | None) -> str:
     text = f"recomputed in float64 from the {name}'s inputs, the {name} is off by {_off_by(side)}"
-    if output is None or output.record.file is None or output.record.shape != side.exact.shape:
+    if output is None or not output.record.has_values or output.record.shape != side.exact.shape:
         return text
     other_error = _error(output.run.load(output.record), side.exact)
     text += f" and the {other} by {other_error:.1e}"

@@ -12,7 +12,8 @@ from dbgext.runs.record import Record
 
 def _passes_what_was_dropped(span: Span, gradient: Record, dropout: Call) -> bool:
     given = span.record(dropout.operator.inputs[0].producer)
-    if not (given and given.file and gradient.file and dropout.record.file and given.shape == gradient.shape):
+    records = (gradient, dropout.record, given)
+    if not (given and given.shape == gradient.shape and all(each and each.has_values for each in records)):
         return False
     passed, kept, values = (span.run.load(each) != 0 for each in (gradient, dropout.record, given))
     return bool((passed & values & ~kept).any())

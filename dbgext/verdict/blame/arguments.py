@@ -109,6 +109,8 @@ def differences(
         return
     else:  # only a float under the same name is likely to mean the same
         names = [name for name in first if type(first[name]) is type(second.get(name)) is float]
+    if dtype_of(one).eps and dtype_of(other).eps:  # a conversion to a float only rounds
+        names = [name for name in names if name != "to"]
     for name in names:
         if not are_equal(first.get(name), second.get(name), precision):
             yield Difference(one, other, name, first.get(name), second.get(name))

@@ -207,7 +207,7 @@ class Prober:
         """The best of some arrangements. Where none relates the two, it is the first."""
         if max(size_of(ours), size_of(theirs)) > _READ_WHOLE:
             options = options[: _MOST_SCATTERED_READS // SAMPLES]
-        if not options:
+        if not (options and size_of(ours) and size_of(theirs)):
             return UNLIKE
         our_indices, their_indices = _indices(options, ours.shape or (), theirs.shape or ())
         try:
