@@ -82,7 +82,8 @@ def _other_tools(scratch: Path) -> Iterator[Ratio]:
 
 def _values(scratch: Path) -> list[Ratio]:
     alone, saving = (
-        _step(prefix, scratch, "bare", _STEPS_WITH_VALUES, 32) for prefix in ([], [*_RECORDING, "--"])
+        _step(prefix, scratch, "bare", _STEPS_WITH_VALUES, 32)
+        for prefix in ([], [*_RECORDING, "--budget", "none", "--"])
     )
     plain = _plain_write(scratch / "run", scratch)
     detail = f"{saving * 1e3:.0f} ms; the plain write takes {plain * 1e3:.0f}"
