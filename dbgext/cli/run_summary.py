@@ -7,6 +7,7 @@ from pathlib import Path
 from dbgext.capture.folders import settle
 from dbgext.cli.events import say
 from dbgext.runs.gaps import Gap
+from dbgext.support.wording import size_text
 
 FINDING = 66  # the exit status
 
@@ -18,7 +19,9 @@ def report(folder: Path | None, status: str, gaps: list[Gap]) -> None:
 
         run = open_run(folder)
         for part in run.ranks.values() or [run]:
-            say(f"{len(part)} tensors from {part.info.get('operators', 'some')} operators in {part.path}")
+            size = size_text(sum(each.stat().st_size for each in part.path.iterdir()))
+            operators = part.info.get("operators", "some")
+            say(f"{len(part)} tensors from {operators} operators in {part.path} ({size})")
         gaps = run.gaps
     else:
         say(status)

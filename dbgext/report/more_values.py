@@ -20,13 +20,14 @@ def _flags(result: Comparison, record: Record | None) -> list[str]:
     return ["--step", str(record.step), *only, "--inputs"]
 
 
-def _line(run: Run, flags: list[str], is_one_process: bool) -> str:
+def _line(run: Run, flags: list[str], folder: str) -> str:
     """A rank's own command lacks its launcher, and a run with --at its descriptions."""
     command, filters = run.info.get("command"), run.info.get("filters")
+    is_one_process = str(run.path) == folder and "rank" not in run.info
     is_known = (
         is_one_process and isinstance(command, list) and not (isinstance(filters, dict) and "at" in filters)
     )
-    words = ["dbgext", "run", "-o", f"{run.path}-values", *flags]
+    words = ["dbgext", "run", "-o", f"{folder}-values", *flags]
     return shlex.join([*words, "--", *map(str, command or ())]) if is_known else f"{shlex.join(words)} ..."
 
 
@@ -41,4 +42,5 @@ def lines_for_values(result: Comparison) -> list[str]:
     runs = [side.run for side in result.sides[rank]]
     if not all(run.info.get("recorder") for run in runs):  # another tool wrote one
         return []
-    return [_line(run, _flags(result, record), rank is None) for run, record in zip(runs, records)]
+    folders = result.actual_path, result.reference_path
+    return [_line(run, _flags(result, record), folder) for run, record, folder in zip(runs, records, folders)]

@@ -211,3 +211,22 @@ def test_a_long_run_that_lacks_something_is_not_the_same(tmp_path, short_is_long
         lines = (actual / damage).read_text().splitlines(keepends=True)
         (actual / damage).write_text("".join(lines[:45] + lines[46:]))
     assert not dbgext.compare(actual, reference).same
+
+
+def test_an_error_that_grows_after_a_fault_is_no_second_fault(tmp_path):
+    errors = {"input": 0, "wrong": 1e-2, "damps": 2e-3, "keeps": 4e-3, "magnifies": 3e-2}
+    for name, noise in (("a", normal(9)), ("r", 0)):
+        with RunWriter(tmp_path / name, stats_only=True) as run:
+            last = []
+            for op, error in errors.items():
+                last = [run.add(op, X + error * noise, op=op, inputs=last, is_step_output=op == "magnifies")]
+    assert [each.actual for each in dbgext.compare(tmp_path / "a", tmp_path / "r").origins] == ["wrong"]
+
+
+def test_the_line_for_a_job_names_a_folder_beside_it(tmp_path, shell):
+    for name, values in (("a", 2 * X), ("r", X)):
+        for rank in range(2):
+            info = {"recorder": "inprocess", "command": ["python", "x.py"], "rank": rank, "world_size": 2}
+            write(tmp_path / name / f"rank_{rank}", [values], stats_only=True, info=info)
+    said = shell("diff", tmp_path / "a", tmp_path / "r")[1]
+    assert f"-o {tmp_path}/a-values " in said and "x.py" not in said

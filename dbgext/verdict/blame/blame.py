@@ -17,7 +17,7 @@ from dbgext.verdict.blame.origins import magnifier, shares
 from dbgext.verdict.blame.reasons import find_reason, magnified_rounding
 from dbgext.verdict.blame.tokens import first_wrong_token
 from dbgext.verdict.families import family_of
-from dbgext.verdict.measuring import MARGIN
+from dbgext.verdict.measuring import FAR_MORE, MARGIN
 from dbgext.verdict.pairing.shards import are_sharded
 from dbgext.verdict.result import HARMLESS, INHERITED, ORIGIN, SAME, Pair, Reason
 from dbgext.verdict.side import size_of
@@ -58,6 +58,11 @@ def unproven(budget: Budget) -> dict[Judged, str]:
     if any(is_sure.values()) or any(each.measured.link.is_firm for each in origins[_MOST_TRIED:]):
         return {each: _UNPROVEN for each, is_proven in is_sure.items() if not is_proven}
     return {each: _UNPROVEN for each in budget.judged if not each.same}
+
+
+def _may_only_magnify(pair: Pair) -> bool:
+    """Without values no replay can tell an operator's own error from what it makes of its input's."""
+    return pair.basis == "sketch" and not pair.reason and pair.error < FAR_MORE * pair.error_before
 
 
 def _earliest(shares: Mapping[Judged, float]) -> Judged:
@@ -140,7 +145,11 @@ class Blame:
             known = (each for each in explained if each.reason)
             earliest = min([earliest, *known], key=lambda each: each.actual_record.seq)
         is_outranked = is_minor and largest.reason and not earliest.reason
-        return self._unseeded(first) or (largest if is_outranked else earliest)
+        chosen = largest if is_outranked else earliest
+        for pair in (each for each in explained if each is not chosen and _may_only_magnify(each)):
+            for each in (pair, *pair.repeats):
+                each.status, each.share, each.repeats = INHERITED, None, []
+        return self._unseeded(first) or chosen
 
     def _of_rounding(self, wrong_results: Collection[Judged]) -> Pair | None:
         """Return the place to look at when a result is wrong although no operator is."""
