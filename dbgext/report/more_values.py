@@ -10,14 +10,21 @@ from dbgext.runs.run import Run
 from dbgext.verdict.result import Comparison
 
 
+def _pattern(record: Record) -> str:
+    return record.scope if record.scope and record.phase != "backward" else record.op
+
+
 def _flags(result: Comparison, record: Record | None) -> list[str]:
-    if record is None:
+    if record is None or result.first is None:
         return ["--budget", "none"]
-    if result.training and not (result.first and result.first.allowed):  # an update needs all before it
+    if result.training and not result.first.allowed:  # an update needs all before it
         return ["--step", f"0:{record.step + 1}", "--budget", "none"]
-    pattern = record.scope if record.scope and record.phase != "backward" else record.op
-    only = [] if record.op == "input" or "," in pattern else ["--op", glob.escape(pattern)]
-    return ["--step", str(record.step), *only, "--inputs"]
+    first, pattern = result.first, _pattern(record)
+    ours, theirs = first.actual_record, first.their_culprit or first.reference_record
+    is_in_one_place = (ours.op, _pattern(ours)) == (theirs.op, _pattern(theirs)) and not first.seen_in
+    if not is_in_one_place or record.op == "input" or "," in pattern:  # what lies around it matters too
+        return ["--step", str(record.step)]
+    return ["--step", str(record.step), "--op", glob.escape(pattern), "--inputs"]
 
 
 def _line(run: Run, flags: list[str], folder: str) -> str:
@@ -27,7 +34,7 @@ def _line(run: Run, flags: list[str], folder: str) -> str:
     is_known = (
         is_one_process and isinstance(command, list) and not (isinstance(filters, dict) and "at" in filters)
     )
-    words = ["dbgext", "run", "-o", f"{folder}-values", *flags]
+    words = ["dbgext", "run", "-o", f"{folder}-values", "--overwrite", *flags]
     return shlex.join([*words, "--", *map(str, command or ())]) if is_known else f"{shlex.join(words)} ..."
 
 

@@ -100,6 +100,8 @@ class Run:
         text = f"{self.path} has no values for '{record.name}'"
         if record.error or record.uninitialized:
             raise DbgextError(f"{text}: {record.error or 'it was uninitialised'}")
+        if record.phase == "setup":
+            raise DbgextError(f"{text}: it builds the model", "to keep the weights, record with --inputs")
         raise DbgextError(f"{text}: only statistics were kept", "record it with --budget none")
 
     def sketch(self, record: Record) -> Array:

@@ -25,6 +25,17 @@ _FIRST_WINDOW = 3  # steps; the first one also builds the model, and reads the p
 _LARGEST_WINDOW = 10_000  # records, unless two steps have more
 
 
+def _numbered_like(start: Comparison, later: Comparison) -> Comparison:
+    """Leave out of later operators' numbers what the model's loader did unrecorded, as at the start."""
+    skipped = (
+        one.actual_record.operator_number - one.number for one in start.pairs if one.number is not None
+    )
+    count = max(skipped, default=0)
+    for pair in later.pairs:
+        pair.number = None if pair.actual_record.call is None else pair.actual_record.call - count
+    return later
+
+
 class _Walk:
     def __init__(self, ours: SteppedRun, theirs: SteppedRun, options: Options) -> None:
         self._runs, self._options, self._steps = (ours, theirs), options, theirs.steps
@@ -90,7 +101,7 @@ class _Walk:
                 continue
             last = min(at + length, count) - 1
             if not (result := self._judge(at, last)).same:
-                return self._ended_at(result, at, last)
+                return self._ended_at(_numbered_like(shown, result), at, last)
             self._count_judged(result, at, last)
             shown.remarks = list(dict.fromkeys([*shown.remarks, *result.remarks]))[:_LARGEST_WINDOW]
             length *= 1 + (2 * self._runs[1].size_of(at, last) <= _LARGEST_WINDOW)

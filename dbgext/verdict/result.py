@@ -207,6 +207,9 @@ class Comparison:
         """The pairs whose error was made there, each fault once: `first`, and then by their shares."""
         listed = {self.first, *(each for pair in self.pairs for each in pair.repeats)}
         others = [each for each in self.pairs if each.status == ORIGIN and each not in listed]
+        others = [
+            each for each in others if self.first and each.actual_record is not self.first.actual_record
+        ]
         return [self.first, *sorted(others, key=lambda each: -(each.share or 0))] if self.first else []
 
     @property

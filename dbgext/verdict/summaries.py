@@ -98,12 +98,12 @@ def diagnose_statistics(ours: Record, theirs: Record) -> Diagnosis:
         )
         return Diagnosis("nonfinite", (signs,))
     statistics = _statistics(ours, theirs)
-    if is_reordered(ours, theirs):
+    if is_reordered(ours, theirs) and "complex" not in (ours.dtype or ""):  # those are of magnitudes
         return Diagnosis(
             "layout", ("it has the reference's statistics, as its values in another order would",)
         )
     if all(actual == reference for actual, reference in statistics.values()):
-        return Diagnosis("unknown", ("the hashes differ",))
+        return Diagnosis("unknown", ("no statistic shows it" if statistics else "the hashes differ",))
     evidence = ", ".join(
         f"{name} {actual:.7g} against {other:.7g}" for name, (actual, other) in statistics.items()
     )

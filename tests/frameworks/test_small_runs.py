@@ -31,12 +31,13 @@ def size_of(folder):
 @pytest.fixture(scope="module")
 def default(tmp_path_factory):
     variants = ["infer", *FAULTS, *TRAINING, "merge", "merge+merges", "gate", "gate+narrow+doubled"]
+    variants += ["recur", "recur+poked"]
     return record(tmp_path_factory.mktemp("default"), variants)
 
 
 @pytest.fixture(scope="module")
 def sketches(tmp_path_factory):
-    variants = ["infer", "infer+part", *FAULTS, *HEALTHY, *TRAINING]
+    variants = ["infer", "infer+part", "infer+extra", *FAULTS, *HEALTHY, *TRAINING, "mixed", "mixed+smoothed"]
     return record(tmp_path_factory.mktemp("sketches"), variants, "--stats-only")
 
 
@@ -59,6 +60,20 @@ def test_sketches_allow_for_narrow_types_and_rounded_weights(sketches, variant):
 
 def test_a_conversion_is_not_the_reason_for_the_wrong_weight_that_it_reads(default):
     assert "2 times" in dbgext.compare(default["gate+narrow+doubled"], default["gate"]).first.reason.text
+
+
+def test_an_input_that_was_changed_is_not_taken_for_other_wiring(default):
+    assert "input1[0, 0] is" in dbgext.compare(default["recur+poked"], default["recur"]).first.reason.text
+
+
+def test_a_small_fault_is_found_after_updates_that_agree_exactly(sketches):
+    result = dbgext.compare(sketches["mixed+smoothed"], sketches["mixed"])
+    assert (result.training.update, result.first.reason.actual) == (2, 0.02)
+
+
+def test_an_extra_operator_needs_the_values_of_its_whole_step(sketches):
+    said = command("diff", sketches["infer+extra"], sketches["infer"]).stdout
+    assert said.count("--overwrite --step 0 ") == 2 and "--op" not in said
 
 
 def test_a_part_of_the_input_needs_values(sketches):

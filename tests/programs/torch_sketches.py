@@ -24,6 +24,8 @@ def infer(words):
             weight.copy_((weight / step).round() * step)
     if "other_weight" in words:
         model[1].fc.weight.data *= 1.001
+    if "extra" in words:
+        model[0].register_forward_hook(lambda module, given, made: made * 8)
     if "narrow" in words:
         model.bfloat16()
     for step in range(4):
@@ -53,6 +55,29 @@ def train(words):
         optimiser.step()
         optimiser.zero_grad()
     torch.save(model[0].weight.detach(), f"{'+'.join(words)}.pt")
+
+
+def mixed(words):
+    model = nn.Sequential(nn.Linear(48, 48), nn.ReLU(), nn.Linear(48, 8))
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        smoothing = 0.02 if step == 2 and "smoothed" in words else 0
+        with torch.autocast("cpu"):
+            loss = nn.functional.cross_entropy(
+                model(torch.randn(8, 48)), torch.arange(8), label_smoothing=smoothing
+            )
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+
+@torch.no_grad()
+def recur(words):
+    model, state = nn.GRUCell(48, 48), torch.zeros(2, 48)
+    for step in range(4):
+        state = model(torch.randn(2, 48), state)
+        if step == 2 and "poked" in words:
+            state.numpy()[0, 0] += 0.01
 
 
 def merge(words):

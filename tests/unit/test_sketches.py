@@ -230,3 +230,11 @@ def test_the_line_for_a_job_names_a_folder_beside_it(tmp_path, shell):
             write(tmp_path / name / f"rank_{rank}", [values], stats_only=True, info=info)
     said = shell("diff", tmp_path / "a", tmp_path / "r")[1]
     assert f"-o {tmp_path}/a-values " in said and "x.py" not in said
+
+
+def test_filtered_runs_that_share_only_their_input_are_not_the_same(tmp_path):
+    for op, values in (("conv", X[:9]), ("pool", normal(7))):
+        with RunWriter(tmp_path / op, info={"filters": {"op": [op]}}) as run:
+            run.add("input", normal(0), op="input", role="input")
+            run.add(op, values, op=op, inputs=[])
+    assert not dbgext.compare(tmp_path / "conv", tmp_path / "pool").same

@@ -118,7 +118,7 @@ def roles(inquiry: Inquiry) -> Iterator[Finding]:
     """An input that only one of two like operators has, or that has another shape."""
     for one, other, own, wanted in _like_inputs(inquiry):
         is_the_pair = inquiry.is_one_operator and one is inquiry.judged.ours
-        is_plain = is_the_pair and not inquiry.replay
+        is_plain = is_the_pair and not inquiry.replay and inquiry.ours.has_graph and inquiry.theirs.has_graph
         for name in (each for each in wanted if each not in own and each in _OPTIONAL_ROLES):
             if is_plain or inquiry.is_explained_by(without_input(inquiry.theirs, other, wanted[name])):
                 text = f"the reference has a {name} here, and the actual run has none"
@@ -141,6 +141,7 @@ def other_source(inquiry: Inquiry) -> Iterator[Finding]:
     unwanted = [each for seq, each in read.items() if seq not in wanted] or list(read.values())
     unread = [each for seq, each in wanted.items() if seq not in read]
     is_plain = len(unwanted) == len(unread) == len(half.computed) == 1 and inquiry.stretch.is_alike
+    is_plain &= not any(each.op == "input" for each in inquiry.stretch.ours.records)  # it may read that
     for one, other in itertools.product(unwanted, unread):
         is_tested = inquiry.replay and size_of(one) == size_of(other)
         if inquiry.is_explained_by(Edit(skips={other.seq: one})) if is_tested else is_plain:

@@ -89,6 +89,8 @@ def unseen_endings(
         )
     elif statuses[0]:
         notes.append(f"the program ended with status {statuses[0]} in both runs")
+    if links and (ours.is_filtered or theirs.is_filtered) and all(each.ours.op == "input" for each in links):
+        doubts.append("only the model's inputs could be compared; record the same operators in both runs")
     if ours.has_graph and theirs.has_graph:
         return doubts, notes
     keys = [each.key for each in links]

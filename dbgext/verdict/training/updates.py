@@ -138,12 +138,14 @@ class _Comparer:
         cause = (
             inquiry.other_weights(apart) if apart else inquiry.untrained(self._matching) or inquiry.proven()
         )
+        # Operators can be held against each other only until the weights begin to drift.
+        has_no_drift = (is_first and not self._is_midway) or not any(one.weights.difference for one in rows)
         if not (cause or is_met):
             cause = inquiry.wrong_gradients()
-        elif not cause and is_first and level.gradient.difference and not self._is_midway:
+        elif not cause and has_no_drift and level.gradient.difference:
             cause = inquiry.hidden_by_noise()
             if not cause and inquiry.may_hide_a_fault:
-                text = "the first gradients differ by more than usual"
+                text = f"the gradients of update {number} differ by more than usual"
                 result.incomplete.append(f"{text}, and in batches of other sizes only values can tell why")
                 result.needs_values = True
         has_drifted = level.has_drifted and level.drift and not (cause or is_first)
