@@ -119,8 +119,9 @@ def _depth_chart(marks: Mapping[Pair, Mark]) -> Chart | None:
 def _token_charts(result: Comparison, pairs: Sequence[Pair]) -> list[tuple[Pair, Chart]]:
     """In the first wrong tensor, and in the model's output."""
     sides = result.sides.get(pairs[0].rank) if pairs else None
-    outputs = [pair for pair in pairs if pair.measured_record.name == result.outputs.name]
-    chosen = result.first, next((pair for pair in outputs if pair.error == result.outputs.error), None)
+    worst = result.outputs  # each look at it goes through all results
+    outputs = [pair for pair in pairs if pair.measured_record.name == worst.name]
+    chosen = result.first, next((pair for pair in outputs if pair.error == worst.error), None)
     return [
         (pair, chart)
         for pair in dict.fromkeys(chosen)
