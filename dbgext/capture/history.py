@@ -37,8 +37,8 @@ class Region:
         self.low, self.high = view.byte_range()
         self.place = (self.low, self.high, view.shape, view.strides, view.dtype.name)
 
-    def overlaps(self, other: Region) -> bool:
-        return self.low < other.high and other.low < self.high
+    def overlaps(self, low: int, high: int) -> bool:
+        return self.low < high and low < self.high
 
 
 class Made(NamedTuple):
@@ -141,7 +141,7 @@ class MemoryHistory:
         has_changed = now is None or now != buffer.fingerprint
         if not has_changed and buffer.has_stale_description(read, memory):
             has_changed = True
-            buffer.writes = [each for each in buffer.writes if not each.region.overlaps(read)]
+            buffer.writes = [each for each in buffer.writes if not each.region.overlaps(read.low, read.high)]
         if has_changed:
             self._time += 1
             buffer.fingerprint, buffer.known_since, buffer.descriptions = now, self._time, {}

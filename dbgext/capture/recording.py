@@ -189,7 +189,10 @@ class Recording(RunWriter):
             is_whole = False
         finally:
             os.close(descriptor)
-        self._note_file(name, size, contents, role) if is_whole else os.unlink(path)
+        if is_whole:
+            self._note_file(name, size, contents, role)
+        else:
+            os.unlink(path)
         return is_whole
 
     def _note_file(self, name: str, size: int, contents: Contents, role: str) -> None:

@@ -76,9 +76,7 @@ def results_text(result: Comparison) -> str:
         subject = f"all {count:,} agree" if count > 1 else f"{name} agrees"
         if not worst.error:
             is_exact = not any(each.error for each in result.results)
-            return subject + " exactly" * (
-                is_exact and all(each.basis in ("values", "sketch") for each in result.pairs)
-            )
+            return subject + " exactly" * (is_exact and all(each.is_whole for each in result.pairs))
         return f"{subject},{f' {name}' * (count > 1)} to a relative L2 error of {error_text(worst.error)}"
     wrong = f"{sum(not each.agree for each in result.results):,} of {count:,} differ; " if count > 1 else ""
     if worst.error is None:

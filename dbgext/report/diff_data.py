@@ -38,7 +38,7 @@ def pair_fields(pair: Pair) -> dict[str, Any]:
     record, result = pair.actual_record, pair.result
     metrics, tolerance = result.metrics, result.tolerance
     values = metrics if pair.basis == "values" else None
-    whole = metrics if pair.basis in ("values", "sketch") else None
+    whole = metrics if pair.is_whole else None
     return {
         "actual": pair.actual,
         "reference": pair.reference,

@@ -21,6 +21,7 @@ from dbgext.verdict.runs import compare_records
 
 LONG = 20_000  # records
 _FEWEST_STEPS = 8
+_MOST_REMARKS = 10_000
 _FIRST_WINDOW = 3  # steps; the first one also builds the model, and reads the prompt
 _LARGEST_WINDOW = 10_000  # records, unless two steps have more
 
@@ -103,8 +104,9 @@ class _Walk:
             if not (result := self._judge(at, last)).same:
                 return self._ended_at(_numbered_like(shown, result), at, last)
             self._count_judged(result, at, last)
-            shown.remarks = list(dict.fromkeys([*shown.remarks, *result.remarks]))[:_LARGEST_WINDOW]
-            length *= 1 + (2 * self._runs[1].size_of(at, last) <= _LARGEST_WINDOW)
+            shown.remarks = list(dict.fromkeys([*shown.remarks, *result.remarks]))[:_MOST_REMARKS]
+            if 2 * self._runs[1].size_of(at, last) <= _LARGEST_WINDOW:
+                length *= 2
             at = last + 1
         shown.results += filter(None, [self._worst])
         shown.unlisted = self._unlisted._replace(results=self._unlisted.results - bool(self._worst))

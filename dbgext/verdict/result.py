@@ -86,6 +86,11 @@ class Pair:
         return self.seen_in or self.actual_record
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every element has a part in the metrics."""
+        return self.basis in ("values", "sketch")
+
+    @property
     def has_values(self) -> bool:
         return self.measured_record.has_values and self.reference_record.has_values
 
@@ -205,12 +210,12 @@ class Comparison:
     @property
     def origins(self) -> list[Pair]:
         """The pairs whose error was made there, each fault once: `first`, and then by their shares."""
-        listed = {self.first, *(each for pair in self.pairs for each in pair.repeats)}
-        others = [each for each in self.pairs if each.status == ORIGIN and each not in listed]
-        others = [
-            each for each in others if self.first and each.actual_record is not self.first.actual_record
-        ]
-        return [self.first, *sorted(others, key=lambda each: -(each.share or 0))] if self.first else []
+        if not (first := self.first):
+            return []
+        repeats = {each for pair in self.pairs for each in pair.repeats}
+        origins = (each for each in self.pairs if each.status == ORIGIN and each not in repeats)
+        others = (each for each in origins if each.actual_record is not first.actual_record)
+        return [first, *sorted(others, key=lambda each: -(each.share or 0))]
 
     @property
     def largest_jump(self) -> Pair | None:

@@ -36,10 +36,6 @@ def region_of(found: Operand) -> Region:
     return Region(found.view)
 
 
-def _overlaps(region: Region, low: int, high: int) -> bool:
-    return region.low < high and low < region.high
-
-
 class Measured(NamedTuple):
     """A tensor that the source must measure in each repeat."""
 
@@ -97,7 +93,7 @@ class StepTemplate:
             return PRODUCER, entry
         region = region_of(found)
         for cache in self._caches.values():
-            if _overlaps(region, cache.low, cache.high):
+            if region.overlaps(cache.low, cache.high):
                 require(entry is not None and self._entries[entry].cache is cache)
                 require(given.is_part and given.hash is None and cache.note_read(region))
                 return PARTS, cache
@@ -107,7 +103,7 @@ class StepTemplate:
             require(not given.also_from and given.hash is None)
             return PRODUCER, entry
         if found.memory is None:
-            require(not any(_overlaps(region, *each) for each in self._written))
+            require(not any(region.overlaps(*each) for each in self._written))
             self.constants.add((region.low, region.high))
         return (), None
 
@@ -131,7 +127,7 @@ class StepTemplate:
         if recorded.call.number not in self._caches:
             for found, _ in recorded.outputs:
                 region = region_of(found)
-                require(not any(_overlaps(region, each.low, each.high) for each in self._caches.values()))
+                require(not any(region.overlaps(each.low, each.high) for each in self._caches.values()))
                 self._overwritten += [region] if found.identity is None else []
         for copy in recorded.copies:
             self._add_operator(place, copy.operator, [copy.found], [(copy.found, copy.record)])

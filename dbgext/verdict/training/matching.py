@@ -50,15 +50,18 @@ class _Summary(NamedTuple):
         return found if self.size == other.size and not math.isnan(found) else math.inf
 
 
-def _summary(track: Track, end: tuple[int, str] | None) -> _Summary:
-    """`end` is an update, and which of its tensors."""
-    if (record := end and track.whole_record(*end)) and record.norm is not None and (size := size_of(record)):
-        line, mean = end and track.line(end[0]), record.mean or 0.0
+_ABSENT = _Summary(-1, np.zeros(4))
+
+
+def _summary(track: Track, at: int, which: str) -> _Summary:
+    """Return the summary of one of an update's tensors, from its record if that has the figures."""
+    if (record := track.whole_record(at, which)) and record.norm is not None and (size := size_of(record)):
+        line, mean = track.line(at), record.mean or 0.0
         numbers = np.array([record.min, record.max, mean, record.norm / math.sqrt(size)], float)
-        return _Summary(size, numbers / (line.loss_scale if line and end and end[1] == "gradient" else 1))
-    values = track.load(*end) if end else None
+        return _Summary(size, numbers / (line.loss_scale if line and which == "gradient" else 1))
+    values = track.load(at, which)
     if values is None or not values.size:
-        return _Summary(-1, np.zeros(4))
+        return _ABSENT
     numbers = np.array([values.min(), values.max(), values.mean(), np.sqrt(np.square(values).mean())])
     return _Summary(values.size, numbers)
 
@@ -69,7 +72,8 @@ def sizes_of(match: Match) -> set[int]:
 
 
 def _of_weights(track: Track, at: int) -> _Summary:
-    return _summary(track, track.found_by(at))
+    found = track.found_by(at)
+    return _summary(track, *found) if found else _ABSENT
 
 
 def _start_in(whole: Job, resumed: Job) -> int:
@@ -119,7 +123,7 @@ def _match_tracks(ours: Job, theirs: Job, our_start: int, their_start: int) -> l
     """Equal values go before equal names, since a program may call its parts by any name."""
     starts = {**dict.fromkeys(ours.tracks, our_start), **dict.fromkeys(theirs.tracks, their_start)}
     weights = functools.cache(lambda track: _of_weights(track, starts[track]))
-    gradients = functools.cache(lambda track: _summary(track, (starts[track], "gradient")))
+    gradients = functools.cache(lambda track: _summary(track, starts[track], "gradient"))
     by_size, by_last_part = collections.defaultdict(list), collections.defaultdict(list)
     for track in theirs.tracks:
         by_size[weights(track).size].append(track)
