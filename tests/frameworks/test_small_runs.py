@@ -1,5 +1,6 @@
 """Runs of real programs are small by default, and their sketches give the verdict that values would."""
 
+import json
 import shlex
 import sys
 
@@ -137,3 +138,23 @@ def test_a_budget_leaves_a_complete_run_and_none_keeps_every_value(tmp_path, def
     run = dbgext.open_run(tmp_path / "all")
     files = [each.file for each in run if each.phase != "setup" and not each.uninitialized]
     assert all(files) and len(set(files)) == len(files)
+
+
+ROLLING = """import sys, torch
+torch.manual_seed(0)
+torch.nn.Linear(16, 64)(torch.randn(8, 16)).roll(1 + {fault}, 1).tolist()
+"""
+
+
+def rolling(fault):
+    need_package("torch")
+    return ["--stats-only", "--", sys.executable, "-c", ROLLING.format(fault=fault)]
+
+
+def test_bisect_finds_a_reordering_from_sketches(tmp_path):
+    program = rolling("('shift' in sys.argv[1].split(','))")
+    assert command("run", "-o", "good", *program, "", cwd=tmp_path).returncode == 0
+    search = ["--json", "--candidates", "fold,shift", "--reference", "good"]
+    done = command("bisect", *search, *program, "{}", cwd=tmp_path)
+    assert json.loads(done.stdout)["culprits"] == ["shift"], done.stdout
+    assert not list(tmp_path.rglob("*.npy"))
