@@ -7,6 +7,8 @@ import os
 import re
 from pathlib import Path
 
+_KERNEL_THREAD = 0x200000  # PF_KTHREAD, among the flags of a process
+
 
 def read_proc(pid: int, name: str) -> bytes:
     try:
@@ -69,6 +71,14 @@ def parent_of(pid: int) -> int:
 def birth_of(pid: int) -> int:
     """In clock ticks since the machine started."""
     return int(fields[19]) if (fields := _stat(pid)) else 0
+
+
+def own_processes_since(birth: int) -> list[int]:
+    """Return this user's processes that began at that `birth_of` or later, without the kernel's threads."""
+    stats = {int(name): _stat(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
+    young = {pid: fields for pid, fields in stats.items() if fields and int(fields[19]) >= birth}
+    own = [pid for pid in young if status_field(pid, "Uid") == os.getuid()]
+    return [pid for pid in own if not int(young[pid][6]) & _KERNEL_THREAD]
 
 
 def descendants_of(pid: int) -> list[int]:

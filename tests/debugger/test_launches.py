@@ -60,12 +60,29 @@ def test_a_child_with_a_sanitiser_still_starts(session, tmp_path):
     assert printed("env", "-i", program, **session.variables()) == "ran\n"
 
 
-def test_a_child_that_may_yet_run_operators_is_a_gap(tmp_path):
-    waits = f"{sys.executable} -c 'import time; time.sleep({TIMEOUT})'"
-    script = f"exec >&- 2>&-; env -i {waits} & echo $! > ids; sleep {TIMEOUT} & echo $! >> ids"
+SLOW_LAUNCHER = """
+#include <time.h>
+#include <unistd.h>
+int main(int count, char** words) {
+  while (clock() < CLOCKS_PER_SEC / 4) {}
+  execv(words[1], words + 1);
+}
+"""
+WAITS = f"{sys.executable} -c 'import time; time.sleep({TIMEOUT})'"
+
+
+@pytest.mark.parametrize(
+    "child",
+    [f"env -i {WAITS}", f"./launcher {WAITS}", "(read line <> pipe; true)"],
+    ids=["started", "still starting", "only forked"],
+)
+def test_a_child_that_may_yet_run_operators_is_a_gap(tmp_path, child):
+    compile_c(SLOW_LAUNCHER, tmp_path / "launcher")
+    os.mkfifo(tmp_path / "pipe")
+    script = f"exec >&- 2>&-; {child} & echo $! > ids; sleep {TIMEOUT} & echo $! >> ids"
     dbgext("run", "--recorder", "inprocess", "-o", "run", "--", "sh", "-c", script, cwd=tmp_path)
-    python, sleep = map(int, Path(tmp_path, "ids").read_text().split())
-    for pid in (python, sleep):
+    interpreter, sleep = map(int, Path(tmp_path, "ids").read_text().split())
+    for pid in (interpreter, sleep):
         os.kill(pid, signal.SIGKILL)
     (gap,) = (each for each in open_run(tmp_path / "run").gaps if each.code == GapCode.UNFOLLOWED)
-    assert f"process {python} " in gap
+    assert f"process {interpreter} " in gap

@@ -141,9 +141,9 @@ class Hub:
                 cause = f"dbgext's writer for it was killed by signal {os.WTERMSIG(status)}"
                 self._session.note("failed", pid, cause)
 
-    def _stragglers(self) -> list[str]:
+    def _stragglers(self) -> dict[int, str | None]:
         living = self._session.stragglers() if self._job.has_children else {}
-        return [f"process {pid} ({name})" for pid, name in sorted(living.items()) if pid not in self._heard]
+        return {pid: name for pid, name in sorted(living.items()) if pid not in self._heard}
 
     def serve(self, lifeline: int) -> int | None:
         """Until `lifeline` closes. Gives the exit status that came through it, if the program has ended."""
@@ -158,7 +158,8 @@ class Hub:
             if select.select([listener], [], [], _TICK_SECONDS)[0]:
                 self._accept(control)
             self._reap(os.WNOHANG)
-        self._unheard = self._stragglers() if status else []
+        if status:
+            self._unheard = [f"process {pid} ({name})" for pid, name in self._stragglers().items() if name]
         listener.close()
         os.close(control[1])
         self._reap(0)

@@ -19,8 +19,9 @@ from dbgext.native.process import Module
 from dbgext.native.runtimes import runtimes
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
-from dbgext.support.procfs import read_proc
+from dbgext.support.procfs import birth_of, own_processes_since, read_proc, state_of
 
+_SESSION_VARIABLE = "DBGEXT_RECORDER"
 _LONGEST_FOLDER = 64  # a socket's path is short
 _INTERPRETER = re.compile(r"/(lib)?python\d[^/]*$|/(ba|da|z|k)?sh$")
 
@@ -50,6 +51,7 @@ def runtimes_in(path: str) -> set[str]:
 class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._began = birth_of(os.getpid())
         self._log = folder / "log"
         self._log.touch()
         self.listener = socket.socket(socket.AF_UNIX)
@@ -59,7 +61,7 @@ class Session:
     def variables(self) -> dict[str, str]:
         """What the program's environment needs. A sanitiser's library must stay the first."""
         preloaded = filter(None, [os.environ.get("LD_PRELOAD"), str(build_preload(self.folder))])
-        return {"LD_PRELOAD": ":".join(preloaded), "DBGEXT_RECORDER": str(self.folder)}
+        return {"LD_PRELOAD": ":".join(preloaded), _SESSION_VARIABLE: str(self.folder)}
 
     def accept(self) -> Greeting | None:
         connection, _ = self.listener.accept()
@@ -84,14 +86,26 @@ class Session:
         """Files `loaded`, ids `terminated`, or why a process went `unfollowed` or its writer `failed`."""
         return list(dict.fromkeys(text for who, text in self._entries(kind) if not pid or who == str(pid)))
 
-    def stragglers(self) -> dict[int, str]:
-        """The living processes that may yet run operators, as an interpreter or with a runtime, by id."""
-        found = {}
-        for pid in {int(who) for who, _ in self._entries("loaded") if who.isdecimal()}:
+    def stragglers(self) -> dict[int, str | None]:
+        """Return the living processes that may yet run operators, by id.
+
+        An interpreter, or a process with a runtime, has its name. Any other that is not asleep has None,
+        since it may be on its way to becoming one.
+        """
+        logged = {who for who, _ in self._entries("loaded")}
+        variable = os.fsencode(f"{_SESSION_VARIABLE}={self.folder}")
+        found: dict[int, str | None] = {}
+        for pid in own_processes_since(self._began):
+            is_awake, environment = state_of(pid) in "RD", read_proc(pid, "environ")
             files = set(re.findall(r" r-xp .*? (/.*)", os.fsdecode(read_proc(pid, "maps"))))
-            is_ours = any(OWN_LIBRARY in each for each in files)  # ids are reused
+            # A child that only forked is not in the log, and one that sets its title loses its environment.
+            is_ours = variable in environment.split(b"\0") or (
+                str(pid) in logged and any(OWN_LIBRARY in each for each in files)  # ids are reused
+            )
             if is_ours and any(_INTERPRETER.search(each) or runtimes_in(each) for each in files):
                 found[pid] = os.fsdecode(read_proc(pid, "comm")).strip()
+            elif is_awake and (is_ours or not environment):  # inside exec it has none
+                found[pid] = None
         return found
 
     def gaps(self, runtime: str | None, pid: int | None) -> list[Gap]:
