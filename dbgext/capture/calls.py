@@ -124,6 +124,7 @@ class Call:
     name: str | None = None
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type than its result's, for its operands
+    summation: str | None = None  # see runs/record.py
     is_view: bool = False  # it computes nothing
     passes_on: bool = False  # if it copies nothing, its output is its input again, as `detach`'s is
     kind: Kind = Kind.OTHER

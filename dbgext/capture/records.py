@@ -47,7 +47,8 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
         name += f":in{found.slot}" if role == "input" else f":{found.slot}" if found.slot else ""
         record = Record(0, found.name or name, call.op, role, found.slot, call.step)
         record.call, record.scope, record.implementation = call.number, origin.scope, call.implementation
-        record.rounds_to = call.rounds_to if role == "output" else None
+        if role == "output":
+            record.rounds_to, record.summation = call.rounds_to, call.summation
     record.source, record.phase = origin.source, origin.phase
     record.thread, record.depth = call.thread, call.depth
     record.error, record.uninitialized = found.error, found.uninitialized or None

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
 RUN_INFO = "run.json"
+ATOMIC = "atomic"  # in an order that varies from run to run
+NARROW = "narrow"  # with partial sums that have fewer digits than float32
 
 _ALWAYS_WRITTEN = (
     "seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",
@@ -56,9 +58,12 @@ class Record:
     forward_source: str | None = None
     forward_age: int | None = None  # how many steps earlier that operator ran, unless in the same
     thread: int | None = None
+    device: str | None = None  # such as "cuda:0"; None on the CPU
+    stream: int | None = None  # 0 for the default stream, and the others in the order of their first use
     depth: int | None = None
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type that the operator rounds its operands to
+    summation: str | None = None  # ATOMIC or NARROW, if the operator may add its terms up in that way
     layout: str | None = None
     hash: str | None = None
     checksum: str | None = None  # see tensor/checksum.py
