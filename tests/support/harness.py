@@ -63,6 +63,12 @@ def need_dependency(name):
     return ROOT / ".deps" / name if (ROOT / ".deps" / name).is_dir() else missing(name)
 
 
+def interpreted_triton():
+    """The variables with which a program can import Triton, and its kernels run on the CPU."""
+    packages = need_dependency("triton") / "site-packages"
+    return {"PYTHONPATH": f"{PYTHONPATH}:{packages}", "TRITON_INTERPRET": "1"}
+
+
 def clang():
     return need_program("clang++", *(f"clang++-{version}" for version in range(25, 16, -1)))
 
