@@ -1,4 +1,4 @@
-"""torch_triton_inductor.py eager|compiled [wrong]: two training steps, compiled to Triton kernels for the CPU.
+"""torch_triton_inductor.py eager|compiled [wrong]: two training steps, as Triton kernels on the CPU.
 
 It needs TRITON_INTERPRET=1. With `wrong`, the first layer's activation has another slope.
 """
