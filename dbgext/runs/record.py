@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
 RUN_INFO = "run.json"
-ATOMIC = "atomic"  # in an order that varies from run to run
-NARROW = "narrow"  # with partial sums that have fewer digits than float32
 
 _ALWAYS_WRITTEN = (
     "seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",
@@ -63,7 +61,7 @@ class Record:
     depth: int | None = None
     implementation: str | None = None
     rounds_to: str | None = None  # a narrower type that the operator rounds its operands to
-    summation: str | None = None  # ATOMIC or NARROW, if the operator may add its terms up in that way
+    summation: str | None = None  # how it may add its terms up; see runs/precision.py
     layout: str | None = None
     hash: str | None = None
     checksum: str | None = None  # see tensor/checksum.py
