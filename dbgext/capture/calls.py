@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dbgext.capture.backlog import LateMeasurement
 from dbgext.runs.graph import Result
 from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
@@ -54,7 +53,6 @@ class Operand(NamedTuple):
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
     measured: Measurement | None = None  # if a shim has taken it
-    late: LateMeasurement | None = None  # if that is still to come; then its values are never read
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 

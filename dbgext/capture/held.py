@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -10,10 +10,9 @@ from dbgext.capture.calls import Call, Operand
 from dbgext.runs.aten_kinds import plain_name
 from dbgext.runs.kinds import Kind
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.memory import BufferMemory, Memory
+from dbgext.tensor.memory import Memory
 from dbgext.tensor.npy import stored_bytes
 from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
-from dbgext.tensor.view import TensorView
 
 if TYPE_CHECKING:
     from dbgext.tensor.stats import Statistics
@@ -35,14 +34,10 @@ class Input:
     def statistics(self) -> Statistics:
         from dbgext.tensor.stats import statistics_of
 
-        if self.operand.late and self.operand.late.value:
-            return self.operand.late.value.statistics
         found, view = statistics_of(self.tensor), self.operand.view
         return found.repeated(view.size // self.tensor.size) if view and view.is_vast else found
 
     def still_there(self) -> Tensor | None:
-        if self.operand.late:
-            return None
         try:
             unchanged = (
                 self.is_a_copy or Input(self.operand, self.tensor, False).statistics == self.statistics
@@ -50,20 +45,6 @@ class Input:
         except DbgextError:
             return None
         return self.tensor if unchanged else None
-
-
-def without_values(view: TensorView) -> ViewTensor:
-    """Return a tensor that raises when it is read, for one whose memory may have changed by then."""
-    return ViewTensor(view, BufferMemory(b""))
-
-
-def let_go(held: Input) -> Input:
-    """Return an input that keeps only its statistics, for a call that is judged after the program goes on."""
-    if held.operand.late or not held.operand.view:
-        return held
-    kept = replace(held, tensor=without_values(held.operand.view), is_a_copy=False)
-    kept.statistics = held.statistics
-    return kept
 
 
 def hold_inputs(operands: list[Operand], saved: set[int], memory: Memory) -> list[Input]:

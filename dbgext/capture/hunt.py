@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from dbgext.capture.activity import Activity, Running
-from dbgext.capture.backlog import LateMeasurement
 from dbgext.capture.calls import Call, Operand
-from dbgext.capture.held import Input, hold_inputs, let_go, stays_as_it_is, without_values
+from dbgext.capture.held import Input, hold_inputs, stays_as_it_is
 from dbgext.capture.options import RecordOptions
 from dbgext.capture.recording import Recording
 from dbgext.capture.records import record_for
@@ -17,7 +16,7 @@ from dbgext.capture.scan import Scanner
 from dbgext.capture.traps import TrapCount
 from dbgext.runs.operators import Input as Edge
 from dbgext.runs.record import Record
-from dbgext.support.errors import DbgextError
+from dbgext.support.files import DiskFull
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import Tensor, ViewTensor
 
@@ -64,24 +63,13 @@ class Hunt:
     def _keep_values(self, record: Record, tensor: Tensor) -> None:
         """The tensors of a finding are saved whatever the limits, as further records."""
         if record.file is None and record.shape == tensor.shape:  # or it is vast
-            with contextlib.suppress(DbgextError):  # the disk is full, or the values are gone
+            with contextlib.suppress(DiskFull):
                 self._recording.add_dump(replace(record), tensor)
 
     def stray_trap(self, tally: TrapCount, has_operators: bool) -> bool:
         return self.scanner.stray_trap(tally, has_operators) and self._announce()
 
-    def _later(self, judge: Callable[[], bool], awaited: Sequence[LateMeasurement] = ()) -> bool:
-        """Judge in order. Once a measurement is lost, no later NaN can be known to be the first."""
-        backlog = self._recording.backlog
-        backlog.add(lambda: backlog.has_lost_some or judge(), awaited)
-        return False
-
-    def model_input(self, record: Record, tensor: ViewTensor, edge: Edge) -> bool:
-        if self._recording.backlog:
-            return self._later(lambda: self._judge_input(record, without_values(tensor.view), edge))
-        return self._judge_input(record, tensor, edge)
-
-    def _judge_input(self, record: Record, tensor: Tensor, edge: Edge) -> bool:
+    def model_input(self, record: Record, tensor: Tensor, edge: Edge) -> bool:
         if not self.scanner.model_input(record, tensor, edge.producers):
             return False
         self._keep_values(record, tensor)
@@ -90,9 +78,7 @@ class Hunt:
     def operator_entered(self, call: Call, inputs: list[Operand], saved: set[int], memory: Memory) -> None:
         """`saved` has the slots of the inputs whose values the run holds already."""
         running = Running(call, inputs)
-        held = [Input(each, without_values(each.view), False) for each in inputs if each.view and each.late]
-        inputs = [each for each in inputs if not each.late]
-        held += self.hold([each for each in inputs if not stays_as_it_is(call, each)], saved, memory)
+        held = self.hold([each for each in inputs if not stays_as_it_is(call, each)], saved, memory)
         held += [
             Input(each, ViewTensor(each.view, each.memory or memory), True, each.slot in saved)
             for each in inputs
@@ -109,16 +95,6 @@ class Hunt:
         producers = {edge.slot: edge.producers for edge in edges}
         for each in inputs:
             each.producers = producers.get(each.operand.slot, ())
-        awaited = [each.operand.late for each in inputs if each.operand.late]
-        if awaited or self._recording.backlog:
-            inputs = list(map(let_go, inputs))
-            outputs = [(record, without_values(tensor.view)) for record, tensor in outputs]
-            return self._later(lambda: self._judge_call(running, inputs, outputs), awaited)
-        return self._judge_call(running, inputs, outputs)
-
-    def _judge_call(
-        self, running: Running, inputs: list[Input], outputs: list[tuple[Record, ViewTensor]]
-    ) -> bool:
         is_finding = self.scanner.operator_left(running, inputs, outputs)
         for tally in running.traps:
             self._activity.file(tally)
@@ -128,5 +104,5 @@ class Hunt:
             self._keep_values(record, tensor)
         for each in inputs:
             if not (each.is_saved or each.operand.uninitialized) and (values := each.still_there()):
-                self._keep_values(record_for(running.call, "input", each.operand), values)
+                self._keep_values(record_for(call, "input", each.operand), values)
         return self._announce()

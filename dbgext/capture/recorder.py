@@ -64,7 +64,7 @@ def _with_values(written: list[_Written]) -> list[tuple[Record, ViewTensor]]:
 
 
 class Recorder:
-    """`entered`, `left` and `measured` return True when they have made the NaN scan's finding."""
+    """`entered` and `left` return True when they have made the NaN scan's finding."""
 
     def __init__(
         self,
@@ -120,16 +120,8 @@ class Recorder:
     def remark(self, text: str) -> None:
         self.recording.remark(text)
 
-    def measured(self, is_final: bool = False) -> bool:
-        """Write what was waiting for late measurements that have now come, or for good if `is_final`."""
-        finding = self.hunt.scanner.finding
-        with self._minding_the_disk():
-            self.recording.backlog.release(is_final)
-        return self.hunt.scanner.finding is not finding
-
     def finish(self, gaps: list[Gap]) -> None:
         """Close the run. `gaps` are those that only the caller knows of."""
-        self.measured(is_final=True)
         missed, self._missed = self._missed, Counter()
         texts = [f"{reason} ({count} times)" if count > 1 else reason for reason, count in missed.items()]
         if self._replacer:
@@ -159,7 +151,7 @@ class Recorder:
         return not is_bookkeeping and self.is_wanted(call.op, call.origin.scope)
 
     def entered(self, program: Program, call: Call) -> bool:
-        if call.origin.in_data_worker and not self.recording.next_seq and is_childs(self.recording.path):
+        if call.origin.in_data_worker and not self.recording.count and is_childs(self.recording.path):
             self.recording.info[DATA_WORKER] = True
             return False
         if self.updates.is_over(call.step):
@@ -170,7 +162,7 @@ class Recorder:
         memory, found_now = program.memory, False
         given = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
         for found, record, tensor in given:
-            if tensor is not None and (record.nan or record.inf or found.late) and self.hunt.is_on:
+            if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
                 found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
             self.flow.model_input(found, record.seq, memory)
         if not self._is_recorded(call):
@@ -309,7 +301,7 @@ class Recorder:
 
     def _passed_over(self, program: Program, call: Call, returned: bool) -> None:
         """What an operator writes has no producer if the filters leave it out."""
-        if returned and self.recording.next_seq:
+        if returned and self.recording.count:
             with contextlib.suppress(DbgextError):
                 self._weight_copies.note(call, made := call.outputs())
                 for found in made:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from dbgext.capture.backlog import Backlog, LateMeasurement
 from dbgext.capture.options import Limits
 from dbgext.capture.stored_values import Contents, Files, default_budget
 from dbgext.runs.gaps import Gap, GapCode
@@ -36,10 +34,10 @@ _MOST_UNSTORED = 1 << 16
 _FIRST_SIZE_TOLD = 256 << 20  # and then each time that it has doubled
 
 
-@dataclass(eq=False)
+@dataclass
 class _Step:
+    starts: tuple[Position, Position, Position]  # in operators.jsonl, steps.jsonl and the manifest
     first_seq: int
-    starts: tuple[Position, ...] = ()  # in operators.jsonl, steps.jsonl and the manifest
     unreadable: int = 0
     first_error: str | None = None
     files: dict[str, int] = field(default_factory=dict)  # with their sizes; no later step needs these
@@ -61,8 +59,6 @@ class Recording(RunWriter):
         self._unstored: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._say, self._next_size_told = say, _FIRST_SIZE_TOLD
         self._limits = limits
-        self.backlog = Backlog()  # every line goes through it
-        self._has_late_records = False
         self._steps: collections.deque[_Step] = collections.deque()
         self._last_step = -1
         self._data_bytes = 0
@@ -147,7 +143,7 @@ class Recording(RunWriter):
 
     def add_operator(self, operator: Operator) -> None:
         self._note_step(operator.step)
-        self.backlog.add(functools.partial(self._add_operator, operator))
+        self._add_operator(operator)
         self._tell_the_size()
 
     @property
@@ -156,11 +152,9 @@ class Recording(RunWriter):
 
     def add_lines(self, records: list[str], operators: list[str]) -> None:
         """Finished lines of the latest step, whose records are numbered from `next_seq`."""
-        self.backlog.add(functools.partial(self._manifest.append, "".join(records).encode(), len(records)))
+        self._manifest.append("".join(records).encode(), len(records))
         self._next_seq += len(records)
-        self.backlog.add(
-            functools.partial(self._operators.append, "".join(operators).encode(), len(operators))
-        )
+        self._operators.append("".join(operators).encode(), len(operators))
         self._tell_the_size()
 
     def shared_file(self, contents: Contents) -> tuple[str | None, str | None]:
@@ -203,51 +197,26 @@ class Recording(RunWriter):
             self._steps[-1].files[name] = size
 
     def add_results(self, results: list[Result]) -> None:
-        self.backlog.add(functools.partial(self._add_results, results))
+        self._add_results(results)
 
     def add_update(self, lines: list[Parameter]) -> None:
-        self.backlog.add(functools.partial(self._write_update, lines, self._last_step))
-
-    def _write_update(self, lines: list[Parameter], last_step: int) -> None:
         """Under --keep-last the last two stay, even if their steps do not."""
         starts, keep_steps = self._update_starts, self._limits.keep_steps
         if keep_steps is not None:
             starts.append((lines[0].step, self._updates.end))
-            while len(starts) > 2 and starts[0][0] <= last_step - keep_steps:
+            while len(starts) > 2 and starts[0][0] <= self._last_step - keep_steps:
                 starts.popleft()
             self._updates.drop_before(starts[0][1])
         self._updates.append(b"".join(encode_line(each.to_json()) for each in lines), len(lines))
 
     def add_without_values(self, record: Record) -> Record:
         self._note_step(record.step)
-        return self._append(record)
-
-    def add_late(self, record: Record, tensor: Tensor, late: LateMeasurement) -> None:
-        """Number a record now, and write it when its measurement has come. It gets no file and no hash."""
-
-        def describe() -> None:
-            if late.value:
-                record.describe_fully(tensor, late.value)
-            else:
-                record.error = "its measurement never came"
-
-        if (self.keeps_values or self.hashes) and not self._has_late_records:
-            self._has_late_records = True
-            self.remark("tensors that were measured late have no values and no hash")
-        self._note_step(record.step)
-        self.backlog.add(describe, [late])
         self._append(record)
-
-    def _write_record(self, record: Record) -> None:
-        self.backlog.add(
-            functools.partial(self._write_counted, record, self._steps[-1] if self._steps else None)
-        )
-
-    def _write_counted(self, record: Record, step: _Step | None) -> None:
-        super()._write_record(record)
-        if record.error and step:
+        if record.error and self._steps:
+            step = self._steps[-1]
             step.unreadable += 1
             step.first_error = step.first_error or f"{record.name}: {record.error}"
+        return record
 
     def add_dump(self, record: Record, tensor: Tensor) -> Record:
         """A tensor that the user asked for by name keeps its values, whatever the limits."""
@@ -305,13 +274,10 @@ class Recording(RunWriter):
     def _note_step(self, step: int) -> None:
         if self._limits.keep_steps is not None and step > self._last_step:
             self._last_step = step
-            self._steps.append(_Step(self._next_seq))
-            self.backlog.add(functools.partial(self._begin_lines_of, self._steps[-1]))
-
-    def _begin_lines_of(self, step: _Step) -> None:
-        step.starts = self._operators.end, self._results.end, self._manifest.end
-        if self._steps.index(step) == self._limits.keep_steps:
-            self._drop_oldest_step()
+            starts = (self._operators.end, self._results.end, self._manifest.end)
+            self._steps.append(_Step(starts, self._next_seq))
+            if len(self._steps) > self._limits.keep_steps:
+                self._drop_oldest_step()
 
     def _drop_oldest_step(self) -> None:
         """Operators go before their records, and those before their files, so nothing names what is gone."""
@@ -336,7 +302,7 @@ class Recording(RunWriter):
                 return [(self.path / OPERATORS).read_text()]
             return []
 
-        unnamed = set() if self.backlog else set(self._kept)  # a line that waits may name any
+        unnamed = set(self._kept)
         for texts in (lines, *self.remembered.values()):
             if unnamed:
                 unnamed.difference_update(KEPT_FILE.findall(" ".join(texts())))

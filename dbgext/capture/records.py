@@ -85,9 +85,6 @@ def write_record(
     """The tensor, if it had values and they could be read. A vast one comes without its repeats."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, found.memory or memory)
-        if found.late:
-            recording.add_late(record, tensor, found.late)
-            return tensor
         try:
             if found.view.is_vast:
                 return _write_vast(recording, record, tensor)

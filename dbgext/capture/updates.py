@@ -28,7 +28,7 @@ _Copy = Callable[[Operand, bool], Optional[ResultCopy]]  # the second says wheth
 def _checksum(found: Operand, memory: Memory) -> str | None:
     from dbgext.tensor.checksum import Checksum  # a program should start without waiting for NumPy
 
-    if found.measured or found.late or not found.view:
+    if found.measured or not found.view:
         return found.measured and found.measured.checksum
     tensor, checksum = ViewTensor(found.view, found.memory or memory), Checksum()
     for box in tensor.tiles(in_order=True):
@@ -92,7 +92,7 @@ class _CarriedGradients:
 
     def look_before(self, call: Call, first: Input, found: Operand, memory: Memory) -> None:
         """Forget a gradient that holds only zeros. Paddle clears one unseen, which samples may not show."""
-        if first.producer in self._used and _adds_a_gradient(call) and found.view and not found.late:
+        if first.producer in self._used and _adds_a_gradient(call) and found.view:
             tensor = ViewTensor(found.view, found.memory or memory)
             with contextlib.suppress(DbgextError):  # a shim may have gone on
                 if not any(tensor.read(box).any() for box in tensor.tiles()):

@@ -267,14 +267,11 @@ class RunWriter:
     def _append(self, record: Record) -> Record:
         self._check_open()
         record.seq = self._next_seq
-        self._write_record(record)
-        self._next_seq += 1
-        return record
-
-    def _write_record(self, record: Record) -> None:
         self._manifest.append(encode_line(record.to_json()))
+        self._next_seq += 1
         self._unreadable += record.error is not None
         self._first_error = self._first_error or (record.error and f"{record.name}: {record.error}")
+        return record
 
     def _add_gap(self, reason: Gap) -> None:
         """Note something that the run lacks."""
