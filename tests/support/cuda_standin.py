@@ -1,0 +1,62 @@
+"""Builds the stand-in for CUDA of tests/programs/cuda_standin.
+
+`eval "$(python tests/support/cuda_standin.py)"` sets a shell up to use it.
+"""
+
+import fcntl
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from harness import PROGRAMS, need_program
+
+SOURCES = PROGRAMS / "cuda_standin"
+CACHE = Path(tempfile.gettempdir()) / f"dbgext-cuda-standin-{os.getuid()}"
+
+
+@functools.cache
+def _library(name: str, source: Path, *flags: str) -> Path:
+    """Compile a shared library, once for each content of its source and of the project's headers in it."""
+    compiler = [need_program("g++"), "-std=c++20"]
+    rule = subprocess.check_output([*compiler, "-MM", "-MG", source], text=True)
+    files = [Path(word) for word in shlex.split(rule.replace("\\\n", ""))[1:]]
+    contents = [file.read_bytes() for file in files if file.is_file()]
+    folder = CACHE / hashlib.sha256(repr((name, flags, contents)).encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / name).exists():
+            options = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{name}", "-o", folder / "partial"]
+            done = subprocess.run([*compiler, source, *flags, *options], capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr[-3000:]
+            (folder / "partial").rename(folder / name)
+    return folder / name
+
+
+def driver() -> Path:
+    """Return the stand-in's libcuda.so.1."""
+    return _library("libcuda.so.1", SOURCES / "driver.cc", "-fvisibility=hidden", "-Wl,-Bsymbolic")
+
+
+def _joined(variable: str, *paths: Path) -> str:
+    return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
+
+
+def driver_environment() -> dict[str, str]:
+    """Return the variables with which a program finds the driver, the sample kernels and dbgext's meter."""
+    kernels = [_library("libkernels.so", SOURCES / "kernels.cc")]
+    if (meter := PROGRAMS / "meter_emulated.cc").exists():
+        kernels.append(_library("libmeter_emulated.so", meter, "-O1"))
+    return {
+        "LD_LIBRARY_PATH": _joined("LD_LIBRARY_PATH", driver().parent),
+        "STANDIN_KERNELS": os.pathsep.join(map(str, kernels)),
+    }
+
+
+if __name__ == "__main__":
+    for variable, value in driver_environment().items():
+        print(f"export {variable}={shlex.quote(value)}")
