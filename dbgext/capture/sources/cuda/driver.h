@@ -20,6 +20,11 @@ constexpr int error_not_ready = 600;
 constexpr int device_attribute_multiprocessor_count = 16;
 constexpr int device_attribute_compute_capability_major = 75;
 constexpr int device_attribute_compute_capability_minor = 76;
+constexpr int pointer_attribute_memory_type = 2;
+constexpr int pointer_attribute_device_pointer = 3;
+constexpr int pointer_attribute_device_ordinal = 9;
+constexpr unsigned memorytype_host = 1;
+constexpr unsigned memorytype_device = 2;
 constexpr int stream_capture_status_none = 0;
 constexpr int stream_capture_status_active = 1;
 constexpr int stream_capture_mode_relaxed = 2;
@@ -50,6 +55,7 @@ constexpr unsigned memhostalloc_devicemap = 2;
   CALL(cuMemsetD8Async, DeviceAddress to, unsigned char value, size_t bytes, void* stream)                           \
   CALL(cuMemcpyDtoHAsync_v2, void* to, DeviceAddress from, size_t bytes, void* stream)                               \
   CALL(cuMemcpyHtoDAsync_v2, DeviceAddress to, const void* from, size_t bytes, void* stream)                         \
+  CALL(cuPointerGetAttribute, void* value, int attribute, DeviceAddress address)                                     \
   CALL(cuModuleLoadData, void** module, const void* image)                                                           \
   CALL(cuModuleGetFunction, void** function, void* module, const char* name)                                         \
   CALL(cuLaunchKernel, void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,          \
