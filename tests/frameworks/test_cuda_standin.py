@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from cuda_standin import driver_environment
+from cuda_standin import driver_environment, torch_environment
 from harness import PROGRAMS, TIMEOUT, results
 
 
@@ -17,3 +17,7 @@ def printed(program, environment):
 
 def test_the_driver_is_asynchronous_and_enforces_the_rules_of_capture():
     assert printed("cuda_standin_rules.py", driver_environment()) == ["result kept"]
+
+
+def test_torch_computes_what_the_cpu_does_without_waiting():
+    assert printed("cuda_standin_torch.py", torch_environment()) == ["result kept"]

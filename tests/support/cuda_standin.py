@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import PROGRAMS, need_program
+from harness import PROGRAMS, PYTHONPATH, linking, need_package, need_program
 
 SOURCES = PROGRAMS / "cuda_standin"
 CACHE = Path(tempfile.gettempdir()) / f"dbgext-cuda-standin-{os.getuid()}"
@@ -42,7 +42,7 @@ def driver() -> Path:
     return _library("libcuda.so.1", SOURCES / "driver.cc", "-fvisibility=hidden", "-Wl,-Bsymbolic")
 
 
-def _joined(variable: str, *paths: Path) -> str:
+def _joined(variable: str, *paths: Path | str) -> str:
     return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
 
 
@@ -57,6 +57,19 @@ def driver_environment() -> dict[str, str]:
     }
 
 
+def torch_environment() -> dict[str, str]:
+    """Return the variables with which `import torch_cuda_standin` gives a program `cuda` devices."""
+    root, variables = need_package("torch").resolve(), driver_environment()
+    release = hashlib.sha256((root / "version.py").read_bytes()).hexdigest()
+    flags = [f"-isystem{root}/include", f"-DRELEASE={release}", *linking(root / "lib", "torch_cpu", "c10")]
+    library = _library("libtorch_cuda.so", SOURCES / "torch_cuda.cc", *flags)
+    return {
+        "LD_LIBRARY_PATH": f"{library.parent}:{variables['LD_LIBRARY_PATH']}",
+        "STANDIN_KERNELS": f"{library}:{variables['STANDIN_KERNELS']}",
+        "PYTHONPATH": _joined("PYTHONPATH", PYTHONPATH, SOURCES),
+    }
+
+
 if __name__ == "__main__":
-    for variable, value in driver_environment().items():
+    for variable, value in torch_environment().items():
         print(f"export {variable}={shlex.quote(value)}")
