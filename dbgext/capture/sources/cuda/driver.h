@@ -76,7 +76,7 @@ struct Driver {
 
 // Throws for as long as the program has not loaded the driver.
 inline const Driver& driver() {
-  static const Driver found = [] {
+  static Driver found = [] {
     void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (!library) throw std::runtime_error("the program has not loaded libcuda.so.1");
     return Driver{library};

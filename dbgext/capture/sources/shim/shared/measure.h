@@ -16,7 +16,7 @@
 
 namespace dbgext {
 
-enum class Element { Other, F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64 };
+enum class Element { Other, F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, E4M3, E5M2 };
 constexpr int most_axes = 32;
 
 struct Strided {
@@ -257,26 +257,39 @@ inline float from_half(uint16_t bits) {
   return load<float>(&widened);
 }
 
-// The checksum covers the values as a run stores them: bfloat16 is widened, and float16 is not.
+// A float8 NaN keeps only its sign, as in ml_dtypes.
+template <Element element>
+inline float widen(uint16_t bits) {
+  if constexpr (element == Element::F16) {
+    return from_half(bits);
+  } else if constexpr (element == Element::BF16) {
+    uint32_t shifted = uint32_t(bits) << 16;
+    return load<float>(&shifted);
+  } else {
+    uint16_t size = bits & 0x7F;
+    bool is_nan = element == Element::E4M3 ? size == 0x7F : size > 0x7C;
+    float magnitude = is_nan ? NAN : element == Element::E4M3 ? 256 * from_half(size << 7) : from_half(size << 8);
+    return bits & 0x80 ? -magnitude : magnitude;
+  }
+}
+
+// The checksum covers the values as a run stores them: bfloat16 and float8 are widened, and float16 is not.
 template <class T, Element element = Element::Other>
 Measurement measure_as(const Strided& tensor) {
-  constexpr bool is_narrow = element == Element::F16 || element == Element::BF16;
-  constexpr size_t per_block = block_bytes / (element == Element::BF16 ? 4 : sizeof(T));
+  constexpr bool is_narrow = element != Element::Other, is_stored_wide = is_narrow && element != Element::F16;
+  constexpr size_t per_block = block_bytes / (is_stored_wide ? 4 : sizeof(T));
   Statistics<std::conditional_t<is_narrow, float, T>, per_block> statistics;
   uint64_t sum = 0, blocks = 0;
   for_each_block<T, per_block>(tensor, [&](const T* values, size_t count) {
     if constexpr (is_narrow) {
       alignas(64) float widened[per_block];
-      for (size_t n = 0; n < count; n++) {
-        uint32_t shifted = uint32_t(values[n]) << 16;
-        widened[n] = element == Element::F16 ? from_half(values[n]) : load<float>(&shifted);
-      }
-      if (element == Element::BF16) sum += block_checksum((const char*)widened, 4 * count, blocks++);
+      for (size_t n = 0; n < count; n++) widened[n] = widen<element>(values[n]);
+      if (is_stored_wide) sum += block_checksum((const char*)widened, 4 * count, blocks++);
       statistics.add(widened, count);
     } else {
       statistics.add(values, count);
     }
-    if (element != Element::BF16) sum += block_checksum((const char*)values, count * sizeof(T), blocks++);
+    if (!is_stored_wide) sum += block_checksum((const char*)values, count * sizeof(T), blocks++);
   });
   return statistics.finish(sum);
 }
@@ -288,7 +301,7 @@ inline Measurement measure(const Strided& tensor) {
       measure_as<float>, measure_as<double>, measure_as<uint16_t, Element::F16>,
       measure_as<uint16_t, Element::BF16>, measure_as<int8_t>, measure_as<int16_t>, measure_as<int32_t>,
       measure_as<int64_t>, measure_as<uint8_t>, measure_as<uint16_t>, measure_as<uint32_t>,
-      measure_as<uint64_t>};
+      measure_as<uint64_t>, measure_as<uint8_t, Element::E4M3>, measure_as<uint8_t, Element::E5M2>};
   return by_element[int(tensor.element)](tensor);
 }
 
