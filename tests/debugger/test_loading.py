@@ -176,7 +176,8 @@ def test_installed_from_a_wheel(tmp_path, bare_checkout):
     run(sys.executable, "-m", "venv", "env")
     run("env/bin/python", "-m", "pip", "install", "--no-compile", *tmp_path.glob("dist/*.whl"))
     (installed,) = tmp_path.glob("env/lib/*/site-packages")
-    sources = [each.relative_to(ROOT) for end in ("c", "cc", "h") for each in ROOT.glob(f"dbgext/**/*.{end}")]
+    ends = ("c", "cc", "cu", "h")
+    sources = [each.relative_to(ROOT) for end in ends for each in ROOT.glob(f"dbgext/**/*.{end}")]
     assert sources and all((installed / each).is_file() for each in sources)
     assert run("env/bin/dbgext", "setup").count("ready") == 2
     assert "problem" not in run("env/bin/dbgext", "doctor")
