@@ -1,8 +1,10 @@
 """Checks that PyTorch on the stand-in computes what the CPU does, without waiting, and in graphs too."""
 
 import copy
+import os
 
 import torch
+import torch.distributed as dist
 import torch_cuda_standin as standin
 from torch import nn
 
@@ -42,6 +44,15 @@ for factor in (3, 4):
     given.copy_(factor * x)
     graph.replay()
     assert torch.equal(result.cpu(), on_cpu(factor * x))
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+gathered, waits = torch.zeros_like(given), standin.waits()
+standin.close_gate()
+work = dist.all_gather_into_tensor(gathered, given, async_op=True)
+assert work.wait() and not work.is_completed() and standin.waits() == waits
+standin.open_gates()
+assert torch.equal(gathered.cpu(), 4 * x)
 
 assert torch.equal((given.to("cuda:1") + 1).cpu(), 4 * x + 1)
 standin.close_gate()

@@ -48,9 +48,10 @@ def _joined(variable: str, *paths: Path | str) -> str:
 
 def driver_environment() -> dict[str, str]:
     """Return the variables with which a program finds the driver, the sample kernels and dbgext's meter."""
-    kernels = [_library("libkernels.so", SOURCES / "kernels.cc")]
-    if (meter := PROGRAMS / "meter_emulated.cc").exists():
-        kernels.append(_library("libmeter_emulated.so", meter, "-O1"))
+    kernels = [
+        _library("libkernels.so", SOURCES / "kernels.cc"),
+        _library("libmeter_emulated.so", PROGRAMS / "meter_emulated.cc", "-O1"),
+    ]
     return {
         "LD_LIBRARY_PATH": _joined("LD_LIBRARY_PATH", driver().parent),
         "STANDIN_KERNELS": os.pathsep.join(map(str, kernels)),

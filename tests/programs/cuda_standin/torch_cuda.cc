@@ -1,126 +1,30 @@
 // A `cuda` device for PyTorch's CPU wheel, libtorch_cuda.so. Each operator is one kernel on the stand-in driver, which
 // runs the CPU's code on the stream's thread. The shapes of its results come from a rehearsal on tensors of zeros.
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
-#include <c10/core/CPUAllocator.h>
-#include <c10/util/ParallelGuard.h>
 #include <torch/library.h>
 
 #include <future>
-#include <shared_mutex>
 #include <thread>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "torch_runtime.h"
+#include "torch_nccl.h"
+#include "torch_tensors.h"
 
 namespace standin {
 namespace {
 
-using at::Tensor;
-using c10::IValue;
 using c10::OperatorHandle;
-using torch::jit::Stack;
-
-constexpr c10::DispatchKeySet kOnCpu(c10::DispatchKey::CPU), kOnCuda(c10::DispatchKey::CUDA);
 
 OperatorHandle aten(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), "");
 }
 
-// Tensors. These helpers call no operator, since a recorder would see it.
-
-size_t span(const Tensor& tensor) {
-  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-}
-
-char* address(const Tensor& tensor) {
-  return (char*)tensor.storage().data() + tensor.storage_offset() * tensor.itemsize();
-}
-
-Tensor laid_out_like(const Tensor& model, c10::Storage storage, c10::DispatchKeySet keys) {
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides());
-  tensor._set_conj(model.is_conj());
-  tensor._set_neg(model.is_neg());
-  if (model.unsafeGetTensorImpl()->is_wrapped_number()) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
-  return tensor;
-}
-
-Tensor allocated_like(const Tensor& model, c10::Allocator* allocator, c10::DispatchKeySet keys) {
-  return laid_out_like(model, c10::Storage({}, span(model), allocator, true), keys);
-}
-
-// Returns a CPU tensor with the values of a CPU tensor. For one on a device, it has its values or zeros.
-Tensor on_host(const Tensor& tensor, bool reads_device) {
-  Tensor copy = allocated_like(tensor, c10::GetDefaultCPUAllocator(), kOnCpu);
-  if (!tensor.is_cuda())
-    memcpy(address(copy), address(tensor), span(tensor));
-  else if (reads_device)
-    cuda("cuMemcpyDtoHAsync", address(copy), address(tensor), span(tensor), current_stream());
-  else
-    memset(address(copy), 0, span(tensor));
-  return copy;
-}
-
-// Returns a tensor as a kernel sees it. It owns no device memory, and no Python object that would need the GIL.
-Tensor in_kernel(const Tensor& tensor) {
-  if (!tensor.is_cuda()) return on_host(tensor, false);
-  c10::DataPtr data(unchecked<void*>("standin_translate", address(tensor)), c10::kCPU);
-  return laid_out_like(tensor, c10::Storage({}, span(tensor), std::move(data)), kOnCpu);
-}
-
-// Gives a device tensor a storage that holds its shape.
-void grow(const Tensor& tensor) {
-  c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
-  size_t size = tensor.storage_offset() * tensor.itemsize() + span(tensor);
-  if (!tensor.numel() || size <= storage->nbytes()) return;
-  Guard::On on(tensor.device());
-  c10::DataPtr data = CachingAllocator::instance().allocate(size);
-  if (storage->nbytes()) CachingAllocator::instance().copy_data(data.get(), storage->data(), storage->nbytes());
-  storage->set_data_ptr_noswap(std::move(data));
-  storage->set_nbytes(size);
-}
-
-using Mapping = std::function<Tensor(const Tensor&)>;
-
-IValue mapped(const IValue& value, const Mapping& mapping) {
-  if (value.isTensor()) return value.toTensor().defined() ? mapping(value.toTensor()) : Tensor();
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const IValue& item : value.toListRef()) list.push_back(mapped(item, mapping));
-  return list;
-}
-
-Stack mapped(const Stack& stack, const Mapping& mapping) {
-  Stack result;
-  for (const IValue& value : stack) result.push_back(mapped(value, mapping));
-  return result;
-}
-
-std::vector<Tensor> tensors_of(const Stack& stack) {
-  std::vector<Tensor> tensors;
-  mapped(stack, [&](const Tensor& tensor) { return tensors.emplace_back(tensor); });
-  return tensors;
-}
-
 // Running an operator
 
-std::shared_mutex running;
-bool has_stopped = false;
-
-// The work of one launch. The results at `destinations` that are defined are copied there.
-struct Job {
-  OperatorHandle op;
-  Stack arguments;
-  std::vector<Tensor> destinations;
-  bool is_captured;
-};
-
-// Returns the results of the CPU's kernel. A recorder ignores the operators of a thread with a ParallelGuard.
+// Returns the results of the CPU's kernel.
 Stack computed(const OperatorHandle& op, Stack stack) {
-  c10::ParallelGuard unseen(true);
-  at::AutoDispatchBelowADInplaceOrView plain;
+  Unseen unseen;
   op.callBoxed(stack);
   return stack;
 }
@@ -166,15 +70,21 @@ Stack for_the_cpu(const OperatorHandle& op, const Stack& arguments, const at::Ge
   return stack;
 }
 
+// Queues an operator, whose results are copied to those of `destinations` that are defined.
 void launch(const OperatorHandle& op, const Stack& arguments, std::vector<Tensor> destinations = {}) {
   at::Generator generator = Hooks().getDefaultGenerator(-1);
   for (const IValue& value : arguments)
     if (value.isGenerator()) generator = value.toGenerator();
-  bool is_captured = CachingAllocator::instance().captures_underway;
-  Job* job = new Job{op, for_the_cpu(op, arguments, generator, in_kernel), std::move(destinations), is_captured};
-  void* parameters[] = {&job};
-  cuda("cuLaunchKernel", kernel_named("aten_kernel"), 1u, 1u, 1u, 1u, 1u, 1u, 0u, current_stream(), parameters,
-       nullptr);
+  launch_job("aten_kernel", [op, destinations, stack = for_the_cpu(op, arguments, generator, in_kernel)] {
+    std::vector<Tensor> results = tensors_of(computed(op, stack));
+    for (size_t index = 0; index < destinations.size(); index++) {
+      const Tensor& to = destinations[index];
+      const Tensor& from = results.at(index);
+      if (!to.defined()) continue;
+      TORCH_CHECK(to.sizes() == from.sizes() && to.strides() == from.strides(), "the layout depends on the values");
+      memcpy(address(to), address(from), span(to));
+    }
+  });
 }
 
 // Returns whether the host must see the values to know the results, as it must with the real kernels.
@@ -357,27 +267,10 @@ void register_operators() {
 extern "C" {
 
 extern const size_t aten_kernel_parameters[] = {sizeof(Job*), 0};
+void aten_kernel(unsigned, unsigned, void** parameters) { run_job(parameters); }
 
-// A kernel that throws is a failed assertion on the device.
-void aten_kernel(unsigned, unsigned, void** parameters) {
-  Job* job = *static_cast<Job**>(parameters[0]);
-  std::shared_lock lock(running);
-  if (has_stopped) return;
-  try {
-    std::vector<Tensor> results = tensors_of(computed(job->op, job->arguments));
-    for (size_t index = 0; index < job->destinations.size(); index++) {
-      const Tensor &to = job->destinations[index], &from = results.at(index);
-      if (!to.defined()) continue;
-      TORCH_CHECK(to.sizes() == from.sizes() && to.strides() == from.strides(), "the layout depends on the values");
-      memcpy(address(to), address(from), span(to));
-    }
-  } catch (const std::exception& error) {
-    std::string message = error.what();
-    fprintf(stderr, "%s failed: %s\n", job->op.schema().name().c_str(), message.substr(0, message.find('\n')).c_str());
-    unchecked<void>("standin_fail_kernel");
-  }
-  if (!job->is_captured) delete job;
-}
+extern const size_t nccl_kernel_parameters[] = {sizeof(Job*), 0};
+void nccl_kernel(unsigned, unsigned, void** parameters) { run_job(parameters); }
 
 int32_t aoti_torch_get_current_cuda_stream(int32_t device, void** stream) {
   if (device >= kDevices) return 1;
@@ -393,6 +286,7 @@ void standin_install() {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
   c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Guard);
   c10::SetAllocator(c10::kCUDA, &CachingAllocator::instance());
+  c10d::TimerRegistry()->Register(c10::kCUDA, [](c10::Device) { return std::make_unique<NoTimer>(); });
   register_operators();
 }
 
@@ -417,6 +311,11 @@ CUfunction standin_kernel(const char* name) {
   } catch (const c10::Error&) {
     return nullptr;
   }
+}
+
+void standin_add_nccl(const char* group_name) {
+  auto group = c10d::resolve_process_group(group_name);
+  group->setBackend(c10::kCUDA, c10d::ProcessGroup::NCCL, c10::make_intrusive<Nccl>(group->getBackend(c10::kCPU)));
 }
 
 void standin_count_capture(int change) { CachingAllocator::instance().captures_underway += change; }

@@ -1,4 +1,4 @@
-"""Gives PyTorch's CPU wheel two `cuda` devices on the stand-in driver, when it is imported.
+"""Gives PyTorch's CPU wheel two `cuda` devices and an `nccl` backend on the stand-in driver, when imported.
 
 It supplies what torch._C lacks, so torch.cuda's own Python code runs. The public functions are test aids.
 """
@@ -169,6 +169,20 @@ class _Graph:
         return self._executable.value
 
 
+def _with_nccl(make_group):
+    def make(size, rank, ranks, backend, *arguments, **options):
+        if backend != "nccl":
+            return make_group(size, rank, ranks, backend, *arguments, **options)
+        group, store = make_group(size, rank, ranks, "cpu:gloo", *arguments, **options)
+        if store is not None:
+            _library.standin_add_nccl(group.group_name.encode())
+            groups.pg_map[group] = (backend, store)
+        return group, store
+
+    groups = torch.distributed.distributed_c10d._world
+    return make
+
+
 def _install() -> None:
     _library.standin_install()
     core, cuda = torch._C, torch.cuda
@@ -210,6 +224,9 @@ def _install() -> None:
         _get_device_properties=lambda device: properties,
         default_generators=generators,
     )
+    c10d = torch.distributed.distributed_c10d
+    c10d._new_process_group_helper = _with_nccl(c10d._new_process_group_helper)
+    c10d.default_pg_nccl_timeout = c10d.default_pg_timeout
     atexit.register(_library.standin_stop)
 
 

@@ -1,13 +1,16 @@
 // What cudart and c10_cuda are to PyTorch: the driver's functions, devices, streams, events and allocators.
 #pragma once
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ParallelGuard.h>
 #include <dlfcn.h>
 
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <sstream>
 
 #include "types.h"
@@ -305,6 +308,42 @@ inline void follow(const c10::Stream& stream, const c10::Stream& other) {
   Guard().record(&event, other, 0, {});
   Guard().block(event, stream);
   Guard().destroyEvent(event, 0);
+}
+
+// Marks the CPU's operators as a device's work: a recorder ignores a thread that has a ParallelGuard.
+struct Unseen {
+  c10::ParallelGuard parallel{true};
+  at::AutoDispatchBelowADInplaceOrView plain;
+};
+
+// Host code that runs as a kernel. One that may be in a graph is never freed.
+struct Job {
+  std::function<void()> work;
+  bool may_be_captured;
+};
+
+inline std::shared_mutex running;
+inline bool has_stopped = false;
+
+inline void launch_job(const char* kernel, std::function<void()> work) {
+  Job* job = new Job{std::move(work), CachingAllocator::instance().captures_underway > 0};
+  void* parameters[] = {&job};
+  cuda("cuLaunchKernel", kernel_named(kernel), 1u, 1u, 1u, 1u, 1u, 1u, 0u, current_stream(), parameters, nullptr);
+}
+
+// Runs a job on its stream's thread. An exception is a failed assertion on the device.
+inline void run_job(void** parameters) {
+  Job* job = *static_cast<Job**>(parameters[0]);
+  std::shared_lock lock(running);
+  if (has_stopped) return;
+  try {
+    Unseen unseen;
+    job->work();
+  } catch (const std::exception& error) {
+    fprintf(stderr, "a kernel failed: %.*s\n", int(strcspn(error.what(), "\n")), error.what());
+    unchecked<void>("standin_fail_kernel");
+  }
+  if (!job->may_be_captured) delete job;
 }
 
 }  // namespace standin
