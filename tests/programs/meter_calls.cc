@@ -19,11 +19,13 @@ const char* thrown(Body body) {
 }
 
 // The stand-in has too few processors for several teams of blocks.
-void pretend_to_be_an_h100() {
+void pretend_to_have(int processors) {
+  static int pretended;
+  pretended = processors;
   static const auto real = cuda::driver().cuDeviceGetAttribute;
   const_cast<cuda::Driver&>(cuda::driver()).cuDeviceGetAttribute = [](int* value, int attribute, int device) {
     const int status = real(value, attribute, device);
-    if (attribute == cuda::device_attribute_multiprocessor_count) *value = 132;
+    if (attribute == cuda::device_attribute_multiprocessor_count) *value = pretended;
     return status;
   };
 }
@@ -32,9 +34,9 @@ void pretend_to_be_an_h100() {
 
 extern "C" {
 
-const char* meter_open(Meter** meter, int device) {
+const char* meter_open(Meter** meter, int device, int processors) {
   return thrown([&] {
-    pretend_to_be_an_h100();
+    pretend_to_have(processors);
     *meter = new Meter(device, "image");
   });
 }

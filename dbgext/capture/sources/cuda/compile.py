@@ -17,7 +17,7 @@ SOURCE = Path(__file__).with_name("meter.cu")
 # The kernel's two paths must round alike, so only it may say where a product and a sum are fused.
 _OPTIONS = ("--std=c++17", "--fmad=false")
 _CUDA_LIBRARY = re.compile(r"lib(nvrtc|cudart|cublas|torch_cuda|ggml-cuda)\b")
-# Conda, a toolkit and pip's CUDA 13 keep NVRTC beside those. These lead to it from nvidia/*/lib and torch/lib.
+# Conda, a toolkit and pip's CUDA 13 keep NVRTC beside those. These are for nvidia/*/lib and torch/lib.
 _FOLDERS = ("../../cuda_nvrtc/lib", "../../nvidia/cuda_nvrtc/lib", "../../nvidia/cu[0-9]*/lib")
 _NVRTC = re.compile(r"libnvrtc(-[0-9a-f]{8})?\.so(\.\d+)*")  # a wheel may add a hash to the name
 _ADVICE = "install NVRTC for the program's release of CUDA, or set CUDA_HOME to a toolkit"
