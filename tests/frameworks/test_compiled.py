@@ -97,11 +97,11 @@ def test_it_is_the_same_as_eager_until_a_gradient_is_wrong(compiled, recorded):
 
 
 @pytest.mark.parametrize("debugger", [None, "gdb"])
-def test_a_run_that_loads_tritons_driver_is_incomplete(debugger, tmp_path):
+def test_only_a_debuggers_run_is_incomplete_once_tritons_driver_is_loaded(debugger, tmp_path):
     """A look-alike, since the real library is built only beside a GPU."""
     need_package("torch")
     compiler = [need_program("gcc"), "-shared", "-fPIC", "-o", tmp_path / "cuda_utils.so", "-xc", "-"]
     subprocess.run(compiler, input=b"void PyInit_cuda_utils(void) {}", check=True)
     program = "import ctypes, torch; x = torch.ones(2); ctypes.CDLL('./cuda_utils.so'); x + 1"
     run, _ = record(tmp_path, [sys.executable, "-c", program], debugger=debugger)
-    assert list(map(str, run.gaps)) == ["the generated kernels of Triton cannot be seen"]
+    assert list(map(str, run.gaps)) == ["the generated kernels of Triton cannot be seen"] * bool(debugger)

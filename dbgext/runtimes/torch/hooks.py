@@ -94,7 +94,7 @@ class Hooks(RuntimeHooks):
             self.feed.break_at(address, self._may_be_saving)
         if not GENERATED_LIBRARY.fullmatch(module.name):
             return
-        if gap := unseen_kernels_in(module.file):
+        if gap := unseen_kernels_in(module.file, sees_triton=False):
             self.sink.missed(gap)
         elif module.find("PyInit_kernel") and not (
             self.hook(module, _KERNEL_WITH_TUPLE, self._launching)
@@ -152,7 +152,8 @@ class Hooks(RuntimeHooks):
 
     @functools.cached_property
     def _launches(self) -> Launches | None:
-        return Launches(self._origins.python, self.sink.missed) if self._origins.python else None
+        python = self._origins.python
+        return Launches(python, self.sink.missed, sees_triton=False) if python else None
 
     @functools.cached_property
     def _collectives(self) -> CollectiveHooks:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Union
 
 from dbgext.runtimes.torch.compiled.places import Places
@@ -13,10 +13,16 @@ _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
 _OPERATOR = re.compile(r"(?:torch\.ops\.\w+\.(\w+)|[\w.]*?(\w+))(?:\.\w+)?\(")
 _VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_]\w*(?![\w.(]| =)")
 _ONLY_NUMBERS = re.compile(r"\(\w+((?:, -?\d+)+)\)$")
+_KEYWORD = re.compile(r"'(\w+)': (\w+)")
+USERS_KERNEL = "triton_kernel_wrapper_mutation"  # it writes into nodes that come before it
 _ITEM = "getitem"
 _VIEWS = (
     _ITEM, "alias", "as_strided", "detach", "diagonal", "expand", "permute", "reshape", "select", "slice",
     "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsqueeze", "view",
+)  # fmt: skip
+_REDUCTIONS = (
+    "amax", "amin", "any", "argmax", "argmin", "max", "mean", "min", "prepare_softmax_online", "prod", "sum",
+    "var", "var_mean",
 )  # fmt: skip
 
 Index = tuple[Union[int, slice], ...]
@@ -29,10 +35,15 @@ class Node:
     inputs: list[Node]
     source: str | None = None
     numbers: tuple[int, ...] = ()  # its other arguments, if all are whole numbers
+    named: dict[str, Node] = field(default_factory=dict)  # a user's kernel's tensors, by parameter
 
     @property
     def is_view(self) -> bool:
         return self.op in _VIEWS
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.op in _REDUCTIONS
 
     @property
     def base(self) -> Node:
@@ -77,5 +88,7 @@ def parse_graph(text: str, places: Places) -> Graph:
             numbers = tuple(map(int, listed[1].split(",")[1:])) if listed else ()
             called = _OPERATOR.match(found[3])
             op = (called[1] or called[2]) if called else _ITEM if inputs else ""
-            nodes[found[1]] = Node(len(nodes), op, inputs, source, numbers)
+            keywords = _KEYWORD.findall(found[3]) if op == USERS_KERNEL else []
+            named = {key: nodes[name] for key, name in keywords if name in nodes}
+            nodes[found[1]] = Node(len(nodes), op, inputs, source, numbers, named)
     return Graph(nodes, [])

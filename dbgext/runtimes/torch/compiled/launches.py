@@ -14,7 +14,7 @@ from dbgext.capture.weight_names import WeightNames
 from dbgext.native.elf import ElfFile
 from dbgext.native.python import Python, PythonFrame
 from dbgext.runs.kinds import Kind
-from dbgext.runtimes.torch.compiled.graph import Index, Node, parse_graph
+from dbgext.runtimes.torch.compiled.graph import Graph, Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage
 from dbgext.runtimes.torch.compiled.places import Places
 from dbgext.runtimes.torch.compiled.wrapper import Parameter, Statement, Wrapper
@@ -28,7 +28,12 @@ GENERATED_LIBRARY = re.compile(r"(c[a-z2-7]{51}|cuda_utils|hip_utils|__triton_la
 _COMPILER = re.compile(
     r"/torch/(_dynamo/(convert_frame|symbolic_convert|output_graph|backends/common)"
     r"|_inductor/(graph|scheduler|lowering)|_subclasses/fake_tensor"
-    r"|distributed/tensor/_sharding_prop)\.py:|/torch/_inductor/compile_fx\.py:\w*compile"
+    r"|distributed/tensor/_sharding_prop)\.py:|/torch/_inductor/compile_fx\.py:\w*compile(?!d)"
+    # A kernel's first launch times several versions of it, on copies of what it writes.
+    r"|/torch/_inductor/(runtime/triton_heuristics\.py:(?!run$)|codegen/multi_kernel\.py:benchmark)"
+    r"|/triton/runtime/autotuner\.py:_bench$"
+    # It captures an empty CUDA graph, to keep a pool of memory alive.
+    r"|/torch/_inductor/cudagraph_trees\.py:get_tree_manager$"
 )
 _RUNS_A_GRAPH = ("_inductor/output_code.py", "__call__")
 _GRAPH_TEXT = "inductor_post_grad_graph_str"
@@ -38,8 +43,9 @@ _MOST_MODULES = 256
 _CALLED_FROM_NATIVE_CODE = {
     "PyInit_inductor_entry_cpp": "torch.compile's C++ wrapper",
     "AOTInductorModelContainerRun": "an AOTInductor model",
-    **dict.fromkeys(("PyInit_cuda_utils", "PyInit_hip_utils", "PyInit___triton_launcher"), "Triton"),
 }
+_TRITON = dict.fromkeys(("PyInit_cuda_utils", "PyInit_hip_utils", "PyInit___triton_launcher"), "Triton")
+_UNSEEN = "the generated kernels of {} cannot be seen"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,15 +54,15 @@ def _is_the_compilers(file: str, function: str) -> bool:
 
 
 def is_compiling(stack: list[PythonFrame]) -> bool:
-    """Whether an operator only serves the compiler, as those on fake tensors do."""
+    """Whether an operator only serves the compiler, as those on fake tensors and in autotuning do."""
     return any(_is_the_compilers(each.code.file, each.code.name) for each in stack)
 
 
-def unseen_kernels_in(library: ElfFile) -> str | None:
+def unseen_kernels_in(library: ElfFile, sees_triton: bool = True) -> str | None:
     """The gap, if a library runs generated kernels where no hook sees them."""
-    for symbol, what in _CALLED_FROM_NATIVE_CODE.items():
+    for symbol, what in {**_CALLED_FROM_NATIVE_CODE, **({} if sees_triton else _TRITON)}.items():
         if library.find(symbol):
-            return f"the generated kernels of {what} cannot be seen"
+            return _UNSEEN.format(what)
     return None
 
 
@@ -87,6 +93,7 @@ class Launch(NamedTuple):
     parameters: tuple[Parameter, ...] = ()
     fused: tuple[str, ...] = ()
     results: tuple[_Result, ...] = ()  # in the graph's order
+    uses_dot: bool = False  # it has a `tl.dot` that may round float32 to TF32
 
     @property
     def schema(self) -> str:
@@ -143,27 +150,40 @@ def _changed_part(nodes: list[Node], parameter: Parameter) -> list[Index]:
 
 
 def _launch(statement: Statement, lineage: Lineage) -> Launch:
-    if not statement.is_kernel:
+    kernel, parameters = statement.kernel, tuple(statement.parameters)
+    if not kernel or kernel.is_users:
         node = lineage.called.get(statement)
-        return Launch(statement.op, next(iter(_sources([node] if node else [])), None))
+        sources = _sources([node] if node else [])
+        launch = Launch(statement.op, next(iter(sources), None))
+        if not kernel:
+            return launch
+        results = tuple(_Result(at, sources, []) for at in range(len(statement.writes)))
+        return launch._replace(parameters=parameters, results=results, uses_dot=kernel.uses_dot)
     computed = [lineage.computed(statement, each) for each in statement.writes]
     order = sorted(
         range(len(computed)), key=lambda at: computed[at][-1].place if computed[at] else float("inf")
     )
-    # One that only changes a tensor's layout has the line of the library call that it serves.
-    served = [lineage.readers.get(each, []) for each in statement.writes]
+    # One that only changes a tensor's layout, or begins a reduction, has the line of what it serves.
+    served = [lineage.served.get(each, []) for each in statement.writes]
     parts = list(map(_changed_part, computed, [each for each in statement.parameters if each.written]))
     results = tuple(_Result(at, _sources(computed[at] or served[at]), parts[at]) for at in order)
     nodes = sorted({node for each in computed for node in each}, key=lambda node: node.place)
     source = next((each.sources[-1] for each in results if each.sources), None)
     fused = tuple(dict.fromkeys(node.op for node in nodes if not node.is_view))
-    return Launch(statement.op, source, tuple(statement.parameters), fused, results)
+    return Launch(statement.op, source, parameters, fused, results, kernel.uses_dot)
+
+
+def launches_in(wrapper: Wrapper, graph: Graph) -> dict[int, Launch]:
+    """Return what each line of a generated module runs."""
+    lineage = Lineage(graph, wrapper)
+    return {line: _launch(statement, lineage) for line, statement in wrapper.statements.items()}
 
 
 class Launches:
-    def __init__(self, python: Python, missed: Callable[[str], None]) -> None:
+    def __init__(self, python: Python, missed: Callable[[str], None], sees_triton: bool = True) -> None:
         self._python = python
         self._missed = missed
+        self._sees_triton = sees_triton
         self._modules: dict[tuple[str, int], dict[int, Launch]] = {}
         self._files: dict[int, str] = {}  # of the program's modules
 
@@ -172,10 +192,10 @@ class Launches:
         return self._python.objects.text(text, _LONGEST_GRAPH) if text else ""
 
     def _imported_files(self, generated: PythonFrame) -> set[str]:
-        """Those of sys.modules, which is found through the generated module's `os`."""
+        """Those of sys.modules, which is found through the generated module's `torch`."""
         objects = self._python.objects
         table = functools.reduce(
-            objects.attribute, ("sys", "modules"), objects.item(self._python.globals(generated), "os")
+            objects.attribute, ("sys", "modules"), objects.item(self._python.globals(generated), "torch")
         )
         for _, module in objects.dict_items(table):
             if module not in self._files:
@@ -190,11 +210,12 @@ class Launches:
             return {}
         for kind in wrapper.other_kernels:
             self._missed(f"torch.compile's {kind} kernels cannot be seen")
-        lineage = Lineage(parse_graph(self._graph_text(compiled), places), wrapper)
-        return {line: _launch(statement, lineage) for line, statement in wrapper.statements.items()}
+        if not self._sees_triton and any(kernel.is_triton for kernel in wrapper.kernels.values()):
+            self._missed(_UNSEEN.format("Triton"))
+        return launches_in(wrapper, parse_graph(self._graph_text(compiled), places))
 
     def _at(self, stack: list[PythonFrame]) -> Launch | None:
-        # Calls of torch.ops, and a few of `extern_kernels`, go through a Python function.
+        # Multi-kernels, torch.ops and a few of `extern_kernels` go through a Python function.
         generated = next((each for each in stack[:3] if GENERATED_FILE.search(each.code.file)), None)
         if generated is None:
             return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from dbgext.runtimes.torch.compiled.graph import Graph, Node
+from dbgext.runtimes.torch.compiled.graph import USERS_KERNEL, Graph, Node
 from dbgext.runtimes.torch.compiled.wrapper import Statement, Value, Wrapper
 
 
@@ -27,8 +27,9 @@ def _walk(starts: Iterable[Node], ends_at: Callable[[Node], bool]) -> Iterator[N
 class Lineage:
     def __init__(self, graph: Graph, wrapper: Wrapper) -> None:
         self._graph = graph
-        self.called: dict[Statement, Node] = {}  # each library call's node
-        self.readers: dict[Value, list[Node]] = {}  # the first of those that reads each value
+        self.called: dict[Statement, Node] = {}  # the node of each library call and each user's kernel
+        # What each value is for: the first of those that reads it, or the reductions that it is a part of.
+        self.served: dict[Value, list[Node]] = {}
         # Landmarks are the graph's inputs and the library calls' nodes.
         self._landmarks = {node for node in graph.nodes.values() if not node.op}
         self._made_from: dict[Statement, set[Node]] = {}  # the landmarks that a line's results come from
@@ -45,10 +46,11 @@ class Lineage:
             self._hold(value, result)
         for name, value in wrapper.changed_inputs:
             for node in graph.nodes.values():
-                if node.op.endswith("_") and node.inputs and node.inputs[0].base is graph.nodes.get(name):
+                changed = node.inputs if node.op.startswith("_foreach") else node.inputs[:1]
+                if node.op.endswith("_") and any(each.base is graph.nodes.get(name) for each in changed):
                     self._hold(value, node)
         for statement in reversed(statements):
-            if statement.is_kernel:
+            if statement.kernel:
                 self._find_handed_over(statement)
 
     def _hold(self, value: Value | None, node: Node | None) -> None:
@@ -67,14 +69,38 @@ class Lineage:
     def _follow(self, statement: Statement) -> None:
         sources = [self._sources_of(each) for each in statement.reads]
         self._made_from[statement] = set().union(*sources)
-        for node in [] if statement.is_kernel else self._unmatched[statement.op]:
-            if len(node.inputs) == len(sources) and all(map(self._comes_from, node.inputs, sources)):
+        if statement.kernel and statement.kernel.is_users:
+            self._match_users_kernel(statement)
+        elif not statement.kernel:
+            self._match_library_call(statement, sources)
+
+    def _match_users_kernel(self, statement: Statement) -> None:
+        tensors = {each.name: each for each in statement.parameters if each.is_tensor}
+        for node in self._unmatched[USERS_KERNEL]:
+            if node.named.keys() == tensors.keys() and all(
+                self._comes_from(node.named[name], self._sources_of(each.read))
+                for name, each in tensors.items()
+                if each.read
+            ):
+                self._unmatched[USERS_KERNEL].remove(node)
+                self.called[statement] = node
+                for name, each in tensors.items():
+                    self._hold(each.read, node.named[name])
+                    self._hold(each.written, node.named[name])
+                for value in statement.reads:
+                    self.served.setdefault(value, [node])
+                return
+
+    def _match_library_call(self, statement: Statement, sources: list[set[Node]]) -> None:
+        for node in self._unmatched[statement.op]:
+            # A later kernel may apply the last inputs, as it does a convolution's bias on a GPU.
+            if len(node.inputs) >= len(sources) and all(map(self._comes_from, node.inputs, sources)):
                 self._unmatched[statement.op].remove(node)
                 self._landmarks.add(node)
                 self.called[statement], self._made_from[statement] = node, {node}
                 for value, given in zip(statement.reads, node.inputs):
                     self._hold(value, given)
-                    self.readers.setdefault(value, [node])
+                    self.served.setdefault(value, [node])
                 for value in statement.writes:
                     self._hold(value, node)
                 return
@@ -86,33 +112,71 @@ class Lineage:
         }
 
     def _find_handed_over(self, kernel: Statement) -> None:
-        """What one kernel leaves for another is what only the first has the inputs for."""
+        """What one kernel leaves for another is what only the first has the inputs for.
+
+        Inductor says which nodes a Triton kernel ends at, in the first of its uses. Those of its other
+        uses are like them.
+        """
         given = self._given(kernel)
         at_hand = set().union(
             *(self._sources_of(each) for each in kernel.reads if each.name or self._held[each])
         )
         results = [node for value in kernel.writes for node in self._held[value]]
         for value in [each for each in kernel.reads if each.writers and not self._held[each]]:
-            sources, found = self._sources_of(value), list[Node]()
-
-            def ends_at(node: Node, sources: set[Node] = sources, found: list[Node] = found) -> bool:
-                if node in given or node in self._landmarks:
-                    return True
-                is_earlier = node not in results and self._comes_from(node, sources)
-                found += [node] if is_earlier and not self._comes_from(node, at_hand) else []
-                return is_earlier
-
-            list(_walk(results, ends_at))
+            sources = self._sources_of(value)
+            names = [name for writer in value.writers if writer.kernel for name in writer.kernel.ends]
+            ends = [self._graph.nodes[name].base for name in names if name in self._graph.nodes]
+            alike = {(end.op, end.source) for end in ends}
+            found = self._earlier(results, given, sources, alike) if alike else []
+            found = found or [
+                node for node in self._earlier(results, given, sources) if not self._comes_from(node, at_hand)
+            ]
             self._held[value] = found
+            if not found and sources:
+                self._find_reductions(value, kernel)
+
+    def _earlier(
+        self,
+        results: list[Node],
+        given: set[Node],
+        sources: set[Node],
+        alike: set[tuple[str, str | None]] | None = None,
+    ) -> list[Node]:
+        """Return the last nodes before the results that need only the sources, and are of a kind if given."""
+        found = []
+
+        def ends_at(node: Node) -> bool:
+            if node in given or node in self._landmarks:
+                return True
+            if node in results or (alike and (node.op, node.source) not in alike):
+                return False
+            if is_earlier := self._comes_from(node, sources):
+                found.append(node)
+            return is_earlier
+
+        list(_walk(results, ends_at))
+        return found
+
+    def _find_reductions(self, value: Value, reader: Statement) -> None:
+        """Find the nodes that a value is a partial result of. A GPU splits a long reduction among kernels."""
+        nodes = [
+            node
+            for written in reader.writes
+            for node in self.computed(reader, written) or self.served.get(written, [])
+            if node.is_reduction and self._comes_from(node, self._sources_of(value))
+        ]
+        self.served.setdefault(value, nodes)
 
     def computed(self, kernel: Statement, value: Value) -> list[Node]:
         """The nodes that went into one of a kernel's results, in order; none for its scratch memory."""
         given = self._given(kernel)
         reached = _walk(self._held[value], lambda node: node in given or node in self._landmarks)
+        # It goes on with the work of a kernel that finished no node.
+        begun = set().union(*(self._sources_of(each) for each in kernel.reads if not self._held[each]))
         own: dict[Node, bool] = {}
         for node in sorted(reached, key=lambda node: node.place):
             if node in given or node in self._landmarks:
-                own[node] = node in given
+                own[node] = node in given or node in begun
             else:  # another kernel may fill the other parts of a concatenation
                 own[node] = not node.inputs or any(own[each] for each in node.inputs)
         return [

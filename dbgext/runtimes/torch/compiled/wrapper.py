@@ -7,9 +7,12 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dbgext.runtimes.torch.compiled.kernels import Kernel, kernels_in
+
 _LIBRARY_CALL = re.compile(r"(?:extern_kernels|aten|torch\.ops\.\w+)\.(\w+)")
-_SIGNATURE = re.compile(r"\bkernel\(([^)]*)\)")
-_SAME_MEMORY = ("reinterpret_tensor", "copy_misaligned")
+_SAME_MEMORY = ("reinterpret_tensor", "copy_misaligned", "copy_if_misaligned")
+_PARTITION = "partition_"  # a part of the graph that can be a CUDA graph. It keeps the graph's variables
+_PARTITION_CALL = re.compile(r"self\.partitions\[(\d+)\]")
 
 
 @dataclass(eq=False)
@@ -40,65 +43,44 @@ class Parameter(NamedTuple):
 @dataclass(eq=False)
 class Statement:
     op: str
-    is_kernel: bool
+    kernel: Kernel | None = None
     parameters: list[Parameter] = field(default_factory=list)
+    numbers: list[Value] = field(default_factory=list)  # tensors on the CPU, which it is given as numbers
 
     @property
     def reads(self) -> list[Value]:
-        return [each.read for each in self.parameters if each.read]
+        return [each.read for each in self.parameters if each.read] + self.numbers
 
     @property
     def writes(self) -> list[Value]:
         return [each.written for each in self.parameters if each.written]
 
 
-class _Declared(NamedTuple):
-    name: str
-    is_tensor: bool
-    is_written: bool
-    is_loaded_first: bool
-
-
-def _declarations(code: str) -> list[_Declared]:
-    signature, found = _SIGNATURE.search(code), []
-    for text in signature[1].split(",") if signature else []:
-        assert signature
-        name = re.findall(r"\w+", text)[-1]
-        first_use = re.search(rf".*\b{name}\b.*", code[signature.end() :])
-        is_stored = first_use and re.search(
-            rf"store\({name}\b|^\s*{name}\[.*\] = |transpose_mxn", first_use[0]
-        )
-        found.append(_Declared(name, "*" in text, "*" in text and "const" not in text, not is_stored))
-    return found
-
-
 class Wrapper:
     def __init__(self, text: str) -> None:
         self._lines = text.splitlines()
-        self._kernels: dict[str, list[_Declared]] = {}
+        module = ast.parse(text)
+        self.kernels, self.other_kernels = kernels_in(module, text)
         self._buffers: dict[str, _Buffer] = {}
         self.statements: dict[int, Statement] = {}  # by line, in order
         self.results: list[Value | None] = []
         self.changed_inputs: list[tuple[str, Value]] = []
-        self.other_kernels: set[str] = set()  # their kinds, such as "triton"
-        module = ast.parse(text)
-        for each in module.body:
-            if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call):
-                self._define(ast.unparse(each.targets[0]), each.value)
-        for function in ast.walk(module):
-            if isinstance(function, ast.FunctionDef) and not function.name.startswith(
-                ("get_args", "benchmark")
-            ):
+        methods = [each for node in module.body if isinstance(node, ast.ClassDef) for each in node.body]
+        self._functions = {
+            each.name: each
+            for each in [*module.body, *methods]
+            if isinstance(each, ast.FunctionDef) and not each.decorator_list
+        }
+        for name, function in self._functions.items():
+            if not name.startswith(("get_args", "benchmark", _PARTITION)):
                 self._buffers = {}
                 self._run(function.body)
+                if name == "call":
+                    self.results = [each.value if each else None for each in self._returned(function)]
 
-    def _define(self, name: str, call: ast.Call) -> None:
-        owner, _, kind = ast.unparse(call.func).partition(".")
-        code = call.args[-1] if call.args else None
-        if owner == "async_compile" and kind == "cpp_pybinding" and isinstance(code, ast.Constant):
-            self._kernels[name] = _declarations(str(code.value))
-        elif owner == "async_compile":
-            self.other_kernels.add(kind)
+    def _returned(self, function: ast.FunctionDef) -> list[_Buffer | None]:
+        returns = (each.value for each in ast.walk(function) if isinstance(each, ast.Return))
+        return list(map(self._buffer, getattr(next(returns, None), "elts", [])))
 
     def _buffer(self, expression: ast.expr) -> _Buffer | None:
         if isinstance(expression, ast.Call) and ast.unparse(expression.func) in _SAME_MEMORY:
@@ -114,12 +96,9 @@ class Wrapper:
 
     def _run(self, body: list[ast.stmt]) -> None:
         for each in body:
-            if isinstance(each, ast.Return) and isinstance(each.value, ast.Tuple):
-                buffers = map(self._buffer, each.value.elts)
-                self.results = [buffer.value if buffer else None for buffer in buffers]
-            elif isinstance(each, ast.Assign) and isinstance(target := each.targets[0], ast.Name):
+            if isinstance(each, ast.Assign) and isinstance(target := each.targets[0], ast.Name):
                 self._assign(target.id, each.value, self._lines[each.lineno - 1])
-            elif isinstance(each, ast.Expr) and isinstance(each.value, ast.Call):
+            elif isinstance(each, (ast.Assign, ast.Expr)) and isinstance(each.value, ast.Call):
                 self._call(each.value)
             elif isinstance(each, (ast.If, ast.While, ast.For, ast.With)):
                 self._run([*each.body, *getattr(each, "orelse", [])])
@@ -136,6 +115,16 @@ class Wrapper:
                 statement.parameters.append(Parameter("", True, written=self._buffers[name].value))
             elif ast.unparse(expression.func).startswith(("empty", "alloc_from_pool")):
                 self._buffers[name] = _Buffer()
+            elif whole := self._receiver(
+                expression
+            ):  # it finishes a kernel's work, as by adding partial sums
+                self._buffers[name] = _Buffer(whole.value)
+
+    def _receiver(self, node: ast.expr) -> _Buffer | None:
+        """Return the buffer at which a chain of methods begins."""
+        while isinstance(node, (ast.Call, ast.Attribute, ast.Subscript)):
+            node = node.func if isinstance(node, ast.Call) else node.value
+        return self._buffers.get(node.id) if isinstance(node, ast.Name) else None
 
     def _write(self, buffer: _Buffer, statement: Statement) -> Value:
         if buffer.value is None or buffer.is_reused or not buffer.has_parts:
@@ -147,17 +136,23 @@ class Wrapper:
 
     def _call(self, call: ast.Call) -> Statement | None:
         name = ast.unparse(call.func)
-        if name in self._kernels:
-            statement = self._kernel_call(name, call)
+        kernel = self.kernels.get(name.removesuffix(".run"))
+        if kernel:
+            statement = self._kernel_call(kernel, call)
         elif found := _LIBRARY_CALL.match(name):
             statement = self._library_call(found[1], call)
+        elif name.endswith(".copy_") and (target := self._receiver(call)):  # to another device
+            statement = self._library_call("device_put", call)
+            statement.parameters.append(Parameter("out", True, written=self._write(target, statement)))
         else:
+            if found := _PARTITION_CALL.fullmatch(name):
+                self._run(self._functions[_PARTITION + found[1]].body)
             return None
         self.statements[call.lineno] = statement
         return statement
 
     def _library_call(self, op: str, call: ast.Call) -> Statement:
-        statement = Statement(op, is_kernel=False)
+        statement = Statement(op)
         for name, given in [
             *(("", each) for each in call.args),
             *((each.arg, each.value) for each in call.keywords),
@@ -171,19 +166,27 @@ class Wrapper:
                     statement.parameters.append(Parameter("", True, buffer.value))
         return statement
 
-    def _kernel_call(self, name: str, call: ast.Call) -> Statement:
-        statement, declarations = Statement(name, is_kernel=True), self._kernels[name]
+    def _kernel_call(self, kernel: Kernel, call: ast.Call) -> Statement:
+        statement, declarations = Statement(kernel.op, kernel), kernel.parameters_for(len(call.args))
         buffers = [
-            self._buffer(given) if each.is_tensor else None for each, given in zip(declarations, call.args)
+            self._buffer(given) if each.is_tensor and not each.is_scratch else None
+            for each, given in zip(declarations, call.args)
         ]
+        for given in call.args:
+            if isinstance(given, ast.Call) and isinstance(method := given.func, ast.Attribute):
+                tensor = self._buffer(method.value) if method.attr == "item" else None
+                statement.numbers += [tensor.value] if tensor and tensor.value else []
         filled = [buffer for each, buffer in zip(declarations, buffers) if each.is_written]
         for each, buffer in zip(declarations, buffers):
             if buffer is None:
                 statement.parameters.append(Parameter(each.name, each.is_tensor))
                 continue
+            if buffer.value is None and buffer not in filled and each.is_loaded_first:
+                buffer.value = Value()  # a line that is not understood has written it
             # A kernel may change only a part of a live tensor, so the rest is among its inputs.
             is_live = not (buffer.is_reused or buffer.has_parts)
-            is_read = is_live or (each.is_loaded_first if each.is_written else not buffer.is_reused)
+            is_refilled = buffer.is_reused and buffer in filled
+            is_read = is_live or (each.is_loaded_first if each.is_written else not is_refilled)
             is_unfinished = buffer.has_parts and not each.is_written and buffer in filled
             statement.parameters.append(
                 Parameter(each.name, True, buffer.value if is_read else None, is_unfinished=is_unfinished)
