@@ -28,6 +28,8 @@ from harness import (  # noqa: E402
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
+collect_ignore = ["gpu"]  # `scripts/test --gpu` names it
+
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that no worker is left alone with a long file at the end."""
