@@ -13,6 +13,7 @@ from dbgext.capture.held import Input
 from dbgext.runs.kinds import Kind
 from dbgext.runs.nonfinite import BY_ELEMENT, MOVES, asks_for
 from dbgext.runs.record import Record
+from dbgext.support.errors import UnreadableMemory
 from dbgext.tensor.source import Tensor
 
 if TYPE_CHECKING:
@@ -73,7 +74,10 @@ def _new_elements(output: Tensor, kind: str, carriers: list[Input]) -> str | Non
     from dbgext.tensor.nonfinite import beside_inherited
 
     sources = [each.still_there() for each in carriers]
-    return beside_inherited(output, kind, [each for each in sources if each]) if all(sources) else None
+    try:
+        return beside_inherited(output, kind, [each for each in sources if each]) if all(sources) else None
+    except UnreadableMemory:  # it was measured on a GPU
+        return None
 
 
 def _has_a_new_sign(record: Record, carriers: list[Input]) -> bool:

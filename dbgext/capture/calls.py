@@ -53,6 +53,9 @@ class Operand(NamedTuple):
     handle: int | None = None  # tells apart tensors that lie in the same place, such as x and x.detach()
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
     measured: Measurement | None = None  # if a shim has taken it
+    lacks_values: bool = False  # it has only that, as in a CUDA graph's replay
+    is_overwritten: bool = False  # an input that was reported only once its values had gone
+    device: int | None = None  # the number of its GPU
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
 
@@ -103,6 +106,7 @@ class Origin(NamedTuple):
     forward: Forward | None = None
     in_data_worker: bool = False  # a data loader's process, whose batches are recorded where they are used
     scales_loss: bool = False  # a loss scaler, such as GradScaler, called it
+    between: tuple[str, str] | None = None  # for a write that was not seen, the lines that it lies between
 
 
 @dataclass
@@ -129,6 +133,7 @@ class Call:
     arguments: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, by the runtime's names
     displays: bool = False  # it runs only to show a value
     has_outputs_on_entry: bool = False  # `outputs` already says where they will be written
+    stream: int | None = None  # on a GPU
     depth: int = 0
     step: int = 0
     number: int = 0

@@ -132,7 +132,7 @@ class DataFlow:
             return given
         given.shape, given.dtype = view.shape, view.value_dtype.name
         given.strides = None if view.is_dense or view.blocking else view.strides
-        if (self._is_a_watch and not found.is_foreign) or view.is_vast:
+        if (self._is_a_watch and not found.is_foreign) or view.is_vast or found.is_overwritten:
             return given
         is_setup, producer = call.origin.phase == "setup", given.producer
         is_in_use = (given.is_weight or is_from_setup) and not is_setup

@@ -14,7 +14,9 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import status_field
 
 # An allow-list, since the whole environment would put secrets into bug reports.
-_SETTING = re.compile(r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|FBGEMM|GGML)_")
+_SETTING = re.compile(
+    r"(ONEDNN|DNNL|MKLDNN|OMP|KMP|GOMP|MKL|OPENBLAS|FLAGS|ATEN|FBGEMM|GGML|CUBLAS|NVIDIA_TF32|TORCH_ALLOW_TF32|TRITON_F32)_"
+)
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY|_KEY$", re.IGNORECASE)
 _ISA = re.compile(r"sse|ssse|avx|amx|fma|f16c|asimd|sve|sme2?$|bf16|i8mm|fphp")
 _SUPPORT_LIBRARY = re.compile(r"lib(mkl|.*blas|gomp|iomp|omp|m\.so|m-|python3)")

@@ -77,6 +77,7 @@ class Hunt:
 
     def operator_entered(self, call: Call, inputs: list[Operand], saved: set[int], memory: Memory) -> None:
         """`saved` has the slots of the inputs whose values the run holds already."""
+        inputs = [each for each in inputs if not each.is_overwritten]
         running = Running(call, inputs)
         held = self.hold([each for each in inputs if not stays_as_it_is(call, each)], saved, memory)
         held += [

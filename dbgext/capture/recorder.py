@@ -291,7 +291,8 @@ class Recorder:
         """Give a tensor a record of its own."""
         origin = Origin(call.origin.source, called_from=call.origin.called_from)
         copying = Call(RESULT_COPY, call.thread, origin, step=call.step, number=self.take_number())
-        found = found._replace(slot=0, name=None, parameter=None, measured=None, is_alias=True)
+        copying.stream = call.stream
+        found = found._replace(slot=0, name=None, parameter=None, is_alias=True)
         given = self.flow.input_for(copying, found, program.memory)
         for _, record, _ in self._record(program, copying, "output", [found], () if is_needed else (0,)):
             operator = Operator(copying.number, RESULT_COPY, call.step, Kind.COPY, {}, [given], (record.seq,))

@@ -51,9 +51,12 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
             record.rounds_to, record.summation = call.rounds_to, call.summation
     record.source, record.phase = origin.source, origin.phase
     record.thread, record.depth = call.thread, call.depth
+    if found.device is not None:
+        record.device, record.stream = f"cuda:{found.device}", call.stream
     record.error, record.uninitialized = found.error, found.uninitialized or None
     record.extra = {"caller": origin.caller} if origin.caller else {}
     record.extra.update({"tensor": found.alias} if found.alias else {})
+    record.extra.update({"between": list(origin.between)} if origin.between else {})
     record.source = found.sources[-1] if found.sources else record.source
     record.extra.update({"fused_sources": list(found.sources)} if len(found.sources) > 1 else {})
     record.called_from = origin.called_from
@@ -85,6 +88,10 @@ def write_record(
     """The tensor, if it had values and they could be read. A vast one comes without its repeats."""
     if found.view is not None and not found.uninitialized:
         tensor = ViewTensor(found.view, found.memory or memory)
+        if found.lacks_values and found.measured:
+            record.describe_fully(tensor, found.measured)
+            recording.left_unstored(recording.add_without_values(record).seq)
+            return tensor
         try:
             if found.view.is_vast:
                 return _write_vast(recording, record, tensor)

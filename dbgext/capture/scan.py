@@ -244,6 +244,6 @@ def _where(record: Record, tensor: Tensor, kind: str) -> str:
 
     try:
         return where_they_lie(tensor, kind)
-    except UnreadableMemory:  # it was measured late
+    except UnreadableMemory:  # it was measured on a GPU
         first = f", first at {shape_text(record.first_nan)}" if kind == "nan" and record.first_nan else ""
         return f"{count(record, kind)} of {tensor.size} values{first}"

@@ -41,6 +41,11 @@ class WeightNames:
         self.changes += not before.keys() <= now.keys()
         return now != before
 
+    def restore(self, model: int) -> None:
+        """Give a model's names again. Operators that were handled late may have made its weights since."""
+        for (address, place), name in self._given.get(model, {}).items():
+            self._names.setdefault(address, {}).setdefault(place, name)
+
     def reused(self, view: TensorView) -> None:
         """An operator has made a new tensor there."""
         self.changes += self._names.pop(view.address, None) is not None

@@ -3,6 +3,7 @@
 `eval "$(python tests/support/cuda_standin.py)"` sets a shell up to use it.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -12,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import PROGRAMS, PYTHONPATH, linking, need_package, need_program
+from harness import PROGRAMS, PYTHONPATH, linking, need_dependency, need_package, need_program
 
 SOURCES = PROGRAMS / "cuda_standin"
 CACHE = Path(tempfile.gettempdir()) / f"dbgext-cuda-standin-{os.getuid()}"
@@ -64,7 +65,12 @@ def torch_environment() -> dict[str, str]:
     release = hashlib.sha256((root / "version.py").read_bytes()).hexdigest()
     flags = [f"-isystem{root}/include", f"-DRELEASE={release}", *linking(root / "lib", "torch_cpu", "c10")]
     library = _library("libtorch_cuda.so", SOURCES / "torch_cuda.cc", *flags)
+    # The real NVRTC compiles the meter, although the stand-in then runs it under emulation.
+    nvrtc = need_dependency("nvrtc").resolve() / "site-packages/nvidia/cu13/lib"
+    with contextlib.suppress(FileExistsError):
+        (library.parent / "lib64").symlink_to(nvrtc)
     return {
+        "CUDA_HOME": str(library.parent),
         "LD_LIBRARY_PATH": f"{library.parent}:{variables['LD_LIBRARY_PATH']}",
         "STANDIN_KERNELS": f"{library}:{variables['STANDIN_KERNELS']}",
         "PYTHONPATH": _joined("PYTHONPATH", PYTHONPATH, SOURCES),

@@ -116,7 +116,6 @@ class Lines:
         """`buffer` is where the measurements and values of the repeats will be."""
         self._recorder, self._recording = recorder, recorder.recording
         self.buffer = memoryview(buffer)
-        self._hashes = recorder.recording.hashes
         self._records: list[str] = []
         self._seq = 0  # of the next record, while some are waiting
         self.operators: list[str] = []
@@ -148,7 +147,7 @@ class Lines:
             return self._add_slowly(template, at, step, call, data)
         checksum, sketch = f"{checksum:016x}", binascii.b2a_base64(raw, newline=False).decode()
         file: str | None = "null"
-        if self._hashes:
+        if template.record.hash:
             digest = hashlib.sha256(template.stored(data)).hexdigest()[:32]
         if self._recording.keeps_values:
             contents = Contents(checksum, sketch, template.record.dtype, template.view.shape)

@@ -143,8 +143,17 @@ def _check_device(process: Process, impl: int) -> None:
         raise OnDevice(device, lambda debuggee: copy_to_host(debuggee, impl, _dtype_of))
 
 
-def tensor_view(process: Process, address: int, found: tuple[int, str] | None = None) -> TensorView:
-    """`found` is what `find_impl` gives, if the caller has it."""
+def gpu_of(process: Process, impl: int) -> int | None:
+    """Return the number of the CUDA device that a tensor is on."""
+    at = impl + facts_for(process, SCHEMA)[_DTYPE] + _DTYPE_TO_DEVICE
+    kind, index, is_set = process.memory.unpack("bb?", at)
+    return index if is_set and enum_name("DeviceType", kind) == "cuda" else None
+
+
+def tensor_view(
+    process: Process, address: int, found: tuple[int, str] | None = None, reads_cuda: bool = False
+) -> TensorView:
+    """`found` is what `find_impl` gives. With `reads_cuda`, the process's memory includes its GPUs'."""
     found = found or find_impl(process, address)
     if found is None:
         process.memory.pointer(address)
@@ -175,7 +184,7 @@ def tensor_view(process: Process, address: int, found: tuple[int, str] | None = 
     device = facts.names("c10::DeviceType").get(memory.integer(storage + facts[_DEVICE], 1), "accelerator")
     if device == "Meta" or _has_key(facts, keys, "ZeroTensor"):
         raise NoData("the tensor is a meta or zero tensor, which has no data", "read a real one")
-    if device != "CPU":
+    if device != "CPU" and not (reads_cuda and device == "CUDA"):
         _check_device(process, impl)
         raise on_device(device)
     if math.prod(shape) != word(_COUNT):

@@ -6,6 +6,7 @@ program may wait on a future instead, as DistributedDataParallel does, so a read
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -25,6 +26,10 @@ _Stop = TypeVar("_Stop")  # whatever the recorder needs to end a call, such as t
 def reduction_name(number: int) -> str:
     """Of a c10d::ReduceOp::RedOpType."""
     return _REDUCTIONS[number] if number < len(_REDUCTIONS) else str(number)
+
+
+def reads_no_values(schema: OperatorSchema, arguments: dict[str, Any]) -> bool:
+    return kind_of(schema, arguments) in _READ_NO_VALUES and not written_parameters(schema, arguments)
 
 
 def _overlap(one: Operand, other: Operand) -> bool:
@@ -83,15 +88,16 @@ class InFlight(Generic[_Stop]):
             each.works.remove(work)
         return self._end(at, [each for each in concerned if not each.works])
 
+    def arrived(self, at: _Stop, handles: set[int]) -> bool:
+        """End the oldest collective whose results are these tensors."""
+        concerned = (each for each in self._flights if any(one.handle in handles for one in each.outputs))
+        return self._end(at, list(itertools.islice(concerned, 1)))
+
     def before(
         self, at: _Stop, schema: OperatorSchema, arguments: dict[str, Any], inputs: list[Operand]
     ) -> bool:
         """Call this ahead of every operator."""
-        if not self._flights or (
-            kind_of(schema, arguments) in _READ_NO_VALUES and not written_parameters(schema, arguments)
-        ):
-            return False
-        return self.read(at, inputs)
+        return bool(self._flights) and not reads_no_values(schema, arguments) and self.read(at, inputs)
 
     def read(self, at: _Stop, tensors: list[Operand]) -> bool:
         """End the collectives that write these tensors, which the program is about to read."""

@@ -17,12 +17,12 @@ from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-_FILLED_OUTSIDE_AN_OPERATOR = ("lift_fresh", "set_")
+FILLED_OUTSIDE_AN_OPERATOR = ("lift_fresh", "set_")
 _RESIZES = ("resize_", "resize_as_")
 _PASS_ON = ("detach", "detach_", "to", "contiguous", "alias", "resolve_conj", "resolve_neg")
 _HANDS_OVER_TO_NUMPY = "resolve_neg"  # the last operator of Tensor.numpy()
 # In torch.tensor(), just before lift_fresh. Whether the data differs from what lay there before is chance.
-_FINISHES_A_LITERAL = "to.device"
+FINISHES_A_LITERAL = "to.device"
 
 
 def set_outputs(call: Call, outputs: list[Operand]) -> None:
@@ -57,7 +57,7 @@ class Effects:
             if each.is_foreign and each.view and each.parameter:  # a Python number, as in `x * 0.5`
                 call.arguments[each.parameter] = ViewTensor(each.view, self._memory).read().item()
         inputs = [self.described(each, call.op) for each in inputs]
-        if call.op == _FINISHES_A_LITERAL:
+        if call.op == FINISHES_A_LITERAL:
             return [each._replace(is_foreign=each.is_foreign or each.uninitialized) for each in inputs]
         return inputs
 
@@ -70,7 +70,7 @@ class Effects:
             return found
         if name := self.weights.name_of(found.view):
             found = found._replace(is_weight=True, weight_name=name)
-        return self._unwritten.marked(found, looks=op != _FINISHES_A_LITERAL)
+        return self._unwritten.marked(found, looks=op != FINISHES_A_LITERAL)
 
     def changed_inputs(self, call: Call, schema: OperatorSchema, inputs: list[Operand]) -> list[Operand]:
         """Those that the call writes. Any that it does not return are further outputs."""
@@ -96,7 +96,7 @@ class Effects:
                 each = each._replace(is_alias=not is_new and each.handle not in changed)
                 if view.size:
                     self._note(call, view, inputs, is_new, bool(each.is_alias))
-            settled.append(self._unwritten.marked(each, looks=call.op != _FINISHES_A_LITERAL))
+            settled.append(self._unwritten.marked(each, looks=call.op != FINISHES_A_LITERAL))
         if call.kind in (Kind.VIEW, Kind.COPY) and settled:
             self._settle_move(call, inputs, settled[0])
         return settled
@@ -115,7 +115,7 @@ class Effects:
             before = inputs[0].view if inputs and not inputs[0].uninitialized else None
             if before and before.size and before.is_dense:
                 unwritten.written(TensorView(view.address, (before.size,), view.dtype, offset=before.offset))
-        elif is_new or name in _FILLED_OUTSIDE_AN_OPERATOR or name == _HANDS_OVER_TO_NUMPY:
+        elif is_new or name in FILLED_OUTSIDE_AN_OPERATOR or name == _HANDS_OVER_TO_NUMPY:
             unwritten.forget(view)
         elif not is_alias and view in unwritten:
             unwritten.written(view, self._marker(call, inputs))

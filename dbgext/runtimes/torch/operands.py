@@ -23,6 +23,7 @@ class OperandReader:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._views: dict[tuple[bytes, bytes], tuple[TensorView, bool]] = {}
+        self.reads_cuda = False  # a shim can, once it has met a GPU
 
     @functools.cached_property
     def _layouts(self) -> tuple[struct.Struct, slice]:
@@ -41,7 +42,7 @@ class OperandReader:
                 key = self._header(found[0])
         if key in self._views:
             return self._views[key]
-        view = torch.tensor_view(self._process, tensor, found)
+        view = torch.tensor_view(self._process, tensor, found, self.reads_cuda)
         view.check_extent()
         decoded = view, bool(found and not view.shape and torch.is_wrapped_number(self._process, found[0]))
         if key and len(view.shape) <= torch.INLINE_RANK:
@@ -59,7 +60,8 @@ class OperandReader:
             return Operand(slot, None, uninitialized=True, parameter=parameter, handle=impl)
         except DbgextError as error:
             return unreadable(slot, error)._replace(parameter=parameter, handle=impl)
-        return Operand(slot, view, parameter=parameter, handle=impl, is_foreign=is_number)
+        device = torch.gpu_of(self._process, impl) if self.reads_cuda and impl else None
+        return Operand(slot, view, parameter=parameter, handle=impl, is_foreign=is_number, device=device)
 
     def all(self, tensors: Sequence[tuple[str | None, int | None]]) -> list[Operand]:
         """Those that are absent or undefined are left out, but keep their slots."""

@@ -19,7 +19,7 @@ from dbgext.runtimes import torch
 from dbgext.runtimes.torch.autograd import gradient_of, python_object_of, requires_gradient
 from dbgext.runtimes.torch.python_side import RUNS_BACKWARD
 from dbgext.runtimes.torch.schemas import OperatorSchema
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.source import ViewTensor
 
 _NO_SETTINGS = ("params", "param_names")
@@ -132,7 +132,11 @@ class Optimisers:
             return None if depth or len(items) > 8 else [self._setting(each, 1) for each in items]
         if handle := self._handle(value):
             view = self._read(handle).view
-            return ViewTensor(view, self._process.memory).read().item() if view and view.size == 1 else None
+            with contextlib.suppress(UnreadableMemory):  # a CUDA graph is being captured
+                return (
+                    ViewTensor(view, self._process.memory).read().item() if view and view.size == 1 else None
+                )
+            return None
         return objects.number(value)
 
     def _handle(self, value: int) -> int | None:

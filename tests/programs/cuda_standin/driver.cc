@@ -241,6 +241,9 @@ API(cuInit, unsigned) {
   return result ?: call([] {});
 }
 
+// NVRTC asks for a private table, and does without its cache if there is none.
+API(cuGetExportTable, const void**, const void*) { return CUDA_ERROR_INVALID_VALUE; }
+
 API(cuDriverGetVersion, int* version) {
   *version = 12080;
   return CUDA_SUCCESS;

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dbgext.capture.sources.shim.shims import OWN_LIBRARY, SHARED, shims, sources_of
+from dbgext.capture.sources.shim.shims import CUDA, OWN_LIBRARY, SHARED, shims, sources_of
 from dbgext.native.elf import ElfFile
 from dbgext.native.facts import find_compiler
 from dbgext.support.errors import DbgextError
@@ -24,8 +24,10 @@ _REFUSED = b"refused: "  # in the cache, in place of a library
 
 
 def _key(runtimes: list[str], *parts: object) -> str:
-    sources = [path for folder in (SHARED, *map(sources_of, runtimes)) for path in sorted(folder.iterdir())]
-    text = [path.read_bytes() for path in sources if path.suffix in (".c", ".cc", ".h")]
+    sources = [
+        path for folder in (SHARED, CUDA, *map(sources_of, runtimes)) for path in sorted(folder.iterdir())
+    ]
+    text = [path.read_bytes() for path in sources if path.suffix in (".c", ".cc", ".cu", ".h")]
     return hashlib.sha256(repr([text, parts, platform.libc_ver()]).encode()).hexdigest()[:16]
 
 
@@ -33,7 +35,18 @@ def _run_compiler(compiler: str, what: str, words: list[str]) -> bytes:
     """Return the library, or `_REFUSED` and an error in the code. Raise for others, such as a full disk."""
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "made.so")
-        command = [compiler, "-shared", "-fPIC", "-O2", "-w", f"-I{SHARED}", *words, "-o", str(output)]
+        command = [
+            compiler,
+            "-shared",
+            "-fPIC",
+            "-O2",
+            "-w",
+            f"-I{SHARED}",
+            f"-I{CUDA}",
+            *words,
+            "-o",
+            str(output),
+        ]
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,

@@ -13,7 +13,7 @@ from dbgext.capture.sources.shim.shims import OWN_LIBRARY
 from dbgext.native.process import Process
 from dbgext.native.python import Python
 from dbgext.native.python_objects import PYTHON_HEADER
-from dbgext.support.errors import DbgextError
+from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.places import Place
 from dbgext.tensor.memory import Memory
 
@@ -27,9 +27,9 @@ _SMALL_READ = 1024
 _NOTHING = memoryview(b"")
 
 
-class RanOn(DbgextError):
+class RanOn(UnreadableMemory):
     def __init__(self) -> None:
-        super().__init__("the program had gone on before its values were asked for")
+        DbgextError.__init__(self, "the program had gone on before its values were asked for")
 
 
 class ServedMemory(Memory):
@@ -48,7 +48,15 @@ class ServedMemory(Memory):
         self._sent, self.is_waiting, self._pages, self._storages = sent, is_waiting, {}, {}
 
     def add_bytes(self, address: int, data: bytes) -> None:
-        self._sent[address] = memoryview(data)
+        if len(data) >= len(self._sent.get(address, _NOTHING)):
+            self._sent[address] = memoryview(data)
+
+    def copy_of_sent(self) -> dict[int, bytes]:
+        """Return the ranges that came with the event, whose place in the queue will soon be used again."""
+        return {address: bytes(data) for address, data in self._sent.items()}
+
+    def can_read(self, low: int, high: int) -> bool:
+        return self.is_waiting or len(self._sent.get(low, _NOTHING)) >= high - low
 
     def add_storage(self, address: int, size: int, epoch: int = 0) -> None:
         """Without an epoch, the shim is asked for it when it is needed."""
@@ -72,7 +80,10 @@ class ServedMemory(Memory):
             if length > _SMALL_READ or offset + length > _PAGE:
                 return None
             if page not in self._pages:
-                self._channel.read_into(page * _PAGE, data := memoryview(bytearray(_PAGE)))
+                try:
+                    self._channel.read_into(page * _PAGE, data := memoryview(bytearray(_PAGE)))
+                except UnreadableMemory:  # an allocation on a GPU need not fill its page
+                    return None
                 self._pages[page] = data
             return self._pages[page][offset : offset + length]
         for start, data in self._sent.items():

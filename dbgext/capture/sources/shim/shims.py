@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dbgext.runs.run import Run
 
 SHARED = Path(__file__).with_name("shared")  # the sources that all shims use
+CUDA = Path(__file__).parents[1] / "cuda"
 _RUNTIMES = Path(__file__).parents[3] / "runtimes"
 OWN_LIBRARY = "libdbgext-"  # how the name of each begins
 

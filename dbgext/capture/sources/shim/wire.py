@@ -20,8 +20,13 @@ class Event(enum.IntEnum):
     RESULT = 6
     STARTED = 7  # a collective's Work
     WAITED = 8
-    COPIED = 9  # from a device, for the first time
+    REMARK = 9
     SAVED = 10  # a tensor is being pickled
+    MISSED = 11
+    UPDATING = 12  # asks whether an optimiser's update begins
+    DUE = 13  # the place, in the order of events, of an earlier question
+    ARRIVED = 14  # a collective's results, on a GPU
+    COMPILE_METER = 15
 
 
 class Fields:
@@ -50,13 +55,19 @@ def event(**codes: str) -> Fields:
 
 
 BYTES = event(thread="Q", address="Q", length="Q")  # then the bytes
-LOCATE = event(site="Q", thread="Q", thread_pointer="Q", depth="Q", node="Q", length="Q")  # then JSON
+LOCATE = event(  # then JSON
+    **dict.fromkeys(("site", "thread", "thread_pointer", "node", "caller", "is_captured"), "Q"),
+    **dict.fromkeys(("roles", "arguments", "length"), "Q"),
+)
 OBJECT = event(thread="Q", thread_pointer="Q", python_object="Q")  # RESULT and SAVED
-WORK = event(thread="Q", work="Q")  # STARTED and WAITED
+WORK = event(thread="Q", work="Q")  # STARTED
+COMPILE_METER = event(architecture="Q", address="Q", capacity="Q")
 
-# ENTER and LEAVE are a CALL, a TENSOR for each that it counts, a SITE, and JSON.
+# An event with tensors, such as ENTER, is a CALL, a TENSOR for each that it counts, a SITE, and JSON.
 CALL = Fields(**HEADER.codes, number="Q", node="q", tensors="I", threw="I")
-SITE = Fields(site="Q", thread="I", depth="I")
+SITE = Fields(
+    site="Q", thread="I", depth="H", is_replayed="H", device="h", architecture="h", stream="i", precision="Q"
+)
 
 
 class Reported(NamedTuple):

@@ -131,13 +131,14 @@ class Launch(NamedTuple):
                 found[each.handle] = each._replace(slot=len(found), uninitialized=is_unwritten)
         return list(found.values())
 
-    def outputs(self, written: list[Operand]) -> list[Operand]:
+    def outputs(self, written: list[Operand], can_cut: bool = True) -> list[Operand]:
+        """Without `can_cut`, a tensor of which it writes a part stays whole, as it was measured."""
         if len(written) != len(self.results):
             return written
         found = []
         for slot, (place, sources, cuts) in enumerate(self.results):
             each = written[place]._replace(slot=slot, sources=sources)
-            if cuts and (whole := each.view):
+            if can_cut and cuts and (whole := each.view):
                 each = each._replace(view=functools.reduce(TensorView.sliced, cuts, whole), measured=None)
             found.append(each)
         return found

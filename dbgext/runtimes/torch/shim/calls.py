@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     """A tensor without its address."""
 
     dtype: str
+    device: int | None  # of a GPU
     offset: int
     storage_bytes: int
     shape: tuple[int, ...]
@@ -60,10 +61,9 @@ def _tagged(value: dict[str, Any]) -> Any:
     if tag == "t":
         if parts is None:
             return _Tensor(None)
-        kind, offset, size, shape, strides, *number = parts
-        return _Tensor(
-            Layout(enum_name("ScalarType", kind), offset, size, tuple(shape), tuple(strides), *number)
-        )
+        (kind, device, offset, size), shape, strides, *number = parts
+        dtype, device = enum_name("ScalarType", kind), None if device < 0 else device
+        return _Tensor(Layout(dtype, device, offset, size, tuple(shape), tuple(strides), *number))
     if tag in ("real", "complex"):
         reals = struct.unpack(f"<{len(parts)}d", struct.pack(f"<{len(parts)}q", *parts))
         return complex(*reals) if tag == "complex" else reals[0]

@@ -9,11 +9,17 @@ class DueUpdate {
   bool is_due_ = true;
   bool has_gradients_ = false;
   uint64_t begun_by_ = 0;
+  uint64_t backward_operators_ = 0;
 
  public:
   void step_began() { is_due_ = true; }
 
-  void backward_ran() { is_due_ = has_gradients_ = true; }
+  void backward_ran() {
+    is_due_ = has_gradients_ = true;
+    backward_operators_++;
+  }
+
+  uint64_t backward_operators() const { return backward_operators_; }
 
   // `stepper` stands for the objects whose `step` methods are on the stack.
   bool may_begin_in_optimiser(uint64_t stepper) const { return is_due_ || stepper != begun_by_; }

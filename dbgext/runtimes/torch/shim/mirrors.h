@@ -1,4 +1,4 @@
-// A tensor on a device is measured in its mirror: a tensor on the CPU, into which PyTorch copies it.
+// A tensor on a device that has no meter is measured in its mirror: a tensor on the CPU, into which PyTorch copies it.
 // Nothing here is for any one device. Tensors that share a storage have mirrors that share one, in the same
 // layout, so views and edges are found as on the CPU. A tensor of a device's own class has a dense one to itself.
 #pragma once
@@ -13,6 +13,8 @@
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
+
+#include "streams.h"
 
 namespace dbgext {
 
@@ -80,10 +82,12 @@ class Mirrors {
 
  public:
   static inline thread_local bool is_copying = false;  // the operators that run meanwhile are ours
+  std::atomic<bool> has_copied = false;
 
-  static bool is_on_a_device(c10::TensorImpl* impl) {
+  static bool is_needed_by(c10::TensorImpl* impl) {
     auto keys = impl->key_set();
     if (keys.has_backend(c10::BackendComponent::CPUBit) || keys.has(c10::DispatchKey::Python)) return false;
+    if (keys.has_backend(c10::BackendComponent::CUDABit) && is_nvidias(c10::kCUDA)) return false;
     return keys.has(c10::DispatchKey::Dense) && !keys.has_backend(c10::BackendComponent::MetaBit) &&
            !keys.has_any(c10::functorch_transforms_ks);
   }
@@ -121,7 +125,7 @@ class Mirrors {
 
   // It may take the GIL. Autograd, autocast, tracers, Python's modes and profilers see nothing of the copy.
   void refresh(c10::TensorImpl* impl) {
-    if (!is_on_a_device(impl)) return;
+    if (!is_needed_by(impl)) return;
     mark(impl, false);
     is_copying = true;
     try {
@@ -132,7 +136,7 @@ class Mirrors {
       c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset);
       if (storage_of(impl)) copy_bytes(impl, made_for(impl));
       else made_for(impl).copy_(at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl)).cpu());
-      mark(impl, true);
+      mark(impl, has_copied = true);
     } catch (const std::exception&) {  // its record says that it could not be read
     }
     is_copying = false;

@@ -2,18 +2,11 @@
 // That pointer is invisible to Python, so nothing that the program can inspect changes.
 #pragma once
 
-#include <dlfcn.h>
-
-#include "measure.h"
+#include "python_api.h"
 
 namespace dbgext {
 
 constexpr char module_call[] = "_wrapped_call_impl", inner_module_call[] = "_call_impl";
-
-template <class Result, class... Arguments>
-Result python(const char* name, Arguments... arguments) {
-  return ((Result(*)(Arguments...))dlsym(RTLD_DEFAULT, name))(arguments...);
-}
 
 class ModuleCalls {
   using Vectorcall = void* (*)(void*, void* const*, size_t, void*);
@@ -40,23 +33,19 @@ class ModuleCalls {
 
   // Takes the GIL. It does nothing until torch.nn has been imported. `returned` gets null after an exception.
   static void watch(bool (*is_in_a_module)(), void (*returned)(void*)) {
-    constexpr int type_at = 8, vectorcall_offset_at = 56, type_dict_at = 264;
+    constexpr int vectorcall_offset_at = 56;
     if (original_) return;
-    int lock = python<int>("PyGILState_Ensure");
+    python::Gil gil;
     is_in_a_module_ = is_in_a_module;
-    auto item = [](const char* table, const char* key) {
-      return table ? python<char*>("PyDict_GetItemString", table, key) : nullptr;
-    };
-    char* file = item(python<char*>("PyImport_GetModuleDict"), "torch.nn.modules.module");
-    char* type = item(file ? python<char*>("PyModule_GetDict", file) : nullptr, "Module");
+    returned_ = returned;
     // Python 3.11 runs `model.__call__(x)` without the first one's entry point. A compiled module may skip the second.
     for (const char* name : {module_call, inner_module_call}) {
-      char* function = item(type ? load<char*>(type + type_dict_at) : nullptr, name);
-      if (!function || load<void*>(function + type_at) != dlsym(RTLD_DEFAULT, "PyFunction_Type")) continue;
-      auto* entry = (Vectorcall*)(function + load<size_t>(load<char*>(function + type_at) + vectorcall_offset_at));
-      if (!original_ || *entry == original_) original_ = *entry, returned_ = returned, *entry = call;
+      void* function = python::member(python::global("torch.nn.modules.module", "Module"), name);
+      if (!function || python::type_of(function) != PYTHON_OBJECT(PyFunction_Type)) continue;
+      auto* entry =
+          (Vectorcall*)((char*)function + load<size_t>((char*)python::type_of(function) + vectorcall_offset_at));
+      if (*entry != call && (!original_ || *entry == original_)) original_ = std::exchange(*entry, call);
     }
-    python<void>("PyGILState_Release", lock);
   }
 };
 

@@ -5,10 +5,9 @@ A site is one operator under one stack. The shim asks about each once, and again
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dbgext.capture.calls import Label, Operand, Origin, Trained
 from dbgext.capture.feed import CallFeed
@@ -16,46 +15,33 @@ from dbgext.capture.sources.python.eager import ModuleStyle, Position
 from dbgext.capture.sources.python.origins import Origins
 from dbgext.capture.sources.python.returned import outputs_in
 from dbgext.capture.sources.shim.process import python_layout
+from dbgext.capture.sources.shim.wire import Reported
 from dbgext.capture.sources.shim.writer import Writer
 from dbgext.native.python_objects import PYTHON_HEADER
 from dbgext.native.threads import ThreadState
+from dbgext.runs.aten_kinds import plain_name
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import torch
 from dbgext.runtimes.torch import operators
+from dbgext.runtimes.torch.collectives import reads_no_values
 from dbgext.runtimes.torch.compiled.launches import Launch, Launches, is_compiling
-from dbgext.runtimes.torch.effects import Effects
+from dbgext.runtimes.torch.effects import FILLED_OUTSIDE_AN_OPERATOR, FINISHES_A_LITERAL, Effects
 from dbgext.runtimes.torch.gradients import gradient_labels
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.optimisers import Moment, Optimisers, may_update_by_hand
 from dbgext.runtimes.torch.python_side import RUNS_BACKWARD, STYLE, displays
 from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
+from dbgext.runtimes.torch.shim.calls import Entry, Slot, parse_entry
+from dbgext.runtimes.torch.shim.codes import Ask, Caller, Treatment
+from dbgext.runtimes.torch.shim.opaque import NAMESPACE, uses_dot
 from dbgext.runtimes.torch.shim.watched_modules import WatchedModules
 from dbgext.runtimes.torch.takings import Taking, saving_at, taking_at
 from dbgext.support.errors import ON_DEVICE, DbgextError
 
 _MOST_SITES = 1 << 16  # as in the shim
-_MIRROR, _IS_EMPTY = (1 << 64) - 1, 1  # see `answer` in state.h
-_WRITTEN, _READ, _REAL = 1, 2, 4  # see Role in kernels.h
-
-
-class Treatment(enum.IntFlag):
-    TRANSPARENT = 1  # no operator; those that it calls are at the top
-    RECORDED = 2
-    MEASURED = 4
-    VALUES = 8
-    KNOWN = 16  # for the rest of the step, whoever reads its outputs needs only the edge
-    KNOWN_FOR_GOOD = 32
-    WAITS_AT_START = 64
-    WAITS_AT_END = 128
-    BEGAN_STEP = 256
-    SHOWS_INPUTS = 512
-    COMPILING = 1024  # it only serves the compiler, and is left out with all that it calls
-    GENERATED = 2048  # a module of torch.compile calls it
-    ASKS_AGAIN = 4096  # each time, since the writer reads its stack and must know the thread
-    IN_OPTIMISER = 8192  # with either of these the shim waits if an update may begin
-    MAY_UPDATE_BY_HAND = 16384
-    HIDES_INPUTS = 1 << 16  # not even new weights are described
+_IS_EMPTY = 1  # see `mirror_of` in questions.h
+_WRITTEN, _READ = 1, 2  # see Role in python_hooks.h
 
 
 class Node(NamedTuple):
@@ -65,8 +51,19 @@ class Node(NamedTuple):
     address: int
 
 
+class Query(NamedTuple):
+    """What the shim says of a site."""
+
+    schema: OperatorSchema
+    caller: Caller
+    node: Node | None  # None outside the backward pass
+    addresses: list[int]  # of a native stack
+    file: str  # of a Triton kernel
+
+
 class Site(NamedTuple):
     origin: Origin
+    caller: Caller
     displays: bool
     names_forward: bool  # it differentiates an operator, rather than running a module again
     launch: Launch | None = None
@@ -74,6 +71,10 @@ class Site(NamedTuple):
     labels: tuple[Label, ...] = ()  # of its output
     is_in_optimiser: bool = False
     may_update_by_hand: bool = False
+    uses_dot: bool = False  # Triton's, which may round to TF32
+
+    def entry(self, text: bytes) -> Entry:
+        return parse_entry(text, self.launch.schema if self.launch and self.launch.parameters else None)
 
 
 def filled(found: Operand) -> Operand:
@@ -83,7 +84,7 @@ def filled(found: Operand) -> Operand:
 
 class Sites:
     def __init__(self, writer: Writer, feed: CallFeed, effects: Effects) -> None:
-        self._writer = writer
+        self._writer, self._feed = writer, feed
         self._process = process = writer.process
         self._effects = effects
         self.reader = OperandReader(process)
@@ -93,7 +94,7 @@ class Sites:
         self.modules: WatchedModules | None = None
         self._launches: Launches | None = None
         self._optimisers: Optimisers | None = None
-        self.has_device_tensors = False
+        self.has_mirrors = False
         if python := self._origins.python:
             if python.objects.header != PYTHON_HEADER:
                 raise DbgextError("a free-threaded Python needs --recorder debugger")
@@ -114,14 +115,30 @@ class Sites:
         """A tensor on a device lies in its mirror, and has an error too until that has been filled."""
         found = self.reader.one(slot, handle, parameter)
         is_on_a_device = found.error_code == ON_DEVICE
-        if not (mirror := is_on_a_device and self._writer.channel.ask(found.handle or 0, _MIRROR)):
+        if not (mirror := is_on_a_device and self._writer.channel.ask(found.handle or 0, Ask.MIRROR)):
             return found
-        self.has_device_tensors = True
+        self.has_mirrors = True
         placed = self.reader.one(slot, mirror & ~_IS_EMPTY, parameter)._replace(handle=found.handle)
         return placed._replace(error=found.error) if mirror & _IS_EMPTY else placed
 
-    def operand(self, slot: int, handle: int, parameter: str | None = None) -> Operand:
-        return filled(self._placed(slot, handle, parameter))
+    def operand(self, slot: Slot, reported: Reported) -> Operand:
+        """Return a tensor of an event, without its measurement."""
+        number, parameter, layout = slot
+        if layout is None:
+            return filled(self._placed(number, reported.handle, parameter))
+        view, is_number = layout.at(reported.address), layout.number is not None
+        return Operand(
+            number,
+            view,
+            parameter=parameter,
+            handle=reported.handle,
+            is_foreign=is_number,
+            device=layout.device,
+        )
+
+    def line_of(self, site: int) -> str | None:
+        known = self._recent.get(site) or self._older.get(site)
+        return (known.origin.called_from or known.origin.source) if known else None
 
     def _unreported(self, handle: int, slot: int = 0) -> Operand:
         """Return a tensor that no event has told of."""
@@ -134,24 +151,15 @@ class Sites:
         handle = torch.python_handle(self._process, python_object)
         return self._effects.described(self._unreported(handle, slot))._replace(name=name) if handle else None
 
-    def locate(
-        self,
-        site: int,
-        thread: ThreadState,
-        schema: OperatorSchema,
-        node: Node | None,
-        addresses: list[int],
-        is_kernel: bool,
-    ) -> Callable[[], list[Operand]] | None:
-        """`node` is None outside the backward pass. Gives the model's inputs, if a step begins here.
-
-        Gives None for an operator of the compiler's own.
-        """
+    def locate(self, site: int, thread: ThreadState, query: Query) -> Callable[[], list[Operand]] | None:
+        """Return the model's inputs if a step begins here, and None for an operator of the compiler's own."""
+        schema, caller, node, addresses, file = query
         op, stack = schema.op, self._origins.python_stack(thread) if not addresses else []
         if is_compiling(stack):
             return None
-        launches = self._launches
-        launch = (launches.kernel if is_kernel else launches.library_call)(stack) if launches else None
+        launch, is_kernel = None, caller is Caller.GENERATED_CODE
+        if self._launches and (is_kernel or caller is Caller.DISPATCHER):
+            launch = (self._launches.kernel if is_kernel else self._launches.library_call)(stack)
         in_backward = any(frame.code.name == RUNS_BACKWARD for frame in stack)
         position = (
             self.modules.locate(thread, stack, op, in_backward) if self.modules and stack else Position()
@@ -167,6 +175,8 @@ class Sites:
                 position.scope or (node.name if node else "").partition("<")[0].rpartition("::")[2] or None
             )
             origin = origin._replace(scope=scope, phase="backward")
+        if caller is Caller.REPLAY and origin.phase == "forward" and not origin.scope:
+            self._feed.begin_step(thread)
         if len(self._recent) >= _MOST_SITES:
             self._older, self._recent = self._recent, {}
         shows = any(displays(each.code.file, each.code.name) for each in stack[:4])
@@ -176,11 +186,12 @@ class Sites:
         )
         names_forward = node is not None and not position.scope
         is_in_optimiser = bool(self._optimisers and self._optimisers.stepping(stack))
-        by_hand = may_update_by_hand(
+        by_hand = caller is not Caller.WRITE and may_update_by_hand(
             parse_schema(launch.schema) if launch and is_kernel else schema, origin, stack
         )
         self._recent[site] = Site(
             origin,
+            caller,
             shows,
             names_forward,
             launch,
@@ -188,6 +199,7 @@ class Sites:
             labels,
             is_in_optimiser,
             by_hand,
+            launch.uses_dot if launch else bool(file) and uses_dot(file, op.removeprefix(NAMESPACE)),
         )
         return position.model_inputs
 
@@ -215,46 +227,45 @@ class Sites:
         found = self._as_operand(0, "", python_object)
         return taking.of_input([found] if found else [])
 
-    def tell_roles(self, launch: Launch, arguments: list[int], roles: int) -> None:
-        """Tells the shim how to take each of the Python objects that a kernel is given."""
-        assert self._origins.python
-        objects, found = self._origins.python.objects, []
-        for parameter, given in zip(launch.parameters, arguments):
-            if parameter.is_tensor and (handle := torch.python_handle(self._process, given)):
-                found.append(
-                    (handle - given) | _WRITTEN * bool(parameter.written) | _READ * bool(parameter.read)
-                )
-            elif isinstance(number := objects.number(given), (int, float)):
-                found.append(_REAL * isinstance(number, float))
-            else:
-                raise DbgextError(f"{launch.op} was given what is neither a tensor nor a number")
-        self._process.write(roles, bytes(found))
+    def _tell_roles(self, launch: Launch, address: int, arguments: int) -> None:
+        """Tell the shim which of a generated kernel's arguments it reads, and which it writes."""
+        roles = [_WRITTEN * bool(each.written) | _READ * bool(each.read) for each in launch.parameters]
+        self._process.write(address, bytes(roles[:arguments]))
 
-    def treatment(self, site: int, schema: OperatorSchema) -> Treatment:
+    def _traits(self, site: Site, schema: OperatorSchema, kind: Kind) -> Treatment:
+        """Return what the shim must know of a site, whether or not it is recorded."""
+        name, launch, taking = plain_name(schema.op), site.launch, site.taking
+        traits = {
+            Treatment.GENERATED: launch,
+            Treatment.WRITES_A_PART: launch and any(each.cuts for each in launch.results),
+            Treatment.OPAQUE: site.caller is Caller.OPAQUE_KERNEL,
+            Treatment.WAITS_AT_END: taking,
+            Treatment.ASKS_AGAIN: site.caller is Caller.REPLAY or (taking and taking.is_printed),
+            Treatment.SCATTERS: marker_for(name, {}, {}),
+            Treatment.COLLECTIVE: kind is Kind.COLLECTIVE,
+            Treatment.READS_NO_VALUES: reads_no_values(schema, {}),
+            Treatment.ALLOCATES: kind is Kind.ALLOCATION,
+            Treatment.TAKES_IN_DATA: site.origin.phase == "setup" or name in FILLED_OUTSIDE_AN_OPERATOR,
+            Treatment.MAY_FINISH_A_LITERAL: schema.op == FINISHES_A_LITERAL,
+        }
+        return Treatment(sum(trait for trait, holds in traits.items() if holds))
+
+    def treatment(self, site: int, schema: OperatorSchema, roles_at: int, arguments: int) -> Treatment:
         """It errs towards sending more than the recorder will ask for."""
         origin, limits = self[site].origin, self._writer.options.limits
-        no_arguments: dict[str, Any] = {}
-        is_setup, allocates = (
-            origin.phase == "setup",
-            operators.kind_of(schema, no_arguments) is Kind.ALLOCATION,
-        )
-        chosen = Treatment(0)
-        if launch := self[site].launch:
-            chosen |= Treatment.GENERATED | (
-                Treatment.WAITS_AT_END if any(each.cuts for each in launch.results) else 0
-            )
-        if taking := self[site].taking:
-            chosen |= Treatment.WAITS_AT_END | (Treatment.ASKS_AGAIN if taking.is_printed else 0)
-        if marker_for(schema.op.partition(".")[0], {}, {}):
-            chosen |= Treatment.WAITS_AT_END
-        if (
-            operators.kind_of(schema, no_arguments) is Kind.COLLECTIVE
-        ):  # its results are read when they arrive
-            return Treatment.RECORDED | Treatment.WAITS_AT_START | Treatment.WAITS_AT_END
+        if roles_at and (launch := self[site].launch):
+            self._tell_roles(launch, roles_at, arguments)
+            schema = parse_schema(launch.schema)
+        kind = operators.kind_of(schema, {})
+        is_setup, allocates = origin.phase == "setup", kind is Kind.ALLOCATION
+        chosen = self._traits(self[site], schema, kind)
+        if kind is Kind.COLLECTIVE:
+            has_values = limits.hashes or self._writer.recorder.recording.keeps_values
+            return chosen | Treatment.RECORDED | Treatment.MEASURED | (Treatment.VALUES if has_values else 0)
         if is_setup and (allocates or schema.may_return_a_view):
             return chosen
-        if not self._writer.recorder.is_wanted(schema.op, origin.scope):
-            return chosen
+        if not self._writer.recorder.is_wanted(schema.op.removeprefix(NAMESPACE), origin.scope):
+            return chosen | (Treatment.MEASURED if chosen & Treatment.OPAQUE else 0)
         chosen |= Treatment.RECORDED | (0 if allocates else Treatment.MEASURED)
         if self[site].is_in_optimiser:
             chosen |= Treatment.IN_OPTIMISER

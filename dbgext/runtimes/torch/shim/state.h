@@ -8,11 +8,11 @@
 
 #include <mutex>
 
+#include "allocations.h"
 #include "channel.h"
 #include "describe.h"
 #include "due_update.h"
-#include "module_calls.h"
-#include "preload.h"
+#include "outbox.h"
 #include "python_stack.h"
 #include "storages.h"
 #include "works.h"
@@ -20,43 +20,110 @@
 namespace dbgext {
 namespace {
 
-struct Settings {  // see sites.py
+struct Settings {  // see feed.py
   int64_t step;
   uint64_t max_depth, modes, sites_version, names_version;
   PythonLayout python;
 };
-enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8, DropsSteps = 16 };
-// The writer's answer for a site, which is one operator under one stack.
+enum Mode : uint64_t { Idle = 1, Inputs = 2, Hunts = 4, AlwaysWaits = 8, DropsSteps = 16, KeepsValues = 32 };
+
+// The writer's answer for a site, which is one operator under one stack. See codes.py.
 enum Treatment : uint64_t {
-  Transparent = 1, Recorded = 2, Measured = 4, Values = 8, Known = 16, KnownForGood = 32,
-  WaitsAtStart = 64, WaitsAtEnd = 128, BeganStep = 256, ShowsInputs = 512, Compiling = 1024, Generated = 2048,
-  AsksAgain = 4096, InOptimiser = 8192, MayUpdateByHand = 16384, HidesInputs = 1 << 16,
+  Transparent = 1 << 0,
+  Recorded = 1 << 1,
+  Measured = 1 << 2,
+  Values = 1 << 3,
+  Known = 1 << 4,
+  KnownForGood = 1 << 5,
+  WaitsAtStart = 1 << 6,
+  WaitsAtEnd = 1 << 7,
+  BeganStep = 1 << 8,
+  ShowsInputs = 1 << 9,
+  Compiling = 1 << 10,
+  Generated = 1 << 11,
+  AsksAgain = 1 << 12,
+  InOptimiser = 1 << 13,
+  MayUpdateByHand = 1 << 14,
+  HidesInputs = 1 << 15,
+  Collective = 1 << 16,
+  Scatters = 1 << 17,
+  WritesAPart = 1 << 18,
+  ReadsNoValues = 1 << 19,
+  Allocates = 1 << 20,
+  TakesInData = 1 << 21,
+  Opaque = 1 << 22,
+  MayFinishALiteral = 1 << 23,
 };
 
 struct Schema {
   std::string text;
   uint64_t hash;
-  std::vector<bool> is_written, is_statistic;  // no schema says that a norm updates its running statistics
-  int updates_if = -1;                         // the argument that says whether it does
-  std::vector<bool> is_unread;                 // in generated code, which hands over memory that holds anything
+  std::vector<bool> is_written = {};
+  std::vector<bool> is_unread = {};     // in generated code, which hands over memory that holds anything
+  std::vector<bool> is_statistic = {};  // no schema says that a norm updates its running statistics
+  int updates_if = -1;                  // the argument that says whether it does
+};
+
+// An event that the writer takes in order. In a capture it is kept, and sent at each replay.
+struct Report {
+  Event event = Enter;
+  uint64_t site = 0;  // or a Work, or the number of what is due
+  uint64_t treatment = 0;
+  int64_t node = -1;
+  uint32_t depth = 0;
+  bool threw = false;
+  bool must_wait = false;
+  bool is_replayed = false;
+  cuda::Stream stream = {};  // that of its first tensor on a GPU
+  uint64_t precision = 0;
+  Description description = {};
+};
+
+struct Call {  // what an operator's exit needs of its entry
+  uint64_t number = 0;
+  c10::SmallVector<const char*, 8> storages = {};  // of its inputs
+  std::unique_ptr<char[]> copies = {};             // for the NaN scan, of the inputs that it may overwrite
+};
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+struct Frame {  // an operator under way
+  const at::RecordFunction* function = nullptr;
+  int exceptions = 0;
+  uint64_t site = 0;
+  uint64_t treatment = Transparent;
+  uint64_t stepper = 0;
+  bool is_reported = false;
+  cuda::Stream stream = {};
+  Call call = {};
+  std::unique_ptr<Report> captured_entry = {};
+  c10::SmallVector<WeakTensor, 2> written = {};
+  c10::SmallVector<void*, 1> works = {};  // of the collectives that it has started
+  // For the NaN scan, which reads an operator's inputs only once an output turns out not to be finite.
+  std::vector<c10::Storage> kept = {};
+};
+
+struct Exposed {  // a tensor whose address the program has taken
+  Seen seen;
+  uint64_t site, treatment;
+};
+
+struct Flight {  // a collective whose results may not have arrived on the GPU
+  c10::SmallVector<void*, 1> works;
+  std::vector<Seen> results;
+  uint64_t treatment;
 };
 
 struct Reported {
-  uint64_t address, handle, epoch, copy;
-  Measurement measurement;
+  uint64_t address, handle, epoch = 0, copy = 0;
+  Measurement measurement = {};
 };
 
-struct Frame {  // an operator under way
-  const at::RecordFunction* function;
-  uint64_t site, treatment, number;
-  int exceptions;
-  bool is_reported = false;
-  uint64_t stepper = 0;
-  c10::SmallVector<const char*, 8> storages;  // of its inputs
-  c10::SmallVector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, 2> written;
-  // For the NaN scan, which reads an operator's inputs only once an output turns out not to be finite.
-  std::vector<c10::Storage> kept;
-  std::unique_ptr<char[]> copies;
+using Graph = std::vector<Report>;
+
+struct Capture {
+  uint64_t id = 0;
+  std::shared_ptr<Graph> reports;
 };
 
 bool is_gloos_thread() {
@@ -70,36 +137,56 @@ struct Thread {
   std::vector<Frame> frames;
   std::vector<std::string> nodes;  // those of the backward pass that are being applied
   uint64_t root_call = 0;
+  uint64_t kernel_bits = 0;  // see precision.h
+  int device = -1;           // the GPU that it used last
   int scripted_calls = 0;
-  bool is_in_a_step = false, is_waiting = false;  // the second for a collective
+  bool is_in_a_step = false;
+  bool is_waiting = false;  // for a collective
+  bool is_in_the_shim = false;
+  bool owes_a_wait = false;  // the writer has asked for tensors that it must read at the next operator
   bool is_gloos = is_gloos_thread();
-  Description description;
+  std::vector<c10::TensorImpl*> to_mirror, to_show;  // as the writer has asked
+  std::vector<Exposed> exposed;                      // since the last operator that computed
+  std::vector<WeakStorage> dropped;
+  // These are kept only for their memory.
+  Report report;
   std::vector<Reported> reported;
-  std::vector<uint64_t> native;
-  std::unique_ptr<char[]> spare_copies;  // whose pages are already mapped
-  std::vector<c10::TensorImpl*> wanted;  // weights and inputs on a device, whose mirrors the writer has asked for
+  cuda::Parcel parcel;
+  std::unique_ptr<char[]> spare_copies;
 };
 
 // Nothing here is ever destroyed, since operators may run while the process exits.
 struct State {
   std::mutex lock;  // whoever holds it must not take the GIL
   Channel channel;
+  cuda::Gpus gpus;
+  cuda::Outbox outbox{channel, gpus};
   Storages storages;
+  Allocations allocations;
   Works works;
   DueUpdate update;
+  std::vector<Flight> flights;
+  std::unordered_map<void*, Capture> captures;                  // by their CUgraph
+  std::unordered_map<void*, std::shared_ptr<Graph>> instances;  // by their CUgraphExec
   std::unordered_map<std::string, Schema> schemas;
   std::unordered_map<uint64_t, uint64_t> sites;
   std::unordered_map<uint64_t, std::string> kernel_roles;  // by site
+  std::unordered_set<std::string> told;
   uint64_t sites_version = 0;
+  std::atomic<int> device = -1;  // the GPU that any thread used last
   pid_t pid = getpid();
-  bool must_connect = false, has_copied = false, hashes_inputs = false;
+  bool must_connect = false;
+  bool hashes_inputs = false;
 
   const Settings& settings() const { return *(const Settings*)channel.shared->settings; }
+
+  // Sends a Remark, or the reason why something is Missed, once.
+  void tell(Event event, const std::string& text) {
+    if (told.insert(text).second) channel.emit_text(event, text);
+  }
 };
 State* state;
-const char* library;
 pthread_key_t thread_key;
-constexpr size_t most_sites = 1 << 16, most_copied = 32 << 20, most_shown = 256, most_sent = 256 << 10;
 
 Thread& this_thread() {
   auto* thread = (Thread*)pthread_getspecific(thread_key);
@@ -107,58 +194,22 @@ Thread& this_thread() {
   return *thread;
 }
 
-uint64_t epoch_of(const char* data, size_t length) {
-  Storage& storage = state->storages.checked(data, length, {data, length});
-  // The writer hashes a result that no record holds.
-  if (state->hashes_inputs && storage.known_until < state->settings().step) state->storages.guard(storage, {data, length});
-  return storage.epoch;
-}
-
-// A storage's epoch, or with an absent length the mirror of a tensor, plus 1 if it holds no copy.
-// With an absent address it gives the number of the outermost module's call.
-uint64_t answer(uint64_t address, uint64_t length) {
-  if (address == absent) return ModuleCalls::outermost_call();
-  if (length != absent) return epoch_of((char*)address, length);
-  auto* impl = (c10::TensorImpl*)address;
-  try {
-    if (!Mirrors::is_on_a_device(impl)) return 0;
-    this_thread().wanted.push_back(impl);
-    return uint64_t(mirrors->made_for(impl).unsafeGetTensorImpl()) + !mirrors->of(impl);
-  } catch (const std::exception&) {
-    return 0;
-  }
-}
-
-void copy_wanted(Thread& thread) {
-  for (c10::TensorImpl* impl : std::exchange(thread.wanted, {})) mirrors->refresh(impl);
-}
-
-void open_channel(int socket) {
-  state->channel.answer = answer;
-  state->channel.open(socket);
-}
-
-bool is_recording() {
-  if (state->must_connect) {
-    std::lock_guard guard(state->lock);
-    char ignored[PATH_MAX];
-    int socket = state->must_connect ? dbgext_connect("torch", library, ignored, sizeof ignored) : -1;
-    if (socket >= 0) open_channel(socket);
-    state->must_connect = false;
-  }
-  return state->channel.is_open();
-}
-
 // A failure here costs an operator, which the run counts as a gap. It never reaches the program.
 template <class Work>
-void guarded(Work work) {
+void guarded(Thread& thread, Work work) {
   int saved = errno;
-  std::lock_guard guard(state->lock);
-  try {
-    if (state->channel.is_open()) work();
-  } catch (const std::exception&) {
-    state->channel.shared->failures++;
+  {
+    std::lock_guard guard(state->lock);
+    thread.is_in_the_shim = true;
+    try {
+      if (state->channel.is_open()) work();
+    } catch (const std::exception& error) {
+      std::string_view cause = error.what();
+      state->tell(Missed, "the shim missed an operator: " + std::string(cause.substr(0, cause.find('\n'))));
+    }
+    thread.is_in_the_shim = false;
   }
+  thread.dropped.clear();
   errno = saved;
 }
 

@@ -13,9 +13,8 @@ from dbgext.capture.sources.shim.writer import Writer
 from dbgext.capture.weight_names import WeightNames
 from dbgext.native.python import Python, PythonFrame
 from dbgext.runtimes import torch
+from dbgext.runtimes.torch.shim.codes import Ask
 from dbgext.support.errors import DbgextError, UnreadableMemory
-
-_OUTERMOST_CALL = (1 << 64) - 1  # see `answer` in state.h
 
 
 class _Snapshot(NamedTuple):
@@ -31,10 +30,11 @@ class WatchedModules(Modules):
         super().__init__(feed, python, style)
         self._process, self._channel = writer.process, writer.channel
         self._snapshots: dict[int, _Snapshot] = {}  # by root
+        self.latest_root = 0  # whose weights were named last
         self.structures = 0  # counts the changes after which the scopes of old sites may be wrong
 
     def _call_number(self, call: PythonFrame) -> int | None:
-        return super()._call_number(call) or self._channel.ask(_OUTERMOST_CALL, 0) or None
+        return super()._call_number(call) or self._channel.ask(0, Ask.OUTERMOST_CALL) or None
 
     def _words_of(self, module: int) -> Iterator[int]:
         objects = self._objects
@@ -62,7 +62,7 @@ class WatchedModules(Modules):
         return self._objects.instance_dict(root), names.changes, bytes(words)
 
     def _name_weights(self, root: int, names: WeightNames) -> None:
-        known = self._snapshots.get(root)
+        known, self.latest_root = self._snapshots.get(root), root
         if known and known.contents == self._contents(root, names, known.addresses):
             self._children.update(known.children)  # reading them again would take many round trips
             return

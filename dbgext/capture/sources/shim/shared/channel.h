@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 
 #include "measure.h"
@@ -29,7 +30,24 @@ struct Shared {
   uint64_t settings[60];  // the writer changes these only while the shim waits
 };
 
-enum Event : uint32_t { Bytes, Wait, Locate, Enter, Leave, Step, Result, Started, Waited, Copied, Saved };
+enum Event : uint32_t {
+  Bytes,
+  Wait,
+  Locate,
+  Enter,
+  Leave,
+  Step,
+  Result,
+  Started,
+  Waited,
+  Remark,
+  Saved,
+  Missed,
+  Updating,
+  Due,
+  Arrived,
+  CompileMeter
+};
 constexpr uint32_t waits = 1 << 8;
 
 template <class Items>
@@ -62,6 +80,24 @@ class Channel {
     return done;
   }
 
+  // The same for memory on a GPU. It may move only a part.
+  size_t transfer_through_a_copy(bool outward, char* data, size_t length) {
+    constexpr size_t most_at_once = 4 << 20;
+    if (!copy_with_a_gpu) return 0;
+    std::string copy(std::min(length, most_at_once), 0);
+    if (outward)
+      return copy_with_a_gpu(copy.data(), data, copy.size(), true) ? transfer(true, copy.data(), copy.size()) : 0;
+    size_t count = transfer(false, copy.data(), copy.size());
+    return copy_with_a_gpu(copy.data(), data, count, false) ? count : 0;
+  }
+
+  bool serve_write(char* data, size_t length) {
+    size_t done = transfer(false, data, length);
+    for (size_t part = 1; part && done < length; done += part)
+      part = transfer_through_a_copy(false, data + done, length - done);
+    return done == length;
+  }
+
   // Takes `count` addresses. Sends `length` bytes from each, padded if some could not be read, and whether all could.
   bool serve_read(size_t count, size_t length) {
     static char zeros[4096];
@@ -70,7 +106,9 @@ class Channel {
     msghdr message{nullptr, 0, runs_, count, nullptr, 0, 0};
     size_t done = std::max<ssize_t>(0, sendmsg(socket_.number(), &message, MSG_NOSIGNAL)), total = count * length;
     for (size_t part = 1; part && done < total; done += part) {
-      part = transfer(true, addresses_[done / length] + done % length, length - done % length);
+      char* address = addresses_[done / length] + done % length;
+      part = transfer(true, address, length - done % length);
+      if (!part) part = transfer_through_a_copy(true, address, length - done % length);
     }
     char is_whole = done == total;
     for (size_t part; done < total; done += part) {
@@ -96,7 +134,7 @@ class Channel {
         return first;
       }
       if (kind == Read) is_well = serve_read(first, second);
-      if (kind == Write) is_well = transfer(false, (char*)first, second) == second;
+      if (kind == Write) is_well = serve_write((char*)first, second);
       if (kind == Ask || kind == Checksum) {
         uint64_t given = kind == Ask ? answer(first, second) : checksum((char*)first, second);
         is_well = transfer(true, &given, 8) == 8;
@@ -109,6 +147,9 @@ class Channel {
  public:
   Shared* shared = nullptr;
   uint64_t (*answer)(uint64_t, uint64_t) = nullptr;
+  bool (*copy_with_a_gpu)(void* on_the_host, const void* on_the_gpu, size_t length, bool is_read) = nullptr;
+
+  size_t capacity() const { return capacity_; }
 
   bool is_open() const { return socket_.number() >= 0; }
 
@@ -182,11 +223,13 @@ class Channel {
     return type & waits ? serve() : 0;
   }
 
-  // Lets the writer read a range at the thread's next event, without a wait.
-  void emit_bytes(uint64_t thread, const void* address, size_t length) {
+  // Lets the writer read a range at the thread's next event, without a wait. Its bytes may come from a `copy`.
+  void emit_bytes(uint64_t thread, const void* address, size_t length, const void* copy = nullptr) {
     uint64_t head[] = {thread, uint64_t(address), length};
-    emit(Bytes, {{(const char*)head, sizeof head}, {(const char*)address, length}});
+    emit(Bytes, {{(const char*)head, sizeof head}, {(const char*)(copy ? copy : address), length}});
   }
+
+  void emit_text(Event event, const std::string& text) { emit(event, {{text.c_str(), text.size() + 1}}); }
 };
 
 }  // namespace dbgext

@@ -78,10 +78,13 @@ class Storages {
 
   // Returns a storage of which `read` is about to be read, with a new epoch if it has changed.
   Storage& checked(const char* data, size_t length, Range read) {
+    return has_changed(data, length, read) ? renewed(data, length, fingerprint(data, length)) : at(data);
+  }
+
+  bool has_changed(const char* data, size_t length, Range read) {
     Storage& storage = at(data);
-    uint64_t contents = fingerprint(data, length);
-    bool is_same = storage.epoch && storage.length == length && storage.fingerprint == contents;
-    return is_same && guards_hold(storage, read) ? storage : renewed(data, length, contents);
+    bool is_same = storage.epoch && storage.length == length && storage.fingerprint == fingerprint(data, length);
+    return !(is_same && guards_hold(storage, read));
   }
 
   // From now on, any change of a range that has just been checked gives its storage a new epoch.

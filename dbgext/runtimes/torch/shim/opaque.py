@@ -1,0 +1,86 @@
+"""Calls that have no schema: a user's Triton kernel, an extension's kernel, and a plain write."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from dbgext.capture.calls import Call, Operand
+from dbgext.runs.kinds import Kind
+from dbgext.support.errors import DbgextError
+from dbgext.support.reading import read_text
+
+NAMESPACE = (
+    "kernel::"  # in the shim's declarations, so that a kernel is never taken for an operator of its name
+)
+_MOST_RESULTS = 1 << 14
+_EXACT = ("ieee", "tf32x3")
+
+
+def _is_a_rounding_dot(call: ast.Call) -> bool:
+    settings = {each.arg: getattr(each.value, "value", None) for each in call.keywords}
+    is_exact = settings.get("input_precision") in _EXACT or settings.get("allow_tf32") is False
+    return ast.unparse(call.func).rpartition(".")[2] == "dot" and not is_exact
+
+
+@functools.lru_cache(maxsize=1024)
+def uses_dot(file: str, name: str) -> bool:
+    """Return whether a Triton kernel, or a function that it calls, has a dot that may use TF32."""
+    try:
+        tree = ast.parse(read_text(Path(file)))
+    except (DbgextError, OSError, SyntaxError):
+        return False
+    functions = {each.name: each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
+    waiting, calls = [name], []
+    while waiting:
+        if function := functions.pop(waiting.pop(), None):
+            found = [each for each in ast.walk(function) if isinstance(each, ast.Call)]
+            waiting += [ast.unparse(each.func) for each in found]
+            calls += found
+    return any(map(_is_a_rounding_dot, calls))
+
+
+def describe_kernel(call: Call, given: list[Operand]) -> list[Operand]:
+    """Give a call its name and kind. Return its inputs, without the memory that held nothing yet."""
+    call.op, call.kind = call.op.removeprefix(NAMESPACE), Kind.COMPILED
+    return [each for each in given if not each.uninitialized]
+
+
+def describe_write(
+    call: Call, given: list[Operand], line_of: Callable[[int], str | None], records_inputs: bool
+) -> list[Operand]:
+    """Do the same for a write. What it has overwritten keeps its edge, but its values are gone."""
+    after, before = (line_of(call.arguments.pop(name)) for name in ("after", "before"))
+    call.origin = call.origin._replace(between=(after, before) if after and before else None)
+    marked = [each._replace(is_overwritten=(each.parameter or "").startswith("written")) for each in given]
+    return [each for each in describe_kernel(call, marked) if not (each.is_overwritten and records_inputs)]
+
+
+class KernelOutputs:
+    """Tells which of its tensors a kernel has written, by their checksums before and after."""
+
+    def __init__(self) -> None:
+        self._made: collections.OrderedDict[tuple[str, str], None] = collections.OrderedDict()
+
+    def among(self, op: str, before: list[Operand], after: list[Operand]) -> list[Operand]:
+        """Fresh memory often still holds the same result from the step before, and then shows no change."""
+        earlier = {each.handle: each for each in before}
+
+        def has_changed(found: Operand) -> bool:
+            was = earlier[found.handle]
+            if not (was.measured and found.measured):
+                return True
+            is_made_again = was.uninitialized and (op, found.measured.checksum) in self._made
+            return is_made_again or was.measured.checksum != found.measured.checksum
+
+        written = list(filter(has_changed, after)) or [
+            each for each in after if earlier[each.handle].uninitialized
+        ]
+        for measured in (each.measured for each in written if each.measured):
+            self._made[op, measured.checksum] = None
+        while len(self._made) > _MOST_RESULTS:
+            self._made.popitem(last=False)
+        return [each._replace(slot=slot) for slot, each in enumerate(written)]
