@@ -3,8 +3,9 @@
 import pytest
 
 from dbgext.native.python import Code, PythonFrame
-from dbgext.runtimes.torch.compiled.graph import Graph
+from dbgext.runtimes.torch.compiled.graph import Graph, parse_graph
 from dbgext.runtimes.torch.compiled.launches import is_compiling, launches_in
+from dbgext.runtimes.torch.compiled.places import Places
 from dbgext.runtimes.torch.compiled.wrapper import Wrapper
 
 POINTERS = "triton_meta={'signature': {'a': '*fp32', 'b': '*fp32'}}"
@@ -109,3 +110,11 @@ def test_timing_a_kernel_is_the_compilers_work_and_running_it_is_not(place, expe
     code = Code._make([None] * len(Code._fields))._replace(file=file, name=function)
     frame = PythonFrame._make([None] * len(PythonFrame._fields))._replace(code=code)
     assert is_compiling([frame]) is expected
+
+
+def test_a_devices_index_is_not_the_node_of_that_name():
+    text = """def forward(self, x: "f32[4]"):
+        index = torch.ops.aten.index.Tensor(x, [x])
+        full = torch.ops.aten.full.default([4], 0, device = device(type='cuda', index=0))
+        return (full,)"""
+    assert parse_graph(text, Places([], list)).nodes["full"].inputs == []

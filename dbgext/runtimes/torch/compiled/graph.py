@@ -11,7 +11,7 @@ from dbgext.runtimes.torch.compiled.places import Places
 _PLACE = re.compile(r"# .*?File: (.+?):(\d+) in \S+, code: (.*)")
 _ASSIGNMENT = re.compile(r'(\w+)(?:: "([^"]*)")? = ([^;]*)')
 _OPERATOR = re.compile(r"(?:torch\.ops\.\w+\.(\w+)|[\w.]*?(\w+))(?:\.\w+)?\(")
-_VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_]\w*(?![\w.(]| =)")
+_VARIABLE = re.compile(r"(?<![\w.'\"])[A-Za-z_]\w*(?![\w.(]| ?=)")
 _ONLY_NUMBERS = re.compile(r"\(\w+((?:, -?\d+)+)\)$")
 _KEYWORD = re.compile(r"'(\w+)': (\w+)")
 USERS_KERNEL = "triton_kernel_wrapper_mutation"  # it writes into nodes that come before it
