@@ -1,11 +1,12 @@
 """Device memory for real: llama.cpp's Vulkan back end, on lavapipe."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, assert_same_bits, line_of, missing, results
+from harness import PROGRAMS, assert_same_bits, line_of, missing, need_dependency, results
 from llama_file import write_llama
 from tracing import assert_same_run, bare, outputs, record
 
@@ -73,3 +74,29 @@ def test_commands_at_a_breakpoint(debugger, program, vulkan, tmp_path):
     assert "is in vulkan memory" in out["print *node"], out
     assert_same_bits(tmp_path / "part.npy", np.load(tmp_path / expected)[1:, ::2].copy())
     assert results(out.text) == bare(tmp_path, *program, "save", env={**os.environ, **vulkan})
+
+
+def test_cudas_fusions_stay_whole(build, llama, vulkan, tmp_path):
+    """Under CUDA's name, Vulkan's back end is given the pieces that CUDA's would be."""
+    library = shutil.copy(need_dependency("llama") / "lib/libggml-vulkan.so", tmp_path / "libggml-cuda.so")
+    program = build("ggml_fusions.cc", "-Wl,--as-needed", *llama)
+    (on_cpu := tmp_path / "cpu").mkdir()
+    cpu, _ = record(on_cpu, [program], debugger=None)
+    variables = {**vulkan, "LD_LIBRARY_PATH": str(need_dependency("llama") / "lib")}
+    run, _ = record(tmp_path, [program, library], debugger=None, env=variables)
+    assert run.complete and [each.op for each in outputs(run, slot=0)] == [
+        "MUL_MAT", "SOFT_MAX+ARGSORT+GET_ROWS+SUM_ROWS+CLAMP+DIV", "MUL_MAT_ID", "MUL",
+        "MUL_MAT", "ARGSORT+GET_ROWS+SOFT_MAX", "MUL_MAT_ID", "MUL",
+        "GATED_DELTA_NET+CPY", "NEG", "MUL_MAT+ADD+MUL_MAT+ADD+SWIGLU", "MUL_MAT", "ADD", "SIGMOID+MUL",
+        "RELU+SQR", "SCALE+TANH+SCALE", "SSM_CONV+ADD+SILU", "ADD+ADD+ADD", "MUL+SIN+SQR+MUL+ADD",
+        "RMS_NORM+MUL+ROPE+SET_ROWS", "RELU", "SQR", "SUB",
+    ]  # fmt: skip
+    for file in tmp_path.glob("expected_*.npy"):
+        assert_same_bits(file, run.load(file.stem.removeprefix("expected_")).ravel())
+    ids, late_ids, attention = outputs(run, slot=1)
+    for chosen, ranking in zip((ids, late_ids), outputs(cpu, op="ARGSORT")):
+        assert run.load(chosen).ravel().tolist() == cpu.load(ranking).ravel()[:2].tolist()
+    assert_same_bits(-run.load(attention), run.load("delta"))
+    readers = [run.graph.maker(each.seq) for each in outputs(run, op="MUL_MAT_ID")]
+    assert [each.inputs[2].producer for each in readers] == [ids.seq, late_ids.seq]
+    assert compare(run, cpu).same

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,7 @@ class Graph:
         size, count, _, table = process.memory.unpack(_GRAPH_NODES, address)
         if not 0 <= count <= 1 << 20 or 0 < size < count:
             raise DbgextError("this ggml's graph layout is not supported")
-        self._nodes = [self._node(each) for each in process.memory.unpack(f"{count}Q", table)]
+        self.nodes = [self._node(each) for each in process.memory.unpack(f"{count}Q", table)]
         # For a device: a node as it lies in a copy, given whether it is an output.
         self.located: Callable[[Node, bool], tuple[Node, Memory | None]] = lambda node, is_output: (
             node,
@@ -74,16 +74,16 @@ class Graph:
         return ggml.name_in(self._process, f"GGML_{family}_OP_NAME", node.parameters[0])
 
     def computing_nodes(self) -> list[Node]:
-        nodes = [node for node in self._nodes if node.flags & _FLAG_COMPUTE] or self._nodes
+        nodes = [node for node in self.nodes if node.flags & _FLAG_COMPUTE] or self.nodes
         return [node for node in nodes if self.op(node) not in ("NONE", *VIEWS) and 0 not in node.sizes]
 
     def as_step(self, number: int) -> Step:
         """Its outputs are the nodes that are flagged as one. With no such flag, the last node."""
-        flagged = [node for node in self._nodes if node.flags & _FLAG_OUTPUT]
+        flagged = [node for node in self.nodes if node.flags & _FLAG_OUTPUT]
         nodes = self.computing_nodes()
         writers = {node.viewed or node.address: node.address for node in nodes}
         outputs: dict[int, list[tuple[int, Label]]] = {}
-        for place, node in enumerate(flagged or self._nodes[-1:]):
+        for place, node in enumerate(flagged or self.nodes[-1:]):
             base = self.base_of(node)
             writer = writers.get(base.viewed or base.address, base.address)
             outputs.setdefault(writer, []).append((node.address, Label(OUTPUT, node.name or None, place)))
@@ -93,7 +93,7 @@ class Graph:
     def _by_name(self) -> dict[str, list[Node]]:
         count, table = self._process.memory.unpack(_GRAPH_LEAFS, self._address)
         found: dict[str, list[Node]] = {}
-        for node in [*self._nodes, *map(self._node, self._process.memory.unpack(f"{count}Q", table))]:
+        for node in [*self.nodes, *map(self._node, self._process.memory.unpack(f"{count}Q", table))]:
             found.setdefault(node.name, []).append(node)
         return found
 
@@ -139,9 +139,9 @@ class Graph:
 
     def ranges(self, last_nodes: list[Node]) -> list[tuple[int, int]]:
         """Parts of the list of nodes that end with these, and together take all of it."""
-        places = {node.address: place for place, node in enumerate(self._nodes)}
+        places = {node.address: place for place, node in enumerate(self.nodes)}
         cuts = [places[node.address] + 1 for node in last_nodes[:-1]]
-        return list(zip([0, *cuts], [*cuts, len(self._nodes)]))
+        return list(zip([0, *cuts], [*cuts, len(self.nodes)]))
 
     def _operand(self, slot: int, node: Node, is_output: bool = False) -> Operand:
         node, memory = self.located(node, is_output)
@@ -237,13 +237,25 @@ class Graph:
         return (self._rounds_to(products[0]) or "float16") if products else None
 
     def call(
-        self, nodes: list[Node], thread: int, origin: Origin, step: Step, implementation: str | None = None
+        self,
+        nodes: list[Node],
+        thread: int,
+        origin: Origin,
+        step: Step,
+        implementation: str | None = None,
+        parts: Sequence[Node] = (),
     ) -> Call:
-        """Of one node or a fused group, which has not begun yet."""
+        """Of one node or a fused group, which has not begun yet. `parts` are views that it writes too."""
         output, is_merged = self._output(nodes[-1])  # now, while the indices of its rows are still there
         finished = step.outputs.get(nodes[-1].address, [])
         labels = tuple(label for at, label in finished if at == nodes[-1].address)
         output = output._replace(labels=labels, identity=self._identity(nodes[-1], step))
+        others = [
+            self._operand(slot, each, is_output=True)._replace(
+                identity=self._identity(self.base_of(each), step)
+            )
+            for slot, each in enumerate(parts, 1)
+        ]
         views = [
             self._operand(0, self._node(at))._replace(labels=(label,))
             for at, label in finished
@@ -261,7 +273,7 @@ class Graph:
             thread,
             origin._replace(scope=f"blk.{layer[1]}" if layer else None),
             inputs=lambda: [self._input(slot, *each, step) for slot, each in enumerate(sources.items())],
-            outputs=lambda: [output],
+            outputs=lambda: [output, *others],
             model_inputs=lambda: [self._input(slot, "", each, step) for slot, each in enumerate(fresh)],
             results=lambda: views,
             implementation=implementation,

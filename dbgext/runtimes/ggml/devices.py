@@ -58,7 +58,7 @@ class Work:
     @property
     def ranges(self) -> list[tuple[int, int]]:
         """Of each piece, in the graph's list of nodes."""
-        return self.graph.ranges([each.nodes[-1] for each, _ in self.pieces])
+        return self.graph.ranges([each.end for each, _ in self.pieces])
 
 
 class DeviceGraphs:
@@ -77,7 +77,8 @@ class DeviceGraphs:
     def _plan(self, graph: Graph, piece: Piece) -> _Copies:
         copies, own = _Copies(), {node.address for node in piece.nodes}
         sources = [each for node in piece.nodes for each in graph.sources_from_outside(node, own)]
-        for table, nodes in ((copies.before, sources), (copies.after, [group[-1] for group in piece.groups])):
+        results = [*(group[-1] for group in piece.groups), *piece.parts]
+        for table, nodes in ((copies.before, sources), (copies.after, results)):
             for node in nodes:
                 if node.address not in table and (size := self._size(node)):
                     table[node.address] = copies.size, size
@@ -85,7 +86,7 @@ class DeviceGraphs:
         return copies
 
     def plan(self, graph: Graph, origin: Origin, step: Step, device: str) -> Work:
-        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, set(step.outputs))]
+        pieces = [(piece, self._plan(graph, piece)) for piece in pieces_of(graph, set(step.outputs), device)]
         if pieces and device not in self._devices:
             self._devices.add(device)
             self._feed.sink.remark(_REMARK.format(device))
@@ -114,7 +115,7 @@ class DeviceGraphs:
 
         graph.located = located
         for group in piece.groups:
-            call = graph.call(group, thread.id, work.origin, work.step, work.device)
+            call = graph.call(group, thread.id, work.origin, work.step, work.device, piece.parts)
             stop |= self._feed.enter(thread, call, work.step.number)
             stop |= self._feed.leave(thread, call)
         return stop
