@@ -15,21 +15,31 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.this_python import PACKAGE_PARENT
 
 NAMES = ("gdb", "lldb")
+CUDA_GDB = "cuda-gdb"
 LOADER = os.path.join(PACKAGE_PARENT, "dbgext.py")
 _PACKAGES = {"gdb": "gdb", "lldb": "lldb-19 python3-lldb-19"}
 _MARKER = "dbgext-answer:"
 
 
+def _on_the_path(name: str) -> str | None:
+    numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob(f"{name}-[0-9]*")]
+    numbered.sort(key=lambda each: [int(number) for number in re.findall(r"\d+", each)], reverse=True)
+    return next(filter(None, map(shutil.which, [name, *numbered])), None)
+
+
 def find_debugger(name: str) -> str:
-    """$DBGEXT_GDB or $DBGEXT_LLDB, else the plain name, else the newest of names such as lldb-19."""
+    """$DBGEXT_GDB or $DBGEXT_LLDB, else the plain name, else the newest of names such as lldb-19.
+
+    cuda-gdb serves as GDB where it is the only debugger.
+    """
     variable = f"DBGEXT_{name.upper()}"
     if chosen := os.environ.get(variable):
         if found := shutil.which(chosen):
             return found
         raise DbgextError(f"{variable} is '{chosen}', which is not a program", "correct or unset it")
-    numbered = [path.name for folder in os.get_exec_path() for path in Path(folder).glob(f"{name}-[0-9]*")]
-    numbered.sort(key=lambda each: [int(number) for number in re.findall(r"\d+", each)], reverse=True)
-    if found := next(filter(None, map(shutil.which, [name, *numbered])), None):
+    if found := _on_the_path(name):
+        return found
+    if name == "gdb" and not _on_the_path("lldb") and (found := shutil.which(CUDA_GDB)):
         return found
     raise DbgextError(
         f"{name} is not installed", f"on Debian or Ubuntu run `apt-get install {_PACKAGES[name]}`"
@@ -47,7 +57,7 @@ def installed_debuggers() -> dict[str, str | DbgextError]:
 
 
 def load_command(name: str) -> str:
-    return f"source {LOADER}" if name == "gdb" else f'command script import "{LOADER}"'
+    return f'command script import "{LOADER}"' if name == "lldb" else f"source {LOADER}"
 
 
 def python_session(name: str, statement: str) -> list[str]:
@@ -82,17 +92,18 @@ def ask(name: str, function: str) -> Any:
     answer = re.search(f"^{_MARKER}(.*)", done.stdout, re.MULTILINE)
     if answer is None:
         lines = (done.stderr or done.stdout).strip().splitlines() or ["no output"]
-        raise DbgextError(
-            f"{command[0]} cannot load dbgext ({lines[-1][:200]})",
-            f"it needs Python 3.9 or later, as in Debian's {_PACKAGES[name]}",
-        )
+        advice = f"it needs Python 3.9 or later, as in Debian's {_PACKAGES[name]}"
+        if os.path.basename(command[0]) == CUDA_GDB:
+            advice = "it needs a build with Python and that Python's libpython; see docs/cuda-gdb.md"
+        raise DbgextError(f"{command[0]} cannot load dbgext ({lines[-1][:200]})", advice)
     return json.loads(answer[1])
 
 
 def start(name: str, words: list[str]) -> NoReturn:
-    program = find_debugger(name)
-    command = [program, "-iex" if name == "gdb" else "-O", load_command(name), *words]
-    become(command)
+    program = shutil.which(name) if name == CUDA_GDB else find_debugger(name)
+    if program is None:
+        raise DbgextError(f"{name} is not installed", "put the CUDA toolkit's bin folder on the path")
+    become([program, "-O" if name == "lldb" else "-iex", load_command(name), *words])
 
 
 def become(command: list[str]) -> NoReturn:

@@ -30,6 +30,7 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "gdb": _Command("debuggers", "start GDB with dbgext loaded; the arguments are GDB's"),
     "lldb": _Command("debuggers", "start LLDB with dbgext loaded; the arguments are LLDB's"),
+    "cuda-gdb": _Command("debuggers", "start cuda-gdb with dbgext loaded; the arguments are its own"),
     "run": _Command("run", "record every operator of a program", 125),
     "show": _Command("show", "list a run, or print one file"),
     "diff": _Command("diff", "compare two runs or files and name the first wrong operator"),
@@ -51,7 +52,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _usage() -> str:
-    lines = [f"  {name:8}{command.summary}" for name, command in _COMMANDS.items()]
+    lines = [f"  {name:10}{command.summary}" for name, command in _COMMANDS.items()]
     return "\n".join(["usage: dbgext COMMAND [ARGS...]", "", *lines, "", "Each command takes --help."])
 
 

@@ -1,13 +1,31 @@
-// Pointers into the memory of cuda_lookalike.cc. It also stops inside the driver's lock.
+// An engine on the stand-in for CUDA's driver. Its kernels are slow, so a read that does not wait sees old values.
 #include <unistd.h>
 
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "cuda_standin/types.h"
 #include "expect.h"
 
 extern "C" {
-void* lookalike_upload(const void* values, size_t size, bool is_pooled);
-void lookalike_hold(bool is_held);
-int lookalike_retained();
+int cuInit(unsigned);
+int cuDevicePrimaryCtxRetain(CUcontext*, int);
+int cuDevicePrimaryCtxRelease_v2(int);
+int cuDevicePrimaryCtxGetState(int, unsigned*, int*);
+int cuCtxSetCurrent(CUcontext);
 int cuCtxSynchronize();
+int cuMemAlloc_v2(float**, size_t);
+int cuMemHostAlloc(float**, size_t, unsigned);
+int cuMemcpy(void*, const void*, size_t);
+int cuStreamCreate(CUstream*, unsigned);
+int cuLaunchHostFunc(CUstream, CUhostFn, void*);
+int cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+int cuStreamEndCapture(CUstream, CUgraph*);
+int standin_close_gate(CUstream);
+int standin_open_gates();
+float* standin_translate(const float*);
 }
 
 struct DLTensor {
@@ -19,20 +37,107 @@ struct DLTensor {
   uint64_t offset;
 };
 
-int main() {
-  float values[12];
-  for (int i = 0; i < 12; i++) values[i] = i * 0.5f - 1;
-  expect("values", "<f4", {3, 4}, values);
-  auto* plain = (float*)lookalike_upload(values, sizeof values, false);
-  auto* pooled = (float*)lookalike_upload(values, sizeof values, true);
-  auto* wild = (float*)4096;
-  int64_t sizes[] = {4, 3}, strides[] = {1, 4};
-  DLTensor transposed{plain, 2, 3, 2, 2, 32, 1, sizes, strides, 0};
+constexpr int kDevice = 1, kCount = 12;
+static CUcontext context;
+static CUstream stream;
+
+struct Launch {
+  const float* in;
+  float* out;
+  int count;
+  float factor;
+};
+
+static void kernel(void* argument) {
+  auto* launch = static_cast<Launch*>(argument);
+  usleep(50000);
+  for (int i = 0; i < launch->count; i++)
+    standin_translate(launch->out)[i] = standin_translate(launch->in)[i] * launch->factor;
+}
+
+[[gnu::noinline]] double layer(const float* in, float* out, int count, float factor) {
+  cuLaunchHostFunc(stream, kernel, new Launch{in, out, count, factor});
+  return factor + count;
+}
+
+[[gnu::noinline]] void described(const DLTensor* tensor) { keep(tensor); }
+
+static float* allocated() {
+  float* pointer;
+  cuMemAlloc_v2(&pointer, kCount * sizeof(float));
+  return pointer;
+}
+
+// Returns the errors of a capture that is under way while `during` runs.
+template <class Body>
+int captured(unsigned flags, bool on_another_thread, Body during) {
+  CUstream own;
+  CUgraph graph;
+  cuStreamCreate(&own, flags);
+  int error = 0;
+  auto capture = [&](auto wait) {
+    cuCtxSetCurrent(context);
+    error = cuStreamBeginCapture_v2(own, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    wait();
+    error += cuStreamEndCapture(own, &graph);
+  };
+  if (on_another_thread)
+    std::thread([&] { capture([&] { std::thread(during).join(); }); }).join();
+  else
+    capture(during);
+  return error;
+}
+
+float *input, *hidden, *last, *pinned, *wild = reinterpret_cast<float*>(4096);
+int64_t sizes[] = {4, 3}, strides[] = {1, 4};
+DLTensor transposed{nullptr, 2, kDevice, 2, 2, 32, 1, sizes, strides, 0};
+
+static double stops() {
   volatile double live = 0.25;
   errno = 77;
-  lookalike_hold(true);  // first stop
-  lookalike_hold(false);  // second stop
-  int kept = errno;
-  for (int i = 0; i < 500 && lookalike_retained(); i++) usleep(10000);
-  printf("result %g %d %d %d\n", live, kept, lookalike_retained(), cuCtxSynchronize());
+  layer(input, hidden, kCount, 2);
+  checkpoint();  // after a launch
+  live = live + errno;
+  layer(input, hidden, kCount, 3);
+  live = live + captured(CU_STREAM_NON_BLOCKING, false, checkpoint);
+  live = live + captured(0, true, checkpoint);
+  standin_close_gate(stream);
+  checkpoint();  // the device is stuck
+  standin_open_gates();
+  return live;
+}
+
+static double layers(float factor) {
+  double sum = layer(input, hidden, kCount, 2);
+  sum += layer(hidden + 4, last, 8, factor);
+  described(&transposed);  // between layers
+  return sum + layer(last, pinned, 8, 4);
+}
+
+int main(int, char** words) {
+  cuInit(0);
+  cuDevicePrimaryCtxRetain(&context, kDevice);
+  cuCtxSetCurrent(context);
+  cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+  float values[kCount];
+  for (int i = 0; i < kCount; i++) values[i] = i * 0.5f - 1;
+  expect("values", "<f4", {3, 4}, values);
+  input = allocated();
+  transposed.data = hidden = allocated();
+  last = allocated();
+  cuMemHostAlloc(&pinned, sizeof values, 0);
+  cuMemcpy(input, values, sizeof values);
+  cuCtxSynchronize();
+  std::string mode = words[1];
+  double result = mode == "stops"     ? stops()
+                  : mode == "capture" ? captured(CU_STREAM_NON_BLOCKING, false, [] { layer(input, hidden, kCount, 2); })
+                                      : layers(mode == "nan" ? NAN : 3);
+  int error = cuCtxSynchronize();
+  int is_retained = 1;
+  cuDevicePrimaryCtxRelease_v2(kDevice);
+  for (int i = 0; i < 500 && is_retained; i++) {  // a copy that was given up ends by itself
+    cuDevicePrimaryCtxGetState(kDevice, nullptr, &is_retained);
+    usleep(is_retained * 10000);
+  }
+  printf("result %g %d %d\n", result, error, is_retained);
 }

@@ -14,7 +14,8 @@ from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.commands.words import split_words
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.probes.stops import Moment, Named, OperatorStop, Use
-from dbgext.debugger.values.devices import CUDA_DRIVER, CopiedView, OnDevice, copy_from_cuda
+from dbgext.debugger.values.cuda import CUDA_DRIVER, is_managed
+from dbgext.debugger.values.devices import CopiedView, OnDevice, copy_from_cuda
 from dbgext.debugger.values.expressions import TensorExpression
 from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, check_readable
 from dbgext.debugger.values.search import Found, FrameSearch
@@ -78,10 +79,12 @@ def found_anywhere(session: Session, find: Callable[[], _Found]) -> _Found | Cop
 
 def readable_anywhere(session: Session, process: Debuggee, view: TensorView) -> ViewTensor:
     """Likewise, for a bare pointer that only CUDA can read."""
+    is_in_doubt = process.is_local and not isinstance(view, CopiedView) and not process.host.is_in_kernel
     try:
-        return readable(process, view)
+        if not (is_in_doubt and is_managed(process, view.address)):
+            return readable(process, view)
     except UnreadableMemory:
-        if not (process.is_local and process.module_named(CUDA_DRIVER)):
+        if not (is_in_doubt and process.module_named(CUDA_DRIVER)):
             raise
     return readable(process, _copied(session, lambda: copy_from_cuda(process, view)))
 
@@ -152,6 +155,7 @@ def live_tensor(
     session: Session, process: Debuggee, tensor: TensorExpression, use: Use = Use.READ
 ) -> ViewTensor:
     if use is Use.WRITE:
+        process.host.refuse_in_kernel("a tensor can only be read")
         return readable(process, view_of(session, process, tensor, use))
     flags = tensor.resolved_flags(process.host, process.host.evaluate)
     found = found_anywhere(session, lambda: find_tensor(session, process, tensor, flags))

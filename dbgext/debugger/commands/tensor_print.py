@@ -15,6 +15,7 @@ from dbgext.debugger.commands.operands import (
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.host.spaces import place_text
 from dbgext.debugger.probes.stops import Moment, OperatorStop
 from dbgext.debugger.values.devices import CopiedView
 from dbgext.debugger.values.search import Found
@@ -92,6 +93,6 @@ def execute(session: Session, words: list[str]) -> None:
     tensor = live_tensor(session, Debuggee(session.host), tensor_expression(arguments.tensor, arguments))
     from dbgext.report.tensor import tensor_text
 
-    place = "" if isinstance(tensor.view, CopiedView) else f", at {tensor.view.byte_range()[0]:#x}"
+    place = "" if isinstance(tensor.view, CopiedView) else f", {place_text(tensor.view.byte_range()[0])}"
     heading = f"{arguments.tensor}: {heading_of(tensor.view)}{place}"
     session.host.write(tensor_text(heading, tensor))

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 import contextlib
 
-from dbgext.debugger.control.memory import DebuggerMemory, DirectMemory, is_our_tracee, write_directly
+from dbgext.debugger.control.memory import (
+    DebuggerMemory,
+    DirectMemory,
+    KernelMemory,
+    is_our_tracee,
+    write_directly,
+)
 from dbgext.debugger.host.base import NO_PROCESS, Host
 from dbgext.native.process import Process
 from dbgext.support.debug_types import Type
@@ -18,7 +24,8 @@ class Debuggee(Process):
         if pid is None:
             raise DbgextError(*NO_PROCESS)
         is_local = host.is_live and is_our_tracee(pid)
-        super().__init__(pid, DirectMemory(host, pid) if is_local else DebuggerMemory(host), is_local)
+        memory = DirectMemory(host, pid) if is_local else DebuggerMemory(host)
+        super().__init__(pid, KernelMemory(host, memory) if host.is_in_kernel else memory, is_local)
         self.host = host
         self.debugger = host.name
 

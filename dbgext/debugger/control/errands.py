@@ -5,15 +5,14 @@ A few planted x86-64 instructions work through a list, so an errand ends well ev
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import re
 import signal
 import struct
 import time
-from collections.abc import Iterator
-from typing import NamedTuple, Union
+from collections.abc import Generator
+from typing import NamedTuple, TypeVar, Union
 
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Thread
@@ -39,7 +38,7 @@ _DETOUR, _MARK = 0x6F, 0x76
 _CALL = struct.Struct("<QIIQ10Q")  # a function, flags, which arguments are indirect, and its result's place
 _GIVES_STATUS, _CLEANS_UP = 1, 2
 _PRIVATE_PAGES = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-_C_LIBRARY = r"lib(c|pthread)[.-]"
+C_LIBRARY = r"lib(c|pthread)[.-]"
 _SIGNAL_SET_BYTES = 128
 _STARTER_BYTES = 4096
 _GRACE_SECONDS = 2.0
@@ -58,6 +57,9 @@ class Place(NamedTuple):
 
 
 Argument = Union[int, Place]
+_Result = TypeVar("_Result")
+# It yields each function that the program is to call with its arguments, and is sent what that returned.
+Calls = Generator[tuple[int, tuple[int, ...]], int, _Result]
 
 
 class Errand:
@@ -115,22 +117,22 @@ def function_in(process: Debuggee, library: str, name: str) -> int:
     return address
 
 
-def _planted(process: Debuggee) -> int:
-    """The address of `run`. A process gets the code once, whichever command asks."""
-    if _CODE not in process.cache:
+def planted(process: Debuggee, listing: str) -> int:
+    """Return the address of some code. A process gets it once, whichever command asks."""
+    if listing not in process.cache:
         if not (process.is_local and process.architecture == "x86_64"):
             raise DbgextError("only a live x86-64 process on this machine can copy device memory")
-        code = bytes.fromhex(re.sub("#.*", "", _CODE))
-        block, near = with_header(code), function_in(process, _C_LIBRARY, "mmap")
+        code = bytes.fromhex(re.sub("#.*", "", listing))
+        block, near = with_header(code), function_in(process, C_LIBRARY, "mmap")
         start = spare_room(process.modules, process.memory.read, near, block)
         process.host.write_memory(start, block)
-        process.cache[_CODE] = start + len(block) - len(code)
-    return int(process.cache[_CODE])
+        process.cache[listing] = start + len(block) - len(code)
+    return int(process.cache[listing])
 
 
 def mark_of(process: Debuggee) -> int:
     """A function that does nothing, so that an errand can pass a breakpoint."""
-    return _planted(process) + _MARK
+    return planted(process, _CODE) + _MARK
 
 
 class Detour:
@@ -148,21 +150,23 @@ class Detour:
         outer.write(process, self._stack)
         process.write(frame, struct.pack("<Q", thread.register("rbp")))
         registers = {"rbp": frame, "sp": self._stack, "rdi": outer.list_at(self._stack)}
-        for name, value in {**registers, "pc": _planted(process) + _DETOUR}.items():
+        for name, value in {**registers, "pc": planted(process, _CODE) + _DETOUR}.items():
             thread.set_register(name, value)
 
     def _outer(self, function: int, arguments: tuple[int, ...]) -> Errand:
         process, outer = self._process, Errand()
-        base = outer.call(function_in(process, _C_LIBRARY, "mmap"), 0, self._size, *_PRIVATE_PAGES)
+        base = outer.call(function_in(process, C_LIBRARY, "mmap"), 0, self._size, *_PRIVATE_PAGES)
         outer.call(mark_of(process), base)
         outer.call(function, *arguments, checked=True)
-        outer.call(function_in(process, _C_LIBRARY, "munmap"), base, self._size, always=True)
+        outer.call(function_in(process, C_LIBRARY, "munmap"), base, self._size, always=True)
         return outer
 
     def adopt(self, base: int) -> None:
         _check_mapped(base, self._size)
         self._errand.write(self._process, base)
-        self._outer(_planted(self._process), (self._errand.list_at(base),)).write(self._process, self._stack)
+        self._outer(planted(self._process, _CODE), (self._errand.list_at(base),)).write(
+            self._process, self._stack
+        )
 
 
 def _check_mapped(base: int, size: int) -> None:
@@ -178,43 +182,63 @@ def _timeout() -> float:
 
 
 def errand_aside(process: Debuggee) -> Errand:
-    """An errand for `run_aside`. Its thread takes none of the program's signals."""
+    """An errand for `aside`. Its thread takes none of the program's signals."""
     errand = Errand()
     signals = errand.data(b"\xff" * _SIGNAL_SET_BYTES)
-    errand.call(function_in(process, _C_LIBRARY, "pthread_sigmask"), signal.SIG_BLOCK, signals, 0)
+    errand.call(function_in(process, C_LIBRARY, "pthread_sigmask"), signal.SIG_BLOCK, signals, 0)
     return errand
 
 
-@contextlib.contextmanager
-def run_aside(process: Debuggee, errand: Errand) -> Iterator[tuple[int, int]]:
-    """Runs it on a new thread, while the stopped one waits. Gives its memory's address, and its status.
+class Outcome(NamedTuple):
+    """An errand's status, and its memory as it left it."""
+
+    status: int
+    memory: memoryview
+
+    def contents(self, place: Place, size: int) -> memoryview:
+        return self.memory[place.offset : place.offset + size]
+
+    def integer(self, place: Place, size: int = 8) -> int:
+        return int.from_bytes(self.contents(place, size), "little")
+
+
+def aside(process: Debuggee, errand: Errand) -> Calls[Outcome]:
+    """Run an errand on a new thread, while the calling one waits.
 
     A call that hangs is never torn out of the locks that it holds. Its thread is left to finish by itself,
     and then makes only the calls that clean up.
     """
-    host, run, seconds = process.host, _planted(process), _timeout()
-    size, limit = _STARTER_BYTES + errand.size, seconds + _GRACE_SECONDS
-    start = host.call(function_in(process, _C_LIBRARY, "mmap"), (0, size, *_PRIVATE_PAGES), limit)
+    run, seconds, size = planted(process, _CODE), _timeout(), _STARTER_BYTES + errand.size
+    start = yield function_in(process, C_LIBRARY, "mmap"), (0, size, *_PRIVATE_PAGES)
     _check_mapped(start, size)
     base, starter = start + _STARTER_BYTES, Errand()
     errand.write(process, base)
-    thread = starter.reserve()
+    thread, status = starter.reserve(), errand.list_at(base)
     deadline = starter.data(struct.pack("<qq", *divmod(time.time_ns() + int(seconds * 1e9), 10**9)))
+    starter.call(function_in(process, C_LIBRARY, "pthread_create"), thread, 0, run, status, checked=True)
     starter.call(
-        function_in(process, _C_LIBRARY, "pthread_create"), thread, 0, run, errand.list_at(base), checked=True
-    )
-    starter.call(
-        function_in(process, _C_LIBRARY, "pthread_timedjoin_np"), thread.value, 0, deadline, checked=True
+        function_in(process, C_LIBRARY, "pthread_timedjoin_np"), thread.value, 0, deadline, checked=True
     )
     starter.write(process, start)
-    if host.call(run, (starter.list_at(start),), limit) & 0xFFFFFFFF:
-        host.write_memory(errand.list_at(base), b"\1")
+    if (yield run, (starter.list_at(start),)) & 0xFFFFFFFF:
+        process.host.write_memory(status, b"\1")
         raise DbgextError(
             f"the copy did not finish in {seconds:g} s: the device is busy, "
             "or this thread holds a lock that the copy needs",
             f"stop somewhere else, or raise {TIMEOUT_VARIABLE}",
         )
+    outcome = Outcome(process.memory.integer(status, 4), memoryview(bytearray(status - base)))
+    process.memory.read_into(base, outcome.memory)
+    yield function_in(process, C_LIBRARY, "munmap"), (start, size)
+    return outcome
+
+
+def make_calls(process: Debuggee, calls: Calls[_Result]) -> _Result:
+    """Have the selected thread make the calls now. Only a command may do this."""
     try:
-        yield base, process.memory.integer(errand.list_at(base), 4)
-    finally:
-        host.call(function_in(process, _C_LIBRARY, "munmap"), (start, size), limit)
+        call = next(calls)
+        while True:
+            call = calls.send(process.host.call(*call, _timeout() + _GRACE_SECONDS))
+    except StopIteration as end:
+        result: _Result = end.value
+        return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.control.interludes import Interludes
 from dbgext.debugger.host.base import Breakpoint, Ending, Host, OnHit
 from dbgext.native.process import Module
 
@@ -25,8 +26,10 @@ class Lifecycle:
         self._subscribers: list[LifecycleSubscriber] = []
         self._modules: list[Module] = []
         self._breakpoints: dict[Breakpoint, int] = {}
+        self.interludes = Interludes(self._break_at)
 
     def subscribe(self, subscriber: LifecycleSubscriber) -> None:
+        self.host.refuse_in_kernel("this cannot begin")
         if not self._subscribers:
             self.host.listen(self)
         if self.host.is_live and self.process is None:
@@ -50,6 +53,9 @@ class Lifecycle:
 
     def break_at(self, address: int, on_hit: OnHit) -> Breakpoint:
         """A breakpoint that is deleted when its library or its process goes away."""
+        return self._break_at(address, self.interludes.guarded(on_hit))
+
+    def _break_at(self, address: int, on_hit: OnHit) -> Breakpoint:
         breakpoint = self.host.add_breakpoint(address, on_hit)
         self._breakpoints[breakpoint] = address
         return breakpoint
@@ -89,4 +95,5 @@ class Lifecycle:
 
     def _forget_process(self) -> None:
         self.remove(*self._breakpoints)
+        self.interludes.forget_process()
         self.process, self._modules = None, []

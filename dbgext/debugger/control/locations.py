@@ -75,7 +75,8 @@ class LocationBreakpoint(LifecycleSubscriber):
                 raise
 
     def _add_name(self, name: str) -> None:
-        self._by_name[name] = self._lifecycle.host.add_breakpoint(name, self._on_hit)
+        on_hit = self._lifecycle.interludes.guarded(self._on_hit)
+        self._by_name[name] = self._lifecycle.host.add_breakpoint(name, on_hit)
         self._by_name[name].enable(self._is_enabled)
 
     def _all(self) -> list[Breakpoint]:

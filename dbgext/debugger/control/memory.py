@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
 from typing import TYPE_CHECKING
 
 from dbgext.debugger.host.base import Host
+from dbgext.debugger.host.spaces import GENERIC, LARGEST_OFFSET, place_text, space_and_offset
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.support.procfs import status_field
 from dbgext.tensor.memory import Memory
@@ -113,6 +115,40 @@ class DirectMemory(DebuggerMemory):
                             raise ReservedMemory(low)
         except OSError:
             pass
+
+
+class KernelMemory(Memory):
+    """What the thread in focus sees at a stop inside a kernel. That includes the host's pinned memory."""
+
+    def __init__(self, host: Host, hosts_own: Memory) -> None:
+        self._host, self._hosts_own = host, hosts_own
+
+    def read_into(self, address: int, buffer: memoryview) -> None:
+        space, offset = space_and_offset(address)
+        if space == GENERIC and offset <= LARGEST_OFFSET:
+            raise UnreadableInKernel(address)  # a file's first bytes may lie there on the host
+        try:
+            for start in range(0, len(buffer), _DEBUGGER_CHUNK):
+                self._host.check_interrupt()
+                chunk = buffer[start : start + _DEBUGGER_CHUNK]
+                chunk[:] = self._host.read_in_kernel(space, offset + start, len(chunk))
+            return
+        except UnreadableMemory:
+            if space == GENERIC:
+                with contextlib.suppress(UnreadableMemory):
+                    self._hosts_own.read_into(address, buffer)
+                    return
+        raise UnreadableInKernel(address)
+
+
+class UnreadableInKernel(UnreadableMemory):
+    def __init__(self, address: int) -> None:
+        DbgextError.__init__(
+            self,
+            f"the kernel has nothing to read {place_text(address)}",
+            "check the pointer and the shape; a cast must keep the kind of memory, as (@shared float*) does",
+        )
+        self.address = address
 
 
 class ReservedMemory(UnreadableMemory):

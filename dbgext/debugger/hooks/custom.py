@@ -14,6 +14,7 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint, names_function
 from dbgext.debugger.hooks.described import CustomOperator, describe, scalar_parameters, scope_with_callers
+from dbgext.debugger.hooks.device_calls import DeviceCalls
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.hooks.flow import function_around, is_in_loop
 from dbgext.debugger.hooks.inlined import (
@@ -94,6 +95,7 @@ class CustomHooks(LifecycleSubscriber):
     def program_started(self, process: Debuggee) -> None:
         self._process = process
         self._origins = Origins(process, self._feed.sink)
+        self._devices = DeviceCalls(self._feed, process)
         self._points = {}
         self._actions: dict[tuple[int, int], OnHit] = {}  # by operator and address
         self._inlined: dict[object, list[_Site | DbgextError]] = {}
@@ -106,6 +108,7 @@ class CustomHooks(LifecycleSubscriber):
             breakpoint.leave_out(())
 
     def module_loaded(self, process: Debuggee, module: Module) -> None:
+        self._devices.module_loaded()
         self._actions = {
             key: each for key, each in self._actions.items() if not module.start <= key[1] < module.end
         }
@@ -122,6 +125,10 @@ class CustomHooks(LifecycleSubscriber):
 
     def _hit(self, number: int, thread: Thread) -> bool:
         pc, location = thread.register("pc"), self._operators[number].location
+        if self._process.host.is_in_kernel:
+            self._feed.sink.missed(f"{location} runs on the GPU; name the host's function that launches it")
+            self._breakpoints[number].enable(False)
+            return False
         stop = self._close_ended(thread, pc)
         if (number, pc) not in self._actions:
             known = set(self._points)
@@ -187,14 +194,14 @@ class CustomHooks(LifecycleSubscriber):
             self._feed.on_leave(thread, caller, functools.partial(self._leave, opened))
         call.depth = len(self._open.setdefault(thread.id, []))
         self._open[thread.id].append(opened)
-        return self._feed.enter(thread, call)
+        return self._devices.enter(thread, call)
 
     def _leave(self, opened: _OpenCall, thread: Thread, returned: bool) -> bool:
         calls = self._open.get(thread.id, [])
         if opened not in calls:
             return False
         calls.remove(opened)
-        return self._feed.leave(thread, opened.call, returned)
+        return self._devices.leave(thread, opened.call, returned)
 
     def _close_ended(self, thread: Thread, pc: int) -> bool:
         """One call may end at the very address where the next begins, and must be reported first."""
@@ -254,7 +261,7 @@ class CustomHooks(LifecycleSubscriber):
         call = self._new_call(site, thread, self._feed.caller(thread))
 
         def report(thread: Thread) -> bool:
-            return call is not None and self._feed.enter(thread, call) | self._feed.leave(thread, call)
+            return call is not None and self._devices.enter(thread, call) | self._devices.leave(thread, call)
 
         if thread.register("pc") == settled:
             return report(thread)

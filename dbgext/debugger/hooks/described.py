@@ -15,8 +15,9 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import Host
 from dbgext.debugger.host.values import Scope, Value
 from dbgext.debugger.values import cxx
+from dbgext.debugger.values.devices import OnCuda
 from dbgext.debugger.values.expressions import Evaluate, TensorExpression, value_of
-from dbgext.debugger.values.resolve import apply_flags, library_at, locate
+from dbgext.debugger.values.resolve import ViewFlags, apply_flags, library_at, locate
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
@@ -40,6 +41,22 @@ def _container(value: Value) -> Value | None:
         value = value.dereference()
 
 
+def _anywhere(find: Callable[[], TensorView], flags: ViewFlags) -> TensorView:
+    """Return a view even if it lies on a GPU, from where DeviceCalls will have it copied."""
+    try:
+        return find()
+    except OnCuda as found:
+        return apply_flags(found.view(), flags)
+
+
+def _now(process: Debuggee, evaluate: Evaluate, tensor: TensorExpression, flags: ViewFlags) -> TensorView:
+    return _anywhere(lambda: apply_flags(tensor.find(process, evaluate, flags), flags), flags)
+
+
+def _input(process: Debuggee, evaluate: Evaluate, tensor: TensorExpression) -> TensorView:
+    return _now(process, evaluate, tensor, tensor.resolved_flags(process.host, evaluate))
+
+
 def _later(
     process: Debuggee, evaluate: Evaluate, frame: range, tensor: TensorExpression
 ) -> Callable[[], TensorView]:
@@ -49,14 +66,15 @@ def _later(
     if value is not None and value.type.kind in ("pointer", "int", "uint"):
         is_bare = value.type.size == 8 and (value.type.kind != "pointer" or value.type.target.kind == "void")
         if runtime := flags.runtime or (library_at(process, value.integer()) if is_bare else None):
-            return functools.partial(
+            find = functools.partial(
                 tensor.framework_view, process, value.integer(), replace(flags, runtime=runtime)
             )
+            return lambda: _anywhere(find, flags)
     held = _container(value) if value is not None else None
     if held is not None and held.address not in frame:
         again = functools.partial(process.host.value_at, cxx.address_of(held), held.type)
-        return lambda: apply_flags(locate(process, again(), flags), flags)
-    view = tensor.view(process, evaluate)
+        return lambda: _anywhere(lambda: apply_flags(locate(process, again(), flags), flags), flags)
+    view = _now(process, evaluate, tensor, flags)
     return lambda: view
 
 
@@ -123,7 +141,9 @@ def describe(call: Call, operator: CustomOperator, process: Debuggee, scope: Sco
     if operator.name:
         call.name = call.op = cxx.text_of(process, scope.evaluate(operator.name))
     inputs = [
-        operand(slot, functools.partial(tensor.view, process, scope.evaluate))._replace(parameter=tensor.text)
+        operand(slot, functools.partial(_input, process, scope.evaluate, tensor))._replace(
+            parameter=tensor.text
+        )
         for slot, tensor in enumerate(operator.inputs)
     ]
     finders = [_finder(process, scope.evaluate, frame, *each) for each in enumerate(operator.outputs)]

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from dbgext.debugger.host.parts import Formatter
 from dbgext.debugger.host.values import Scope, Value, Variable
 from dbgext.support.debug_types import Type
-from dbgext.support.errors import DbgextError, one_line
+from dbgext.support.errors import DbgextError, UnreadableMemory, one_line
 from dbgext.support.places import Instruction, Place
 
 
@@ -212,6 +212,21 @@ class Host(ABC):
 
     @abstractmethod
     def read_memory(self, address: int, length: int) -> bytes: ...
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Whether the selected frame is a GPU's, as it can be in cuda-gdb."""
+        return False
+
+    def read_in_kernel(self, space: str, offset: int, length: int) -> bytes:
+        """Read the device's memory, and never the host's. The spaces are those of spaces.py."""
+        raise UnreadableMemory(offset)
+
+    def refuse_in_kernel(self, what: str) -> None:
+        if self.is_in_kernel:
+            raise DbgextError(
+                f"{what} inside a kernel", "stop in the host's code, or go there with `thread 1`"
+            )
 
     @abstractmethod
     def write_memory(self, address: int, data: bytes) -> None: ...

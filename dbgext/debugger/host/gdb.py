@@ -11,6 +11,7 @@ from typing import Any
 
 import gdb
 
+from dbgext.debugger.host import gdb_cuda
 from dbgext.debugger.host.base import (
     Breakpoint,
     Command,
@@ -73,7 +74,7 @@ class GdbHost(Host):
         self._signal: tuple[str, OnSignal] | None = None
         self._catchpoint: gdb.Breakpoint | None = None
         self._signal_was_passed = True
-        self._lazy_symbols = self._is_unattended = False
+        self._lazy_symbols = self._picks_libraries = self._is_unattended = False
         self._is_unexplained = self._owes_sigtrap = False
         self._debug_folders = ""
         printers: list[Any] = gdb.pretty_printers
@@ -131,7 +132,7 @@ class GdbHost(Host):
     @property
     def is_live(self) -> bool:
         inferior = gdb.selected_inferior()
-        return bool(inferior.pid) and getattr(inferior.connection, "type", "") != "core"
+        return bool(inferior.pid) and not getattr(inferior.connection, "type", "").endswith("core")
 
     @property
     def architecture(self) -> str:
@@ -144,6 +145,13 @@ class GdbHost(Host):
         except (gdb.error, OverflowError, ValueError):
             raise UnreadableMemory(address) from None
 
+    @property
+    def is_in_kernel(self) -> bool:
+        return gdb_cuda.is_in_kernel()
+
+    def read_in_kernel(self, space: str, offset: int, length: int) -> bytes:
+        return gdb_cuda.read(space, offset, length)
+
     def write_memory(self, address: int, data: bytes) -> None:
         try:
             gdb.selected_inferior().write_memory(address, data)
@@ -151,6 +159,7 @@ class GdbHost(Host):
             raise cannot_write(address) from None
 
     def call(self, function: int, arguments: Sequence[int], seconds: float) -> int:
+        self.refuse_in_kernel("the program cannot make a call")
         return call_function(self._breakpoints, call_expression(function, arguments), seconds)
 
     def loaded_files(self) -> dict[int, str]:
@@ -164,9 +173,9 @@ class GdbHost(Host):
         inside = re.findall(
             r"^(0x\w+)\s+0x\w+\s+(?:Yes|No)(?: \(\*\))?\s+(.*)", _execute("info sharedlibrary"), re.M
         )
-        inside += [
-            (at, gdb.objfiles()[0].filename) for at in re.findall(r"AT_PHDR.*(0x\w+)", _execute("info auxv"))
-        ]
+        with contextlib.suppress(DbgextError):  # a GPU's core dump has no process
+            headers = re.findall(r"AT_PHDR.*(0x\w+)", _execute("info auxv"))
+            inside += [(at, gdb.objfiles()[0].filename) for at in headers]
         return {self._header_before(int(address, 16)): path for address, path in inside}
 
     def _header_before(self, address: int) -> int:
@@ -267,8 +276,7 @@ class GdbHost(Host):
             self._loader_hooks = [self.add_breakpoint(name, self._loader_reached) for name in starts]
 
     def _loader_reached(self, thread: Thread) -> bool:
-        if self._lazy_symbols and gdb.parameter("auto-solib-add"):
-            _execute("set auto-solib-add off")
+        self._pick_libraries()
         if self._listener:
             self._listener.program_changed()
         return False
@@ -279,7 +287,7 @@ class GdbHost(Host):
             self._breakpoints.program_stopped(event)
             if self._signal and getattr(event, "stop_signal", None) == self._signal[0]:
                 self._decide_signal()  # the user deleted the catchpoint
-            if self._listener and self.is_live:
+            if self._listener and self.is_live and not self.is_in_kernel:
                 self._listener.program_changed()
         except Exception as error:
             self.report_failure(error)
@@ -300,7 +308,7 @@ class GdbHost(Host):
 
     def _program_replaced(self, event: object) -> None:
         if self.is_live:
-            if self._lazy_symbols:
+            if self._picks_libraries:
                 _execute("set auto-solib-add on")  # just for the loader, whose hook turns it off again
             self._end(Ending("exec"))
 
@@ -329,9 +337,10 @@ class GdbHost(Host):
         raise failure
 
     def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
+        self._picks_libraries = lazy_symbols or gdb_cuda.is_cuda_gdb()
         for setting in (
-            f"auto-solib-add {'off' if lazy_symbols else 'on'}", "breakpoint pending on", "confirm off",
-            "pagination off", "width unlimited",
+            f"auto-solib-add {'off' if self._picks_libraries else 'on'}", "breakpoint pending on",
+            "confirm off", "pagination off", "width unlimited",
             "print thread-events off", "print inferior-events off", "auto-load off",
             "breakpoint always-inserted on", "debuginfod enabled off",
         ):  # fmt: skip
@@ -345,9 +354,17 @@ class GdbHost(Host):
         _execute("handle all nostop noprint pass")
         _execute("handle SIGINT nostop noprint pass")
         _execute("handle SIGSTOP stop nopass")
-        _execute(f"attach {pid}")
+        with gdb_cuda.attaching():
+            _execute(f"attach {pid}")
         _execute("sharedlibrary /ld-")
         self._lazy_symbols, self._is_unattended = lazy_symbols, True
+        self._pick_libraries()
+
+    def _pick_libraries(self) -> None:
+        if self._picks_libraries and gdb.parameter("auto-solib-add"):
+            _execute("set auto-solib-add off")
+        if self._picks_libraries and not self._lazy_symbols:
+            gdb_cuda.read_all_but_the_driver()
 
     def load_symbols(self, path: str) -> None:
         if self._lazy_symbols:

@@ -10,8 +10,9 @@ import gdb
 from dbgext.debugger.host.base import call_failed
 from dbgext.debugger.host.gdb_breakpoints import Breakpoints
 from dbgext.debugger.host.ptrace import signal_thread
+from dbgext.support.background import signals_blocked
 
-_SETTINGS = ("language c", "unwindonsignal on", "scheduler-locking off", "print thread-events off")
+_SETTINGS = ("language c", "unwindonsignal on", "print thread-events off")
 
 
 def call_function(hooks: Breakpoints, expression: str, seconds: float) -> int:
@@ -22,8 +23,12 @@ def call_function(hooks: Breakpoints, expression: str, seconds: float) -> int:
         for each in enabled:
             each.enabled = False
         hooks.are_ignored = True
-        alarm.start()
-        settings = "".join(f"with {each} -- " for each in _SETTINGS)
+        with signals_blocked():
+            alarm.start()
+        is_locked = gdb.parameter("scheduler-locking") in ("on", "step")  # cuda-gdb refuses to set it at all
+        settings = "".join(
+            f"with {each} -- " for each in (*_SETTINGS, *["scheduler-locking off"] * is_locked)
+        )
         gdb.execute(f"{settings}set var $_dbgext_result = {expression}", to_string=True)
         return int(gdb.parse_and_eval("$_dbgext_result"))
     except gdb.error as error:

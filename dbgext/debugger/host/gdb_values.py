@@ -12,6 +12,8 @@ from typing import Any
 import gdb
 
 from dbgext.debugger.host.base import cannot_evaluate, optimised_out
+from dbgext.debugger.host.gdb_cuda import held_address, is_in_kernel, read, space_of
+from dbgext.debugger.host.spaces import REGISTER, address_in, space_and_offset
 from dbgext.debugger.host.values import FortranArray, Value, Variable
 from dbgext.support.debug_types import Field, Type
 from dbgext.support.errors import DbgextError, UnreadableMemory
@@ -107,6 +109,12 @@ class GdbType:
         return GdbType(found) if isinstance(found, gdb.Type) else None
 
     def at(self, address: int) -> Value:
+        if is_in_kernel():
+            space, address = space_and_offset(address)
+            if space == REGISTER:
+                return GdbValue(gdb.Value(read(space, address, self.size), self._declared), "the tensor")
+            if space != space_of(self._declared):  # cuda-gdb would go by the type
+                raise DbgextError(f"this {self.names[0]} is not known to lie in {space} memory")
         return GdbValue(
             gdb.Value(address % (1 << 64)).cast(self._declared.pointer()).dereference(), "the tensor"
         )
@@ -123,6 +131,16 @@ class GdbValue:
 
     @property
     def address(self) -> int | None:
+        address = self._address()
+        if not is_in_kernel():
+            return address
+        space = space_of(self._value.type)
+        # A register that a callee has saved has an address, but not in a space that its type names.
+        return (
+            held_address(self._value) if address is None or space == REGISTER else address_in(space, address)
+        )
+
+    def _address(self) -> int | None:
         address = self._value.address
         try:
             # A pointer to a value that lives in registers is synthetic, and reads as 0.
@@ -142,6 +160,8 @@ class GdbValue:
             raise UnreadableMemory(self.address or 0) from None
         except gdb.error as error:
             raise cannot_evaluate(self._what, str(error)) from None
+        if is_in_kernel() and self.type.kind == "pointer":
+            return address_in(space_of(self._value.type.strip_typedefs().target()), number)
         return number
 
     def real(self) -> float:

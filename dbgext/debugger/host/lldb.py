@@ -273,6 +273,7 @@ class LldbHost(LldbConsole):
         options.SetLanguage(lldb.eLanguageTypeC_plus_plus)
         options.SetSuppressPersistentResult(True)
         options.SetIgnoreBreakpoints(True)
+        options.SetTrapExceptions(False)  # a library may throw and catch its own
         options.SetUnwindOnError(True)
         options.SetStopOthers(False)
         options.SetTimeoutInMicroSeconds(min(int(seconds * 1e6), 1 << 31))

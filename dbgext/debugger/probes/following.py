@@ -91,6 +91,8 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         return not any(places)
 
     def current(self, process: Debuggee) -> OperatorStop | None:
+        if process.host.is_in_kernel:
+            return None
         held = self._held if self._lifecycle.process and self._lifecycle.process.pid == process.pid else None
         if held and held.moment is not Moment.INSIDE:
             if not self._has_moved(held):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import signal
 from collections import Counter
 from dataclasses import replace
@@ -27,6 +28,7 @@ from dbgext.support.errors import DbgextError
 _LAST_INTEGER_CODE = 2  # si_code: 1 and 2 are integer faults, and 0 or less was sent by kill
 _THE_PROGRAMS_OWN = SignalAction(stop=True, deliver=True)
 _GO_ON = SignalAction(stop=False, deliver=False)
+_GPU_DRIVERS = re.compile(r"lib(cuda|amdhip64)\.so")
 _HOT_IN_AN_OPERATOR, _HOT_ELSEWHERE = 4, 50
 _MAX_MUTED_FRAMES = 4
 _SPARE_EVERY_TIME = 3  # the same lanes of the same instruction are followed this often
@@ -151,6 +153,11 @@ class FpeTrap(LifecycleSubscriber):
     def module_loaded(self, process: Debuggee, module: Module) -> None:
         if self._arming is not None:
             self._arming.module_loaded(module)
+        if self.options.kinds and _GPU_DRIVERS.match(module.name):
+            self._reporter.say(
+                f"the program has loaded {module.name}, and a GPU has no traps, so a NaN that a kernel makes "
+                "passes unseen; `dbgext run --stop-on nan` finds the operator that makes it"
+            )
 
     def _detaching(self) -> None:
         self._stopped_at = {}

@@ -22,9 +22,10 @@ UNSIZED = (1 << 64) - 1  # std::dynamic_extent
 # Wrapper structs and typedefs, by their name in lower case and without namespace or underscores.
 _NAMED_NUMBERS = {
     **dict.fromkeys(("half", "float16", "fp16", "ggmlfp16", "ggmlhalf"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16", "ggmlbf16"), "bfloat16"),
+    **dict.fromkeys(("bfloat16", "bf16", "ggmlbf16", "nvbfloat16"), "bfloat16"),
     **{name.replace("_", ""): name for name in DTYPES if name.startswith("float8")},
-    "float8e4m3": "float8_e4m3fn",
+    **dict.fromkeys(("float8e4m3", "nvfp8e4m3"), "float8_e4m3fn"),
+    "nvfp8e5m2": "float8_e5m2",
 }
 
 

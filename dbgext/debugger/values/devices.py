@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.control.errands import Errand, Place, errand_aside, function_in, run_aside
+from dbgext.debugger.control.errands import Errand, Place, aside, make_calls
+from dbgext.debugger.values.cuda import CUDA_DRIVER, copies_of, owners_of
 from dbgext.support.errors import ON_DEVICE, DbgextError
 from dbgext.tensor.memory import BufferMemory, Memory
 from dbgext.tensor.view import TensorView
 
-CUDA_DRIVER = r"libcuda\.so"
-_CONTEXT, _DEVICE_ORDINAL = 1, 9  # CUpointer_attribute
+_CUDA = "CUDA's driver"
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,19 @@ class CopiedView(TensorView):
     copier: str = ""
 
 
+def _copied(view: TensorView, memory: Memory, copier: str) -> CopiedView:
+    place = {each.name: getattr(view, each.name) for each in fields(TensorView)}
+    return CopiedView(**place, memory=memory, copier=copier)
+
+
 def run_copy(process: Debuggee, errand: Errand, target: Place, view: TensorView, copier: str) -> CopiedView:
     """Runs an errand that puts the view's range of bytes at `target`."""
-    low, high = view.byte_range()
-    with run_aside(process, errand) as (base, status):
-        if status:
-            raise DbgextError(
-                f"{copier} could not copy the tensor (error {status})", "check the tensor and its shape"
-            )
-        held = memoryview(bytearray(high - low))
-        process.memory.read_into(base + target.offset, held)
-    place = {each.name: getattr(view, each.name) for each in fields(TensorView)}
-    return CopiedView(**place, memory=BufferMemory(held, low), copier=copier)
+    (low, high), done = view.byte_range(), make_calls(process, aside(process, errand))
+    if done.status:
+        raise DbgextError(
+            f"{copier} could not copy the tensor (error {done.status})", "check the tensor and its shape"
+        )
+    return _copied(view, BufferMemory(done.contents(target, high - low), low), copier)
 
 
 def copy_from_cuda(process: Debuggee, view: TensorView) -> CopiedView:
@@ -44,32 +45,19 @@ def copy_from_cuda(process: Debuggee, view: TensorView) -> CopiedView:
             "the tensor is in GPU memory, and the program has not loaded CUDA's driver",
             "copy it to the CPU first",
         )
-
-    def driver(name: str) -> int:
-        return function_in(process, CUDA_DRIVER, name)
-
     view.check_extent()
-    (low, high), query = view.byte_range(), errand_aside(process)
-    answers = {attribute: query.reserve() for attribute in (_CONTEXT, _DEVICE_ORDINAL)}
-    for attribute, place in answers.items():
-        query.call(driver("cuPointerGetAttribute"), place, attribute, low, checked=True)
-    with run_aside(process, query) as (base, status):
-        owner, device = (process.memory.pointer(base + place.offset) for place in answers.values())
-    if status:
+    if not view.size:
+        return _copied(view, BufferMemory(b""), _CUDA)
+    low, high = view.byte_range()
+    (owner,) = make_calls(process, owners_of(process, [low]))
+    if owner is None:
         raise DbgextError(
-            f"{low:#x} is neither the program's memory nor CUDA's (error {status})",
-            "the pointer may be dangling",
+            f"{low:#x} is neither the program's memory nor CUDA's", "the pointer may be dangling"
         )
-    errand = errand_aside(process)
-    context, target = errand.data(owner.to_bytes(8, "little")), errand.reserve(high - low)
-    if not owner:  # memory from a pool, or mapped by hand, belongs to no context
-        errand.call(driver("cuDevicePrimaryCtxRetain"), context, device, checked=True)
-    errand.call(driver("cuCtxSetCurrent"), context.value, checked=True)
-    errand.call(driver("cuCtxSynchronize"), checked=True)
-    errand.call(driver("cuMemcpyDtoH_v2"), target, low, high - low, checked=True)
-    if not owner:
-        errand.call(driver("cuDevicePrimaryCtxRelease_v2"), device, always=True)
-    return run_copy(process, errand, target, view, "CUDA's driver")
+    (copy,) = make_calls(process, copies_of(process, owner, [(low, high)]))
+    if isinstance(copy, DbgextError):
+        raise copy
+    return _copied(view, copy, _CUDA)
 
 
 class OnDevice(DbgextError):
@@ -84,5 +72,13 @@ class OnDevice(DbgextError):
         self.copy = copy
 
 
-def on_cuda(view: TensorView) -> OnDevice:
-    return OnDevice("CUDA", lambda process: copy_from_cuda(process, view))
+class OnCuda(OnDevice):
+    """`view` returns where the tensor lies on the GPU."""
+
+    def __init__(self, view: Callable[[], TensorView]) -> None:
+        super().__init__("CUDA", lambda process: copy_from_cuda(process, view()))
+        self.view = view
+
+
+def on_cuda(view: TensorView) -> OnCuda:
+    return OnCuda(lambda: view)

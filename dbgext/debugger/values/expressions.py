@@ -18,6 +18,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import MAX_RANK, TensorView
 
 Evaluate = Callable[[str], Value]
+_ENDS_A_CAST = re.compile(r"[a-z_]+\b[^()]*(\(\*\)[^()]*)?\)")  # what follows the @ of (@shared float*)
 
 
 def check_frame(process: Debuggee) -> None:
@@ -91,13 +92,10 @@ class TensorExpression(NamedTuple):
         if not re.fullmatch(r"\$\w+|0x\w+|\d+", self.text):
             check_frame(process)
         first, at, count = self.text.rpartition("@")
-        if at and '"' not in count:  # LLDB has no @ operator, and GDB's fails above 64 KiB
+        # LLDB has no @ operator, and GDB's fails above 64 KiB.
+        if at and '"' not in count and not _ENDS_A_CAST.match(count):
             return cxx.repeated(evaluate(first), math.prod(_numbers(process.host, count, evaluate)))
         return locate(process, value_of(self.text, evaluate), flags)
-
-    def view(self, process: Debuggee, evaluate: Evaluate) -> TensorView:
-        flags = self.resolved_flags(process.host, evaluate)
-        return apply_flags(self.find(process, evaluate, flags), flags)
 
     @staticmethod
     def framework_view(process: Debuggee, address: int, flags: ViewFlags) -> TensorView:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.base import optimised_out
+from dbgext.debugger.host.spaces import place_text
 from dbgext.debugger.host.values import FortranArray, Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, element_strides
@@ -182,6 +183,8 @@ def locate(process: Debuggee, value: Value, flags: ViewFlags) -> TensorView | Po
         return _follow(process, value, flags)
     if holder.kind == "array" and (array := value.fortran_array()):
         return _fortran_view(array)
+    if holder.kind == "array" and not holder.size and (flags.shape or process.host.is_in_kernel):
+        return Pointer(cxx.address_of(value), cxx.array_layout(holder.target)[1], "unsized array")
     view = _adapted(process, value, holder) or cxx.container_view(value)
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)
@@ -273,6 +276,7 @@ def check_readable(process: Debuggee, view: TensorView) -> None:
             process.memory.read(high - 1, 1)
         except DbgextError:
             raise DbgextError(
-                f"{view.dtype} {shape_text(view.shape)} at {low:#x} runs past the end of readable memory",
+                f"{view.dtype} {shape_text(view.shape)} {place_text(low)} "
+                "runs past the end of readable memory",
                 "check the shape, the dtype and the strides",
             ) from None

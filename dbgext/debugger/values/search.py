@@ -117,6 +117,8 @@ class FrameSearch:
                 yield from self._walk(name, value, 0, follows=True)
 
     def _in_registers(self) -> Iterator[Found]:
+        if self._process.host.is_in_kernel:
+            return
         thread = self._process.host.current_thread()
         for register in convention_of(self._process).arguments:
             yield from self._at_address(f"${register}", thread.register(register), 0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.errands import errand_aside, function_in
 from dbgext.debugger.values.adapter import Adapter, NotAllocated, NotDense, garbage
-from dbgext.debugger.values.devices import CopiedView, OnDevice, run_copy
+from dbgext.debugger.values.devices import CopiedView, OnDevice, on_cuda, run_copy
 from dbgext.native.facts import Facts, Schema, facts_for, headers_beside, known_facts
 from dbgext.native.process import Module, Process
 from dbgext.native.runtimes import Runtime, version_in
@@ -203,6 +203,8 @@ def _copy_to_host(process: Debuggee, node: Node, view: TensorView) -> CopiedView
 def node_view(process: Process, node: Node) -> TensorView:
     view = layout_of(process, node)
     if device := device_of(process, node):
+        if device == "cuda" and not node.extra:  # one that is split among GPUs has no address
+            raise on_cuda(view)
         raise OnDevice(device, lambda debuggee: _copy_to_host(debuggee, node, view))
     if node.buffer and node.extra:
         raise NotDense("ggml has repacked these weights for the CPU", "load the model with --no-repack")

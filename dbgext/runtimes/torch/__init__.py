@@ -13,7 +13,8 @@ from dbgext.debugger.values.adapter import (
     garbage,
     on_device,
 )
-from dbgext.debugger.values.devices import OnDevice
+from dbgext.debugger.values.cuda import CUDA_DRIVER
+from dbgext.debugger.values.devices import OnCuda, OnDevice
 from dbgext.native.facts import Facts, Schema, facts_for
 from dbgext.native.process import Module, Process
 from dbgext.native.python_objects import PYTHON_HEADER, class_names
@@ -185,6 +186,9 @@ def tensor_view(
     if device == "Meta" or _has_key(facts, keys, "ZeroTensor"):
         raise NoData("the tensor is a meta or zero tensor, which has no data", "read a real one")
     if device != "CPU" and not (reads_cuda and device == "CUDA"):
+        # PyTorch's own copy waits for no other stream, and could ruin a capture. ROCm goes by CUDA's name.
+        if device == "CUDA" and process.module_named(CUDA_DRIVER):
+            raise OnCuda(lambda: tensor_view(process, address, found, reads_cuda=True))
         _check_device(process, impl)
         raise on_device(device)
     if math.prod(shape) != word(_COUNT):

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.control.errands import Place, errand_aside, function_in, run_aside
+from dbgext.debugger.control.errands import Place, aside, errand_aside, function_in, make_calls
 from dbgext.debugger.values.devices import CopiedView, run_copy
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -26,9 +26,9 @@ def copy_to_host(process: Debuggee, impl: int, dtype_of: Callable[[int], DType])
     answers, source = {name: query.reserve() for name in ("dim", "sizes", "dtype")}, query.data(handle)
     for name, place in answers.items():
         query.call(shim(f"get_{name}"), source, place, checked=True)
-    with run_aside(process, query) as (base, status):
-        rank, sizes, code = (process.memory.pointer(base + place.offset) for place in answers.values())
-    if status or rank > MAX_RANK:
+    done = make_calls(process, aside(process, query))
+    rank, sizes, code = map(done.integer, answers.values())
+    if done.status or rank > MAX_RANK:
         raise DbgextError("PyTorch cannot tell the tensor's shape", "copy it to the CPU in the program")
     if dtype_of(code).group > 1:
         raise DbgextError("packed values are not copied from a device", "read a .view(torch.uint8)")
