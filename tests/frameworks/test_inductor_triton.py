@@ -42,6 +42,7 @@ def test_the_tensors_that_change_are_the_written_ones(launches):
 def test_a_users_kernel_keeps_its_name_and_does_not_read_its_empty_result(launches):
     (launch,) = (launch for _, launch in launches if launch.op == "scale")
     assert [each.name for each in launch.parameters if each.read] == ["source", "total"]
+    assert [each.name for each in launch.parameters if each.is_none] == ["bias"]
 
 
 def test_each_result_has_the_line_of_its_last_operator(launches):

@@ -74,7 +74,7 @@ def test_equal_tensors_have_the_checksum_that_they_have_on_the_cpu(tasks, gpu, c
 @cases("streams cuda race")
 def test_a_race_still_happens_and_each_record_has_its_stream(tasks, recording):
     run = tasks.run(recording)
-    copy, total = (outputs(run, op=op)[-1] for op in ("copy_", "add"))
+    copy, total = (outputs(run, op=op)[-1] for op in ("copy_", "add.Tensor"))
     assert (copy.stream, total.stream) == (1, 0)
     assert np.array_equal(run.load(total), run.load(copy))  # zeros were added
 

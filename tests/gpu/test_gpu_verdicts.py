@@ -40,7 +40,7 @@ FAULTY = [
     ("infer cuda compile eps", "infer cuda", "triton.*layer_norm"),
     ("infer cuda triton padding", "infer cuda softmax", r"layers\.1/row_softmax"),
     ("infer cuda raw tail", "infer cuda", r"layers\.1/raw_gelu"),
-    ("graph cuda stale", "graph cuda", "embedding"),
+    ("graph cuda stale", "graph cuda", "^input$"),
     ("streams cuda race", "streams cuda", "add"),
 ]
 OVERFLOWING = [
@@ -76,6 +76,7 @@ def test_a_fault_is_placed(tasks, answer, culprit):
     said = tasks.said(answer)
     assert said["verdict"] == "different"
     assert re.search(culprit, said["first"]["actual"]), said["first"]
+    assert said["first"]["basis"] != "absent", said["first"]["reason"]  # both runs have every step
 
 
 @pytest.mark.parametrize(

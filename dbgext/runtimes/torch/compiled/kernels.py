@@ -24,6 +24,7 @@ class Declared(NamedTuple):
     is_written: bool = False
     is_loaded_first: bool = False
     is_scratch: bool = False
+    is_none: bool = False  # Inductor passes -1 for it
 
 
 class Kernel(NamedTuple):
@@ -102,19 +103,19 @@ def _triton_kernel(op: str, function: ast.FunctionDef, helpers: Mapping[str, ast
         items = _items(_items(settings["triton_meta"]).get(key)).items()
         return {names[at] if isinstance(at, int) else str(at): ast.unparse(value) for at, value in items}
 
-    types, constants = (
-        {name: text.strip("'") for name, text in by_name("signature").items()},
-        by_name("constants"),
-    )
+    types = {name: text.strip("'") for name, text in by_name("signature").items()}
+    constants, is_users = by_name("constants"), "custom_kernel" in settings
     pointers = [name for name, text in types.items() if text.startswith("*") and name not in constants]
-    accesses, is_users = Accesses(function, pointers, helpers, constants), "custom_kernel" in settings
-    declared = [
-        Declared(name, True, is_scratch=True)
-        if not is_users and _SCRATCH.fullmatch(f"{name}:{types.get(name)}")
-        else Declared(name, name in pointers, name in accesses.stored, name in accesses.loaded_first)
-        for name in names
-        if name in types or name in constants
-    ]
+    accesses = Accesses(function, pointers, helpers, constants)
+
+    def declare(name: str) -> Declared:
+        if name not in pointers:
+            return Declared(name, False, is_none=constants.get(name) == "None")
+        if not is_users and _SCRATCH.fullmatch(f"{name}:{types[name]}"):
+            return Declared(name, True, is_scratch=True)
+        return Declared(name, True, name in accesses.stored, name in accesses.loaded_first)
+
+    declared = [declare(name) for name in names if name in types or name in constants]
     fixed = {
         each.arg for each in parameters if each.annotation and "constexpr" in ast.unparse(each.annotation)
     }
@@ -123,7 +124,7 @@ def _triton_kernel(op: str, function: ast.FunctionDef, helpers: Mapping[str, ast
     if not is_users:
         return kernel
     given = [each for each in declared if each.name not in fixed or each.name in constants]
-    without_none = [each for each in given if each.name in fixed or constants.get(each.name) != "None"]
+    without_none = [each for each in given if each.name in fixed or not each.is_none]
     grid = len(getattr(_items(settings.get("inductor_meta")).get("extra_launcher_args"), "elts", ()))
     ways = (given, variable) if "constexpr" in types.values() else (given, without_none)
     # Inductor numbers it. Without the number it has the name that it has outside a compiled graph.

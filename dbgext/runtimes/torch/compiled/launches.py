@@ -113,6 +113,7 @@ class Launch(NamedTuple):
             call.origin = origin._replace(source=self.source, called_from=own)
         if self.parameters:
             call.kind, call.arguments = Kind.COMPILED, {**call.arguments, "fused": list(self.fused)}
+            call.arguments.update((each.name, None) for each in self.parameters if each.is_none)
             parameters = {each.name: each for each in self.parameters}
             pairs = [(parameters[each.parameter or ""], each) for each in given]
             read = {each.handle for parameter, each in pairs if parameter.read}

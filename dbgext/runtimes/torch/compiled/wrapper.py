@@ -38,6 +38,7 @@ class Parameter(NamedTuple):
     written: Value | None = None
     is_unfinished: bool = False  # the kernel itself fills a part of it before reading it
     is_a_whole_input: bool = False  # of the graph
+    is_none: bool = False  # whatever number stands in for it
 
 
 @dataclass(eq=False)
@@ -179,7 +180,7 @@ class Wrapper:
         filled = [buffer for each, buffer in zip(declarations, buffers) if each.is_written]
         for each, buffer in zip(declarations, buffers):
             if buffer is None:
-                statement.parameters.append(Parameter(each.name, each.is_tensor))
+                statement.parameters.append(Parameter(each.name, each.is_tensor, is_none=each.is_none))
                 continue
             if buffer.value is None and buffer not in filled and each.is_loaded_first:
                 buffer.value = Value()  # a line that is not understood has written it
