@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dbgext.tensor.measurement import Measurement
 
 REBINDS = "_has_compatible_shallow_copy_type"  # PyTorch runs it for `tensor.data = other`
+WRITE = "write"  # the operator for one that was made past the dispatcher
 
 
 class Label(NamedTuple):
@@ -54,7 +55,7 @@ class Operand(NamedTuple):
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
     measured: Measurement | None = None  # if a shim has taken it
     lacks_values: bool = False  # it has only that, as in a CUDA graph's replay
-    is_overwritten: bool = False  # an input that was reported only once its values had gone
+    is_gone: bool = False  # an input that was overwritten or freed before it was reported
     device: int | None = None  # the number of its GPU
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 
@@ -108,6 +109,10 @@ class Origin(NamedTuple):
     scales_loss: bool = False  # a loss scaler, such as GradScaler, called it
     between: tuple[str, str] | None = None  # for a write that was not seen, the lines that it lies between
 
+    @property
+    def own_line(self) -> str | None:
+        return self.called_from or self.source
+
 
 @dataclass
 class Call:
@@ -132,6 +137,7 @@ class Call:
     kind: Kind = Kind.OTHER
     arguments: dict[str, Any] = field(default_factory=dict)  # all that is no tensor, by the runtime's names
     displays: bool = False  # it runs only to show a value
+    finds_writes: bool = False  # a change in its inputs since the last operator becomes a `write` before it
     has_outputs_on_entry: bool = False  # `outputs` already says where they will be written
     stream: int | None = None  # on a GPU
     depth: int = 0

@@ -7,7 +7,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from dbgext.capture.calls import Call, Operand
+from dbgext.capture.calls import Call, Operand, Origin
 from dbgext.capture.history import Buffer, MemoryHistory, Region
 from dbgext.capture.options import RecordOptions
 from dbgext.capture.recording import Recording
@@ -75,11 +75,22 @@ class DataFlow:
         elif region is None:
             return
         elif not is_alias:
-            history.wrote(region, found.handle, seq, is_setup, memory)
+            history.wrote(region, found.handle, seq, is_setup, memory).latest_line = call.origin.own_line
         elif seq is not None and not call.displays:
             if found.is_alias is None:  # it may be a copy after all, in memory that is not known yet
                 history.buffer_of(region, memory)
             history.aliased(region, found.handle, seq, is_setup, call.passes_on)
+
+    def unseen_write(self, call: Call, found: Operand, memory: Memory) -> Origin | None:
+        """Return where an input was written, if that has happened since any operator last saw it."""
+        if found.is_foreign or found.memory or (region := _region(found)) is None:
+            return None
+        buffer, line = self.history.buffer_of(region, memory), call.origin.own_line
+        after, buffer.latest_line = buffer.latest_line, line
+        lost, buffer.lost = buffer.lost, []
+        if not any(each.region.view.address == region.view.address for each in lost):
+            return None
+        return call.origin._replace(between=(after, line) if after and line else None)
 
     def edge(self, found: Operand, memory: Memory) -> Input:
         """Only what made it, with no description."""
@@ -132,7 +143,7 @@ class DataFlow:
             return given
         given.shape, given.dtype = view.shape, view.value_dtype.name
         given.strides = None if view.is_dense or view.blocking else view.strides
-        if (self._is_a_watch and not found.is_foreign) or view.is_vast or found.is_overwritten:
+        if (self._is_a_watch and not found.is_foreign) or view.is_vast or found.is_gone:
             return given
         is_setup, producer = call.origin.phase == "setup", given.producer
         is_in_use = (given.is_weight or is_from_setup) and not is_setup

@@ -32,6 +32,9 @@ class Input:
 
     @cached_property
     def statistics(self) -> Statistics:
+        return self.operand.measured.statistics if self.operand.measured else self._present_statistics()
+
+    def _present_statistics(self) -> Statistics:
         from dbgext.tensor.stats import statistics_of
 
         found, view = statistics_of(self.tensor), self.operand.view
@@ -39,9 +42,7 @@ class Input:
 
     def still_there(self) -> Tensor | None:
         try:
-            unchanged = (
-                self.is_a_copy or Input(self.operand, self.tensor, False).statistics == self.statistics
-            )
+            unchanged = self.is_a_copy or self._present_statistics() == self.statistics
         except DbgextError:
             return None
         return self.tensor if unchanged else None

@@ -52,13 +52,15 @@ class Made(NamedTuple):
 
 
 class Buffer:
-    __slots__ = ("descriptions", "fingerprint", "high", "known_since", "low", "writes")
+    __slots__ = ("descriptions", "fingerprint", "high", "known_since", "latest_line", "low", "lost", "writes")
 
     def __init__(self, low: int, high: int, contents: int | None, time: int) -> None:
         self.low, self.high = low, high
         self.fingerprint = contents
         self.known_since = time  # `writes` has every one from then on that still shows
         self.writes: list[Made] = []
+        self.lost: list[Made] = []  # those that something unseen has overwritten
+        self.latest_line: str | None = None  # of the last operator that read or wrote it
         # Of the values that it holds now, each with the checksum of its own part if it needs one.
         self.descriptions: dict[Hashable, tuple[int | None, Input]] = {}
 
@@ -138,7 +140,7 @@ class MemoryHistory:
     def _verify(self, buffer: Buffer, read: Region, memory: Memory) -> None:
         self._buffers.move_to_end(buffer.low)
         now = fingerprint(memory, buffer.low, buffer.high)
-        has_changed = now is None or now != buffer.fingerprint
+        has_changed, before = now is None or now != buffer.fingerprint, buffer.writes
         if not has_changed and buffer.has_stale_description(read, memory):
             has_changed = True
             buffer.writes = [each for each in buffer.writes if not each.region.overlaps(read.low, read.high)]
@@ -152,6 +154,7 @@ class MemoryHistory:
                 if each.fingerprint is not None
                 and each.fingerprint == fingerprint(memory, each.region.low, each.region.high)
             ]
+            buffer.lost = [each for each in before if each not in buffer.writes] if now is not None else []
 
     def buffer_of(self, region: Region, memory: Memory) -> Buffer:
         """The one buffer that holds all of a region, with nothing stale in it."""
@@ -185,7 +188,7 @@ class MemoryHistory:
 
     def wrote(
         self, region: Region, handle: int | None, seq: int | None, is_setup: bool, memory: Memory
-    ) -> None:
+    ) -> Buffer:
         low, high, view = region.low, region.high, region.view
         found, contents = self._overlapping(low, high), fingerprint(memory, low, high)
         # Whatever else lay where a whole allocation now lies has been freed.
@@ -209,6 +212,8 @@ class MemoryHistory:
             self._remember((region.place, handle), buffer.writes[-1])
         if len(buffer.writes) > MOST_WRITES:
             buffer.known_since = max(buffer.known_since, buffer.writes.pop(0).time)
+        buffer.lost = []
+        return buffer
 
     def writes_around(self, region: Region) -> list[Made]:
         """Those to the buffer that holds a region, the oldest first."""

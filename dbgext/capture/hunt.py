@@ -16,6 +16,7 @@ from dbgext.capture.scan import Scanner
 from dbgext.capture.traps import TrapCount
 from dbgext.runs.operators import Input as Edge
 from dbgext.runs.record import Record
+from dbgext.support.errors import UnreadableMemory
 from dbgext.support.files import DiskFull
 from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import Tensor, ViewTensor
@@ -63,7 +64,7 @@ class Hunt:
     def _keep_values(self, record: Record, tensor: Tensor) -> None:
         """The tensors of a finding are saved whatever the limits, as further records."""
         if record.file is None and record.shape == tensor.shape:  # or it is vast
-            with contextlib.suppress(DiskFull):
+            with contextlib.suppress(DiskFull, UnreadableMemory):  # a GPU has moved on by now
                 self._recording.add_dump(replace(record), tensor)
 
     def stray_trap(self, tally: TrapCount, has_operators: bool) -> bool:
@@ -77,7 +78,7 @@ class Hunt:
 
     def operator_entered(self, call: Call, inputs: list[Operand], saved: set[int], memory: Memory) -> None:
         """`saved` has the slots of the inputs whose values the run holds already."""
-        inputs = [each for each in inputs if not each.is_overwritten]
+        inputs = [each for each in inputs if not each.is_gone]
         running = Running(call, inputs)
         held = self.hold([each for each in inputs if not stays_as_it_is(call, each)], saved, memory)
         held += [

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.capture.activity import Activity
-from dbgext.capture.calls import Call, Operand, Origin, matches
+from dbgext.capture.calls import WRITE, Call, Operand, Origin, matches
 from dbgext.capture.dataflow import DataFlow
 from dbgext.capture.folders import DATA_WORKER, is_childs
 from dbgext.capture.hunt import Hunt
@@ -177,6 +177,8 @@ class Recorder:
         if call.trained and not self._options.ops:
             with self._minding_the_disk():
                 self.updates.begin(call, memory, functools.partial(self._copy, program, call))
+        if call.finds_writes and not given:  # what a step's first operator reads comes from outside
+            found_now |= self._record_writes_before(program, call, inputs)
         edges = [self.flow.input_for(call, each, memory) for each in inputs]
         self._open[call.number] = _Entered([each[:2] for each in given], inputs, edges)
         self.updates.operator_entered(call, inputs, edges, memory)
@@ -186,6 +188,16 @@ class Recorder:
         if self.hunt.is_on and not self._is_out_of_space:
             saved = {record.slot for _, record, _ in written if record.file}
             self.hunt.operator_entered(call, inputs, saved, memory)
+        return found_now
+
+    def _record_writes_before(self, program: Program, call: Call, inputs: list[Operand]) -> bool:
+        found_now = False
+        for found in inputs:
+            if origin := self.flow.unseen_write(call, found, program.memory):
+                write = Call(WRITE, call.thread, origin, kind=Kind.COMPILED, step=call.step, number=call.number)
+                write.outputs = functools.partial(list, [Operand(0, found.view, handle=found.handle)])
+                call.number = self.take_number()
+                found_now |= self.entered(program, write) | self.left(program, write, returned=True)
         return found_now
 
     def left(self, program: Program, call: Call, returned: bool) -> bool:

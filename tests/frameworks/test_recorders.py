@@ -61,18 +61,27 @@ def test_inputs_hashes_and_a_budget_for_some_steps():
     assert {each.step for each in run} == {5, 6} and len(results(done.stdout)) == 1
 
 
-def test_weights_that_change_unseen(build):
+def test_weights_that_change_unseen(build, tmp_path):
     def weights(run):
         tables = (each.inputs[0] for each in run.graph if each.op == "embedding")
         return [f"result {each.name} {each.hash}" for each in tables]
 
     program = [sys.executable, PROGRAMS / "torch_weights.py"]
-    run, done = with_both(program, "--stats-only")
-    assert weights(run) == results(done.stdout)
+    for debugger in ("gdb", None):
+        run, printed = record(tmp_path, program, "--stats-only", debugger=debugger)
+        assert weights(run) == printed and outputs(run, op="write")
     # Under a seccomp filter the kernel is not asked which pages were written.
     command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--stats-only", "--", *program]
     subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True)
-    assert weights(open_run("run")) == results(done.stdout)
+    assert weights(open_run("run")) == printed
+
+
+def test_templates_notice_a_write_that_no_operator_made(tmp_path):
+    program = [*CASES, "steps_with_a_write"]
+    run, _ = record(tmp_path, program, debugger=None)
+    (tmp_path / "slow").mkdir()
+    assert_same_run(run, record(tmp_path / "slow", program, "--max-ops", 10**6, debugger=None)[0])
+    assert [(each.step, each.scope) for each in outputs(run, op="write")] == [(4, "layers.0")]
 
 
 def test_wrapper_subclasses_and_float4():

@@ -42,7 +42,7 @@ class Net(nn.Module):
         return x @ self.cache.t(), x.mean()
 
 
-def steps():
+def steps(writes=False):
     """The same operators again and again, while things change where no operator shows it."""
     net, tokens, digest = Net(), np.arange(4), hashlib.sha256()
     optimiser, weight = torch.optim.Adam(net.parameters()), net.layers[0].weight.detach().numpy()
@@ -50,7 +50,7 @@ def steps():
         tokens[step % 4] = step
         if step == 2:
             torch.autograd._enable_record_function(False)
-        if step == 4:
+        if step == 4 and writes:
             weight[0, 0] = 3
         if step == 5:
             net.layers = nn.ModuleList(net.layers[::-1])
@@ -64,6 +64,10 @@ def steps():
             optimiser.step()
         digest.update(scores.detach().numpy())
     print("result", digest.hexdigest())
+
+
+def steps_with_a_write():
+    steps(writes=True)
 
 
 class Scaled(torch.Tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dbgext.capture.calls import REBINDS, Call, Operand
+from dbgext.capture.calls import REBINDS, Call, Operand, Origin
 from dbgext.capture.unwritten import Unwritten
 from dbgext.capture.weight_names import WeightNames
 from dbgext.runs.aten_kinds import plain_name
@@ -17,12 +17,17 @@ from dbgext.tensor.memory import Memory
 from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
-FILLED_OUTSIDE_AN_OPERATOR = ("lift_fresh", "set_")
+_FILLED_OUTSIDE_AN_OPERATOR = ("lift_fresh", "set_")
 _RESIZES = ("resize_", "resize_as_")
 _PASS_ON = ("detach", "detach_", "to", "contiguous", "alias", "resolve_conj", "resolve_neg")
 _HANDS_OVER_TO_NUMPY = "resolve_neg"  # the last operator of Tensor.numpy()
 # In torch.tensor(), just before lift_fresh. Whether the data differs from what lay there before is chance.
 FINISHES_A_LITERAL = "to.device"
+
+
+def takes_in_data(op: str, origin: Origin) -> bool:
+    """Return whether it is no news that an operator's input was written past the dispatcher."""
+    return origin.phase == "setup" or plain_name(op) in _FILLED_OUTSIDE_AN_OPERATOR
 
 
 def set_outputs(call: Call, outputs: list[Operand]) -> None:
@@ -115,7 +120,7 @@ class Effects:
             before = inputs[0].view if inputs and not inputs[0].uninitialized else None
             if before and before.size and before.is_dense:
                 unwritten.written(TensorView(view.address, (before.size,), view.dtype, offset=before.offset))
-        elif is_new or name in FILLED_OUTSIDE_AN_OPERATOR or name == _HANDS_OVER_TO_NUMPY:
+        elif is_new or name in _FILLED_OUTSIDE_AN_OPERATOR or name == _HANDS_OVER_TO_NUMPY:
             unwritten.forget(view)
         elif not is_alias and view in unwritten:
             unwritten.written(view, self._marker(call, inputs))

@@ -37,7 +37,7 @@ from dbgext.runtimes.torch.compiled.launches import (
     is_compiling,
     unseen_kernels_in,
 )
-from dbgext.runtimes.torch.effects import Effects, set_outputs
+from dbgext.runtimes.torch.effects import Effects, set_outputs, takes_in_data
 from dbgext.runtimes.torch.frame import SavedArguments
 from dbgext.runtimes.torch.gradients import gradient_labels, labelled
 from dbgext.runtimes.torch.operands import OperandReader
@@ -341,6 +341,7 @@ class Hooks(RuntimeHooks):
         origin, position, labels = self._position(thread, schema.op, caller, stack)
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
+        call.finds_writes = not (depth or launch or takes_in_data(schema.op, origin))
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
         should_stop, first_work = self._in_flight.before(thread, schema, call.arguments, operands), len(works)
         inputs = self._effects.began(call, schema, operands)

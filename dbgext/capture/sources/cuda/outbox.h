@@ -12,11 +12,14 @@
 
 namespace dbgext::cuda {
 
+constexpr Measurement not_measured{.nan = -1, .sketched = {}};
+
 // An event, with the values that go before it.
 struct Parcel {
   struct Awaited {
-    uint64_t tag;
-    size_t at;  // where in `bytes` its Measurement belongs
+    uint64_t tag;  // or 0, if an earlier parcel fills `shared`
+    size_t at;     // where in `bytes` its Measurement belongs
+    std::shared_ptr<Measurement> shared = {};
   };
   struct Values {
     const char* address;
@@ -48,16 +51,16 @@ class Outbox {
   bool has_given_up_ = false;
 
   bool has_arrived(const Parcel& parcel) const {
-    auto is_here = [&](const Parcel::Awaited& each) { return gpus_.has_arrived(each.tag); };
+    auto is_here = [&](const Parcel::Awaited& each) { return !each.tag || gpus_.has_arrived(each.tag); };
     return std::all_of(parcel.awaited.rbegin(), parcel.awaited.rend(), is_here);
   }
 
   // A tensor whose measurement has not come stays unmeasured, and then none of the copies is trusted.
   uint64_t deliver(Parcel& parcel) {
     bool is_whole = has_arrived(parcel);
-    for (auto [tag, at] : parcel.awaited) {
-      if (!gpus_.has_arrived(tag)) continue;
-      Measurement result = gpus_.take(tag);
+    for (const auto& [tag, at, shared] : parcel.awaited) {
+      Measurement result = !tag ? *shared : gpus_.has_arrived(tag) ? gpus_.take(tag) : not_measured;
+      if (shared) *shared = result;
       std::memcpy(&parcel.bytes[at], &result, sizeof result);
     }
     channel_.make_room(parcel.room());

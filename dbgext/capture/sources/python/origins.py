@@ -19,7 +19,7 @@ from dbgext.support.errors import DbgextError
 GENERATED_FILE = re.compile(r"/c[a-z2-7]{51}\.py$")  # by torch.compile, in a folder of any name
 _FRAMEWORK_FILE = re.compile(
     r"/onnxruntime/capi/|/ncnn/model_zoo/|"
-    r"-packages/(torch|paddle|decorator\.py|typing_extensions\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
+    r"-packages/(torch|triton|paddle|decorator\.py|typing_extensions\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
 )
 _FRAMEWORK_LIBRARY = re.compile(
     r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python).*so\b|python3"

@@ -73,6 +73,4 @@ def hold_lazily(
         elif copy:
             tensor.view = dataclasses.replace(view, address=view.address + copy - low)
         held.append((_Lost if copy == 0 else Input)(found, tensor, True, found.slot in saved))
-        if found.measured:
-            held[-1].statistics = found.measured.statistics
     return held

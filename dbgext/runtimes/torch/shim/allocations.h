@@ -22,6 +22,15 @@ struct Allocation {
   bool is_arriving = false;    // a collective writes it, in its own time
   bool is_of_a_graph = false;  // a replay has written it, and PyTorch may give the same memory a new storage
 
+  struct Measured {  // the contiguous tensor that was measured last, if nothing has written it since
+    const char* first;
+    size_t bytes;
+    Element element;
+    uint64_t capture;
+    bool operator==(const Measured&) const = default;
+  } measured = {};
+  std::shared_ptr<Measurement> measurement = {};
+
   bool is_alive() const {
     return !owner.expired() && owner._unsafe_get_target()->_mutable_data_ptr_no_checks().get() == first.data;
   }

@@ -274,7 +274,7 @@ class ShimFeed:
             if slot.number in written
         }
         copies = {each.slot: kept[each.handle] for each in call.inputs() if each.handle in kept}
-        if all(slot.layout for slot in entry.inputs) and call.kind is not Kind.COLLECTIVE:
+        if all(slot.layout for slot in entry.inputs) and (call.kind is not Kind.COLLECTIVE or report.device >= 0):
             self._recorder.hunt.hold = lambda operands, saved, memory: hold_lazily(
                 operands, saved, memory, copies
             )

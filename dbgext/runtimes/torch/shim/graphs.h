@@ -12,7 +12,8 @@ void measure_in_the_graph(Report& report) {
   report.is_replayed = true;
   for (Seen& seen : report.description.tensors) {
     bool is_in_the_graph = seen.is_pinned || seen.device == report.stream.device;
-    if (is_in_the_graph && seen.is_measured && seen.span && has_a_meter(seen, report.stream)) {
+    if (is_in_the_graph && seen.is_measured && !seen.is_measured_earlier && seen.span &&
+        has_a_meter(seen, report.stream)) {
       seen.tag = state->gpus.measure(seen.strided(), report.stream);
     }
     seen.is_out_of_reach = seen.is_plain() ? seen.span : true;
@@ -67,7 +68,10 @@ void send_replay(Thread& thread, const Graph& graph, const cuda::Stream& stream)
     }
   }
   for (const char* data : written) {
-    if (Allocation* allocation = state->allocations.at(data)) allocation->is_of_a_graph = true;
+    if (Allocation* allocation = state->allocations.at(data)) {
+      allocation->is_of_a_graph = true;
+      allocation->measurement = nullptr;
+    }
   }
   Call call;
   for (const Report& kept : graph) {

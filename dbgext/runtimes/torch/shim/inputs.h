@@ -37,9 +37,10 @@ bool check_input(Thread& thread, const Seen& seen, bool reads_values, bool looks
   Allocation* known = state->allocations.of(seen);
   looks_for_writes &=
       known && !known->is_arriving && seen.is_plain() && seen.span && state->storages.at(seen.data).epoch;
+  // Its contents need not show it: they may be on a GPU, or the same that lay there before.
+  if (looks_for_writes && reads_values && known->is_exposed && known->is_untouched) return true;
   if (seen.is_on_a_gpu() || (known && known->first.is_pinned)) {
-    // A library may launch its kernels in a way that no wrapper sees.
-    if (known) return looks_for_writes && reads_values && known->is_exposed && known->is_untouched;
+    if (known) return false;
     Allocation* before = state->allocations.at(seen.data);
     bool is_replayed = before && before->is_of_a_graph && before->first.storage_bytes == seen.storage_bytes;
     if (!is_replayed) state->storages.renewed(seen.data, seen.storage_bytes, 0);

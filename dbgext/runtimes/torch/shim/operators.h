@@ -61,7 +61,7 @@ void enter(Thread& thread, Frame& frame, const Schema& schema, c10::ArrayRef<c10
   }
   report_writes_before(thread, entry, node);
   report_entry(thread, frame, entry);
-  if (!(frame.treatment & ReadsNoValues)) thread.exposed.clear();
+  if (!(frame.treatment & ReadsNoValues) && !thread.is_in_an_extension()) thread.exposed.clear();
 }
 
 void leave(Thread& thread, Frame& frame, c10::ArrayRef<c10::IValue> outputs, bool threw) {

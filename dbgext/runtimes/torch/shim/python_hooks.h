@@ -75,6 +75,13 @@ void took_an_address(void* tensor) {
 
 void took_an_array(void* tensor) { took_an_address(tensor); }
 
+void passed_to_an_extension(void* tensor) {
+  Thread& thread = this_thread();
+  if (!thread.frames.empty() || !state->channel.is_open()) return;
+  thread.extensions_place = whereabouts(state->settings().python, module_call).place;
+  took_an_address(tensor);
+}
+
 // FSDP frees its weights' memory and takes new memory, which may lie at the same address.
 void resized_a_storage(void* storage) {
   Thread& thread = this_thread();
@@ -98,7 +105,7 @@ void watch_python() {
   python::watch_method<took_an_address>("TensorBase", "data_ptr");
   python::watch_method<took_an_array>("TensorBase", "numpy");
   python::watch_method<resized_a_storage>("StorageBase", "resize_");
-  dbgext_torch_tensor_passed = took_an_address;
+  dbgext_torch_tensor_passed = passed_to_an_extension;
 }
 
 }  // namespace

@@ -86,6 +86,7 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
   const PythonLayout& python = state->settings().python;
   Whereabouts where = whereabouts(python, module_call, ModuleCalls::outermost_call());
   frame.stepper = where.stepper;
+  thread.place = where.place;
   std::vector<uint64_t> native;
   if (!where.is_python) native_stack(native);
   std::string_view applied = thread.nodes.empty() ? "" : std::string_view(thread.nodes.back());

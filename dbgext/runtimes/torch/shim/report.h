@@ -69,9 +69,9 @@ bool note_outputs(Thread& thread, const Report& exit) {
       allocation->is_untouched = exit.treatment & Allocates;
       allocation->is_unwritten = allocation->is_untouched || (seen.may_be_written && !(exit.treatment & Generated));
       // An extension makes its results between taking its arguments and launching its kernel.
-      allocation->is_exposed = allocation->is_untouched && !thread.exposed.empty();
+      allocation->is_exposed = thread.is_in_an_extension() && seen.is_plain() && seen.span;
       if (allocation->is_exposed)
-        thread.exposed.push_back({seen.without_a_part(), thread.exposed.back().site, thread.exposed.back().treatment});
+        thread.add_exposed({seen.without_a_part(), thread.exposed.back().site, thread.exposed.back().treatment});
     } else if (seen.may_be_written && !(exit.treatment & ReadsNoValues)) {
       fills_in_parts |= allocation->is_unwritten && exit.treatment & Scatters;
       allocation->is_unwritten &= !seen.is_whole() || exit.treatment & (Scatters | Opaque);
@@ -80,8 +80,22 @@ bool note_outputs(Thread& thread, const Report& exit) {
     allocation->is_arriving |= bool(exit.treatment & Collective);
     allocation->first.is_pinned |= seen.is_pinned;
     allocation->latest_site = exit.site;
+    if (seen.may_be_written) allocation->measurement = nullptr;
   }
   return fills_in_parts;
+}
+
+// Half of a model's operators only reshape a tensor, and need no launch of the meter.
+void share_measurement(Seen& seen, const Report& exit) {
+  bool can_share =
+      seen.is_measured && seen.is_contiguous && seen.span && seen.device == exit.stream.device && seen.is_on_a_gpu();
+  Allocation* allocation = can_share && has_a_meter(seen, exit.stream) ? state->allocations.of(seen) : nullptr;
+  if (!allocation || allocation->is_arriving || allocation->is_exposed) return;
+  Allocation::Measured now{seen.first, seen.bytes, seen.element, exit.stream.is_captured() ? exit.stream.capture : 0};
+  seen.is_measured_earlier = allocation->measurement && allocation->measured == now;
+  if (!seen.is_measured_earlier) allocation->measurement = std::make_shared<Measurement>(cuda::not_measured);
+  allocation->measured = now;
+  seen.shared = allocation->measurement;
 }
 
 // A collective's results on the CPU are read when the writer hears that the program has waited for it.
@@ -119,7 +133,10 @@ void report_exit(Thread& thread, Frame& frame, Report& exit) {
   if (exit.stream.device >= 0) exit.precision = precision_settings() | thread.kernel_bits;
   if (exit.treatment & Collective) start_collective(thread, frame, exit);
   exit.must_wait = note_outputs(thread, exit);
-  for (Seen& seen : tensors) seen.is_measured = exit.treatment & Measured;
+  for (Seen& seen : tensors) {
+    seen.is_measured = exit.treatment & Measured;
+    share_measurement(seen, exit);
+  }
   if (entry && exit.stream.is_captured()) {
     measure_in_the_graph(exit);
     keep_for_replays(*entry, exit.stream);

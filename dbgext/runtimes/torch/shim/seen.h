@@ -38,10 +38,14 @@ struct Seen {
   bool is_out_of_reach = false;  // its present values are not those that the operator had
   bool is_pinned = false;        // the host's, but a GPU's stream is writing it
   uint64_t tag = 0;              // of its measurement in a CUDA graph
+  // Views of the same values in the same order share one measurement, which only the first takes.
+  std::shared_ptr<Measurement> shared = {};
+  bool is_measured_earlier = false;
 
   bool is_plain() const { return element != Element::Other; }
   bool is_on_a_gpu() const { return device >= 0; }
   bool is_whole() const { return is_plain() && bytes == storage_bytes; }
+  bool contains(const Seen& other) const { return first <= other.first && other.first + other.span <= first + span; }
   bool overlaps(const Seen& other) const { return first < other.first + other.span && other.first < first + span; }
   std::pair<const char*, size_t> range() const {
     return {is_plain() ? first : data, is_plain() ? span : storage_bytes};
@@ -52,6 +56,8 @@ struct Seen {
     Seen copy = *this;
     copy.may_be_written = copy.is_unread = copy.is_measured = copy.is_out_of_reach = false;
     copy.tag = 0;
+    copy.shared = nullptr;
+    copy.is_measured_earlier = false;
     return copy;
   }
 };

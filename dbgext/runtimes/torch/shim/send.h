@@ -83,13 +83,14 @@ void add_measurements(Thread& thread, const Report& report) {
   for (size_t n = 0; n < thread.reported.size(); n++) {
     const Seen& seen = report.description.tensors[n];
     size_t at = sizeof(Head) + n * sizeof(Reported) + offsetof(Reported, measurement);
-    if (seen.tag) parcel.awaited.push_back({seen.tag, at});
+    bool is_coming = seen.tag || seen.is_measured_earlier;
+    if (is_coming) parcel.awaited.push_back({seen.tag, at, seen.shared});
     // A measurement also shows that the copy before it has arrived.
-    bool is_wanted = (seen.is_measured && !seen.tag) || parcel.has_staged;
+    bool is_wanted = (seen.is_measured && !is_coming) || parcel.has_staged;
     if (is_wanted && is_behind_a_stream(seen) && !seen.is_out_of_reach) {
       cuda::Stream stream = stream_for(seen, report);
       if (has_a_meter(seen, stream)) {
-        parcel.awaited.push_back({state->gpus.measure(seen.strided(), stream), at});
+        parcel.awaited.push_back({state->gpus.measure(seen.strided(), stream), at, seen.shared});
       } else if (!state->outbox.has_given_up()) {
         thread.reported[n].measurement = measured_in_a_copy(seen, stream);
       }

@@ -25,7 +25,7 @@ from dbgext.runtimes import torch
 from dbgext.runtimes.torch import operators
 from dbgext.runtimes.torch.collectives import reads_no_values
 from dbgext.runtimes.torch.compiled.launches import Launch, Launches, is_compiling
-from dbgext.runtimes.torch.effects import FILLED_OUTSIDE_AN_OPERATOR, FINISHES_A_LITERAL, Effects
+from dbgext.runtimes.torch.effects import FINISHES_A_LITERAL, Effects, takes_in_data
 from dbgext.runtimes.torch.gradients import gradient_labels
 from dbgext.runtimes.torch.operands import OperandReader
 from dbgext.runtimes.torch.optimisers import Moment, Optimisers, may_update_by_hand
@@ -138,7 +138,7 @@ class Sites:
 
     def line_of(self, site: int) -> str | None:
         known = self._recent.get(site) or self._older.get(site)
-        return (known.origin.called_from or known.origin.source) if known else None
+        return known.origin.own_line if known else None
 
     def _unreported(self, handle: int, slot: int = 0) -> Operand:
         """Return a tensor that no event has told of."""
@@ -245,7 +245,7 @@ class Sites:
             Treatment.COLLECTIVE: kind is Kind.COLLECTIVE,
             Treatment.READS_NO_VALUES: reads_no_values(schema, {}),
             Treatment.ALLOCATES: kind is Kind.ALLOCATION,
-            Treatment.TAKES_IN_DATA: site.origin.phase == "setup" or name in FILLED_OUTSIDE_AN_OPERATOR,
+            Treatment.TAKES_IN_DATA: takes_in_data(schema.op, site.origin),
             Treatment.MAY_FINISH_A_LITERAL: schema.op == FINISHES_A_LITERAL,
         }
         return Treatment(sum(trait for trait, holds in traits.items() if holds))

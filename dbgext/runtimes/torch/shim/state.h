@@ -137,8 +137,10 @@ struct Thread {
   std::vector<Frame> frames;
   std::vector<std::string> nodes;  // those of the backward pass that are being applied
   uint64_t root_call = 0;
-  uint64_t kernel_bits = 0;  // see precision.h
-  int device = -1;           // the GPU that it used last
+  uint64_t place = 0;                  // stands for the Python stack at its latest site
+  uint64_t extensions_place = absent;  // and for the one that last called an extension
+  uint64_t kernel_bits = 0;            // see precision.h
+  int device = -1;                     // the GPU that it used last
   int scripted_calls = 0;
   bool is_in_a_step = false;
   bool is_waiting = false;  // for a collective
@@ -153,6 +155,15 @@ struct Thread {
   std::vector<Reported> reported;
   cuda::Parcel parcel;
   std::unique_ptr<char[]> spare_copies;
+
+  bool is_in_an_extension() const { return place == extensions_place && !exposed.empty(); }
+
+  void add_exposed(Exposed added) {
+    constexpr size_t most = 64;
+    std::erase_if(exposed, [&](const Exposed& each) { return each.seen.handle == added.seen.handle; });
+    if (exposed.size() >= most) exposed.erase(exposed.begin());
+    exposed.push_back(std::move(added));
+  }
 };
 
 // Nothing here is ever destroyed, since operators may run while the process exits.

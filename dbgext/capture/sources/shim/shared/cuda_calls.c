@@ -36,10 +36,10 @@ static const struct CudaCall watched[] = {
 
 // A name may stand for several functions, by version and by kind of default stream. Each gets a slot.
 #define EIGHT(EACH, n) EACH(n##0) EACH(n##1) EACH(n##2) EACH(n##3) EACH(n##4) EACH(n##5) EACH(n##6) EACH(n##7)
-#define SIXTY_FOUR(EACH, n)                                                                                   \
-  EIGHT(EACH, n##0)                                                                                           \
-  EIGHT(EACH, n##1) EIGHT(EACH, n##2) EIGHT(EACH, n##3) EIGHT(EACH, n##4) EIGHT(EACH, n##5) EIGHT(EACH, n##6) \
-      EIGHT(EACH, n##7)
+#define SIXTY_FOUR(EACH, n) \
+  EIGHT(EACH, n##0)         \
+  EIGHT(EACH, n##1)         \
+  EIGHT(EACH, n##2) EIGHT(EACH, n##3) EIGHT(EACH, n##4) EIGHT(EACH, n##5) EIGHT(EACH, n##6) EIGHT(EACH, n##7)
 #define SLOTS(EACH) SIXTY_FOUR(EACH, 00) SIXTY_FOUR(EACH, 01)  // numbered in octal
 enum { slot_count = 128 };
 static struct CudaCall slots[slot_count];
