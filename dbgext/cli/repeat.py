@@ -18,6 +18,7 @@ import sys
 from typing import NamedTuple
 
 from dbgext.analyses.bisect.variation import (
+    begins_with_atomics,
     draws_random_numbers,
     first_change,
     is_from_outside,
@@ -42,6 +43,8 @@ from dbgext.debugger.commands.trace_options import attach_view_flags
 from dbgext.report.bisect import change_text
 from dbgext.report.repeat import FAULT, NOISE, STABLE, Repetition, repetition_json, repetition_text
 from dbgext.report.source import wants_colour
+from dbgext.runs.nonfinite import describe_record
+from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.verdict.result import Comparison, Pair
@@ -86,6 +89,7 @@ class _Repeater:
         self._faulty = self._changed = 0
         self._oddities: list[str] = []  # differences that are not in any tensor
         self._gaps: list[str] = []
+        self._atomics: Record | None = None
 
     def _record(self, label: str, settings: Settings) -> tuple[Execution, Run]:
         done = self._runner.execute(self._program, settings, is_traced=True)
@@ -119,6 +123,7 @@ class _Repeater:
             self._faulty += 1
             return
         self._gaps += comparison.incomplete
+        self._atomics = self._atomics or begins_with_atomics(run, reference)
         pair = comparison.first or first_change(comparison)
         self._faulty += bool(comparison.first or oddity)
         self._changed += pair is not None
@@ -156,6 +161,8 @@ class _Repeater:
             result.notes.append("the fault is not in every run, so those three may have agreed by luck")
         if (noise := first_change(comparison)) and position(noise) < position(fault):
             result.notes.append(f"rounding varies earlier, from {change_text(noise)}, and may have grown")
+        if result.suspect == "unknown" and fault.actual_record.device:
+            result.notes.append("on a GPU, also suspect a missing wait between streams, or unwritten memory")
         if fault.cause == "precision":
             result.notes.append("the error is small, so a long or cancelling sum may have been reordered")
 
@@ -180,8 +187,12 @@ class _Repeater:
         elif earliest and self._options.override:
             result.notes.append(f"they vary within your tolerance, from {change_text(earliest.pair)}")
         elif earliest:
-            result.verdict, result.differing, result.suspect = NOISE, self._changed, "reordering"
+            result.verdict, result.differing = NOISE, self._changed
             result.first, result.comparison = earliest.pair, earliest.comparison
+            result.suspect = "atomics" if self._atomics else "reordering"
+            result.notes += (
+                [f"the first bits change in {describe_record(self._atomics)}"] if self._atomics else []
+            )
         return result
 
 

@@ -154,7 +154,11 @@ def _brief_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     if (ours.name, ours.source) != (theirs.name, theirs.source):
         rows.append(("paired with", ", ".join(filter(None, (theirs.name, theirs.source)))))
     if ours.implementation != theirs.implementation and not (is_told or result.is_across_runtimes):
-        rows.append(("kernel", " against ".join(each.implementation or "unknown" for each in (ours, theirs))))
+        otherwise = "the CPU's" if bool(ours.device) != bool(theirs.device) else "unknown"
+        kernels = (
+            each.implementation or ("unknown" if each.device else otherwise) for each in (ours, theirs)
+        )
+        rows.append(("kernel", " against ".join(kernels)))
     rows += [
         ("repeated", f"in {counted(len(pair.repeats), 'other place')} that the same code runs in")
     ] * bool(pair.repeats)

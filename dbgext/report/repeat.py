@@ -16,6 +16,7 @@ STABLE, NOISE, FAULT = "stable", "noise", "fault"
 
 _SUSPECTS = {
     "reordering": "no difference is larger than rounding, as when sums are taken in another order",
+    "atomics": "a GPU adds these terms in an order that varies; see torch.use_deterministic_algorithms",
     "random": "this operator draws random numbers; seed them and repeat",
     "input": "no traced operator made this tensor; check the data's order, its seeds and the weights",
     "uninitialised": "with one thread, this output follows the bytes that fill fresh heap memory",

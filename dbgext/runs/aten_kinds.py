@@ -87,7 +87,7 @@ _TABLE = {
     Kind.COPY: """
         clone copy copy_from to to_copy type_as lazy_clone item local_scalar_dense int_repr to_dense to_mkldnn
         to_sparse view reshape squeeze unsqueeze alias detach lift_fresh autocast_to_full_precision
-        autocast_to_reduced_precision""",
+        autocast_to_reduced_precision pin_memory""",
     Kind.CONSTANT: """
         zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor arange range
         linspace logspace eye fill zero tril_indices triu_indices hann_window hamming_window blackman_window

@@ -121,6 +121,11 @@ class Run:
     def _by_seq(self) -> dict[int | None, Record]:
         return {each.seq: each for each in self.records}
 
+    def holder(self, given: Input) -> Record | None:
+        """Return the record of the output that an operator's input is, if it is all of one."""
+        record = None if given.is_part or given.also_from else self._by_seq.get(given.producer)
+        return record if record and record.shape == given.shape else None
+
     def kept(self, given: Input) -> Array | None:
         """Return the values of an operator's input, or only its leading corner if it is large.
 
@@ -136,8 +141,7 @@ class Run:
             return self.load(
                 Record(-1, name, "weight", "input", shape=shape, dtype=given.dtype, file=given.file)
             )
-        is_exact = not (given.is_part or given.also_from)
-        for record in map(self._by_seq.get, (given.record, given.producer if is_exact else None)):
+        for record in (self._by_seq.get(given.record), self.holder(given)):
             if record and record.has_values and record.shape == given.shape and not record.replaced:
                 return kept_part(self.tensor(record)).read()
         is_a_number = given.shape == () and given.min is not None and "complex" not in (given.dtype or "")

@@ -79,6 +79,17 @@ def environment_differences(our_info: dict[str, Any], their_info: dict[str, Any]
     return [difference for difference in found if difference.actual != difference.reference]
 
 
+def precision_differences(our_info: dict[str, Any], their_info: dict[str, Any]) -> list[str]:
+    """Return a remark if two runs on a GPU have different settings."""
+    ours, theirs = _section(our_info, "precision"), _section(their_info, "precision")
+    texts = [
+        f"{name} is {'on' if value else 'off'}, and {'on' if theirs[name] else 'off'} in the reference"
+        for name, value in ours.items()
+        if bool(theirs.get(name, value)) != bool(value)
+    ]
+    return [f"the precision settings differ: {'; '.join(texts)}"] if texts else []
+
+
 def implementation_differences(pairs: Iterable[tuple[Record, Record]]) -> list[Difference]:
     counts = collections.Counter(
         (ours.op, ours.implementation, theirs.implementation)

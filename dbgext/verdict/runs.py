@@ -10,9 +10,14 @@ from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
 from dbgext.verdict.blame.blame import Blame, unproven
 from dbgext.verdict.blame.budget import ACCEPTED, Budget
+from dbgext.verdict.blame.devices import remarks_on_devices
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.origins import set_aside
-from dbgext.verdict.environment import environment_differences, implementation_differences
+from dbgext.verdict.environment import (
+    environment_differences,
+    implementation_differences,
+    precision_differences,
+)
 from dbgext.verdict.measuring import Measured, measure_link
 from dbgext.verdict.notes import notes_on, remarks_on, unmatched
 from dbgext.verdict.options import Options
@@ -154,7 +159,8 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         for each in tipped[:1]
         if each.tie
     ]
-    result.remarks = [*remarks_on(budget, dropped), *dict.fromkeys(counterparts.remarks)]
+    result.remarks = [*precision_differences(actual.info, reference.info), *remarks_on_devices(budget)]
+    result.remarks += [*remarks_on(budget, dropped), *dict.fromkeys(counterparts.remarks)]
     result.notes = [*notes_on(ours, pairing, blame.pairs, budget.precision.widened), *notes]
     result.unmatched = list(unmatched(ours, theirs, links, pairing))
     result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 
+from dbgext.runs.precision import ATOMIC
+from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.verdict.blame.chance import is_random
 from dbgext.verdict.result import Comparison, Pair
@@ -18,6 +20,14 @@ def first_change(result: Comparison) -> Pair | None:
     """The first output whose values differ at all, within tolerance or not."""
     changed = (pair for pair in result.pairs if pair.error and pair.actual_record.role == "output")
     return min(changed, key=position, default=None)
+
+
+def begins_with_atomics(actual: Run, reference: Run) -> Record | None:
+    """Return the first output that is not the reference's bit for bit, if it may be summed by atomics."""
+    for ours, theirs in zip(actual, reference):
+        if (ours.op, ours.checksum) != (theirs.op, theirs.checksum):
+            return ours if ours.op == theirs.op and ours.summation == ATOMIC else None
+    return None
 
 
 def draws_random_numbers(pair: Pair) -> bool:

@@ -18,6 +18,7 @@ from dbgext.check.replay.case import Case, Computation
 from dbgext.check.replay.sample import dtype_of
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
+from dbgext.runs.precision import CUDNN, rounded_to, summing_error
 from dbgext.runs.record import Record
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS, DType
@@ -29,6 +30,7 @@ _WIDE_RESULT = 8  # vectorised elementary functions are good to a few units
 _WIDE_OPERANDS = 16
 _SLOPE_ERROR = 32  # in a slope near 0 that is built on 1 - tanh(x)^2
 _GATE_IS_CLOSED = 6  # this far below 0
+_PEAK_OF_A_SUM = 4  # its largest error over its typical one
 _ONE_ROUNDING = 0.51
 _MOST_GROWTH = 1024  # a longer sum is expected to be done in blocks
 _MOST_GROWTH_IN_A_NORM = 256
@@ -71,7 +73,7 @@ def narrowest_type(case: Case, computation: Computation, output: Record) -> DTyp
         ]
     if computation.quantises:  # blocks of int8 have float16 scales
         types.append(DTYPES["float16"])
-    types += [DTYPES[name] for name in (output.rounds_to, computation.rounds_to) if name in DTYPES]
+    types += filter(None, [rounded_to(output), DTYPES.get(computation.rounds_to or "")])
     return max((each for each in types if each.eps), key=lambda each: each.eps, default=_FLOAT32)
 
 
@@ -160,7 +162,7 @@ class Bound:
         wide = (_FLOAT64 if narrowest.eps == _FLOAT64.eps else _FLOAT32).eps
         narrow = narrowest.eps if narrowest.eps > wide else 0.0
         terms = terms_summed(case, computation, output)
-        summing = wide * _growth(terms)
+        summing = wide * _growth(terms) + _PEAK_OF_A_SUM * summing_error(case.operator, output)
         if computation.accumulator:
             summing += DTYPES[computation.accumulator].eps * math.sqrt(terms)
         step = max(narrowest.eps, _SMALLEST_STEP)
@@ -172,6 +174,8 @@ class Bound:
         absolute = smallest if dtype.eps else 0.5 + _FINEST_CODE_ERROR  # an integer output is rounded
         if kind is Kind.RESAMPLING:
             absolute += wide * _effect_of_positions(case)
+        if output.implementation == CUDNN:  # a transform spreads each element's error over its neighbours
+            absolute += in_wide * typical_size(exact)
         if kind is Kind.ACTIVATION and computation.is_backward:
             absolute += wide * _SLOPE_ERROR * _largest_gradient(case)
         if kind in _JUDGED_BY_TYPICAL_SIZE or decodes or (computation.is_backward and kind in _BUILT_ON_EXP):

@@ -84,6 +84,8 @@ class Case:
         for each in (given for given in operator.inputs if not given.is_unread):
             if each.record is None:
                 raise Skipped(Reason.NO_VALUES, "its inputs were not recorded", "record with --inputs")
+            if each.shape is None and not (each.uninitialized or records[each.record].error):
+                continue  # a kernel's workspace
             name = each.parameter or str(each.slot)
             name += f"[{each.slot}]" * (name in inputs)  # Paddle gives one name to all of a list
             inputs[name] = Given(records[each.record], each.strides, each.producer)

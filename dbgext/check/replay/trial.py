@@ -169,7 +169,9 @@ class Trial:
     def judge(self, record: Record, actual: Array) -> Excess | None:
         """Holds values against the exact ones of an output. None if the replay leaves that output out."""
         exact = self.exact(record)
-        if exact is None or (record.slot and not actual.size):  # a fast path may leave a by-product empty
+        if exact is None or (
+            record.slot and not (actual.size and exact.size)
+        ):  # a by-product may be left empty
             return None
         if np.squeeze(exact).shape != np.squeeze(actual).shape:
             shapes = shape_text(exact.shape), shape_text(actual.shape)

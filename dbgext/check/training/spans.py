@@ -15,6 +15,7 @@ from dbgext.runs.aten_kinds import base_name
 from dbgext.runs.graph import GRADIENT, OUTPUT, RESULT_COPY, Result
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
+from dbgext.runs.precision import rounded_to
 from dbgext.runs.record import Record
 from dbgext.runs.results import results_of
 from dbgext.runs.run import Run
@@ -66,8 +67,8 @@ def statistics_key(record: Record) -> tuple[object, ...]:
 
 
 def narrowest(records: Iterable[Record]) -> DType:
-    """Return the coarsest floating type among some records."""
-    types = (DTYPES.get(name or "") for name in {each.dtype for each in records if elements(each) > 1})
+    """Return the coarsest floating type that some records have, or that their operators round to."""
+    types = (rounded_to(each) or DTYPES.get(each.dtype or "") for each in records if elements(each) > 1)
     return functools.reduce(coarser, (each for each in types if each and each.eps), DTYPES["float64"])
 
 

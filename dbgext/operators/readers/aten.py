@@ -32,6 +32,7 @@ from dbgext.operators.reading import (
 
 _ROLES = {
     "self": "input", "input": "input", "other": "other", "exponent": "other", "attn_mask": "mask",
+    "attn_bias": "mask",
     "running_mean": "mean", "running_var": "variance", "tensors": "part", "index": "indices", "out": "shape",
     **{name: name for name in ("weight", "bias", "condition", "query", "key", "value", "indices")},
     "min": "min", "max": "max",
@@ -156,7 +157,9 @@ def _resize(op: Reading) -> Meaning:
 
 def _attention(op: Reading) -> Meaning:
     op.expect(dropout_p=0)
-    op.ignore("enable_gqa")
+    op.ignore("enable_gqa compute_log_sumexp return_debug_mask")
+    if op.op == "_scaled_dot_product_flash_attention" and op.take("is_causal"):  # it aligns their ends
+        require(op.shape("query")[-2] == op.shape("key")[-2])
     scale = op.take("scale")
     scale = op.shape("query")[-1] ** -0.5 if scale is None else scale
     return "attention", {"scale": scale, "causal": op.take("is_causal")}
@@ -365,7 +368,7 @@ _BINARY = {
 # These give the same on the codes of a quantised tensor, which a run cannot tell from plain 8-bit integers.
 _MOVES: dict[str, Reader] = {
     "to to_copy type_as copy": _cast,
-    "clone contiguous alias detach lift_fresh resolve_conj resolve_neg": plain("copy"),
+    "clone contiguous alias detach lift_fresh resolve_conj resolve_neg pin_memory": plain("copy"),
     "view reshape unsafe_view view_as reshape_as": _by_shape("reshape"),
     "flatten unflatten ravel squeeze unsqueeze": _by_shape("reshape"),
     "expand expand_as broadcast_to": _by_shape("expand"),
@@ -418,7 +421,9 @@ _READERS: dict[str, Reader] = by_name(
         """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_nearest_exact1d
         upsample_nearest_exact2d upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
         upsample_trilinear3d upsample_bicubic2d""": _resize,
-        "scaled_dot_product_attention scaled_dot_product_flash_attention_for_cpu": _attention,
+        """scaled_dot_product_attention scaled_dot_product_flash_attention_for_cpu
+        scaled_dot_product_flash_attention scaled_dot_product_efficient_attention
+        scaled_dot_product_cudnn_attention""": _attention,
         "softmax special_softmax": _along("softmax"),
         "special_log_softmax": _along("log_softmax"),
         "layer_norm native_layer_norm rms_norm fused_rms_norm": _layer_norm,

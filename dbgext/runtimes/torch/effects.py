@@ -61,7 +61,11 @@ class Effects:
         for each in inputs:
             if each.is_foreign and each.view and each.parameter:  # a Python number, as in `x * 0.5`
                 call.arguments[each.parameter] = ViewTensor(each.view, self._memory).read().item()
-        inputs = [self.described(each, call.op) for each in inputs]
+        scratch, _ = operators.scratch_of(call.op)
+        inputs = [
+            each._replace(view=None) if each.parameter in scratch else self.described(each, call.op)
+            for each in inputs
+        ]
         if call.op == FINISHES_A_LITERAL:
             return [each._replace(is_foreign=each.is_foreign or each.uninitialized) for each in inputs]
         return inputs
@@ -94,8 +98,10 @@ class Effects:
             each.view.address for each in inputs if each.view and (each.uninitialized or not each.is_foreign)
         }
         changed = {each.handle for each in self.changed_inputs(call, schema, inputs)}
-        settled = []
+        settled, (_, scratch) = [], operators.scratch_of(call.op)
         for each in outputs:
+            if each.slot in scratch:
+                each = each._replace(uninitialized=True)
             if view := each.view:
                 is_new = view.address not in given
                 each = each._replace(is_alias=not is_new and each.handle not in changed)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import re
+import sys
+from collections.abc import Container, Mapping
 from typing import Any
 
 from dbgext.runs.aten_kinds import DROPOUTS, listed_kind, plain_name
@@ -15,6 +18,30 @@ _UPDATES_STATISTICS_IF = {
     "cudnn_batch_norm": "training", "_native_batch_norm_legit": "training",
     "instance_norm": "use_input_stats",
 }  # fmt: skip
+
+_FUSED_ATTENTION = re.compile(
+    r"_(scaled_dot_product_)?(flash|efficient|cudnn)_attention(_forward|_backward)?"
+    r"|_scaled_dot_product_fused_attention_overrideable(_backward)?"
+)
+# What CUDA's forward kernels leave for their backward ones. Some of it is padding, or is never written.
+_SCRATCH_PARAMETERS = (
+    "logsumexp", "philox_seed", "philox_offset", "rng_state", "unused", "reserve", "reserveSpace",
+    "dropout_state",
+)  # fmt: skip
+_SCRATCH_SLOTS = {
+    "cudnn_batch_norm": range(3, 4), "_cudnn_rnn": range(3, 4), "embedding_bag": range(1, 4),
+    "_embedding_bag": range(1, 4), "_embedding_bag_forward_only": range(1, 4),
+}  # fmt: skip
+
+
+@functools.lru_cache(maxsize=4096)
+def scratch_of(op: str) -> tuple[Container[str | None], Container[int]]:
+    """Return the parameters, and the slots of the outputs, whose contents are the kernel's own affair."""
+    name = plain_name(op)
+    is_attention = bool(_FUSED_ATTENTION.fullmatch(name))
+    if name.endswith("_backward"):
+        return _SCRATCH_PARAMETERS if is_attention or "cudnn" in name else (), ()
+    return (), range(1, sys.maxsize) if is_attention else _SCRATCH_SLOTS.get(name, ())
 
 
 def _drops_nothing(name: str, arguments: Mapping[str, Any]) -> bool:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from dbgext.numerics.metrics import coarser
 from dbgext.numerics.tolerance import Allowance, rounding_of
+from dbgext.runs.precision import TFLOAT32, rounded_to, summing_error
+from dbgext.runs.record import Record
 from dbgext.tensor.dtypes import DTYPES, DType
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.noise import Noise, Term, Work, noise_of
-from dbgext.verdict.blame.precision import AS_COARSE_AS, Precision
+from dbgext.verdict.blame.precision import Precision
 from dbgext.verdict.blame.stretches import Stretch
 from dbgext.verdict.blame.weights import Weights
 from dbgext.verdict.measuring import FEW, FLOAT32, MARGIN, Measured, is_narrow, largest_value
@@ -27,6 +29,11 @@ class Rounding(NamedTuple):
     dtype: DType  # the narrowest type in a stretch
     fresh: Allowance  # what rounding to it adds
     weight_error: float  # of the weights that only one run has rounded
+    summing: float  # what a GPU's way of adding terms up may add
+
+
+def _inner_type(record: Record) -> DType | None:
+    return DTYPES["bfloat16"] if record.rounds_to == "int8" else rounded_to(record)
 
 
 class Bounds:
@@ -34,10 +41,10 @@ class Bounds:
 
     def __init__(self, precision: Precision, weights: Weights) -> None:
         self._precision, self._weights = precision, weights
-        self.background, self._narrowest = Noise(), DTYPES["float64"]
+        self.background, self.narrowest = Noise(), DTYPES["float64"]
 
     def add(self, judged: Judged) -> None:
-        self._narrowest = coarser(self._narrowest, judged.narrowest)
+        self.narrowest = coarser(self.narrowest, judged.narrowest)
         if judged.same and judged.measured.dtype.eps and not judged.measured.is_exact:
             noise = noise_of(judged.measured, 0)
             if noise.size >= FEW and noise.level <= rounding_of(judged.narrowest).ceiling:
@@ -48,12 +55,11 @@ class Bounds:
         """`before` is the error of the stretch's inputs."""
         ours, theirs, is_open = stretch
         dtype, records = self._precision.narrowest(measured, stretch), [*ours.records, *theirs.records]
-        dtype = dtype if ours.side.has_graph else coarser(dtype, self._narrowest)
-        inner = [AS_COARSE_AS[each.rounds_to] for each in records if each.rounds_to in AS_COARSE_AS]
-        narrow = functools.reduce(coarser, inner, dtype)
+        dtype = dtype if ours.side.has_graph else coarser(dtype, self.narrowest)
+        narrow = functools.reduce(coarser, filter(None, map(_inner_type, records)), dtype)
         level, peak = rounding_of(narrow).fresh
         ways = {(each.op, each.implementation, each.rounds_to) for each in records}
-        if narrow.eps > dtype.eps and len(ways) == 1:
+        if narrow.eps > dtype.eps and len(ways) == 1 and narrow is not TFLOAT32:  # that is only a permission
             # Both round alike. Noise tips a share of the operands that grows with it, each by a whole step.
             tipped = min(rounding_of(narrow).growth * math.sqrt(before * narrow.eps), level)
             own = rounding_of(dtype).fresh
@@ -62,16 +68,20 @@ class Bounds:
             level, peak = level / 2, peak / 2
         if ours.side.has_graph:
             level *= math.sqrt(max(len(ours.computed) / 2, len(theirs.computed) / 2, 1))
+        summing = max(
+            summing_error(half.side.operator(one), one) for half in stretch[:2] for one in half.records
+        )
+        level, peak = level + summing, peak + _PEAK_PER_LEVEL * summing
         if coarse := self._weights.rounding(stretch):
             level, peak = level + MARGIN * coarse.error, max(peak, _PEAK_PER_LEVEL * coarse.error)
-            return Rounding(coarser(narrow, coarse.dtype), Allowance(level, peak), coarse.error)
-        return Rounding(narrow, Allowance(level, peak), 0.0)
+            return Rounding(coarser(narrow, coarse.dtype), Allowance(level, peak), coarse.error, summing)
+        return Rounding(narrow, Allowance(level, peak), 0.0, summing)
 
     def allowed(
         self, measured: Measured, stretch: Stretch, inputs: Sequence[Noise], rounding: Rounding
     ) -> tuple[Allowed, list[float]]:
         """Return the bound for some inputs' errors, and the error that each of them explains."""
-        (dtype, fresh, _), metrics = rounding, measured.metrics
+        (dtype, fresh, *_), metrics = rounding, measured.metrics
         work = Work(stretch.ours, stretch.theirs)
         adds_in = dtype.eps if len(stretch.ours.computed) > 1 else min(dtype.eps, FLOAT32.eps)
         terms = work.carried(inputs, noise_of(measured, 0), adds_in)

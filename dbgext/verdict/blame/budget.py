@@ -13,6 +13,7 @@ from dbgext.numerics.causes.layout import squeezed
 from dbgext.numerics.metrics import coarser
 from dbgext.numerics.tolerance import Allowance, rounding_of
 from dbgext.runs.kinds import Kind
+from dbgext.runs.precision import TFLOAT32
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -125,9 +126,9 @@ class Budget:
         anchors = [each.measured.link for each in known if each.ours.seq < judged.ours.seq]
         is_followed = self.theirs.has_graph and {each.theirs.seq for each in anchors} == wanted
         if is_followed and measured.has_values and measured.metrics:
-            dtype, _, weight_error = self._bounds.rounding(measured, stretch, 0.0)
+            dtype, _, weight_error, summing = self._bounds.rounding(measured, stretch, 0.0)
             with contextlib.suppress(DbgextError):
-                replay = Replay(measured.link, stretch, anchors, dtype, weight_error)
+                replay = Replay(measured.link, stretch, anchors, dtype, weight_error, summing)
                 return replay if replay.is_rounding or replay.is_faithful else None
         return None
 
@@ -184,7 +185,8 @@ class Budget:
         rounding = self._bounds.rounding(measured, stretch, before)
         allowed, levels = self._bounds.allowed(measured, stretch, healthy, rounding)
         judged, dtype = held_against(measured, allowed), rounding.dtype
-        judged.narrowest = functools.reduce(coarser, (each.narrowest for each in sources), dtype)
+        unseen = [self._bounds.narrowest] * (stretch.is_open and measured.ours.phase == "backward")
+        judged.narrowest = functools.reduce(coarser, [*(each.narrowest for each in sources), *unseen], dtype)
         unseen_tie = self._ties.latest if stretch.is_open else None
         judged.tie = next((each.tie for each in sources if each.tie), unseen_tie)
         carried = min(before, rounding_of(dtype).ceiling)
@@ -258,7 +260,9 @@ class Budget:
     def _is_worth_a_replay(self, judged: Judged, rounding: Rounding) -> bool:
         """Return whether a pair that passed has enough error to hide a fault in."""
         measured, dtype = judged.measured, rounding.dtype
-        bar = dtype.eps / 2 if is_narrow(dtype) else rounding.fresh.level + 2 * judged.allowed.error_before
+        # TF32's noise would hide much in the float32 operators after it.
+        inherited = 0 if judged.narrowest is TFLOAT32 else 2 * judged.allowed.error_before
+        bar = dtype.eps / 2 if is_narrow(dtype) else rounding.fresh.level + inherited
         self._replays[measured.ours.name] += measured.level > bar
         return measured.level > bar and self._replays[measured.ours.name] <= _MOST_REPLAYS
 
@@ -331,5 +335,7 @@ class Budget:
                 judged.own_error = effect or level
                 judged.refuse_for("its error is within the noise, but an argument differs")
         is_comparable = is_noisy and not (order.head or order.is_sorted or has_noise)
-        if is_comparable and self.weights.differences(stretch) and stretch.is_alike:
+        # What a forward operator has saved from inside itself is as noisy as any other tensor.
+        others = self.weights.differences(stretch) if is_comparable and stretch.is_alike else ()
+        if any(each.ours.is_weight or each.reader.phase != "backward" for each in others):
             judged.refuse_for("its error is within the noise, but a weight differs")

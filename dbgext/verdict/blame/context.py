@@ -12,7 +12,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
 from dbgext.verdict.blame.arguments import own_arguments
-from dbgext.verdict.blame.chance import is_random
+from dbgext.verdict.blame.chance import advice_on_chance
 from dbgext.verdict.environment import why_no_vnni
 from dbgext.verdict.measuring import CODES
 from dbgext.verdict.result import Pair
@@ -78,10 +78,8 @@ def add_context(pair: Pair, ours: Side, theirs: Side) -> None:
     )
     if record.op == "lift_fresh":
         pair.remarks.append("PyTorch only took these values from Python or NumPy: check preprocessing")
-    elif is_random(record) and "dropout" not in record.op.lower():
-        pair.remarks.append("this operator draws random numbers; give both runs the same seed")
-    elif is_random(record):
-        pair.remarks.append("dropout is random in training; give both runs the same seed, or turn it off")
+    elif advice := advice_on_chance(ours, record, pair.reference_record):
+        pair.remarks.append(advice)
     is_named = pair.reason and pair.reason.kind in ("weights", "argument")
     if diagnosis.cause in ("unknown", "localized") and not is_named:
         pair.result.diagnosis = _int8_saturation(pair, ours) or diagnosis

@@ -82,12 +82,14 @@ def _product_gain(side: Side, record: Record) -> float:
     """Return by how much a product with a weight multiplies values that are unrelated to that weight."""
     given = {each.role: each for each in side.given(record)}
     weight, other = given.get("weight"), given.get("input")
-    if not (weight and weight.norm and weight.shape and other and other.shape):
+    # On a GPU a trained weight is described only by the record that wrote it.
+    described = weight and ((weight.is_weight and not weight.norm and side.run.holder(weight)) or weight)
+    if not (weight and described and described.norm and weight.shape and other and other.shape):
         return 0.0
     terms = other.shape[-1] if side.kind(record) is Kind.MATMUL else size_of(weight) / weight.shape[0]
     # A trained weight has a few strong directions, and a row's error along them is one draw, not a mean.
     luck = 1 + math.sqrt(other.shape[-1] / max(size_of(other), 1))
-    return luck / 2 * weight.norm * math.sqrt(terms / max(size_of(weight), 1))
+    return luck / 2 * described.norm * math.sqrt(terms / max(size_of(weight), 1))
 
 
 class Work:

@@ -19,8 +19,6 @@ from dbgext.verdict.blame.stretches import Stretch
 from dbgext.verdict.measuring import Measured
 from dbgext.verdict.side import Side, dtype_of
 
-AS_COARSE_AS = {"float16": DTYPES["float16"], "bfloat16": DTYPES["bfloat16"], "int8": DTYPES["bfloat16"]}
-
 _MOST_SAMPLED, _SAMPLED_ELEMENTS = 24, 4096
 _REPEATED = 3  # mixed precision enters its narrow type at least this often, or stays in it
 

@@ -20,6 +20,7 @@ from dbgext.numerics.tolerance import Allowance, Tolerance, rounding_of
 from dbgext.operators.functions import UNREAD_ROLES
 from dbgext.operators.kernels import evaluate
 from dbgext.runs.operators import Input, Operator
+from dbgext.runs.precision import summing_error
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
@@ -102,7 +103,7 @@ class Evaluation:
     def _of(self, record: Record) -> Array:
         return self._values[record.seq] if record.seq in self._values else load(self._half.side, record)
 
-    def _input(self, record: Record, given: Input) -> Array | None:
+    def input(self, record: Record, given: Input) -> Array | None:
         side, source = self._half.side, self._half.side.source_of(given)
         if (record.seq, given.slot) in self._edit.inputs:
             return self._edit.inputs[record.seq, given.slot]
@@ -134,7 +135,7 @@ class Evaluation:
                 if operator is None or operator.function is None or size_of(record) > _MOST_ELEMENTS:
                     raise _NotReplayable("the operator is unknown")
                 shapes = [side.shape_of(seq) for seq in operator.outputs]
-                results = evaluate(operator, [self._input(record, each) for each in operator.inputs], shapes)
+                results = evaluate(operator, [self.input(record, each) for each in operator.inputs], shapes)
                 values = results[operator.outputs.index(record.seq)]
                 if values is None or values.shape != record.shape:
                     raise _NotReplayable("the kernel leaves this output out")
@@ -164,10 +165,17 @@ class Replay:
     """Its constructor raises DbgextError if the stretch cannot be replayed."""
 
     def __init__(
-        self, link: Link, stretch: Stretch, anchors: Sequence[Link], dtype: DType, weight_error: float
+        self,
+        link: Link,
+        stretch: Stretch,
+        anchors: Sequence[Link],
+        dtype: DType,
+        weight_error: float,
+        summing: float,
     ) -> None:
-        """`anchors` pair the reference's inputs. The last two say how the actual run rounds."""
+        """`anchors` pair the reference's inputs. The last three say how the actual run rounds."""
         self._stretch, self._dtype, self._weight_error = stretch, dtype, weight_error
+        self._summing = summing
         ours, theirs = stretch.ours.side, stretch.theirs.side
         if any(each.rounds_to == "int8" for each in (*stretch.ours.records, *stretch.theirs.records)):
             raise _NotReplayable("a block's codes err by a share of its largest value, and not of their own")
@@ -202,7 +210,8 @@ class Replay:
     @functools.cached_property
     def _fresh(self) -> Allowance:
         eps = self._dtype.eps
-        return Allowance(eps, 4 * eps) if is_narrow(self._dtype) else rounding_of(self._dtype).fresh
+        level, peak = (eps, 4 * eps) if is_narrow(self._dtype) else rounding_of(self._dtype).fresh
+        return Allowance(level + self._summing, peak + 4 * self._summing)
 
     @functools.cached_property
     def rounding(self) -> Allowance:
@@ -265,7 +274,8 @@ def own_kernel_error(side: Side, record: Record, dtype: DType) -> float | None:
     """Return how far a tensor is from its operator's exact result, if that is more than rounding."""
     half = Half(side, [], [record], [(record, each) for each in side.outside(record)])
     try:
-        replay = Replay(Link(record, record), Stretch(half, half, False), (), dtype, 0.0)
+        summing = summing_error(side.operator(record), record)
+        replay = Replay(Link(record, record), Stretch(half, half, False), (), dtype, 0.0, summing)
         # Kernels differ in what they make of NaN, and float64 overflows later.
         is_defined = not (record.inf or any(each.nan for each in side.parents(record)))
         is_read_whole = not any(each.is_part for each in side.given(record))

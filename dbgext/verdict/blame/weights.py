@@ -21,6 +21,7 @@ from dbgext.verdict.blame.coarseness import Coarseness, coarseness_of
 from dbgext.verdict.blame.stretches import Half, Stretch
 from dbgext.verdict.measuring import CODES
 from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of
+from dbgext.verdict.sketches import are_sketched, estimate
 
 _LEAST_DISTANCE = 1e-6  # the projections are kept to eight digits
 _ESTIMATE_MARGIN = 2.5  # 16 projections give a distance to within a half
@@ -73,6 +74,10 @@ def _shift(ours: Array, theirs: Array, bar: float) -> str | None:
     return None
 
 
+def _differs_by(distance: float) -> str:
+    return f"differs from the reference's by about {float(f'{100 * distance:.1g}'):g}%"
+
+
 def _large_weights(half: Half) -> list[tuple[Record, Input]]:
     return [(reader, each) for reader, each in half.weights if size_of(each) > 1 and each.norm is not None]
 
@@ -100,7 +105,8 @@ class Weights:
 
         def roundings(half: Half, other: Half) -> list[Coarseness]:
             hashes = {each.hash for _, each in other.weights}
-            lone = (each for _, each in _large_weights(half) if each.is_weight and each.hash not in hashes)
+            weights = (each for _, each in half.weights if each.is_weight and size_of(each) > 1)
+            lone = (each for each in weights if each.hash not in hashes)
             return [found for each in lone if (found := self._coarseness_of(half.side, each))]
 
         ours, theirs = roundings(stretch.ours, stretch.theirs), roundings(stretch.theirs, stretch.ours)
@@ -174,7 +180,7 @@ class Weights:
             return None
         if nearest == math.inf:
             return abs(ratio - 1), f"has a norm of {ours.norm:.6g}, and {theirs.norm:.6g} in the reference"
-        return nearest, f"differs from the reference's by about {float(f'{100 * nearest:.1g}'):g}%"
+        return nearest, _differs_by(nearest)
 
     def differences(self, stretch: Stretch) -> list[Difference]:
         """Return the weights that differ, the furthest first. Folded constants are left alone."""
@@ -196,7 +202,7 @@ class Weights:
                 ]
             )
         taken = {id(other) for offers in relations for other, relation in offers if relation is None}
-        found = list(self._wrong_scales(ours, theirs))
+        found = [*self._wrong_scales(ours, theirs), *self._trained_apart(stretch)]
         for (reader, weight), own_relations in zip(ours, relations):
             options = [relation for other, relation in own_relations if relation and id(other) not in taken]
             is_compared = any(each.seq == weight.producer for each in stretch.ours.anchors)
@@ -204,6 +210,22 @@ class Weights:
                 distance, text = min(options)
                 found.append(Difference(reader, weight, distance, f"{label_of(weight)} {text}"))
         return sorted(found, key=lambda each: -each.distance)
+
+    def _trained_apart(self, stretch: Stretch) -> Iterator[Difference]:
+        """Yield those that differ among the weights that a run knows only by the record that wrote them."""
+        by_name = {each.name: each for _, each in stretch.theirs.weights if each.name}
+        for reader, ours in stretch.ours.weights:
+            theirs = by_name.get(ours.name or "")
+            if theirs is None or None not in (ours.norm, theirs.norm):
+                continue
+            one, other = self._ours.run.holder(ours), self._theirs.run.holder(theirs)
+            if not (one and other and are_sketched(one, other)) or one in stretch.ours.anchors:
+                continue
+            with contextlib.suppress(DbgextError):
+                distance = estimate((self._ours.run, self._theirs.run), one, other).relative_l2
+                rounding = 0 if one.dtype == other.dtype else max(dtype_of(one).eps, dtype_of(other).eps)
+                if distance > max(_LEAST_DISTANCE, rounding):
+                    yield Difference(reader, ours, distance, f"{label_of(ours)} {_differs_by(distance)}")
 
     def _wrong_scales(self, ours: list[_Read], theirs: list[_Read]) -> Iterator[Difference]:
         """Yield each scale that keeps integer weights from being the reference's."""
@@ -250,7 +272,8 @@ class Weights:
             if not any(math.isclose(each.norm or 0, norm, rel_tol=1e-5) for norm in norms)
         ]
         shortfall = squares(wanted) - squares(have)
-        for count in (1, 2) if have else ():
+        are_known = all(each.norm is not None for _, each in stretch.ours.weights if each.is_weight)
+        for count in (1, 2) if have and are_known else ():
             for some in map(list, itertools.combinations(lone[:_MOST_SUMMED], count)):
                 if math.isclose(squares(some), shortfall, rel_tol=_SAME_SHORTFALL):
                     return some

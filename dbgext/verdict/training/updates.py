@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +18,12 @@ from dbgext.numerics.metrics import coarser
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
 from dbgext.runs.graph import UPDATE
+from dbgext.runs.precision import TF32, TFLOAT32
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.wording import counted
-from dbgext.verdict.environment import environment_differences
+from dbgext.verdict.blame.devices import error_text, library_of
+from dbgext.verdict.environment import environment_differences, precision_differences
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason
 from dbgext.verdict.results.endings import unseen_endings
@@ -254,6 +256,14 @@ class _Comparer:
         self._result.first, self._is_over = pair, True
         self._training.stage, self._training.update = cause.stage, number
 
+    def _remark_on_tf32(self) -> Iterator[str]:
+        level = self._levels[0]
+        if level.dtype is TFLOAT32 and level.gradient.error > WIDE_ROUNDING and not self._result.first:
+            calls = (each for job, at in zip(self._jobs, self._updates[0]) for each in job.span(at).calls)
+            names = dict.fromkeys(library_of(each.record) for each in calls if each.record.rounds_to == TF32)
+            size = error_text(level.gradient.error)
+            yield f"{' and '.join(names)} may use TF32, which explains {size} in the first gradients"
+
     def _describe_runs(self) -> None:
         result, (ours, theirs), first = self._result, self._jobs, self._updates[0]
         for rank, part in ours.parts.items():
@@ -261,7 +271,9 @@ class _Comparer:
             result.incomplete += unseen_endings(*result.sides[rank], [], ((), ()))[0]
         for label, run in (("actual", ours.run), ("reference", theirs.run)):
             result.incomplete += [f"the {label} run is incomplete: {gap}" for gap in run.gaps if run.ranks]
-        result.environment = environment_differences(ours.span(0).run.info, theirs.span(0).run.info)
+        infos = ours.span(0).run.info, theirs.span(0).run.info
+        result.environment = environment_differences(*infos)
+        result.remarks[:0] = [*precision_differences(*infos), *self._remark_on_tf32()]
         if any(first) and not (ours.begins_midway or theirs.begins_midway):
             resumed, whole = ("actual run", "reference") if first[1] else ("reference", "actual run")
             number = theirs.number(first[1]) if first[1] else ours.number(first[0])

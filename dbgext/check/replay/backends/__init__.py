@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dbgext.check.replay.backends import aten, ggml, ncnn, onednn, onnx, paddle, paddle_training
+from dbgext.check.replay.backends import aten, aten_cuda, ggml, ncnn, onednn, onnx, paddle, paddle_training
 from dbgext.check.replay.case import Case, Computation, Reason, Skipped, unknown
 from dbgext.runs.kinds import Kind
 
@@ -13,6 +13,7 @@ _BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
     ("ggml", ggml.computation),
     ("paddle", paddle.computation),
     ("paddle", paddle_training.computation),
+    ("torch", aten_cuda.computation),
     ("torch", aten.computation),
     ("ncnn", ncnn.computation),
     ("onednn", onednn.computation),

@@ -72,7 +72,7 @@ class Loaded(NamedTuple):
     name: str
 
 
-def _torch() -> Any:
+def imported_torch() -> Any:
     try:
         return importlib.import_module("torch")
     except (ImportError, OSError):
@@ -89,7 +89,7 @@ def overload_of(case: Case) -> Any:
         raise Skipped(Reason.RANDOM, "it is random")
     if not found or base in _REFUSED or (kind in _NOT_PURE and base not in _ALSO_PURE):
         raise unknown()
-    packet: Any = getattr(_torch().ops.aten, found[1], None)
+    packet: Any = getattr(imported_torch().ops.aten, found[1], None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     if (found[2] or "default") not in overloads:
         raise unknown("this release of torch does not have it")
@@ -162,7 +162,7 @@ def in_float64(case: Case, arguments: dict[str, Any]) -> dict[str, Any]:
     if base.endswith("rms_norm") and widened.get("eps", False) is None:
         widened["eps"] = min(made.eps, DTYPES["float32"].eps)
     if base == "nan_to_num" and made.kind == "float":
-        largest = _torch().finfo(getattr(_torch(), made.name)).max
+        largest = imported_torch().finfo(getattr(imported_torch(), made.name)).max
         widened.update({k: v for k, v in (("posinf", largest), ("neginf", -largest)) if widened[k] is None})
     return widened
 
@@ -201,7 +201,7 @@ def _call(
     keeps_strides: bool = False,
 ) -> list[Array | None]:
     """What it returns, and then the arguments that it wrote without returning them, as a recorder has it."""
-    torch, written = _torch(), written_arguments(overload)
+    torch, written = imported_torch(), written_arguments(overload)
 
     def made(value: Any, is_written: bool) -> Any:
         if isinstance(value, Named):

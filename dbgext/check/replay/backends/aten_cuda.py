@@ -1,0 +1,138 @@
+"""PyTorch's operators that have no kernel for the CPU, computed from their definitions."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dbgext.check.replay.backends.aten import imported_torch
+from dbgext.check.replay.case import Case, Computation, Reason, Skipped, Values, unknown
+from dbgext.operators.kernels.rows import softmax
+from dbgext.runs.kinds import Kind
+from dbgext.tensor.decode import Array
+
+_RNNS = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # by cuDNN's `mode`
+
+
+def _attention_of_a_head(case: Case, scale: float, head: Values) -> list[Array]:
+    query, key, value = head["query"], head["key"], head["value"]
+    scores = query @ key.T * scale + head.get("attn_bias", 0)
+    if case.arguments["is_causal"]:  # flash attention aligns the last query with the last key
+        lead = len(key) - len(query) if "flash" in case.op else 0
+        scores = np.where(np.tri(*scores.shape, lead, dtype=bool), scores, -np.inf)
+    weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, softmax(scores))
+    if "out" not in head:
+        return [weights @ value]
+    gradient = head["grad_out_" if "grad_out_" in head else "grad_out"]
+    # The kernels take this sum from the rounded output, so their error depends on that.
+    of_scores = weights * (gradient @ value.T - (gradient * head["out"]).sum(-1, keepdims=True))
+    return [of_scores @ key * scale, of_scores.T @ query * scale, weights.T @ gradient, of_scores]
+
+
+def _attention(case: Case, values: Values) -> list[Array]:
+    """One head at a time, since all scores together may not fit in memory."""
+    query, key, scale = values["query"], values["key"], case.arguments.get("scale")
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if "out" in values:
+        results = [np.zeros(values[name].shape) for name in ("query", "key", "value")]
+        results += [np.zeros((*query.shape[:-1], key.shape[-2])) for _ in case.outputs[3:]]
+    else:
+        results = [np.zeros((*query.shape[:-1], values["value"].shape[-1]))]
+
+    def part(whole: Array, sample: int, head: int) -> Array:
+        """Several heads or samples may share one."""
+        whole = whole.reshape((1,) * (4 - whole.ndim) + whole.shape)
+        return np.asarray(whole[sample % len(whole), head * whole.shape[1] // query.shape[1]])
+
+    for place in np.ndindex(query.shape[:2]):
+        head = {name: part(each, *place) for name, each in values.items()}
+        for result, found in zip(results, _attention_of_a_head(case, scale, head)):
+            part(result, *place)[...] += found
+    return results
+
+
+def _gradients(
+    values: Values, forward: Callable[[Any, Any], Any], incoming: Sequence[str], wanted: Sequence[str]
+) -> list[Array | None]:
+    """Differentiate `forward(torch, tensors)`. `incoming` name its results' gradients, if given."""
+    torch = imported_torch()
+    tensors = {name: torch.tensor(each, requires_grad=name in wanted) for name, each in values.items()}
+    with torch.enable_grad():
+        made = forward(torch, tensors)
+        made = made if isinstance(made, tuple) else (made,)
+        sum((each * tensors[name]).sum() for each, name in zip(made, incoming) if name in tensors).backward()
+    found = (tensors[name].grad if name in tensors else None for name in wanted)
+    return [None if each is None else each.numpy() for each in found]
+
+
+def _batch_norm_backward(case: Case, values: Values) -> list[Array | None]:
+    def forward(torch: Any, given: Any) -> Any:
+        return torch.nn.functional.batch_norm(
+            given["input"], None, None, given["weight"], given["bias"], True, eps=case.arguments["epsilon"]
+        )
+
+    values = {**values, "bias": np.zeros_like(values["weight"])}
+    return _gradients(values, forward, ["grad_output"], ["input", "weight", "bias"])
+
+
+def _rms_norm_backward(case: Case, values: Values) -> list[Array | None]:
+    """It is given the forward pass's factor, and not its epsilon."""
+    source, gradient, rank = values["input"], values["grad_out"], len(case.arguments["normalized_shape"])
+    factor = values["rstd"].reshape(source.shape[:-rank] + (1,) * rank)
+    normalised, weighted = source * factor, gradient * values.get("weight", 1)
+    along = (weighted * normalised).mean(tuple(range(-rank, 0)), keepdims=True)
+    return [
+        (weighted - normalised * along) * factor,
+        (gradient * normalised).sum(tuple(range(source.ndim - rank))),
+    ]
+
+
+def _grid_sampler_backward(case: Case, values: Values) -> list[Array | None]:
+    def forward(torch: Any, given: Any) -> Any:
+        return torch.nn.functional.grid_sample(given["self"], given["grid"], align_corners=True)
+
+    return _gradients(values, forward, ["grad_output"], ["self", "grid"])
+
+
+def _rnn_backward(case: Case, values: Values) -> list[Array | None]:
+    arguments, weights = case.arguments, [name for name in values if name.startswith("weight[")]
+
+    def forward(torch: Any, given: Any) -> Any:
+        run, sizes = getattr(torch, _RNNS[arguments["mode"]]), arguments["batch_sizes"]
+        state = (given["hx"], given["cx"]) if "cx" in given else given["hx"]
+        has_biases = arguments["weight_stride0"] >= 4
+        layers = [given[name] for name in weights], has_biases, arguments["num_layers"]
+        rest = state, *layers, 0.0, True, arguments["bidirectional"]
+        if sizes:
+            return run(given["input"], torch.tensor(sizes), *rest)
+        return run(given["input"], *rest, arguments["batch_first"])
+
+    return _gradients(values, forward, ["grad_output", "grad_hy", "grad_cy"], ["input", "hx", "cx", *weights])
+
+
+_DEFINITIONS: dict[str, Callable[[Case, Values], Sequence[Array | None]]] = {
+    r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?": _attention,
+    "cudnn_batch_norm_backward": _batch_norm_backward,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+    "cudnn_grid_sampler_backward": _grid_sampler_backward,
+    "_cudnn_rnn_backward": _rnn_backward,
+    "_?pin_memory": lambda case, values: [values["self"]],
+}
+
+
+def computation(case: Case) -> Computation:
+    """Raises Skipped for any other operator."""
+    define = next((each for names, each in _DEFINITIONS.items() if re.fullmatch(names, case.op)), None)
+    if define is None:
+        raise unknown()
+    arguments, kind = case.arguments, case.operator.kind
+    drops_between_layers = kind is Kind.RECURRENT and arguments["dropout"] and arguments["num_layers"] > 1
+    if arguments.get("dropout_p") or drops_between_layers:
+        raise Skipped(Reason.RANDOM, "it is random")
+    return Computation(
+        functools.partial(define, case), kind, "backward" in case.op, shifts=frozenset(["grid"])
+    )
