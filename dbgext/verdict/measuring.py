@@ -36,6 +36,7 @@ CODES = ("int8", "uint8", "int4", "uint4")
 FEW = 16  # elements; the relative error of fewer is a matter of luck
 MARGIN = 3  # two healthy errors at one place, or an error and its estimate, differ by less
 FAR_MORE = 30  # an ordinary operator changes both the relative and the absolute error by less
+UNRELATED = 0.3  # a relative error from which two tensors say little about each other
 FLOAT32 = DTYPES["float32"]
 _OUTLIER = 16  # times the typical value
 _MOST_ROWS = 1 << 20

@@ -10,9 +10,11 @@ from dbgext.numerics.causes.suspect import Diagnosis
 from dbgext.numerics.pair import PairResult
 from dbgext.runs.graph import GRADIENT, OUTPUT, STATE, Result
 from dbgext.runs.kinds import Kind
+from dbgext.runs.precision import TFLOAT32
 from dbgext.verdict.blame.budget import Budget
 from dbgext.verdict.blame.judged import Judged
-from dbgext.verdict.measuring import FEW, MARGIN, Opener
+from dbgext.verdict.kinks import error_from_kinks
+from dbgext.verdict.measuring import FEW, MARGIN, UNRELATED, Opener
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason
 from dbgext.verdict.results.rule import Bound, Outcome, ceiling_of, label_of, outcome_of
@@ -51,11 +53,15 @@ def outcomes(matches: Sequence[tuple[Result, Judged]], budget: Budget) -> Iterat
         if result.kind in (GRADIENT, STATE) and judged.measured.dtype.eps:
             norms[result.kind, result.step].append(_norm(judged))
     totals = {key: math.hypot(*each) for key, each in norms.items()}
+    passed = ((each.ours, each.measured.error) for each in budget.judged if each.same)
+    of_kinks = min(error_from_kinks(passed), UNRELATED) if any(kind == GRADIENT for kind, _ in totals) else 0
     for result, judged in matches:
         background = totals.get((result.kind, result.step)) or _summed_norm(judged, budget.ours)
         healthy = budget.healthy_run.get(judged.theirs.seq)
         level = max(judged.allowed.allowance.level, judged.measured.error if judged.same else 0)
         noise = MARGIN * healthy.level if healthy else 0
+        if result.kind == GRADIENT and judged.narrowest is TFLOAT32:
+            noise = max(noise, of_kinks)
         bound = Bound(judged.narrowest, level, judged.same, background, noise)
         yield outcome_of(result, name_of(result, budget.theirs), judged.measured, bound)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from dbgext.runs.graph import OUTPUT
+from dbgext.runs.precision import TFLOAT32
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.wording import counted
 from dbgext.verdict.blame.blame import Blame, unproven
 from dbgext.verdict.blame.budget import ACCEPTED, Budget
-from dbgext.verdict.blame.devices import remarks_on_devices
+from dbgext.verdict.blame.devices import grown_text, remarks_on_devices
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.origins import set_aside
 from dbgext.verdict.environment import (
@@ -124,7 +125,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     differing = [judged for outcome, (_, judged) in zip(results, matches) if not outcome.agree]
     is_rounding = not any(each.excuse == ACCEPTED for each in budget.judged)  # that may have tipped a tie
     tipped = [each for each in differing if is_rounding and each.same and each.tie]
-    wrong = [each for each in differing if each not in tipped]
+    is_sound = is_rounding and not any(each.is_origin for each in budget.judged)
+    grown = [each for each in differing if is_sound and each.same and each.narrowest is TFLOAT32]
+    wrong = [each for each in differing if each not in tipped and each not in grown]
     if not (wrong or missing):
         dropped.update(unproven(budget))
         budget.judged = [each for each in budget.judged if each not in dropped]
@@ -158,6 +161,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         "compare in a wider type, or on another input"
         for each in tipped[:1]
         if each.tie
+    ]
+    result.incomplete += [
+        grown_text(each.measured.error, f"'{each.ours.name}'") for each in grown[:1] if not tipped
     ]
     result.remarks = [*precision_differences(actual.info, reference.info), *remarks_on_devices(budget)]
     result.remarks += [*remarks_on(budget, dropped), *dict.fromkeys(counterparts.remarks)]

@@ -55,6 +55,20 @@ def use_atomics(seed):
     _wrap(aten.index_add.default, index_add)
 
 
+def use_other_orders():
+    """For equal keys in a sort, and for an unsorted top-k."""
+
+    def sort(kernel, keys, dim=-1, descending=False, stable=False):
+        values, places = kernel(keys.flip(dim), stable=True, dim=dim, descending=descending)
+        return values, keys.shape[dim] - 1 - places
+
+    def topk(kernel, keys, k, dim=-1, largest=True, is_sorted=True):
+        return tuple(each if is_sorted else each.flip(dim) for each in kernel(keys, k, dim, largest, True))
+
+    _wrap(aten.sort.stable, sort)
+    _wrap(aten.topk.default, topk)
+
+
 def _nans(*shape):
     return torch.full(shape, torch.nan)
 

@@ -68,9 +68,10 @@ def typical_size(values: Array) -> float:
 def narrowest_type(case: Case, computation: Computation, output: Record) -> DType:
     types = [dtype_of(output)]
     if not computation.only_moves_values:
-        types += [
-            dtype_of(each) for each in (*case.outputs, *(given.record for given in case.inputs.values()))
-        ]
+        types += map(dtype_of, case.outputs)
+        given = (dtype_of(each.record) for each in case.inputs.values())
+        # A product takes factors of 8 bits as they are.
+        types += (each for each in given if not (computation.kind is Kind.MATMUL and "float8" in each.name))
     if computation.quantises:  # blocks of int8 have float16 scales
         types.append(DTYPES["float16"])
     types += filter(None, [rounded_to(output), DTYPES.get(computation.rounds_to or "")])

@@ -23,7 +23,7 @@ from dbgext.verdict.blame.judged import Judged, held_against
 from dbgext.verdict.blame.noise import Noise, noise_of, systematic_error
 from dbgext.verdict.blame.precision import Precision
 from dbgext.verdict.blame.replaying import Replay
-from dbgext.verdict.blame.stretches import Stretch, Stretches
+from dbgext.verdict.blame.stretches import Stretch, Stretches, is_saved
 from dbgext.verdict.blame.ties import TIPPED, Ties, are_few_flips
 from dbgext.verdict.blame.unstable import unstable_elements
 from dbgext.verdict.blame.weights import Weights
@@ -127,6 +127,8 @@ class Budget:
         is_followed = self.theirs.has_graph and {each.theirs.seq for each in anchors} == wanted
         if is_followed and measured.has_values and measured.metrics:
             dtype, _, weight_error, summing = self._bounds.rounding(measured, stretch, 0.0)
+            if any(is_saved(*each) for each in stretch.theirs.weights):  # the actual run had its own
+                weight_error = max(weight_error, self._bounds.background.level)
             with contextlib.suppress(DbgextError):
                 replay = Replay(measured.link, stretch, anchors, dtype, weight_error, summing)
                 return replay if replay.is_rounding or replay.is_faithful else None
@@ -335,7 +337,6 @@ class Budget:
                 judged.own_error = effect or level
                 judged.refuse_for("its error is within the noise, but an argument differs")
         is_comparable = is_noisy and not (order.head or order.is_sorted or has_noise)
-        # What a forward operator has saved from inside itself is as noisy as any other tensor.
         others = self.weights.differences(stretch) if is_comparable and stretch.is_alike else ()
-        if any(each.ours.is_weight or each.reader.phase != "backward" for each in others):
+        if not all(is_saved(each.reader, each.ours) for each in others):
             judged.refuse_for("its error is within the noise, but a weight differs")

@@ -56,6 +56,14 @@ def error_text(error: float) -> str:
     return f"{error:.0e}".replace("e-0", "e-")
 
 
+def grown_text(error: float, place: str) -> str:
+    """Return why a comparison is inconclusive in which only the growth of TF32's rounding shows."""
+    return (
+        f"no operator shows a fault, but {place} is off by {error:.2g}, which may be TF32's rounding, "
+        "magnified; record with NVIDIA_TF32_OVERRIDE=0"
+    )
+
+
 def _is_beyond_float32(judged: Judged) -> bool:
     wide, allowed = rounding_of(FLOAT32), judged.allowed
     is_new = judged.measured.error > wide.fresh.level + wide.growth * allowed.error_before

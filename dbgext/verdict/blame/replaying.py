@@ -26,7 +26,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DType
 from dbgext.tensor.source import ArrayTensor
-from dbgext.verdict.blame.stretches import Half, Stretch
+from dbgext.verdict.blame.stretches import Half, Stretch, is_saved
 from dbgext.verdict.measuring import MARGIN, is_narrow
 from dbgext.verdict.pairing.arrangement import AS_IT_IS, size_compared
 from dbgext.verdict.pairing.links import Link
@@ -119,7 +119,9 @@ class Evaluation:
     def _is_touched(self, record: Record) -> bool:
         edit, half = self._edit, self._half
         is_edited = record.seq in edit.operators or any(seq == record.seq for seq, _ in edit.inputs)
-        has_weights = self._steps[1] and any(one is record and each.is_weight for one, each in half.weights)
+        has_weights = self._steps[1] and any(
+            one is record and (each.is_weight or is_saved(one, each)) for one, each in half.weights
+        )
         reads_a_change = any(each.seq in self._values for each in half.side.parents(record))
         return bool(is_edited or has_weights or reads_a_change)
 

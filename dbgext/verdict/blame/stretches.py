@@ -18,6 +18,11 @@ from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of, walk
 _MOST_OPERATORS = 256
 
 
+def is_saved(reader: Record, given: Input) -> bool:
+    """Return whether an input from outside may come from within a forward operator, with that one's noise."""
+    return reader.phase == "backward" and not given.is_weight and size_of(given) > 1
+
+
 class Half(NamedTuple):
     """One run's part of a stretch."""
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from dbgext.check.training.spans import narrowest
 from dbgext.tensor.decode import Array
-from dbgext.verdict.measuring import MARGIN, is_narrow
+from dbgext.verdict.measuring import MARGIN, UNRELATED, is_narrow
 from dbgext.verdict.results.rule import ceiling_of
 from dbgext.verdict.training.formulas import Settings, State, effective, step
 from dbgext.verdict.training.job import Job, Track
 from dbgext.verdict.training.matching import Match
 
-UNRELATED = 0.3  # a relative error from which two tensors say little about each other
 _OF_A_STEP = 3e-4  # float32's error in Adam's step, most of it from 1 - beta2 ** t
 _ROUNDINGS = 1.5  # epsilons of a weight; a step writes it up to three times
 _SENSITIVITY = 10  # of a step to its gradients, in the elements that are stable

@@ -16,6 +16,7 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
+from dbgext.verdict.kinks import KINKS, error_from_kinks
 from dbgext.verdict.measuring import MARGIN
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Pair, Reason
@@ -29,7 +30,6 @@ Spans = Mapping["int | None", Span]
 _Made = list[tuple[Run, Record]]  # by one operator, in each micro-batch and rank
 _Tensors = dict[tuple[object, ...], list[tuple[Span, Record, "int | None"]]]
 
-_KINKS = ("relu", "relu6", "leaky_relu", "hardtanh", "clamp", "clamp_min", "threshold", "prelu")
 _OF_A_FLIP = 5  # one element may carry so many times its share of a gradient
 _FLIPS_PER_ERROR = 30
 _PEAK = 16  # times a typical value
@@ -216,7 +216,7 @@ def tipped_kinks(ours: Spans, theirs: Spans, noise: float) -> float:
     """
 
     def kinks(one: Pass) -> Iterator[Call]:
-        yield from (each for each in one.forward if each.name in _KINKS)
+        yield from (each for each in one.forward if each.name in KINKS)
         yield from (each for each in one.backward if "max_pool" in each.operator.op and each.record.forward)
 
     share = 0.0
@@ -228,3 +228,17 @@ def tipped_kinks(ours: Spans, theirs: Spans, noise: float) -> float:
                 return 0.0
             share += flips / max(active, 1)
     return _OF_A_FLIP * math.sqrt(share)
+
+
+def expected_of_kinks(ours: Spans, theirs: Spans) -> float:
+    """Return the error in the gradients that the forward pass's noise explains, or 0 if it has a fault."""
+    spans = [next(iter(each.values())) for each in (ours, theirs)]
+    if not all(each.passes for each in spans):
+        return 0.0
+    try:
+        found = compare_records(
+            _training_part(spans[0], False), _training_part(spans[1], False), Options(is_partial=True)
+        )
+    except DbgextError:
+        return 0.0
+    return 0.0 if found.first else error_from_kinks((each.actual_record, each.error) for each in found.pairs)

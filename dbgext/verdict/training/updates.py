@@ -22,8 +22,9 @@ from dbgext.runs.precision import TF32, TFLOAT32
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.wording import counted
-from dbgext.verdict.blame.devices import error_text, library_of
+from dbgext.verdict.blame.devices import error_text, grown_text, library_of
 from dbgext.verdict.environment import environment_differences, precision_differences
+from dbgext.verdict.measuring import MARGIN, UNRELATED
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason
 from dbgext.verdict.results.endings import unseen_endings
@@ -40,13 +41,13 @@ from dbgext.verdict.training.gradients import (
     rows_of,
     without_lone_doubts,
 )
-from dbgext.verdict.training.history import UNRELATED, Gap, history
+from dbgext.verdict.training.history import Gap, history
 from dbgext.verdict.training.inquiry import Inquiry
 from dbgext.verdict.training.job import Job, job_of
 from dbgext.verdict.training.matching import match_jobs, sizes_of
 from dbgext.verdict.training.optimiser import other_operator, reason_for_step
 from dbgext.verdict.training.pairs import Indices, gradient_results, pair_of, summary_of, update_results
-from dbgext.verdict.training.passes import tipped_kinks
+from dbgext.verdict.training.passes import expected_of_kinks, tipped_kinks
 from dbgext.verdict.training.without_optimiser import with_one_update
 from dbgext.verdict.training_summary import EVALUATION, OPTIMIZER, Training
 
@@ -97,7 +98,13 @@ class _Comparer:
         ours, theirs = (job.spans[at] for job, at in zip(self._jobs, indices))
         dtype = functools.reduce(coarser, (each.dtype for each in (*ours.values(), *theirs.values())))
         level = level_of(rows, dtype, self._levels, self._is_midway)
-        if self._is_over or level.is_met(rows) or level.gradient.error > UNRELATED:
+        if self._is_over or level.is_met(rows):
+            return level
+        if dtype is TFLOAT32 and not self._levels:  # too many kinks tip to count them; one factor is no noise
+            expected = level.widened(min(expected_of_kinks(ours, theirs), MARGIN * level.gradient.residual))
+            if expected.is_met(rows):
+                return expected
+        if level.gradient.error > UNRELATED:
             return level
         noise = dtype.eps + max((each.gradient.error for each in self._levels), default=0.0)
         return level.widened(tipped_kinks(ours, theirs, noise))
@@ -132,8 +139,12 @@ class _Comparer:
         inquiry = Inquiry(self._jobs, indices, rows, level)
         gradients = list(gradient_results(rows, indices, level, number))
         apart, is_met = self._weights_apart(rows, level) if is_first else [], level.is_met(rows)
-        if obstacle := self._obstacle(indices, bool(apart), is_met):
-            result.incomplete.append(f"the updates from {number} on cannot be lined up: {obstacle}")
+        obstacle = self._obstacle(indices, bool(apart), is_met)
+        doubt = obstacle and f"the updates from {number} on cannot be lined up: {obstacle}"
+        if is_first and is_met and not apart and level.dtype is TFLOAT32 and level.gradient.error > UNRELATED:
+            doubt = doubt or grown_text(level.gradient.error, "the first gradient")
+        if doubt:
+            result.incomplete.append(doubt)
             result.pairs += [pair for _, pair in gradients]
             self._is_over = True
             return

@@ -1,4 +1,4 @@
-"""PyTorch's operators that have no kernel for the CPU, computed from their definitions."""
+"""PyTorch's operators whose kernels for the CPU are missing or choose otherwise, from their definitions."""
 
 from __future__ import annotations
 
@@ -114,12 +114,44 @@ def _rnn_backward(case: Case, values: Values) -> list[Array | None]:
     return _gradients(values, forward, ["grad_output", "grad_hy", "grad_cy"], ["input", "hx", "cx", *weights])
 
 
+def _scaled_product(case: Case, values: Values) -> list[Array]:
+    left, right = (values[name].astype(np.float64) for name in ("self", "mat2"))
+    scales = values["scale_a"].reshape(-1, 1), values["scale_b"].reshape(1, -1)
+    if (
+        "scale_result" in values
+        or scales[0].size not in (1, len(left))
+        or scales[1].size not in (1, right.shape[1])
+    ):
+        raise unknown("replay knows only scales for whole tensors and for rows")
+    return [left @ right * scales[0] * scales[1] + values.get("bias", 0)]
+
+
+def _ordering(case: Case, values: Values) -> list[Array]:
+    """Equal values may come in any order, and so may all of an unsorted top-k. The run's is tried first."""
+    source, arguments, made = values["self"], case.arguments, case.run.load(case.outputs[-1])
+    axis, is_descending = arguments["dim"], arguments.get("descending", arguments.get("largest"))
+    order = np.argsort(source, axis, kind="stable")
+    order = (np.flip(order, axis) if is_descending else order).take(range(made.shape[axis]), axis)
+    is_a_choice = (
+        np.diff(np.sort(made, axis), axis=axis).all() and ((made >= 0) & (made < source.shape[axis])).all()
+    )
+    if is_a_choice:
+        chosen, due = (np.take_along_axis(source, each, axis) for each in (made, order))
+        if arguments.get("sorted") is False:
+            chosen, due = np.sort(chosen, axis), np.sort(due, axis)
+        order = np.where(
+            ((chosen == due) | (chosen != chosen) & (due != due)).all(axis, keepdims=True), made, order
+        )
+    return [np.take_along_axis(source, order, axis), order][-len(case.outputs) :]
+
+
 _DEFINITIONS: dict[str, Callable[[Case, Values], Sequence[Array | None]]] = {
     r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?": _attention,
     "cudnn_batch_norm_backward": _batch_norm_backward,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "cudnn_grid_sampler_backward": _grid_sampler_backward,
     "_cudnn_rnn_backward": _rnn_backward,
+    "_scaled_mm": _scaled_product,
     "_?pin_memory": lambda case, values: [values["self"]],
 }
 
@@ -127,6 +159,9 @@ _DEFINITIONS: dict[str, Callable[[Case, Values], Sequence[Array | None]]] = {
 def computation(case: Case) -> Computation:
     """Raises Skipped for any other operator."""
     define = next((each for names, each in _DEFINITIONS.items() if re.fullmatch(names, case.op)), None)
+    is_unstable = re.fullmatch(r"topk|(arg)?sort(\.stable)?", case.op) and not case.arguments.get("stable")
+    if is_unstable and case.outputs[0].device and case.outputs[0].shape:
+        define = _ordering
     if define is None:
         raise unknown()
     arguments, kind = case.arguments, case.operator.kind
@@ -134,5 +169,9 @@ def computation(case: Case) -> Computation:
     if arguments.get("dropout_p") or drops_between_layers:
         raise Skipped(Reason.RANDOM, "it is random")
     return Computation(
-        functools.partial(define, case), kind, "backward" in case.op, shifts=frozenset(["grid"])
+        functools.partial(define, case),
+        kind,
+        "backward" in case.op,
+        shifts=frozenset(["grid"]),
+        rounds_to="float16" if case.op == "_scaled_mm" else None,  # its sums have few digits
     )
