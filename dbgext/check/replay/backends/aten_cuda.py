@@ -23,7 +23,7 @@ def _attention_of_a_head(case: Case, scale: float, head: Values) -> list[Array]:
     scores = query @ key.T * scale + head.get("attn_bias", 0)
     if case.arguments["is_causal"]:  # flash attention aligns the last query with the last key
         lead = len(key) - len(query) if "flash" in case.op else 0
-        scores = np.where(np.tri(*scores.shape, lead, dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(len(query), len(key), lead, dtype=bool), scores, -np.inf)
     weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, softmax(scores))
     if "out" not in head:
         return [weights @ value]
@@ -64,7 +64,8 @@ def _gradients(
     with torch.enable_grad():
         made = forward(torch, tensors)
         made = made if isinstance(made, tuple) else (made,)
-        sum((each * tensors[name]).sum() for each, name in zip(made, incoming) if name in tensors).backward()
+        given = [(each, tensors[name]) for each, name in zip(made, incoming) if name in tensors]
+        torch.autograd.backward(*zip(*given))
     found = (tensors[name].grad if name in tensors else None for name in wanted)
     return [None if each is None else each.numpy() for each in found]
 
