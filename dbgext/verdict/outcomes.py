@@ -79,8 +79,10 @@ def too_near_for_sketches(matches: Sequence[tuple[Result, Judged]], theirs: Side
 def add_missing(comparison: Comparison, result: Result, budget: Budget) -> None:
     """Add a result that the actual run lacks, which is the answer unless an error comes before it."""
     theirs, record = budget.theirs, budget.theirs.record(result.record)
-    compared = {(each.kind, each.step) for each in comparison.results if each.error is not None}
-    if len(theirs.steps) > 1 and (result.kind, result.step) not in compared:
+    compared = {
+        each.kind for each in comparison.results if each.error is not None and each.step == result.step
+    }
+    if len(theirs.steps) > 1 and compared.isdisjoint([result.kind, OUTPUT]):
         in_the_model = (each for each in theirs.steps[result.step] if each.op == "input" or each.scope)
         record = next(in_the_model, record)
         reason = Reason("missing", "this step is missing from the actual run", "step")

@@ -92,7 +92,10 @@ class Case:
         outputs = [records[seq] for seq in operator.outputs if not records[seq].uninitialized]
         for record in (*(each.record for each in inputs.values()), *outputs):
             if record.file is None and not (record.uninitialized and record.shape is not None):
-                raise Skipped(Reason.NO_VALUES, record.error or "the run does not hold its values")
+                hint = (
+                    "if it ran in a CUDA graph, do without that" if record.device and not record.error else ""
+                )
+                raise Skipped(Reason.NO_VALUES, record.error or "the run does not hold its values", hint)
         if not outputs:
             raise Skipped(Reason.NO_VALUES, "its result is partly uninitialised")
         return Case(run, operator, inputs, outputs)
