@@ -55,7 +55,7 @@ class Operand(NamedTuple):
     is_alias: bool | None = None  # an output that wrote nothing; None leaves it to the call's kind
     measured: Measurement | None = None  # if a shim has taken it
     lacks_values: bool = False  # it has only that, as in a CUDA graph's replay
-    is_gone: bool = False  # an input that was overwritten or freed before it was reported
+    is_gone: bool = False  # its values cannot be had: they were overwritten or freed, or have yet to arrive
     device: int | None = None  # the number of its GPU
     is_foreign: bool = False  # an input that no operator can have made, such as a Python number
 

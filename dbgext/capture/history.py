@@ -52,7 +52,7 @@ class Made(NamedTuple):
 
 
 class Buffer:
-    __slots__ = ("descriptions", "fingerprint", "high", "known_since", "latest_line", "low", "lost", "writes")
+    __slots__ = ("descriptions", "fingerprint", "high", "known_since", "latest_line", "lost", "low", "writes")
 
     def __init__(self, low: int, high: int, contents: int | None, time: int) -> None:
         self.low, self.high = low, high

@@ -194,7 +194,9 @@ class Recorder:
         found_now = False
         for found in inputs:
             if origin := self.flow.unseen_write(call, found, program.memory):
-                write = Call(WRITE, call.thread, origin, kind=Kind.COMPILED, step=call.step, number=call.number)
+                write = Call(
+                    WRITE, call.thread, origin, kind=Kind.COMPILED, step=call.step, number=call.number
+                )
                 write.outputs = functools.partial(list, [Operand(0, found.view, handle=found.handle)])
                 call.number = self.take_number()
                 found_now |= self.entered(program, write) | self.left(program, write, returned=True)

@@ -53,7 +53,7 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     record.thread, record.depth = call.thread, call.depth
     if found.device is not None:
         record.device, record.stream = f"cuda:{found.device}", call.stream
-    record.error, record.uninitialized = found.error, found.uninitialized or None
+    record.error, record.uninitialized = found.error, found.uninitialized or found.is_gone or None
     record.extra = {"caller": origin.caller} if origin.caller else {}
     record.extra.update({"tensor": found.alias} if found.alias else {})
     record.extra.update({"between": list(origin.between)} if origin.between else {})
@@ -86,7 +86,7 @@ def write_record(
     recording: Recording, memory: Memory, record: Record, found: Operand, is_needed: bool
 ) -> ViewTensor | None:
     """The tensor, if it had values and they could be read. A vast one comes without its repeats."""
-    if found.view is not None and not found.uninitialized:
+    if found.view is not None and not (found.uninitialized or found.is_gone):
         tensor = ViewTensor(found.view, found.memory or memory)
         if found.lacks_values and found.measured:
             record.describe_fully(tensor, found.measured)

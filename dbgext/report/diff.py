@@ -142,7 +142,7 @@ def _brief_rows(pair: Pair, result: Comparison) -> list[tuple[str, str]]:
     """What a reader needs first about a pair that is wrong."""
     ours, theirs = pair.actual_record, pair.their_culprit or pair.reference_record
     is_told = pair.reason is not None and pair.reason.kind not in ("kernel", "strides")
-    rows = reason_rows(pair)
+    rows = reason_rows(pair) + ([("place", ours.unseen_write)] if ours.unseen_write else [])
     backward_of = [("backward of", ", ".join(filter(None, (ours.forward, ours.forward_source))))]
     if result.training and not pair.allowed:  # its error was measured in a gradient or an update
         return rows + backward_of * bool(ours.forward)

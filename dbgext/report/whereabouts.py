@@ -28,6 +28,8 @@ class Answer(NamedTuple):
 
 def _recorded(record: Record) -> Answer:
     facts = [f"scope {record.scope}"] if record.scope else []
+    facts += [record.unseen_write] if record.unseen_write else []
+    facts += [f"{record.device}, stream {record.stream}"] if record.stream is not None else []
     facts += [f"called from {record.extra['caller']}"] if "caller" in record.extra else []
     facts += [f"{record.dtype} {shape_text(record.shape)}"] if record.shape is not None else []
     facts += [] if record.source else ["no source line was recorded; build the program with -g"]

@@ -54,6 +54,7 @@ class Finding:
             at = f" at {record.forward_source}" if record.forward_source else ""
             finding.details.append(f"in the backward pass of {record.forward}{at}")
         finding.details += [f"called from {record.called_from}"] if record.called_from else []
+        finding.details += [record.unseen_write] if record.unseen_write else []
         return finding
 
     def to_json(self) -> dict[str, Any]:

@@ -126,6 +126,16 @@ class Record:
         self.describe(tensor, measurement.statistics)
         _, self.checksum, self.norm, self.zeros, self.outliers, self.sketch = measurement
 
+    @property
+    def unseen_write(self) -> str | None:
+        """For a write past the dispatcher, a sentence that says between which lines it lies."""
+        lines = self.extra.get("between")
+        return (
+            f"something that is no operator wrote it after {lines[0]} and before {lines[1]}"
+            if lines
+            else None
+        )
+
     def to_json(self) -> dict[str, Any]:
         written = {key: getattr(self, key) for key in _ALWAYS_WRITTEN}
         written.update((key, value) for key, value in vars(self).items() if value is not None)

@@ -70,8 +70,10 @@ def streams():
     x, late, side = torch.randn(40, 40).cuda(), torch.zeros(40, 40).cuda(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        standin.close_gate()
+        if "ungated" not in words:
+            standin.close_gate()
         late.copy_(x)
+    late[3].view(5, 8)  # this is no race
     if "race" not in words:
         torch.cuda.current_stream().wait_stream(side)
     total = x + late  # the reader

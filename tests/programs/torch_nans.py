@@ -140,8 +140,9 @@ def expected():
 
 
 def healthy():
+    torch.use_deterministic_algorithms(True)  # then `empty` fills its memory with NaN
     garbage = torch.empty(3, 4096)
-    garbage.numpy()[:] = np.nan
+    torch.use_deterministic_algorithms(False)
     garbage[0] = 1
     garbage.view(-1)
     (x + torch.full((4, 16), -torch.inf).triu(1)).softmax(-1)

@@ -136,6 +136,17 @@ def _stray_type(inquiry: Inquiry) -> Iterator[Finding]:
             yield Finding(Reason("precision", text), record)
 
 
+def _of_a_kernel(side: Side, record: Record, text: str) -> Reason:
+    """Return the reason for an operator that went wrong on good inputs, which a race would explain too."""
+    for writer in (side.source_of(each) for each in side.given(record) if not each.is_weight):
+        while writer and side.kind(writer) is Kind.VIEW:
+            writer = next(iter(side.parents(writer)), None)
+        if writer and writer.device == record.device and writer.stream not in (record.stream, None):
+            wrote = f"on which {operands.place_of(writer)} wrote one of them"
+            return Reason("kernel", f"{text}; it may not have waited for stream {writer.stream}, {wrote}")
+    return Reason("kernel", text)
+
+
 def _inexact_kernel(inquiry: Inquiry) -> Iterator[Finding]:
     judged, ours = inquiry.judged, inquiry.ours
     for record in inquiry.stretch.ours.computed[:_MOST_TRIALS] if ours.has_graph else ():
@@ -143,7 +154,7 @@ def _inexact_kernel(inquiry: Inquiry) -> Iterator[Finding]:
         if error and MARGIN * error > min(judged.own_error, 1):
             how = f"is off by {error:.2g} from" if error < math.inf else "has other NaNs than"
             text = f"its result {how} the exact {ours.function(record)} of its own inputs"
-            yield Finding(Reason("kernel", text), record)
+            yield Finding(_of_a_kernel(ours, record, text), record)
 
 
 def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
@@ -153,10 +164,12 @@ def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
     if inquiry.is_one_operator and is_its_own and kind not in (Kind.RANDOM, Kind.CONSTANT):
         wanted = arguments.own_arguments(inquiry.theirs, judged.theirs)
         if kind is Kind.COMPILED:
-            text = "its inputs are the reference's, so its generated code differs or is wrong"
-            yield Finding(Reason("kernel", text))
+            if ours.given(judged.ours):  # those of a plain write may be unknown
+                text = "its inputs are the reference's, so its code differs or is wrong"
+                yield Finding(_of_a_kernel(ours, judged.ours, text))
         elif arguments.own_arguments(ours, judged.ours) == wanted and not inquiry.replay:
-            yield Finding(Reason("kernel", "its inputs, weights and arguments are the reference's"))
+            text = "its inputs, weights and arguments are the reference's"
+            yield Finding(_of_a_kernel(ours, judged.ours, text))
 
 
 def magnified_rounding(inquiry: Inquiry) -> Reason | None:

@@ -47,6 +47,7 @@ class Outbox {
   Channel& channel_;
   Gpus& gpus_;
   std::deque<Parcel> held_;
+  uint64_t ever_held_ = 0;
   size_t held_bytes_ = 0, awaited_ = 0;
   bool has_given_up_ = false;
 
@@ -95,6 +96,15 @@ class Outbox {
 
   bool is_empty() const { return held_.empty(); }
 
+  // Returns a mark for the next parcel.
+  uint64_t next_mark() const { return ever_held_; }
+
+  // Returns whether the GPU may not yet have come as far as a mark.
+  bool is_before(uint64_t mark) {
+    flush();
+    return ever_held_ - held_.size() <= mark && mark < ever_held_;
+  }
+
   bool has_given_up() const { return has_given_up_; }
 
   // From now on, nothing on a GPU is measured or copied.
@@ -125,6 +135,7 @@ class Outbox {
     for (auto& each : parcel.values) {
       if (!each.staged) each.kept.assign(each.address, each.length);
     }
+    ever_held_++;
     held_bytes_ += parcel.room();
     awaited_ += parcel.awaited.size();
     held_.push_back(std::exchange(parcel, {}));

@@ -8,6 +8,7 @@ import struct
 from typing import Annotated, NamedTuple, get_type_hints
 
 WAITS = 1 << 8  # in an event's kind
+IN_DOUBT = -2  # for a tensor that another stream may still be writing
 
 
 class Event(enum.IntEnum):
@@ -82,7 +83,7 @@ class Reported(NamedTuple):
     low: Annotated[bytes, "8s"]
     high: Annotated[bytes, "8s"]
     mean: Annotated[float, "d"]
-    nan: Annotated[int, "q"]  # -1 if it was not measured
+    nan: Annotated[int, "q"]  # -1 if it was not measured, or IN_DOUBT
     inf: Annotated[int, "q"]
     negative_inf: Annotated[int, "q"]
     first_nan: Annotated[int, "q"]

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "seen.h"
@@ -22,6 +23,11 @@ struct Allocation {
   bool is_arriving = false;    // a collective writes it, in its own time
   bool is_of_a_graph = false;  // a replay has written it, and PyTorch may give the same memory a new storage
 
+  struct Written {  // by the last operator that wrote it on a GPU
+    void* stream;
+    uint64_t mark;  // in the outbox
+  };
+  std::optional<Written> written = {};
   struct Measured {  // the contiguous tensor that was measured last, if nothing has written it since
     const char* first;
     size_t bytes;

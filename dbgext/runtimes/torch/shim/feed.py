@@ -18,6 +18,7 @@ from dbgext.capture.sources.shim.measurements import hold_lazily, measurement_in
 from dbgext.capture.sources.shim.wire import (
     BYTES,
     HEADER,
+    IN_DOUBT,
     LOCATE,
     WAITS,
     WORK,
@@ -222,8 +223,10 @@ class ShimFeed:
                 measured = measurement_in(tensor, each.view)
                 if slot.layout.number is not None:
                     memory.add_bytes(tensor.address, slot.layout.number.to_bytes(8, "little"))
-                is_gone = measured and report.device >= 0 and not memory.can_read(*each.view.byte_range())
-                each = each._replace(measured=measured, lacks_values=bool(is_gone))
+                lacks = measured and report.device >= 0 and not memory.can_read(*each.view.byte_range())
+                each = each._replace(measured=measured, lacks_values=bool(lacks))
+                if tensor.nan == IN_DOUBT:
+                    each = each._replace(is_gone=True)
             if each.view and not each.is_foreign:
                 memory.add_storage(each.view.address, each.view.allocation_size or 0, tensor.epoch)
                 self._storages.catch_up(tensor.address, tensor.epoch)
@@ -233,7 +236,7 @@ class ShimFeed:
     def _recorded_inputs(self, call: Call, site: Site, inputs: list[Operand]) -> list[Operand]:
         """Complete a call that is no plain operator, and leave out what it does not read."""
         if site.caller is Caller.WRITE:
-            return describe_write(call, inputs, self._sites.line_of, self._writer.options.inputs)
+            return describe_write(call, inputs, self._sites.line_of)
         if site.caller is Caller.OPAQUE_KERNEL:
             return describe_kernel(call, inputs)
         if not site.launch or call.depth:
@@ -274,7 +277,9 @@ class ShimFeed:
             if slot.number in written
         }
         copies = {each.slot: kept[each.handle] for each in call.inputs() if each.handle in kept}
-        if all(slot.layout for slot in entry.inputs) and (call.kind is not Kind.COLLECTIVE or report.device >= 0):
+        if all(slot.layout for slot in entry.inputs) and (
+            call.kind is not Kind.COLLECTIVE or report.device >= 0
+        ):
             self._recorder.hunt.hold = lambda operands, saved, memory: hold_lazily(
                 operands, saved, memory, copies
             )

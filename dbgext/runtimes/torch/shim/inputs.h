@@ -66,6 +66,15 @@ std::vector<Seen> check_inputs(Thread& thread, const Report& report, bool looks_
   return written;
 }
 
+// A program may view a tensor before it has waited for the stream that writes it. What a measurement
+// would find then is chance.
+void doubt_if_unfinished(Seen& seen, const cuda::Stream& stream) {
+  Allocation* allocation =
+      seen.device == stream.device && !stream.is_captured() ? state->allocations.of(seen) : nullptr;
+  if (!allocation || !allocation->written || allocation->written->stream == stream.handle) return;
+  if (state->outbox.is_before(allocation->written->mark)) seen.is_in_doubt = seen.is_out_of_reach = true;
+}
+
 // Sends the results of the collectives that are `over`, as the current stream has them.
 template <class IsOver>
 void land_flights_if(Thread& thread, IsOver is_over) {

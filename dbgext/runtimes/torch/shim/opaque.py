@@ -49,14 +49,12 @@ def describe_kernel(call: Call, given: list[Operand]) -> list[Operand]:
     return [each for each in given if not each.uninitialized]
 
 
-def describe_write(
-    call: Call, given: list[Operand], line_of: Callable[[int], str | None], records_inputs: bool
-) -> list[Operand]:
+def describe_write(call: Call, given: list[Operand], line_of: Callable[[int], str | None]) -> list[Operand]:
     """Do the same for a write. What was overwritten or freed keeps its edge, but its values are gone."""
     after, before = (line_of(call.arguments.pop(name)) for name in ("after", "before"))
     call.origin = call.origin._replace(between=(after, before) if after and before else None)
     marked = [each._replace(is_gone=not (each.parameter or "").startswith("read")) for each in given]
-    return [each for each in describe_kernel(call, marked) if not (each.is_gone and records_inputs)]
+    return describe_kernel(call, marked)
 
 
 class KernelOutputs:

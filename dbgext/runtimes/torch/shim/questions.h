@@ -88,7 +88,8 @@ void locate(Thread& thread, Frame& frame, const Schema& schema, const torch::aut
   frame.stepper = where.stepper;
   thread.place = where.place;
   std::vector<uint64_t> native;
-  if (!where.is_python) native_stack(native);
+  // A GPU's backward pass runs on a thread of PyTorch's own, whose stack is slow to unwind and says nothing.
+  if (!where.is_python && !(node && python.frame)) native_stack(native);
   std::string_view applied = thread.nodes.empty() ? "" : std::string_view(thread.nodes.back());
   uint64_t nesting = 2 * thread.frames.size() + bool(node);
   frame.site = mix(where.place + schema.hash) + mix(std::hash<std::string_view>()(applied) + nesting);

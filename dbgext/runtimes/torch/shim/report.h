@@ -43,7 +43,14 @@ void report_entry(Thread& thread, Frame& frame, Report& entry) {
   bool measures = frame.treatment & Recorded && (modes & Inputs || (modes & Hunts && state->gpus.are_in_use()));
   for (Seen& seen : entry.description.tensors) {
     seen.is_measured = !seen.is_unread && !seen.is_out_of_reach && (measures || frame.treatment & Opaque);
-    if (Allocation* allocation = state->allocations.of(seen)) allocation->latest_site = frame.site;
+    Allocation* allocation = state->allocations.of(seen);
+    if (!allocation) continue;
+    allocation->latest_site = frame.site;
+    if (frame.treatment & ReadsNoValues) {
+      doubt_if_unfinished(seen, entry.stream);
+    } else if (allocation->written) {  // the program has seen to it that this stream may read
+      allocation->written->stream = entry.stream.handle;
+    }
   }
   land_flights(thread, entry);
   look_for_an_update(thread, frame, entry);
@@ -59,11 +66,13 @@ void report_entry(Thread& thread, Frame& frame, Report& entry) {
 }
 
 // Returns whether the operator scatters into memory that may hold anything, which the writer must follow.
-bool note_outputs(Thread& thread, const Report& exit) {
+bool note_outputs(Thread& thread, Report& exit) {
   bool fills_in_parts = false;
-  for (const Seen& seen : exit.description.tensors) {
+  c10::SmallVector<const char*, 4> written;
+  for (Seen& seen : exit.description.tensors) {
     if (!seen.data || !seen.storage) continue;
     Allocation* allocation = state->allocations.of(seen);
+    if (!allocation || seen.may_be_written) written.push_back(seen.data);
     if (!allocation) {
       allocation = &state->allocations.add(seen, thread.dropped);
       allocation->is_untouched = exit.treatment & Allocates;
@@ -80,7 +89,13 @@ bool note_outputs(Thread& thread, const Report& exit) {
     allocation->is_arriving |= bool(exit.treatment & Collective);
     allocation->first.is_pinned |= seen.is_pinned;
     allocation->latest_site = exit.site;
-    if (seen.may_be_written) allocation->measurement = nullptr;
+    if (std::find(written.begin(), written.end(), seen.data) == written.end()) {
+      doubt_if_unfinished(seen, exit.stream);
+    } else if (seen.is_on_a_gpu()) {
+      allocation->measurement = nullptr;
+      allocation->written = {exit.stream.handle, state->outbox.next_mark()};
+      if (seen.device != exit.stream.device || exit.stream.is_captured()) allocation->written.reset();
+    }
   }
   return fills_in_parts;
 }
@@ -134,7 +149,7 @@ void report_exit(Thread& thread, Frame& frame, Report& exit) {
   if (exit.treatment & Collective) start_collective(thread, frame, exit);
   exit.must_wait = note_outputs(thread, exit);
   for (Seen& seen : tensors) {
-    seen.is_measured = exit.treatment & Measured;
+    seen.is_measured = exit.treatment & Measured && !seen.is_in_doubt;
     share_measurement(seen, exit);
   }
   if (entry && exit.stream.is_captured()) {

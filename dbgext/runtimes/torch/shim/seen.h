@@ -37,6 +37,7 @@ struct Seen {
   bool is_measured = false;
   bool is_out_of_reach = false;  // its present values are not those that the operator had
   bool is_pinned = false;        // the host's, but a GPU's stream is writing it
+  bool is_in_doubt = false;      // another stream may still be writing it
   uint64_t tag = 0;              // of its measurement in a CUDA graph
   // Views of the same values in the same order share one measurement, which only the first takes.
   std::shared_ptr<Measurement> shared = {};
@@ -54,7 +55,7 @@ struct Seen {
 
   Seen without_a_part() const {
     Seen copy = *this;
-    copy.may_be_written = copy.is_unread = copy.is_measured = copy.is_out_of_reach = false;
+    copy.may_be_written = copy.is_unread = copy.is_measured = copy.is_out_of_reach = copy.is_in_doubt = false;
     copy.tag = 0;
     copy.shared = nullptr;
     copy.is_measured_earlier = false;

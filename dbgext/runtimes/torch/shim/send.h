@@ -146,7 +146,7 @@ void begin_reported(Thread& thread, const Report& report) {
     if (seen.is_measured && seen.is_plain() && !is_behind_a_stream(seen) && !seen.is_out_of_reach) {
       added.measurement = measure(seen.strided());
     } else {
-      added.measurement.nan = -1;
+      added.measurement.nan = seen.is_in_doubt ? -2 : -1;  // see wire.py
     }
   }
 }

@@ -1,0 +1,104 @@
+"""Kernels and writes that bypass PyTorch's dispatcher, on the CPU: ctypes, an extension, NumPy and Triton."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import PROGRAMS, assert_same_bits, interpreted_triton, line_of, linking, need_package
+from tracing import outputs, record
+
+from dbgext import compare
+
+FILE = "torch_kernels.py"
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    root, library = need_package("torch"), tmp_path_factory.mktemp("build") / "libkernels.so"
+    flags = [
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        f"-I{root}/include",
+        *linking(root / "lib", "torch_python", "c10"),
+    ]
+    subprocess.run(["g++", PROGRAMS / "torch_kernels.cc", *flags, "-o", library], check=True)
+
+    @functools.cache
+    def run(words, debugger=None, file=FILE):
+        (folder := tmp_path_factory.mktemp("run")).joinpath(library.name).symlink_to(library)
+        variables = interpreted_triton() if re.search("triton|tuned", words + file) else {}
+        variables.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TORCHINDUCTOR_VEC_ISA_OK="1")
+        program = [sys.executable, PROGRAMS / file, *words.split()]
+        made, _ = record(folder, program, debugger=debugger, env=variables)
+        assert made.complete
+        return made
+
+    return run
+
+
+def assert_is_one_operator_a_step(run, op):
+    made = outputs(run, op=op)
+    assert [each.step for each in made] == [0, 1, 2]  # though the memory may hold the same result already
+    assert_same_bits(run.load(made[-1]), run.path.parent / "expected.npy")
+    for each, reader in zip(made, outputs(run, op="tanh"), strict=True):
+        assert run.graph.maker(reader).inputs[0].producer == each.seq
+    return made
+
+
+@pytest.mark.parametrize(
+    ("way", "marker"),
+    [
+        ("ctypes", "the addresses"),
+        ("in_place", "the addresses"),
+        ("extension", "the extension"),
+        ("numpy", "the arrays"),
+    ],
+)
+def test_a_write_is_an_operator_with_its_line_and_its_inputs(recorded, way, marker):
+    run = recorded(f"{way} wrong")
+    for made in assert_is_one_operator_a_step(run, "write"):
+        assert run.graph.maker(made).inputs[0].producer is not None
+    first = compare(run, recorded("eager")).first
+    assert (first.op, first.cause) == ("write", "scale") and first.source.endswith(line_of(FILE, marker))
+
+
+def test_a_healthy_kernel_is_the_same_as_the_operator(recorded):
+    assert compare(recorded("ctypes"), recorded("eager")).same
+
+
+def test_a_small_write_through_a_kept_array_lies_between_two_lines(recorded):
+    first = compare(recorded("kept_array wrong"), recorded("kept_array")).first
+    lines = first.actual_record.extra["between"]
+    assert first.op == "write" and lines[0].endswith(line_of(FILE, "the last look"))
+    assert lines[1].endswith(line_of(FILE, "the next look"))
+
+
+def test_a_debugger_does_not_blame_the_next_reader_either(recorded):
+    first = compare(recorded("ctypes wrong", "gdb"), recorded("ctypes")).first
+    assert first.op == "write" and len(first.actual_record.extra["between"]) == 2
+
+
+def test_a_triton_kernel_has_its_name_line_and_arguments(recorded):
+    run = recorded("triton wrong")
+    made = assert_is_one_operator_a_step(run, "empty")[0]
+    operator = run.graph.maker(made)
+    assert operator.arguments == {"count": 128, "factor": 0.7, "BLOCK": 64}
+    assert [(each.parameter, run.records[each.producer].op) for each in operator.inputs] == [
+        ("source", "linear")
+    ]
+    assert made.source.endswith(line_of("triton_kernels.py", "the launch"))
+    assert compare(run, recorded("eager")).first.actual_record.seq == made.seq
+
+
+def test_an_autotuners_trials_are_left_out(recorded):
+    assert_is_one_operator_a_step(run := recorded("autotuned"), "empty")
+    assert compare(run, recorded("eager")).same
+
+
+def test_inductors_triton_kernels(recorded):
+    file = "torch_triton_inductor.py"
+    first = compare(recorded("compiled wrong", file=file), recorded("eager", file=file)).first
+    assert first.op.startswith("triton_") and first.source.endswith(line_of(file, "the activation"))
