@@ -88,7 +88,7 @@ class DataFlow:
         buffer, line = self.history.buffer_of(region, memory), call.origin.own_line
         after, buffer.latest_line = buffer.latest_line, line
         lost, buffer.lost = buffer.lost, []
-        if not any(each.region.view.address == region.view.address for each in lost):
+        if not self.history.had(region, found.handle, lost):
             return None
         return call.origin._replace(between=(after, line) if after and line else None)
 

@@ -215,6 +215,11 @@ class MemoryHistory:
         buffer.lost = []
         return buffer
 
+    def had(self, region: Region, handle: int | None, writes: list[Made]) -> bool:
+        """Return whether this very tensor held what some writes made, and not another that lies there now."""
+        made = self._tensors.get((region.place, handle))
+        return made is not None and any(each.time <= made.time for each in _showing(region, writes))
+
     def writes_around(self, region: Region) -> list[Made]:
         """Those to the buffer that holds a region, the oldest first."""
         found = self._overlapping(region.low, region.high)

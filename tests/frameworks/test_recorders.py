@@ -69,7 +69,7 @@ def test_weights_that_change_unseen(build, tmp_path):
     program = [sys.executable, PROGRAMS / "torch_weights.py"]
     for debugger in ("gdb", None):
         run, printed = record(tmp_path, program, "--stats-only", debugger=debugger)
-        assert weights(run) == printed and outputs(run, op="write")
+        assert weights(run) == printed
     # Under a seccomp filter the kernel is not asked which pages were written.
     command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--stats-only", "--", *program]
     subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True)

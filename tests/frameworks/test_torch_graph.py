@@ -173,7 +173,8 @@ def test_memory_that_operators_do_not_own(cases):
     assert scale.arguments == {"factor": 7.0, "mode": "twice"}
     assert by_name["sin"].inputs[0].producer == scale.outputs[1]
     np.testing.assert_allclose(cases.run.load(cases.records[scale.outputs[1]]), 7 * np.exp(range(4)), 1e-6)
-    assert by_name["cos"].inputs[0].producer is None and by_name["cos"].inputs[0].min == 5
+    written = cases.records[by_name["cos"].inputs[0].producer]
+    assert (written.op, written.min) == ("write", 5)
     assert cases.records[by_name["erf"].inputs[0].producer].mean == 7
     assert cases.records[by_name["t"].outputs[0]].mean == 1
     puts = [cases.records[each.outputs[0]] for each in operators if each.op == "index_put_"]

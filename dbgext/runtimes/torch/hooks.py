@@ -341,7 +341,9 @@ class Hooks(RuntimeHooks):
         origin, position, labels = self._position(thread, schema.op, caller, stack)
         call = Call(schema.op, thread.id, origin, model_inputs=position.model_inputs, depth=depth)
         call.arguments = dispatch.arguments
-        call.finds_writes = not (depth or launch or takes_in_data(schema.op, origin))
+        # The backward pass reads tensors that no operator returned, and that may lie where another one did.
+        is_plain = origin.phase == "forward" and not (depth or launch)
+        call.finds_writes = is_plain and not takes_in_data(schema.op, origin)
         call.displays = any(displays(each.code.file, each.code.name) for each in stack[:4])
         should_stop, first_work = self._in_flight.before(thread, schema, call.arguments, operands), len(works)
         inputs = self._effects.began(call, schema, operands)

@@ -16,7 +16,7 @@ from dbgext.verdict.blame.replaying import Edit, own_kernel_error
 from dbgext.verdict.blame.stretches import Half
 from dbgext.verdict.measuring import FAR_MORE, MARGIN, is_narrow
 from dbgext.verdict.result import Reason
-from dbgext.verdict.side import dtype_of, size_of
+from dbgext.verdict.side import Side, dtype_of, size_of
 
 _MOST_TRIALS = 32  # of one kind of reason
 _NEVER_SPLIT = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ACTIVATION)  # what runs before one is no part of it

@@ -29,7 +29,7 @@ inline void* held_by(const c10::IValue& object) {
 
 struct Description {
   std::string text;
-  std::vector<Seen> tensors;
+  std::vector<Seen> tensors = {};
 
   template <class Integer>
   void number(Integer value) {

@@ -22,11 +22,11 @@ class Mirrors {
   using Owner = c10::weak_intrusive_ptr<c10::intrusive_ptr_target>;  // keeps its address from reuse
   struct Shared {
     Owner owner;
-    c10::Storage host;
+    c10::Storage host = {};
   };
   struct Mirror {
     Owner owner;  // the storage where it can be, since torch.utils.swap_tensors refuses a tensor with an Owner
-    at::Tensor host;
+    at::Tensor host = {};
     bool is_good = false;
   };
   std::mutex lock_;
