@@ -66,6 +66,16 @@ def test_a_copy_waits_for_kernels_and_harms_nothing(debugger, program, tmp_path)
     assert out["run"].count("a GPU has no traps") == 1 and "dbgext run --stop-on nan" in out["run"]
 
 
+def test_a_driver_whose_free_does_not_wait(program, tmp_path):
+    """Each copy checks that by the clock, so one of them may miss it on a busy machine."""
+    refused, dump = "tensor-print hidden --shape 12", "tensor-dump hidden hidden.npy --shape 12"
+    allow = "python import os; os.environ['DBGEXT_CUDA_SYNCHRONIZE'] = '1'"
+    commands = ["break checkpoint", "run", *[refused] * 5, allow, dump]
+    out = Debugger("gdb", tmp_path).run([program, "stops"], commands, env={"STANDIN_FREE_DOES_NOT_WAIT": "1"})
+    assert any("does not wait" in each and "DBGEXT_CUDA_SYNCHRONIZE=1" in each for each in out.all(refused))
+    assert_same_bits(tmp_path / "hidden.npy", 2 * VALUES)
+
+
 def test_at_records_what_the_kernels_computed(debugger, program, tmp_path):
     flags = ["--debugger", debugger.name, "--inputs", "--step-at", "layer", *LAYER]
     run, done = traced(tmp_path, program, "layers", *flags, "--at", "described", "--out", "tensor")

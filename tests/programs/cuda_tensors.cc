@@ -17,6 +17,7 @@ int cuDevicePrimaryCtxGetState(int, unsigned*, int*);
 int cuCtxSetCurrent(CUcontext);
 int cuCtxSynchronize();
 int cuMemAlloc_v2(float**, size_t);
+int cuMemAllocAsync(float**, size_t, CUstream);
 int cuMemHostAlloc(float**, size_t, unsigned);
 int cuMemcpy(void*, const void*, size_t);
 int cuStreamCreate(CUstream*, unsigned);
@@ -122,7 +123,7 @@ int main(int, char** words) {
   float values[kCount];
   for (int i = 0; i < kCount; i++) values[i] = i * 0.5f - 1;
   expect("values", "<f4", {3, 4}, values);
-  input = allocated();
+  cuMemAllocAsync(&input, sizeof values, stream);
   transposed.data = hidden = allocated();
   last = allocated();
   cuMemHostAlloc(&pinned, sizeof values, 0);

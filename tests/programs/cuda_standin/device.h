@@ -79,6 +79,7 @@ struct Allocation {
   size_t size;
   CUcontext context;
   bool is_host;
+  bool is_pooled = false;  // then it belongs to no context
 };
 
 // One lock guards all of it. It is never destroyed, since streams outlive main.

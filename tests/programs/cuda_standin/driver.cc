@@ -80,7 +80,7 @@ size_t remove_allocation(CUdeviceptr start, bool is_host) {
   const Allocation* found = allocation_of(start);
   require(found && found->start == start && found->is_host == is_host);
   size_t size = found->size;
-  wait_for_all(context);
+  if (!getenv("STANDIN_FREE_DOES_NOT_WAIT")) wait_for_all(context);  // cuda.h says only that it may wait
   state.allocations.erase(start);
   return size;
 }
@@ -409,6 +409,10 @@ API(cuMemAlloc_v2, CUdeviceptr* address, size_t size) {
   });
 }
 
+API(cuMemAllocAsync, CUdeviceptr* address, size_t size, CUstream) {
+  return cuMemAlloc_v2(address, size) ?: call([&] { state.allocations[*address].is_pooled = true; });
+}
+
 API(cuMemFree_v2, CUdeviceptr address) {
   return call([&] {
     size_t size = remove_allocation(address, false);
@@ -477,7 +481,7 @@ API(cuPointerGetAttribute, void* value, CUpointer_attribute attribute, CUdevicep
     require(found);
     switch (attribute) {
       case CU_POINTER_ATTRIBUTE_CONTEXT:
-        return store((CUcontext*)value, found->context);
+        return store((CUcontext*)value, found->is_pooled ? nullptr : found->context);
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         return store((unsigned*)value, found->is_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
       case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
