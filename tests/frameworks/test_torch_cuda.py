@@ -50,6 +50,12 @@ def test_a_training_is_recorded_without_a_wait_for_the_gpu(recorded, flags):
     assert compare(run, cpu).same and run.info["precision"]["convolution_tf32"]
 
 
+def test_only_weights_are_copied_for_a_run_of_sketches(recorded):
+    run, printed = recorded("large_batches cuda", "--stats-only")
+    assert printed[0] == "result waits 0" and run.complete
+    assert all(given.hash for each in run.graph if each.op == "linear" for given in each.inputs[1:])
+
+
 def test_a_meter_that_fails_its_trial_gives_way_to_copies(recorded):
     run, _ = recorded("streams cuda ungated", METER_FAULT="1")
     assert run.complete and "were copied" in run.info["notes"][0] and "disagree" in run.info["notes"][0]

@@ -126,6 +126,19 @@ def kernels():
 
 
 @torch.no_grad()
+def large_batches():
+    """Neither a batch nor a cache would fit the buffer for copies."""
+    cache = torch.zeros(1 << 21, device=device)
+    net = Net(lambda h: h + cache.index_fill_(0, place, 1.0)[:48]).to(device)
+    place, whole = torch.tensor([3]).to(device), torch.ones(1 << 21, device=device)
+    net.register_forward_pre_hook(lambda _, given: given[0][:48].view(6, 8))
+    net(whole * 2)
+    with held_up():
+        scores = net(whole * 3)
+    show(scores)
+
+
+@torch.no_grad()
 def fault():
     net, x = Net().cuda(), torch.randn(6, 8).cuda()
     net(x).sum().item()

@@ -165,6 +165,9 @@ bool is_followed(const Seen& input) { return input.data && !input.is_number && !
 bool is_new_to_the_writer(const Seen& seen, Storage& storage) {
   const Settings& settings = state->settings();
   if (!seen.span || seen.is_out_of_reach || storage.known_until >= settings.step) return false;
+  // What a recorded operator made needs a description only if it has become a weight, and a GPU's copy is dear.
+  bool is_no_new_weight = storage.known_until >= 0 && storage.names_version == settings.names_version;
+  if (seen.is_on_a_gpu() && is_no_new_weight && !(settings.modes & DropsSteps)) return false;
   if (storage.shown.size() >= most_shown) storage.shown.clear();
   // The writer describes what an earlier step wrote, if that step may be dropped, so it is shown once more.
   bool is_recent = settings.modes & DropsSteps && storage.written_in == settings.step;
@@ -239,6 +242,7 @@ Storage& note_write(const Seen& seen, const Measurement& measured, bool is_new, 
   if (treatment & Opaque && !is_new && seen.is_on_a_gpu()) return storage;
   storage.shown.clear();
   storage.written_in = state->settings().step;
+  storage.names_version = state->settings().names_version;
   int64_t until = known_until(seen, treatment);
   bool replaces_all = is_new || (seen.is_on_a_gpu() && seen.is_whole());
   storage.known_until = replaces_all ? until : std::min(until, storage.known_until);

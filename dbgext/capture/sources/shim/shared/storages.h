@@ -20,6 +20,7 @@ struct Storage {
   // Until this step the writer knows which record made the values, and so has no need to read them.
   int64_t known_until = -1;
   int64_t written_in = -1;                  // the step in which an operator last wrote it
+  uint64_t names_version = 0;               // that of the weights' names at that time
   std::pmr::unordered_set<uint64_t> shown;  // the views whose present values the writer could read
   // The fingerprint of a large storage takes only samples. What the writer may have hashed is checked whole.
   std::pmr::map<Range, Guard> guards;
