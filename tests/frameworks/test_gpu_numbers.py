@@ -21,6 +21,8 @@ from dbgext.runs.operators import Input
 from dbgext.runtimes.torch import precision
 from dbgext.runtimes.torch.precision import Kernel, Setting, describe, settings_in
 from dbgext.verdict.blame.chance import advice_on_chance
+from dbgext.verdict.blame.stretches import Half, Stretch
+from dbgext.verdict.blame.weights import Weights
 from dbgext.verdict.environment import precision_differences
 from dbgext.verdict.side import Side
 
@@ -31,9 +33,10 @@ TF32 = DEFAULTS | Setting.MATMUL_TF32
 def runs(tmp_path_factory):
     need_package("torch")
     folder, found = tmp_path_factory.mktemp("gpu_numbers"), {}
-    for name, flags in (("cpu", []), ("gpu", ["--stop-on", "nonfinite"]), ("gpu wrong", [])):
+    for name in ("cpu", "gpu", "gpu wrong", "gpu scanned"):
+        flag = "--stop-on=nonfinite" if "scanned" in name else "--inputs"
         program = [sys.executable, PROGRAMS / "torch_gpu_numbers.py", *name.split()]
-        done = dbgext("run", "--inputs", *flags, "-o", folder / name, "--", *program)
+        done = dbgext("run", flag, "-o", folder / name, "--", *program)
         assert done.returncode == 0, done.stderr
         if name != "cpu":
             mark(folder / name, TF32)
@@ -67,6 +70,22 @@ def test_tf32_that_is_only_allowed_gets_no_remark_and_any_other_is_a_fault(runs)
     assert compare(changed(runs["gpu"], rounds_to=None), runs["cpu"]).first.actual == "conv/conv2d"
 
 
+def test_trained_weights_are_compared_by_the_records_that_wrote_them(runs):
+    def half(side):
+        reader = next(each for each in side.steps[1] if each.name == "head/linear")
+        return Half(side, [], [reader], [(reader, one) for one in side.given(reader) if one.is_weight])
+
+    gpu, cpu = Side(runs["gpu wrong"]), Side(runs["cpu"])
+    assert all(each.hash is None for _, each in half(gpu).weights)
+    found = {
+        each.ours.name: each for each in Weights(gpu, cpu).differences(Stretch(half(gpu), half(cpu), False))
+    }
+    ours, theirs = (side.run.kept(half(side).weights[0][1]) for side in (gpu, cpu))
+    distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    assert found["head.weight"].distance == pytest.approx(distance, rel=0.5)
+    assert Weights(gpu, gpu).differences(Stretch(half(gpu), half(gpu), False)) == []
+
+
 def test_check_replays_cudas_own_operators(runs):
     ops = {each.op for each in runs["gpu"]}
     assert {"cudnn_batch_norm_backward", "_fused_rms_norm_backward"} < ops
@@ -77,11 +96,12 @@ def test_check_replays_cudas_own_operators(runs):
 
 
 def test_a_kernels_scratch_memory_is_not_read(runs):
-    run = runs["gpu"]
+    run = runs["gpu scanned"]
+    assert run.complete, run.gaps
     made = [
         each for each in run if each.op == "_scaled_dot_product_efficient_attention" and each.role == "output"
     ]
-    assert [bool(each.uninitialized) for each in made] == [False, True, True, True]
+    assert [bool(each.uninitialized) for each in made] == [False, True, True, True] * 3
     assert not any(each.nan for each in run)
 
 

@@ -1,4 +1,4 @@
-"""torch_gpu_numbers.py [gpu] [wrong]: trains a small model, as a GPU would or as the CPU does."""
+"""torch_gpu_numbers.py [gpu] [wrong|scanned]: trains a small model, as a GPU would or as the CPU does."""
 
 import sys
 
@@ -14,6 +14,14 @@ if "gpu" in sys.argv:
     cuda_numbers.use_atomics(seed=1)
     cuda_numbers.use_other_orders()
 torch.manual_seed(0)
+
+if "scanned" in sys.argv:  # as compiled code calls it
+    query = torch.randn(1, 1, 2, 8, requires_grad=True)
+    for _ in range(3):
+        torch.ops.aten._scaled_dot_product_efficient_attention(query, query, query, None, True)[
+            0
+        ].exp().sum().backward()
+    sys.exit()
 
 
 class Net(nn.Module):
@@ -38,6 +46,3 @@ for _ in range(2):
     F.cross_entropy(net(pictures), torch.arange(4)).backward()
     optimiser.step()
     optimiser.zero_grad()
-
-if "gpu" in sys.argv:  # as compiled code calls it
-    torch.ops.aten._scaled_dot_product_efficient_attention(*[torch.ones(1, 1, 2, 8)] * 3, None, True)

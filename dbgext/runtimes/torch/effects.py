@@ -63,7 +63,9 @@ class Effects:
                 call.arguments[each.parameter] = ViewTensor(each.view, self._memory).read().item()
         scratch, _ = operators.scratch_of(call.op)
         inputs = [
-            each._replace(view=None) if each.parameter in scratch else self.described(each, call.op)
+            each._replace(view=None, is_foreign=True)
+            if each.parameter in scratch
+            else self.described(each, call.op)
             for each in inputs
         ]
         if call.op == FINISHES_A_LITERAL:
