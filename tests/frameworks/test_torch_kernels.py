@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PROGRAMS, assert_same_bits, interpreted_triton, line_of, linking, need_package
+from harness import PROGRAMS, assert_same_bits, dbgext, interpreted_triton, line_of, linking, need_package
 from tracing import outputs, record
 
 from dbgext import compare
@@ -63,6 +63,12 @@ def test_a_write_is_an_operator_with_its_line_and_its_inputs(recorded, way, mark
         assert run.graph.maker(made).inputs[0].producer is not None
     first = compare(run, recorded("eager")).first
     assert (first.op, first.cause) == ("write", "scale") and first.source.endswith(line_of(FILE, marker))
+
+
+def test_a_program_that_fails_before_its_model_returns_has_no_wrong_result(recorded, tmp_path):
+    done = dbgext("run", "-o", "run", "--", sys.executable, PROGRAMS / FILE, "ctypes", cwd=tmp_path)
+    assert "libkernels.so" in done.stderr  # it is not there
+    assert compare(tmp_path / "run", recorded("eager")).first.reason.kind == "missing"
 
 
 def test_a_healthy_kernel_is_the_same_as_the_operator(recorded):

@@ -40,7 +40,7 @@ FAULTY = [
     ("infer cuda compile eps", "infer cuda", "triton.*layer_norm"),
     ("infer cuda triton padding", "infer cuda softmax", r"layers\.1/row_softmax"),
     ("infer cuda raw tail", "infer cuda", r"layers\.1/raw_gelu"),
-    ("graph cuda stale", "graph cuda", "^input$"),
+    ("graph cuda stale", "graph cuda", "^copy_$"),
     ("streams cuda race", "streams cuda", "add"),
 ]
 OVERFLOWING = [

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dbgext.numerics.causes.layout import squeezed
+from dbgext.runs.gaps import GapCode
 from dbgext.runs.graph import GRADIENT, OUTPUT, STATE, VALUE, Result
 from dbgext.runs.record import Record
 from dbgext.support.wording import counted
@@ -47,6 +48,11 @@ class Counterparts:
         for link in pairing.links:
             self._links[theirs.original(link.theirs).seq].append(link)
         self._inputs = main_inputs(ours), main_inputs(theirs)
+        # Then its last tensors are only where it broke off.
+        is_unfinished = any(gap.code == GapCode.UNFINISHED for gap in ours.run.gaps)
+        self._has_stopped_short = self._is_one_framework and (
+            is_unfinished or ours.run.info.get("exit_status")
+        )
         self.doubts: list[str] = []
         self.remarks: list[str] = []
         found = list(self._of_graphs()) if ours.has_graph and theirs.has_graph else []
@@ -192,7 +198,9 @@ class Counterparts:
         for placement in placements or (None,):
             own_steps = [placement.our_step] if placement else steps
             own = self._ours.results
-            offers = _of_kind(own, OUTPUT, own_steps) or _of_kind(own, VALUE, own_steps)
+            offers = _of_kind(own, OUTPUT, own_steps)
+            if not (offers or self._has_stopped_short):
+                offers = _of_kind(own, VALUE, own_steps)
             has_places = all(each.place is not None for each in offers)
             if self._is_one_framework and has_places and (placement or is_one_to_one):
                 matches += self._by_place(wanted, offers, placement)
