@@ -353,7 +353,7 @@ class Recorder:
             for found in [] if self._is_out_of_space else operands:
                 record = record_for(call, role, found, is_model_input)
                 if self._replacer:
-                    self._replacer.plan(record, found.view, call.is_view, is_a_copy=found.memory is not None)
+                    self._replacer.plan(record, found, call.is_view)
                 is_needed = found.slot not in unneeded
                 tensor = write_record(self.recording, program.memory, record, found, is_needed)
                 written.append(_Written(found, record, tensor))

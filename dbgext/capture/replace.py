@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Optional
 
 from dbgext.api.opening import open_run
+from dbgext.capture.calls import Operand
 from dbgext.capture.program import Program
 from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.record import Record
@@ -61,15 +62,17 @@ class Replacer:
         self.replaced = 0
         self.skipped: Counter[str] = Counter()
 
-    def plan(self, record: Record, view: TensorView | None, is_view: bool, is_a_copy: bool) -> None:
+    def plan(self, record: Record, found: Operand, is_view: bool) -> None:
         """Mark an output's record, before it is written, if the output can be replaced."""
-        if view is None or not _has_values(record):
+        if (view := found.view) is None or not _has_values(record):
             return
         place = self._reference.get(self._places.key(record))
         if is_view or view.size == 0:  # writing to a view would change the operator's input
             return
         try:
-            if is_a_copy:
+            if found.lacks_values:
+                raise DbgextError("a CUDA graph made them")
+            if found.memory is not None:
                 raise DbgextError("they are in a device's memory")
             if place is None or not self._outputs[place].has_values:
                 raise DbgextError("the reference has no values for the same operator at the same place")

@@ -90,6 +90,16 @@ def test_each_replay_of_a_graph_is_a_step(recorded):
     assert "input" in first.reason.text and "step" not in first.reason.text
 
 
+def test_a_weight_that_changes_between_replays_is_named_in_spite_of_a_warm_up(recorded):
+    first = compare(recorded("graph cuda warm reloaded")[0], recorded("graph cpu")[0]).first
+    assert first.actual_record.step == 3 and "second.weight is 1.5 times" in first.reason.text
+
+
+def test_a_batch_that_another_stream_is_still_copying(recorded):
+    first = compare(recorded("prefetch cuda race")[0], recorded("prefetch cuda")[0]).first
+    assert first.op == "input" and first.reason.kind == "race" and "'copy_'" in first.reason.text
+
+
 def test_a_kernel_that_is_launched_past_the_dispatcher(recorded):
     (cpu, _), (run, printed) = recorded("kernels cpu"), recorded("kernels cuda")
     assert printed[0] == "result waits 0" and run.complete and compare(run, cpu).same
@@ -98,7 +108,7 @@ def test_a_kernel_that_is_launched_past_the_dispatcher(recorded):
         assert [len(made), len(scaled)] == [1, 1]
         (given,), (changed,) = (run.graph.maker(each[0]).inputs for each in (made, scaled))
         assert run.records[given.producer].op == "layer_norm" and changed.producer == made[0].seq
-    assert compare(recorded("kernels cuda wrong")[0], cpu).first.op == "scale_kernel"
+    assert compare(recorded("kernels cuda wrong")[0], run).first.op == "scale_kernel"  # it changes nothing
 
 
 def test_a_failed_kernel_leaves_the_run_incomplete(recorded):

@@ -100,7 +100,7 @@ def test_a_triton_kernel_has_its_name_line_and_arguments(recorded):
 
 
 def test_an_autotuners_trials_are_left_out(recorded):
-    assert_is_one_operator_a_step(run := recorded("autotuned"), "empty")
+    assert_is_one_operator_a_step(run := recorded("autotuned"), "empty")  # though it changes nothing
     assert compare(run, recorded("eager")).same
 
 

@@ -84,14 +84,34 @@ def streams():
 
 
 @torch.no_grad()
+def prefetch():
+    net, batch, side = Net().cuda(), torch.randn(6, 8).cuda(), torch.cuda.Stream()
+    x = torch.zeros_like(batch)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        if "race" in words:
+            standin.close_gate()
+        x.copy_(batch)
+    if "race" not in words:
+        torch.cuda.current_stream().wait_stream(side)
+    scores = net(x)
+    torch.cuda.current_stream().synchronize()
+    standin.open_gates()
+    show(scores)
+
+
+@torch.no_grad()
 def graph():
     """Three replays are queued at once, so each has overwritten the one before when they are read."""
     net, batches = Net().to(device), torch.randn(4, 6, 8).to(device)
     x = batches[0].clone()
-    scores = net(x)
+    for _ in range(3 if "warm" in words else 1):
+        scores = net(x)
     if device == "cuda":
         with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
             scores = net(x)
+    if "reloaded" in words:
+        net.second.weight.mul_(1.5)
     with held_up():
         for batch in batches[1:]:
             if "stale" not in words:
@@ -108,7 +128,7 @@ def kernels():
     def activation(x):
         y = torch.empty_like(x)
         standin.launch("gelu_kernel", x, y, x.numel())
-        standin.launch("scale_kernel", y, 1.5 if "wrong" in words else 0.5, y.numel())
+        standin.launch("scale_kernel", y, 1.0 if "wrong" in words else 0.5, y.numel())
         return y
 
     net = Net(activation if device == "cuda" else lambda x: nn.functional.gelu(x).mul_(0.5)).to(device)

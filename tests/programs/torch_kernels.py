@@ -45,7 +45,7 @@ def by_a_kept_array(x):
 def by_triton(x):
     import triton_kernels  # only now, with no operator between the import and the launch
 
-    return triton_kernels.launch(way, x, torch.empty_like(x) if way == "triton" else x * 0, factor)
+    return triton_kernels.launch(way, x, torch.empty_like(x) if way == "triton" else x * 0.5, factor)
 
 
 if way == "kept_array":

@@ -68,13 +68,30 @@ def returned_tensor(inquiry: Inquiry) -> Iterator[Finding]:
             yield Finding(Reason("missing" if is_cut_short else "result", text))
 
 
+def _late_writer(side: Side, given: Record, wanted: Record) -> Record | None:
+    """Return what has just made the reference's values on another stream of an input's GPU."""
+    recent = (each for step in (given.step, given.step - 1) for each in side.steps.get(step, ()))
+    others = (
+        each for each in recent if given.device and each.device == given.device and each.seq < given.seq
+    )
+    return next(
+        (one for one in others if one.stream != given.stream and one.checksum == wanted.checksum), None
+    )
+
+
 def model_input(inquiry: Inquiry) -> Iterator[Finding]:
     """Values that came from outside: the model's input, or a tensor that the program made of its own data."""
     ours, theirs = inquiry.judged.ours, inquiry.judged.theirs
     if ours.op in ("input", "lift_fresh") and not inquiry.anchors:
         is_nameless = ours.name.startswith(("leaf_", "input")) and theirs.op == "input"
         name = theirs.name if is_nameless else ours.name if ours.op == "input" else "the program's data"
-        yield Finding(Reason("input", values_text(name, inquiry.judged), name))
+        text = values_text(name, inquiry.judged)
+        if writer := _late_writer(inquiry.ours, ours, theirs):
+            late = f"{place_of(writer)} wrote the right values on stream {writer.stream}"
+            yield Finding(
+                Reason("race", f"{text}; {late}, for which stream {ours.stream} may not have waited", name)
+            )
+        yield Finding(Reason("input", text, name))
 
 
 def unwritten_memory(inquiry: Inquiry) -> Iterator[Finding]:

@@ -165,7 +165,9 @@ def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
         wanted = arguments.own_arguments(inquiry.theirs, judged.theirs)
         if kind is Kind.COMPILED:
             if ours.given(judged.ours):  # those of a plain write may be unknown
-                text = "its inputs are the reference's, so its code differs or is wrong"
+                has_no_numbers = not arguments.own_arguments(ours, judged.ours)
+                unseen = ", or it was given other numbers" if has_no_numbers else ""
+                text = f"its inputs are the reference's, so its code differs or is wrong{unseen}"
                 yield Finding(_of_a_kernel(ours, judged.ours, text))
         elif arguments.own_arguments(ours, judged.ours) == wanted and not inquiry.replay:
             text = "its inputs, weights and arguments are the reference's"

@@ -15,7 +15,7 @@ from dbgext.verdict.pairing.by_line import link_as_they_are, links_by_line
 from dbgext.verdict.pairing.in_order import pair_in_order
 from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
 from dbgext.verdict.pairing.mapping import resolve
-from dbgext.verdict.pairing.parts import find_placements, main_inputs
+from dbgext.verdict.pairing.parts import find_placements, main_inputs, warm_up_steps
 from dbgext.verdict.pairing.places import by_name_alone
 from dbgext.verdict.pairing.probing import Prober
 from dbgext.verdict.pairing.shards import are_sharded, partial_results, shard_offsets
@@ -123,6 +123,9 @@ def pair_runs(ours: Side, theirs: Side, options: Options) -> Pairing:
     if not (ours.has_graph and theirs.has_graph):
         return Pairing(tuple(pair_in_order(ours, theirs, options.rules, advance)), (), left_out)
     pairing = _GraphPairing(ours, theirs, advance)
+    warm_ups = set() if pairing.placements or forced else warm_up_steps(ours, theirs)
+    in_the_model = (each for each in ours.subjects if each.scope or each.op == "input")
+    our_ignored.update({each.seq: "a warm-up" for each in in_the_model if each.step in warm_ups})
     mapped = [pairing.mapped(sides[0][row], sides[1][column]) for row, column in forced]
     our_rest = {*our_ignored, *(link.ours.seq for link in mapped)}
     their_rest = {*their_ignored, *(link.theirs.seq for link in mapped)}

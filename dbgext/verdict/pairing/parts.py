@@ -12,6 +12,7 @@ from dbgext.verdict.side import Side, dtype_of, size_of
 _EQUAL = 0.01  # an input may have been rounded to a narrow type
 _ANYWHERE: Offsets = (((0, 0), 0),)  # lets several axes be cut, at any place
 _MOST_STEPS_TRIED = 4
+_MOST_WARM_UPS = 64
 
 
 def main_inputs(side: Side) -> dict[int, Record]:
@@ -81,3 +82,18 @@ def first_step_in_parts(ours: Side, theirs: Side) -> int | None:
         step for side, known in zip((own, other), sizes) for step in side if size_of(side[step]) not in known
     )
     return min(lone, default=None) if own and other else None
+
+
+def warm_up_steps(ours: Side, theirs: Side) -> set[int]:
+    """Return the actual run's first steps, if its inputs line up with the reference's only after those.
+
+    A program warms up on its first input before it captures a CUDA graph, so those steps have twins too.
+    """
+    own, other = main_inputs(ours), main_inputs(theirs)
+    given, wanted = ([each.checksum for each in side.values()] for side in (own, other))
+
+    def matches(start: int) -> int:
+        return sum(bool(one) and one == twin for one, twin in zip(given[start:], wanted))
+
+    starts = range(min(len(given) - len(wanted), _MOST_WARM_UPS) + 1)
+    return set(list(own)[: max(starts, key=matches, default=0)])

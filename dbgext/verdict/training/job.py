@@ -13,6 +13,7 @@ import numpy as np
 
 from dbgext.check.training.spans import Span, spans_of
 from dbgext.runs.gaps import GapCode
+from dbgext.runs.graph import RESULT_COPY
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.runs.updates import Parameter
@@ -171,6 +172,14 @@ class Track:
         if later is not None:
             return later, "before"
         return (self.trained_at[-1], "after") if self.trained_at else None
+
+    def writer_after(self, at: int) -> Record | None:
+        """Return what has changed the weights between an update and the next, if any operator has."""
+        left, found = self.record(at, "after"), self.found_by(at + 1)
+        later = self.record(*found) if found else None
+        return (
+            later if left and later and later.checksum != left.checksum and later.op != RESULT_COPY else None
+        )
 
     def weights(self, at: int) -> Array | None:
         found = self.found_by(at)

@@ -193,6 +193,9 @@ class _Comparer:
         spans = (job.span(at) for job, at in zip(self._jobs, indices))
         parting = other_operator(*spans) if is_one_code and match.ours.rank is None else None
         culprit, lacking = parting or (own, None)
+        writer, their_writer = (track.writer_after(at) for track, at in zip(match[:2], indices))
+        if writer and not their_writer:
+            culprit, reason = writer, Reason("weights", f"it changes {match.ours.name} after the step")
         expected = moment.theirs.added if moment.expected is None or moment.is_mirrored else moment.expected
         values = functools.partial(as_tensors, moment.ours.added, expected)
         shown = pair_of(own, other, values, match.ours.is_sketched)

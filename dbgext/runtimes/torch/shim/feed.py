@@ -298,8 +298,8 @@ class ShimFeed:
         written = [(slot, each) for slot, each in further if each.handle in changed]
         tensors += [(slot._replace(number=n), each) for n, (slot, each) in enumerate(written, slots)]
         outputs = self._operands([slot for slot, _ in tensors], [each for _, each in tensors], report)
-        if self._sites[report.site].caller is Caller.OPAQUE_KERNEL:
-            outputs = self._kernel_outputs.among(call.op, inputs, outputs)
+        if (site := self._sites[report.site]).caller is Caller.OPAQUE_KERNEL:
+            outputs = self._kernel_outputs.among(call.op, inputs, outputs, site.triton)
         return tensors, self._effects.ended(call, entry.schema, inputs, outputs)
 
     def _leave(self, report: Report) -> None:
@@ -347,6 +347,6 @@ class ShimFeed:
         set_outputs(call, outputs)
         if report.device >= 0:
             call.stream = report.stream
-            self._gpus.describe(call, call.inputs(), report, self._sites[report.site].uses_dot)
+            self._gpus.describe(call, call.inputs(), report, self._sites[report.site].triton.uses_dot)
         self._writer.recorded(self._recorder.left(self._process, call, not report.threw))
         return False

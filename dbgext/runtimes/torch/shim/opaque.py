@@ -7,9 +7,11 @@ import collections
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from dbgext.capture.calls import Call, Operand
 from dbgext.runs.kinds import Kind
+from dbgext.runtimes.torch.compiled.pointers import Accesses
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
 
@@ -26,21 +28,24 @@ def _is_a_rounding_dot(call: ast.Call) -> bool:
     return ast.unparse(call.func).rpartition(".")[2] == "dot" and not is_exact
 
 
+class TritonSource(NamedTuple):
+    uses_dot: bool = False  # one that may round to TF32
+    stored: frozenset[str] = frozenset()  # the parameters that it may store to
+
+
 @functools.lru_cache(maxsize=1024)
-def uses_dot(file: str, name: str) -> bool:
-    """Return whether a Triton kernel, or a function that it calls, has a dot that may use TF32."""
+def triton_source(file: str, name: str) -> TritonSource:
+    """Read a Triton kernel, and the functions of its file that it calls."""
     try:
         tree = ast.parse(read_text(Path(file)))
     except (DbgextError, OSError, SyntaxError):
-        return False
+        return TritonSource()
     functions = {each.name: each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
-    waiting, calls = [name], []
-    while waiting:
-        if function := functions.pop(waiting.pop(), None):
-            found = [each for each in ast.walk(function) if isinstance(each, ast.Call)]
-            waiting += [ast.unparse(each.func) for each in found]
-            calls += found
-    return any(map(_is_a_rounding_dot, calls))
+    if not (kernel := functions.get(name)):
+        return TritonSource()
+    accesses = Accesses(kernel, [each.arg for each in kernel.args.args], functions, {})
+    calls = [one for each in accesses.reached for one in ast.walk(each) if isinstance(one, ast.Call)]
+    return TritonSource(any(map(_is_a_rounding_dot, calls)), frozenset(accesses.stored))
 
 
 def describe_kernel(call: Call, given: list[Operand]) -> list[Operand]:
@@ -63,20 +68,26 @@ class KernelOutputs:
     def __init__(self) -> None:
         self._made: collections.OrderedDict[tuple[str, str], None] = collections.OrderedDict()
 
-    def among(self, op: str, before: list[Operand], after: list[Operand]) -> list[Operand]:
-        """Fresh memory often still holds the same result from the step before, and then shows no change."""
+    def among(
+        self, op: str, before: list[Operand], after: list[Operand], source: TritonSource
+    ) -> list[Operand]:
+        """Fresh memory often still holds the same result from the step before, and then shows no change.
+
+        A kernel that has changed nothing still gets outputs, since that may be its fault.
+        """
         earlier = {each.handle: each for each in before}
 
-        def has_changed(found: Operand) -> bool:
+        def is_written(found: Operand) -> bool:
             was = earlier[found.handle]
-            if not (was.measured and found.measured):
+            is_meant = was.parameter in source.stored and not (was.uninitialized or was.is_weight)
+            if is_meant or not (was.measured and found.measured):
                 return True
             is_made_again = was.uninitialized and (op, found.measured.checksum) in self._made
             return is_made_again or was.measured.checksum != found.measured.checksum
 
-        written = list(filter(has_changed, after)) or [
-            each for each in after if earlier[each.handle].uninitialized
-        ]
+        fresh = [each for each in after if earlier[each.handle].uninitialized]
+        others = [each for each in after if not earlier[each.handle].is_weight]
+        written = list(filter(is_written, after)) or fresh or others
         for measured in (each.measured for each in written if each.measured):
             self._made[op, measured.checksum] = None
         while len(self._made) > _MOST_RESULTS:

@@ -224,11 +224,13 @@ uint64_t contents_of(const Seen& seen, const Measurement& measured) {
 }
 
 // Until which step the writer needs only the edge to what an operator has made.
-int64_t known_until(const Seen& made, uint64_t treatment) {
-  // To describe a GPU's weights after each update, all of them would have to be copied.
-  bool is_updated = made.is_on_a_gpu() && made.may_be_written && treatment & (InOptimiser | MayUpdateByHand);
-  if (treatment & KnownForGood || is_updated) return INT64_MAX;
-  return treatment & Known || (treatment & Collective && made.is_on_a_gpu()) ? state->settings().step : -1;
+int64_t known_until(const Seen& made, uint64_t treatment, int64_t before) {
+  // To describe a GPU's weights after each update, or its caches after each step, all would have to be copied.
+  bool has_trained = state->update.backward_operators();
+  bool is_routine =
+      treatment & (KnownForGood | InOptimiser | Collective) || (treatment & MayUpdateByHand && has_trained);
+  if (made.is_on_a_gpu() && is_routine && treatment & (Known | Collective)) return INT64_MAX;
+  return std::min(before, treatment & KnownForGood ? INT64_MAX : treatment & Known ? state->settings().step : -1);
 }
 
 Storage& note_write(const Seen& seen, const Measurement& measured, bool is_new, uint64_t treatment) {
@@ -243,9 +245,7 @@ Storage& note_write(const Seen& seen, const Measurement& measured, bool is_new, 
   storage.shown.clear();
   storage.written_in = state->settings().step;
   storage.names_version = state->settings().names_version;
-  int64_t until = known_until(seen, treatment);
-  bool replaces_all = is_new || (seen.is_on_a_gpu() && seen.is_whole());
-  storage.known_until = replaces_all ? until : std::min(until, storage.known_until);
+  storage.known_until = known_until(seen, treatment, is_new ? INT64_MAX : storage.known_until);
   return storage;
 }
 

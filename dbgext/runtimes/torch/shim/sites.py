@@ -34,7 +34,7 @@ from dbgext.runtimes.torch.scatters import marker_for
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
 from dbgext.runtimes.torch.shim.calls import Entry, Slot, parse_entry
 from dbgext.runtimes.torch.shim.codes import Ask, Caller, Treatment
-from dbgext.runtimes.torch.shim.opaque import NAMESPACE, uses_dot
+from dbgext.runtimes.torch.shim.opaque import NAMESPACE, TritonSource, triton_source
 from dbgext.runtimes.torch.shim.watched_modules import WatchedModules
 from dbgext.runtimes.torch.takings import Taking, saving_at, taking_at
 from dbgext.support.errors import ON_DEVICE, DbgextError
@@ -71,7 +71,7 @@ class Site(NamedTuple):
     labels: tuple[Label, ...] = ()  # of its output
     is_in_optimiser: bool = False
     may_update_by_hand: bool = False
-    uses_dot: bool = False  # Triton's, which may round to TF32
+    triton: TritonSource = TritonSource()
 
     def entry(self, text: bytes) -> Entry:
         return parse_entry(text, self.launch.schema if self.launch and self.launch.parameters else None)
@@ -199,7 +199,9 @@ class Sites:
             labels,
             is_in_optimiser,
             by_hand,
-            launch.uses_dot if launch else bool(file) and uses_dot(file, op.removeprefix(NAMESPACE)),
+            triton_source(file, op.removeprefix(NAMESPACE))
+            if file
+            else TritonSource(bool(launch and launch.uses_dot)),
         )
         return position.model_inputs
 
