@@ -56,6 +56,13 @@ def test_only_weights_are_copied_for_a_run_of_sketches(recorded):
     assert all(given.hash for each in run.graph if each.op == "linear" for given in each.inputs[1:])
 
 
+def test_a_result_is_judged_in_the_order_of_the_operators(recorded):
+    run, _ = recorded("in_parts cuda", "--stats-only")
+    assert len(run.graph.step_outputs) == 40
+    for seq in run.graph.step_outputs:
+        assert_measures(run.records[seq], np.load(run.path.parent / "expected.npy"))
+
+
 def test_a_meter_that_fails_its_trial_gives_way_to_copies(recorded):
     run, _ = recorded("streams cuda ungated", METER_FAULT="1")
     assert run.complete and "were copied" in run.info["notes"][0] and "disagree" in run.info["notes"][0]

@@ -82,6 +82,11 @@ def test_a_small_write_through_a_kept_array_lies_between_two_lines(recorded):
     assert lines[1].endswith(line_of(FILE, "the next look"))
 
 
+def test_a_write_to_a_weight_between_two_updates(recorded):
+    first = compare(recorded("eager trained wrong_weight"), recorded("eager trained")).first
+    assert first.op == "write" and first.reason.text == "it changes second.weight after the step"
+
+
 def test_a_debugger_does_not_blame_the_next_reader_either(recorded):
     first = compare(recorded("ctypes wrong", "gdb"), recorded("ctypes")).first
     assert first.op == "write" and len(first.actual_record.extra["between"]) == 2

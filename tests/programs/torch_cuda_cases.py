@@ -159,6 +159,22 @@ def large_batches():
 
 
 @torch.no_grad()
+def in_parts():
+    """The model's result is written part by part, and returned before the GPU has done that."""
+
+    def fill(module, given, scores):
+        whole = torch.empty_like(scores)
+        whole[:1], whole[1:] = scores[:1], scores[1:]
+        return whole
+
+    net, x = Net().cuda(), torch.randn(6, 8).cuda()
+    net.register_forward_hook(fill)
+    for _ in range(40):
+        scores = net(x)
+    show(scores)
+
+
+@torch.no_grad()
 def fault():
     net, x = Net().cuda(), torch.randn(6, 8).cuda()
     net(x).sum().item()

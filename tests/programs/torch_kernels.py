@@ -74,6 +74,15 @@ class Net(nn.Module):
 
 
 net, x = Net(), torch.randn(4, 16)
+if "trained" in sys.argv:
+    weight, optimiser = net.second.weight.detach().numpy(), torch.optim.SGD(net.parameters(), 0.1)
+for step in range(3 * ("trained" in sys.argv)):
+    with torch.enable_grad():
+        net(x).square().mean().backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    if step == 1 and "wrong_weight" in sys.argv:
+        weight[0] = 0
 for _ in range(3):
     print("result", net(x).numpy().tobytes().hex())
 np.save("expected.npy", net.scaled.numpy())

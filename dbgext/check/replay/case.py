@@ -79,7 +79,9 @@ class Case:
     def of(run: Run, operator: Operator, records: Mapping[int, Record]) -> Case:
         """`records` are the run's, by seq. Raises Skipped for compiled code, or if values are missing."""
         if operator.kind is Kind.COMPILED:
-            raise Skipped(Reason.UNKNOWN, "it is compiled code", "check the program without compiling it")
+            is_generated = operator.arguments.get("fused")
+            advice = "check the program without compiling it" if is_generated else "compare it with `diff`"
+            raise Skipped(Reason.UNKNOWN, "it is compiled code", advice)
         inputs = {}
         for each in (given for given in operator.inputs if not given.is_unread):
             if each.record is None:

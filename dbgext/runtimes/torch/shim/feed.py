@@ -48,6 +48,7 @@ from dbgext.support.log import logger
 _Handler = Callable[
     [int, int, bool], Optional[int]
 ]  # given an event's start and end, and whether the shim waits
+_IN_A_REPLAY = "it lies in a CUDA graph, and is of a type that cannot be measured there"
 _ON_A_GPU = 0  # in place of a Work. The shim itself tells when such a collective's results have arrived.
 
 
@@ -199,7 +200,7 @@ class ShimFeed:
         """The shim waits at the end of such a call."""
         if taking.is_printed:
             printed = self._sites.printed(self._questions.threads[call.thread], call.op, taking)
-            return self._storages.hand_over(list(map(filled, printed)))
+            return self._storages.hand_over([self._effects.described(filled(each)) for each in printed])
         for view in (each.view for each in inputs if each.view):
             self._memory.add_storage(view.address, view.allocation_size or 0)
         return taking.of_input([each._replace(lacks_values=False) for each in inputs])
@@ -218,6 +219,9 @@ class ShimFeed:
     def _operands(self, slots: list[Slot], tensors: list[Reported], report: Report) -> list[Operand]:
         found, memory = [], self._memory
         for slot, tensor in zip(slots, tensors):
+            if report.is_replayed and not slot.layout:
+                found.append(Operand(slot.number, None, error=_IN_A_REPLAY, parameter=slot.parameter))
+                continue
             each = self._sites.operand(slot, tensor)
             if slot.layout and each.view:
                 measured = measurement_in(tensor, each.view)

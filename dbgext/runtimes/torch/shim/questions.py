@@ -75,7 +75,8 @@ class Questions:
         return lambda: found
 
     def _at_a_steps_edge(self, operands: list[Operand], shown: Shown) -> list[Operand]:
-        return self._repeats.templates.storages.hand_over([shown.lent(filled(each)) for each in operands])
+        found = [self._effects.described(shown.lent(filled(each))) for each in operands]
+        return self._repeats.templates.storages.hand_over(found)
 
     def _begin(self, step: int) -> None:
         if step != self.step:

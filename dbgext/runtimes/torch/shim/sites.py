@@ -149,7 +149,7 @@ class Sites:
 
     def _as_operand(self, slot: int, name: str, python_object: int) -> Operand | None:
         handle = torch.python_handle(self._process, python_object)
-        return self._effects.described(self._unreported(handle, slot))._replace(name=name) if handle else None
+        return self._unreported(handle, slot)._replace(name=name) if handle else None
 
     def locate(self, site: int, thread: ThreadState, query: Query) -> Callable[[], list[Operand]] | None:
         """Return the model's inputs if a step begins here, and None for an operator of the compiler's own."""
