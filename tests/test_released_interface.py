@@ -118,7 +118,7 @@ def write_runs():
 def shell_commands():
     commands = re.findall(r"^  ([a-z][\w-]*)  ", shell("--help")[1], re.M)
     found = {"dbgext": set(commands)}
-    for command in set(commands) - {"gdb", "lldb"}:  # their flags are the debugger's
+    for command in set(commands) - {"gdb", "lldb", "cuda-gdb"}:  # their flags are the debugger's
         status, text = shell(f"{command} --help")
         assert status == 0
         facts = found[command] = set()

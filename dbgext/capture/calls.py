@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from dbgext.tensor.measurement import Measurement
 
 REBINDS = "_has_compatible_shallow_copy_type"  # PyTorch runs it for `tensor.data = other`
-WRITE = "write"  # the operator for one that was made past the dispatcher
 
 
 class Label(NamedTuple):

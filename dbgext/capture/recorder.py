@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dbgext.capture.activity import Activity
-from dbgext.capture.calls import WRITE, Call, Operand, Origin, matches
+from dbgext.capture.calls import Call, Operand, Origin, matches
 from dbgext.capture.dataflow import DataFlow
 from dbgext.capture.folders import DATA_WORKER, is_childs
 from dbgext.capture.hunt import Hunt
@@ -23,7 +23,7 @@ from dbgext.capture.stored_values import WeightCopies
 from dbgext.capture.updates import Updates
 from dbgext.operators.readers import normalize
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.graph import GRADIENT, RESULT_COPY, VALUE, Result
+from dbgext.runs.graph import GRADIENT, RESULT_COPY, VALUE, WRITE, Result
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input, Operator
 from dbgext.runs.record import Record

@@ -22,7 +22,7 @@ from dbgext.debugger.commands.syntax import COMMANDS
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 MANUAL = "\n".join(PAGES.values())
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-SHELL_COMMANDS = [name for name in main._COMMANDS if name not in ("gdb", "lldb")]
+SHELL_COMMANDS = [name for name in main._COMMANDS if name not in ("gdb", "lldb", "cuda-gdb")]
 
 
 def blocks(page, language):

@@ -13,6 +13,7 @@ from test_compare_runs import noisy, normal, traced, write  # noqa: F401
 from tracing import outputs, record
 
 import dbgext
+from dbgext.capture.calls import Operand
 from dbgext.capture.replace import Replacer
 from dbgext.report.diff import comparison_text, difference_text
 from dbgext.runs.record import Record
@@ -162,7 +163,7 @@ def test_replacing_past_an_inserted_operator_and_a_folded_norm(write):
     replacer, memory = Replacer(reference, None), bytearray(noisy(normed, 1e-3).tobytes())
     view = TensorView(64, raw.shape, "f32")
     for op in ("relu", "pad", "conv2d"):
-        replacer.plan(Record(0, op, op), view, is_view=op != "conv2d", is_a_copy=False)
+        replacer.plan(Record(0, op, op), Operand(0, view), is_view=op != "conv2d")
 
     def store(address, data):
         memory[address - 64 : address - 64 + len(data)] = data

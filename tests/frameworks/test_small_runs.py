@@ -64,7 +64,8 @@ def test_a_conversion_is_not_the_reason_for_the_wrong_weight_that_it_reads(defau
 
 
 def test_an_input_that_was_changed_is_not_taken_for_other_wiring(default):
-    assert "input1[0, 0] is" in dbgext.compare(default["recur+poked"], default["recur"]).first.reason.text
+    first = dbgext.compare(default["recur+poked"], default["recur"]).first
+    assert first.op == "write" and first.source.endswith(line_of(PROGRAM.name, "state.numpy()"))
 
 
 def test_a_small_fault_is_found_after_updates_that_agree_exactly(sketches):

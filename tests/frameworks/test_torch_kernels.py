@@ -1,48 +1,47 @@
 """Kernels and writes that bypass PyTorch's dispatcher, on the CPU: ctypes, an extension, NumPy and Triton."""
 
-import functools
-import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 from harness import PROGRAMS, assert_same_bits, dbgext, interpreted_triton, line_of, linking, need_package
-from tracing import outputs, record
+from tracing import outputs, record, record_variants
 
 from dbgext import compare
+from dbgext.runtimes.torch.shim.opaque import triton_source
 
 FILE = "torch_kernels.py"
 
 
+PROGRAM = [sys.executable, PROGRAMS / FILE]
+VARIANTS = """eager ctypes ctypes+wrong in_place+wrong extension+wrong numpy+wrong kept_array kept_array+wrong
+    eager+trained eager+trained+wrong_weight triton+wrong autotuned"""
+
+
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
+def variables(tmp_path_factory):
     root, library = need_package("torch"), tmp_path_factory.mktemp("build") / "libkernels.so"
-    flags = [
-        "-std=c++20",
-        "-shared",
-        "-fPIC",
-        f"-I{root}/include",
-        *linking(root / "lib", "torch_python", "c10"),
-    ]
-    subprocess.run(["g++", PROGRAMS / "torch_kernels.cc", *flags, "-o", library], check=True)
+    flags = [f"-I{root}/include", *linking(root / "lib", "torch_python", "c10"), "-o", library]
+    subprocess.run(
+        ["g++", "-std=c++20", "-shared", "-fPIC", PROGRAMS / "torch_kernels.cc", *flags], check=True
+    )
+    return {"KERNELS": str(library), **interpreted_triton()}
 
-    @functools.cache
-    def run(words, debugger=None, file=FILE):
-        (folder := tmp_path_factory.mktemp("run")).joinpath(library.name).symlink_to(library)
-        variables = interpreted_triton() if re.search("triton|tuned", words + file) else {}
-        variables.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TORCHINDUCTOR_VEC_ISA_OK="1")
-        program = [sys.executable, PROGRAMS / file, *words.split()]
-        made, _ = record(folder, program, debugger=debugger, env=variables)
-        assert made.complete
-        return made
 
-    return run
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory, variables):
+    runs = record_variants(tmp_path_factory.mktemp("runs"), PROGRAM, VARIANTS, env=variables)
+    for run, expected in runs.values():
+        assert run.complete
+        shutil.copy(expected, run.path)
+    return lambda words: runs[words.replace(" ", "+")][0]
 
 
 def assert_is_one_operator_a_step(run, op):
     made = outputs(run, op=op)
     assert [each.step for each in made] == [0, 1, 2]  # though the memory may hold the same result already
-    assert_same_bits(run.load(made[-1]), run.path.parent / "expected.npy")
+    assert_same_bits(run.load(made[-1]), run.path / "expected.npy")
     for each, reader in zip(made, outputs(run, op="tanh"), strict=True):
         assert run.graph.maker(reader).inputs[0].producer == each.seq
     return made
@@ -66,8 +65,8 @@ def test_a_write_is_an_operator_with_its_line_and_its_inputs(recorded, way, mark
 
 
 def test_a_program_that_fails_before_its_model_returns_has_no_wrong_result(recorded, tmp_path):
-    done = dbgext("run", "-o", "run", "--", sys.executable, PROGRAMS / FILE, "ctypes", cwd=tmp_path)
-    assert "libkernels.so" in done.stderr  # it is not there
+    done = dbgext("run", "-o", "run", "--", *PROGRAM, "ctypes", cwd=tmp_path)
+    assert "KeyError" in done.stderr  # it has no library
     assert compare(tmp_path / "run", recorded("eager")).first.reason.kind == "missing"
 
 
@@ -87,8 +86,8 @@ def test_a_write_to_a_weight_between_two_updates(recorded):
     assert first.op == "write" and first.reason.text == "it changes second.weight after the step"
 
 
-def test_a_debugger_does_not_blame_the_next_reader_either(recorded):
-    first = compare(recorded("ctypes wrong", "gdb"), recorded("ctypes")).first
+def test_a_debugger_does_not_blame_the_next_reader_either(recorded, variables, tmp_path):
+    first = compare(record(tmp_path, [*PROGRAM, "ctypes+wrong"], env=variables)[0], recorded("ctypes")).first
     assert first.op == "write" and len(first.actual_record.extra["between"]) == 2
 
 
@@ -109,7 +108,28 @@ def test_an_autotuners_trials_are_left_out(recorded):
     assert compare(run, recorded("eager")).same
 
 
-def test_inductors_triton_kernels(recorded):
+def test_a_dot_that_may_round_to_tf32_is_found_in_a_helper(tmp_path):
+    (file := tmp_path / "kernels.py").write_text(
+        "def inner(a, b): return tl.dot(a, b)\n"
+        "def rounds(a, b, c): tl.store(c, inner(tl.load(a), tl.load(b)))\n"
+        "def exact(a, c): tl.store(c, tl.dot(tl.load(a), tl.load(a), input_precision='ieee'))\n"
+    )
+    assert [triton_source(str(file), name) for name in ("rounds", "exact")] == [(True, {"c"}), (False, {"c"})]
+
+
+def test_inductors_triton_kernels(tmp_path):
     file = "torch_triton_inductor.py"
-    first = compare(recorded("compiled wrong", file=file), recorded("eager", file=file)).first
-    assert first.op.startswith("triton_") and first.source.endswith(line_of(file, "the activation"))
+    variables = {
+        **interpreted_triton(),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    }
+    runs = []
+    for words in (["compiled", "wrong"], ["eager"]):
+        (folder := tmp_path / words[0]).mkdir()
+        runs.append(
+            record(folder, [sys.executable, PROGRAMS / file, *words], debugger=None, env=variables)[0]
+        )
+    first = compare(*runs).first
+    assert runs[0].complete and first.op.startswith("triton_")
+    assert first.source.endswith(line_of(file, "the activation"))

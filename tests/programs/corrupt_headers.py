@@ -8,6 +8,7 @@ import time
 from dbgext.debugger.commands import registry, tensor_print
 from dbgext.debugger.commands.operands import parse_tensor
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.values.resolve import apply_flags
 from dbgext.support.errors import DbgextError
 
 WORDS = [0, 1, 2, 7, 33, 1 << 16, 1 << 31, (1 << 32) - 1, 1 << 38, (1 << 63) - 1, 1 << 63, (1 << 64) - 1]
@@ -20,16 +21,21 @@ def is_mapped(host, address):
         return False
 
 
+def view_of(tensor, process):
+    flags = tensor.resolved_flags(process.host, process.host.evaluate)
+    return apply_flags(tensor.find(process, process.host.evaluate, flags), flags)
+
+
 def header_words(host, text):
     """Those of the object itself, and of whatever else its adapter reads outside the libraries' files."""
     process, tensor, read = Debuggee(host), parse_tensor(text), set()
-    tensor.view(process, host.evaluate)
+    view_of(tensor, process)
     memory = process.memory
     read_into, read_bytes, pointer = memory.read_into, memory.read, memory.pointer
     memory.read = lambda at, length: (read.update(range(at & ~7, at + length, 8)), read_bytes(at, length))[1]
     memory.read_into = lambda at, to: (read.update(range(at & ~7, at + len(to), 8)), read_into(at, to))[1]
     memory.pointer = lambda at: (read.add(at), pointer(at))[1]
-    tensor.view(process, host.evaluate)
+    view_of(tensor, process)
     value = host.evaluate(tensor.text)
     if value.address:
         read.update(range(value.address, value.address + value.type.size - 7, 8))

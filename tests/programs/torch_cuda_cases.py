@@ -1,17 +1,17 @@
-"""torch_cuda_cases.py CASE cpu|cuda [WORD...]: cases for the stand-in for CUDA.
+"""torch_cuda_cases.py CASE+DEVICE[+WORD...]...: cases for the stand-in for CUDA.
 
 A closed gate holds a stream up, so whatever the program gets done meanwhile, it has done without the GPU.
 """
 
 import contextlib
-import sys
 
 import numpy as np
 import torch
 import torch_cuda_standin as standin
+import variants
 from torch import nn
 
-case, device, words = sys.argv[1], sys.argv[2], sys.argv[3:]
+case, device, *words = variants.words()
 torch.manual_seed(0)
 
 
@@ -34,14 +34,12 @@ def held_up():
     waits = standin.waits()
     standin.close_gate()
     yield
-    print("result waits", standin.waits() - waits)
+    assert standin.waits() == waits, "the program has waited for the GPU"
     standin.open_gates()
 
 
 def show(tensor):
-    values = tensor.detach().cpu().numpy()
-    np.save("expected.npy", values)
-    print("result", values.tobytes().hex())
+    np.save("expected.npy", tensor.detach().cpu().numpy())
 
 
 def train():
@@ -190,6 +188,11 @@ def odd_tensors():
     turned = torch.view_as_complex(torch.randn(5, 3, 2).cuda()) * 1j
     torch.zeros(2, 1 << 23).cuda()[:, :7].add(1)
     torch.empty(4, 3, device="cuda").index_fill_(0, torch.tensor([1]).cuda(), 2.0)[1].neg()
+    x, pinned = torch.arange(40.0).cuda(), torch.zeros(40).pin_memory()
+    with held_up():
+        pinned.copy_(x, non_blocking=True)
+        standin.copy(y := torch.empty_like(x), x)
+        y.cos()
     show(turned)
 
 

@@ -1,29 +1,31 @@
-"""torch_kernels.py WAY [wrong]: a model whose activation is computed past the dispatcher, on the CPU.
+"""torch_kernels.py WAY[+wrong]...: a model whose activation is computed past the dispatcher, on the CPU.
 
 The ways are eager, ctypes, in_place, extension, numpy, kept_array, triton and autotuned. Those with C need
-./libkernels.so, which is built from torch_kernels.cc.
+the library in $KERNELS, which is built from torch_kernels.cc.
 """
 
 import ctypes
-import sys
+import os
 
 import numpy as np
 import torch
+import variants
 from torch import nn
 
-way, factor = sys.argv[1], 0.7 if "wrong" in sys.argv else 0.5
+way, *words = variants.words()
+factor = 0.7 if "wrong" in words else 0.5
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 
 
 def by_ctypes(x, y):
     addresses = [ctypes.c_void_p(each.data_ptr()) for each in (x, y)]  # the addresses
-    ctypes.CDLL("./libkernels.so").scale(*addresses, x.numel(), ctypes.c_float(factor))
+    ctypes.CDLL(os.environ["KERNELS"]).scale(*addresses, x.numel(), ctypes.c_float(factor))
     return y
 
 
 def by_extension(x):
-    function = ctypes.PyDLL("./libkernels.so").scale_tensor
+    function = ctypes.PyDLL(os.environ["KERNELS"]).scale_tensor
     y = torch.empty_like(x)
     function(ctypes.py_object(x), ctypes.py_object(y), ctypes.c_float(factor))  # the extension
     return y
@@ -74,14 +76,14 @@ class Net(nn.Module):
 
 
 net, x = Net(), torch.randn(4, 16)
-if "trained" in sys.argv:
+if "trained" in words:
     weight, optimiser = net.second.weight.detach().numpy(), torch.optim.SGD(net.parameters(), 0.1)
-for step in range(3 * ("trained" in sys.argv)):
+for step in range(3 * ("trained" in words)):
     with torch.enable_grad():
         net(x).square().mean().backward()
     optimiser.step()
     optimiser.zero_grad()
-    if step == 1 and "wrong_weight" in sys.argv:
+    if step == 1 and "wrong_weight" in words:
         weight[0] = 0
 for _ in range(3):
     print("result", net(x).numpy().tobytes().hex())

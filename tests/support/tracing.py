@@ -40,6 +40,16 @@ def record(folder, program, *flags, debugger="gdb", env=None):
     return open_run(folder / name), results(done.stdout)
 
 
+def record_variants(folder, program, variants, *flags, env=None):
+    """Return for each variant its run and its expected.npy. The program uses programs/variants.py."""
+    done = dbgext("run", "-o", "all", *flags, "--", *program, *variants.split(), cwd=folder, env=env)
+    assert done.returncode == 0, done.stderr
+    return {
+        name: (open_run(folder / "all" / f"process_{number}"), folder / name / "expected.npy")
+        for number, name in enumerate(variants.split())
+    }
+
+
 def record_in_both(folder, program, *flags, env=None):
     """Both debuggers must give the same complete manifest, hashes included, and the same results."""
     (run, printed), (other, other_printed) = (

@@ -46,7 +46,7 @@ class Kernel(enum.IntFlag):
     ATOMICS = enum.auto()
 
 
-_FIRST_WITH_TF32 = 80
+FIRST_WITH_TF32 = 80
 _ALL_TF32 = int(Setting.MATMUL_TF32 | Setting.CONVOLUTION_TF32 | Setting.RNN_TF32)
 _LIBRARIES = {
     Kernel.CUDNN_CONVOLUTION: (CUDNN, Setting.CONVOLUTION_TF32),
@@ -147,7 +147,7 @@ def describe(
     """
     if call.is_view or not (dtype := _computed_in(call, inputs)):
         return
-    has_tf32 = not 0 < architecture < _FIRST_WITH_TF32
+    has_tf32 = not 0 < architecture < FIRST_WITH_TF32
     implementation, rounds_to, summation = _described(
         call.op, _with_override(bits, variables), dtype, has_tf32
     )

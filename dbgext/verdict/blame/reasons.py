@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from dbgext.runs.graph import WRITE
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.support.wording import first_few
@@ -224,6 +225,8 @@ def find_reason(inquiry: Inquiry) -> Finding:
         return Finding(None, one, (f"the reference runs {other.op} on this line",), their_culprit=other)
     ours, end = inquiry.ours, inquiry.judged.ours
     unpaired = [each for each in inquiry.stretch.ours.computed if each is not end]
+    if write := next((each for each in unpaired if each.op == WRITE), None):
+        return Finding(None, write)
     kinds = set(map(inquiry.theirs.kind, inquiry.stretch.theirs.records))
     kinds -= {Kind.ELEMENTWISE, Kind.ACTIVATION}
     if len(unpaired) == 1 and ours.kind(unpaired[0]) in kinds and ours.kind(end) not in kinds:

@@ -95,5 +95,6 @@ def warm_up_steps(ours: Side, theirs: Side) -> set[int]:
     def matches(start: int) -> int:
         return sum(bool(one) and one == twin for one, twin in zip(given[start:], wanted))
 
-    starts = range(min(len(given) - len(wanted), _MOST_WARM_UPS) + 1)
+    spare = range(min(len(given) - len(wanted), _MOST_WARM_UPS) + 1)
+    starts = (each for each in spare if set(given[:each]) <= set(given[each : each + _MOST_WARM_UPS]))
     return set(list(own)[: max(starts, key=matches, default=0)])

@@ -56,6 +56,12 @@ def launch(name: str, *arguments: torch.Tensor | float, blocks: int = 65536, thr
     _call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, _stream(), parameters, None)
 
 
+def copy(to: torch.Tensor, source: torch.Tensor) -> None:
+    """Queue a copy on the current stream, past the dispatcher."""
+    addresses = (c_uint64(each.data_ptr()) for each in (to, source))
+    _call("cuMemcpyDtoDAsync", *addresses, c_size_t(source.nbytes), _stream())
+
+
 def _check(name: str, result: int) -> None:
     if result:
         error = c_char_p()

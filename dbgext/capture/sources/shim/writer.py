@@ -78,10 +78,6 @@ class Writer(OperatorSink):
         """Whether the recording has reached its end, though the program may not have."""
         return self._is_done or self.recorder.is_full
 
-    @property
-    def backward_calls(self) -> int:
-        return self.recorder.updates.backward_calls
-
     def missed(self, reason: str) -> None:
         self.recorder.missed(reason)
 

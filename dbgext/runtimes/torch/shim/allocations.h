@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "own_heap.h"
 #include "seen.h"
 
 namespace dbgext {
@@ -43,8 +44,9 @@ struct Allocation {
 };
 
 class Allocations {
-  std::map<const char*, Allocation> all_;
-  size_t sweep_at_ = 1024;
+  OwnHeap heap_;
+  std::pmr::map<const char*, Allocation> all_{heap_.resource()};
+  const char* swept_to_ = nullptr;
 
   template <class Place>
   Place drop(Place place, std::vector<WeakStorage>& dropped) {
@@ -52,12 +54,16 @@ class Allocations {
     return all_.erase(place);
   }
 
+  // A dead storage's object would keep the program's heap from merging its free space, so each addition looks for some.
   void sweep(std::vector<WeakStorage>& dropped) {
-    for (auto place = all_.begin(); place != all_.end();) {
+    constexpr int looked_at = 8;
+    auto place = all_.upper_bound(swept_to_);
+    for (int n = 0; n < looked_at && place != all_.end(); n++) {
+      swept_to_ = place->first;
       bool is_kept = place->second.is_alive() || place->second.is_of_a_graph;
       place = is_kept ? std::next(place) : drop(place, dropped);
     }
-    sweep_at_ = 2 * all_.size() + 1024;
+    if (place == all_.end()) swept_to_ = nullptr;
   }
 
  public:
@@ -80,7 +86,7 @@ class Allocations {
 
   // The caller drops the references in `dropped` when it holds no lock.
   Allocation& add(const Seen& seen, std::vector<WeakStorage>& dropped) {
-    if (all_.size() >= sweep_at_) sweep(dropped);
+    sweep(dropped);
     auto place = all_.lower_bound(seen.data);
     while (place != all_.end() && place->first < seen.data + seen.storage_bytes) {
       if (place->first != seen.data && place->second.is_alive()) break;  // another storage shares the memory

@@ -15,7 +15,6 @@ from dbgext.runtimes.torch.shim.reports import Report
 from dbgext.support.errors import DbgextError
 
 _FAILED = 1 << 32  # see `meter_image` in connection.h
-_FIRST_WITH_TF32 = 80
 _REPLAYS = "the operators in a CUDA graph's replays have sketches, but no values and no hash"
 
 
@@ -51,6 +50,6 @@ class Gpus:
             self._writer.remark(_REPLAYS)
         may_round = uses_dot and self._variables.get("TRITON_F32_DEFAULT", "tf32") == "tf32"
         has_float32 = any(each.view and each.view.dtype.name == "float32" for each in inputs)
-        if may_round and has_float32 and report.architecture >= _FIRST_WITH_TF32:
+        if may_round and has_float32 and report.architecture >= precision.FIRST_WITH_TF32:
             call.implementation, call.rounds_to = "Triton", TF32
         precision.describe(call, inputs, report.precision, report.architecture, self._variables)

@@ -56,7 +56,8 @@ class Questions:
 
     def _later(self, action: Callable[[int, Shown], None]) -> int:
         """`action` gets the thread, and the tensors that were asked for."""
-        self._due[number := next(self._numbers) % _MOST_NUMBERS + 1] = action
+        number = next(self._numbers) % _MOST_NUMBERS + 1
+        self._due[number] = action
         return number << DUE_AT
 
     def due(self, report: Report) -> None:
