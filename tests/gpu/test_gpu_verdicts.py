@@ -76,7 +76,7 @@ def test_a_fault_is_placed(tasks, answer, culprit):
     said = tasks.said(answer)
     assert said["verdict"] == "different"
     assert re.search(culprit, said["first"]["actual"]), said["first"]
-    assert said["first"]["basis"] != "absent", said["first"]["reason"]  # both runs have every step
+    assert (said["first"]["reason"] or {}).get("name") != "step"  # both runs have every step
 
 
 @pytest.mark.parametrize(
