@@ -15,7 +15,6 @@ using DeviceAddress = unsigned long long;
 
 // Each has the value of the name in cuda.h that is its own in capitals, behind CU_ or CUDA_.
 constexpr int success = 0;
-constexpr int error_invalid_value = 1;
 constexpr int error_not_ready = 600;
 constexpr int device_attribute_multiprocessor_count = 16;
 constexpr int device_attribute_compute_capability_major = 75;
@@ -36,13 +35,11 @@ constexpr unsigned memhostalloc_devicemap = 2;
 #define DBGEXT_CUDA_CALLS(CALL)                                                                                      \
   CALL(cuGetErrorName, int status, const char** name)                                                                \
   CALL(cuDeviceGetAttribute, int* value, int attribute, int device)                                                  \
-  CALL(cuDeviceGetName, char* name, int length, int device)                                                          \
   CALL(cuDevicePrimaryCtxRetain, void** context, int device)                                                         \
   CALL(cuCtxGetCurrent, void** context)                                                                              \
   CALL(cuCtxGetDevice, int* device)                                                                                  \
   CALL(cuCtxPushCurrent_v2, void* context)                                                                           \
   CALL(cuCtxPopCurrent_v2, void** context)                                                                           \
-  CALL(cuCtxSynchronize, void)                                                                                       \
   CALL(cuThreadExchangeStreamCaptureMode, int* mode)                                                                 \
   CALL(cuStreamCreate, void** stream, unsigned flags)                                                                \
   CALL(cuStreamDestroy_v2, void* stream)                                                                             \

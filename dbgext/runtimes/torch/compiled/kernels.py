@@ -15,7 +15,7 @@ _MULTI_KERNELS = ("multi_kernel", "size_hint_multi_kernel")  # one of several is
 _SCRATCH = re.compile(r"(ws|sem)_ptr\d*:\*[iu]\d+")
 # The last line of the comment above a Triton kernel.
 _ENDS = re.compile(r"^# +return (%.*)\n(?:(?!# ).*\n)*?.*'kernel_name': '(\w+)'", re.MULTILINE)
-_WITHOUT_TF32 = ("False", "'ieee'")
+_WITHOUT_TF32 = ("False", "'ieee'", "'tf32x3'")
 
 
 class Declared(NamedTuple):
@@ -75,7 +75,7 @@ def _settings(function: ast.FunctionDef) -> dict[str | None, ast.expr]:
     return next((keywords for keywords in found if "triton_meta" in keywords), {})
 
 
-def _may_use_tf32(functions: Iterable[ast.FunctionDef], constants: Mapping[str, str]) -> bool:
+def may_use_tf32(functions: Iterable[ast.FunctionDef], constants: Mapping[str, str]) -> bool:
     """Return whether any `tl.dot` leaves Triton its default, or has a precision that is not known."""
     nodes = [node for function in functions for node in ast.walk(function)]
     dots = [
@@ -120,7 +120,7 @@ def _triton_kernel(op: str, function: ast.FunctionDef, helpers: Mapping[str, ast
         each.arg for each in parameters if each.annotation and "constexpr" in ast.unparse(each.annotation)
     }
     variable = [each for each in declared if each.name not in fixed]
-    kernel = Kernel(op, variable, is_triton=True, uses_dot=_may_use_tf32(accesses.reached, constants))
+    kernel = Kernel(op, variable, is_triton=True, uses_dot=may_use_tf32(accesses.reached, constants))
     if not is_users:
         return kernel
     given = [each for each in declared if each.name not in fixed or each.name in constants]

@@ -11,21 +11,14 @@ from typing import NamedTuple
 
 from dbgext.capture.calls import Call, Operand
 from dbgext.runs.kinds import Kind
+from dbgext.runtimes.torch.compiled.kernels import may_use_tf32
 from dbgext.runtimes.torch.compiled.pointers import Accesses
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import read_text
 
-NAMESPACE = (
-    "kernel::"  # in the shim's declarations, so that a kernel is never taken for an operator of its name
-)
+# In the shim's declarations, so that a kernel is never taken for an operator of its name.
+NAMESPACE = "kernel::"
 _MOST_RESULTS = 1 << 14
-_EXACT = ("ieee", "tf32x3")
-
-
-def _is_a_rounding_dot(call: ast.Call) -> bool:
-    settings = {each.arg: getattr(each.value, "value", None) for each in call.keywords}
-    is_exact = settings.get("input_precision") in _EXACT or settings.get("allow_tf32") is False
-    return ast.unparse(call.func).rpartition(".")[2] == "dot" and not is_exact
 
 
 class TritonSource(NamedTuple):
@@ -44,8 +37,7 @@ def triton_source(file: str, name: str) -> TritonSource:
     if not (kernel := functions.get(name)):
         return TritonSource()
     accesses = Accesses(kernel, [each.arg for each in kernel.args.args], functions, {})
-    calls = [one for each in accesses.reached for one in ast.walk(each) if isinstance(one, ast.Call)]
-    return TritonSource(any(map(_is_a_rounding_dot, calls)), frozenset(accesses.stored))
+    return TritonSource(may_use_tf32(accesses.reached, {}), frozenset(accesses.stored))
 
 
 def describe_kernel(call: Call, given: list[Operand]) -> list[Operand]:
