@@ -183,7 +183,8 @@ class Side:
         if operator is None or operator.kind is Kind.CONSTANT:  # `zeros_like` reads only a shape
             return []
         count = len(operator.outputs)
-        if operator.kind is Kind.VIEW and count == len(operator.inputs) > 1:  # as `broadcast_tensors` does
+        is_one_for_each = operator.kind is Kind.VIEW and count == len(operator.inputs) > 1
+        if is_one_for_each and all("[" in (each.parameter or "") for each in operator.inputs):  # of a list
             return [operator.inputs[operator.outputs.index(record.seq)]]
         if operator.kind is Kind.ELEMENTWISE and count > 1 and len(operator.inputs) % count == 0:
             own = operator.inputs[operator.outputs.index(record.seq) :: count]  # it works through lists
