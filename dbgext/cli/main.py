@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -59,6 +60,8 @@ def _usage() -> str:
 def _execute(name: str, words: Sequence[str]) -> int:
     command = _COMMANDS[name]
     logger(__name__).info("dbgext %s: %s %s", __version__, name, list(words))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python would search them all as it ends
     module = importlib.import_module(f"dbgext.cli.{command.module}")
     if command.module == "debuggers":
         module.start(name, words)
@@ -69,7 +72,6 @@ def _execute(name: str, words: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     module.configure(parser)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status: int = module.execute(parser.parse_args(getattr(module, "prepare", list)(words)))
     sys.stdout.flush()
     return status

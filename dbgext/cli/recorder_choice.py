@@ -7,7 +7,6 @@ import json
 from pathlib import Path
 
 from dbgext.capture.sources.shim.build import build_preload
-from dbgext.capture.sources.shim.self_check import checked_shim
 from dbgext.capture.sources.shim.session import open_session
 from dbgext.capture.sources.shim.shims import shims
 from dbgext.capture.sources.shim.survey import Survey
@@ -35,6 +34,8 @@ def _flag_for_a_debugger(arguments: argparse.Namespace) -> str | None:
 
 def _prepare(survey: Survey, only: str | None) -> None:
     """Compiles and checks what the program will need, while the debugger can still be taken instead."""
+    from dbgext.capture.sources.shim.self_check import checked_shim  # needs NumPy
+
     if survey.obstacle:
         raise DbgextError(survey.obstacle, "use --recorder debugger")
     with open_session() as session:

@@ -16,7 +16,6 @@ import os
 import shutil
 
 from dbgext.cli.debuggers import NAMES, installed_debuggers, python_session
-from dbgext.cli.preloading import record_in_process
 from dbgext.cli.recorder_choice import RECORDERS, records_in_process
 from dbgext.cli.supervisor import supervise
 from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
@@ -74,6 +73,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if not program and not (arguments.step or arguments.max_ops):
         arguments.step = _ATTACHED_STEPS
     if records_in_process(arguments, program):
+        from dbgext.cli.preloading import record_in_process  # needs NumPy, which a debugger's start does not
+
         return record_in_process(arguments, program)
     name = arguments.debugger or next(
         (n for n, at in installed_debuggers().items() if isinstance(at, str)), "gdb"

@@ -57,8 +57,9 @@ class _Unattended:
 
     def _attach(self) -> None:
         needs_symbols = bool(self._arguments.script or self._arguments.at or self._arguments.step_at)
+        is_held = self._arguments.pid is None and not self._birth
         try:
-            self._host.attach_unattended(self._pid, lazy_symbols=not needs_symbols)
+            self._host.attach_unattended(self._pid, lazy_symbols=not needs_symbols, is_held=is_held)
         except DbgextError as error:
             raise DbgextError(f"cannot attach to process {self._pid} ({error})", ptrace_advice()) from None
 

@@ -287,8 +287,11 @@ class Host(ABC):
         """The debugger's `continue`."""
 
     @abstractmethod
-    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
-        """Attach for a recording. Signals pass through, except SIGSTOP, which only ends `resume`."""
+    def attach_unattended(self, pid: int, lazy_symbols: bool, is_held: bool) -> None:
+        """Attach for a recording. Signals pass through, except SIGSTOP, which only ends `resume`.
+
+        A held process is a copy of dbgext until it starts the program, so its symbols need not be read.
+        """
 
     @abstractmethod
     def load_symbols(self, path: str) -> None:

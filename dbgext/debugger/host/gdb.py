@@ -336,17 +336,17 @@ class GdbHost(Host):
             time.sleep(0.01)  # some threads are on their way out
         raise failure
 
-    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
+    def attach_unattended(self, pid: int, lazy_symbols: bool, is_held: bool) -> None:
         self._picks_libraries = lazy_symbols or gdb_cuda.is_cuda_gdb()
         for setting in (
-            f"auto-solib-add {'off' if self._picks_libraries else 'on'}", "breakpoint pending on",
+            f"auto-solib-add {'off' if self._picks_libraries or is_held else 'on'}", "breakpoint pending on",
             "confirm off", "pagination off", "width unlimited",
             "print thread-events off", "print inferior-events off", "auto-load off",
             "breakpoint always-inserted on", "debuginfod enabled off",
         ):  # fmt: skip
             with contextlib.suppress(DbgextError):  # not every GDB has every setting
                 _execute(f"set {setting}")
-        if lazy_symbols:
+        if lazy_symbols or is_held:
             # GDB reads libc and the loader whatever it is told, and their separate debug info is large.
             self._debug_folders = str(gdb.parameter("debug-file-directory"))
             _execute("set debug-file-directory")
@@ -357,6 +357,10 @@ class GdbHost(Host):
         with gdb_cuda.attaching():
             _execute(f"attach {pid}")
         _execute("sharedlibrary /ld-")
+        if is_held and not lazy_symbols:
+            _execute("set auto-solib-add on")
+            _execute(f"set debug-file-directory {self._debug_folders}")
+            _execute("set libthread-db-search-path")
         self._lazy_symbols, self._is_unattended = lazy_symbols, True
         self._pick_libraries()
 

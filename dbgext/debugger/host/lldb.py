@@ -300,7 +300,7 @@ class LldbHost(LldbConsole):
             if is_step and _signal_code(thread) == _SENT_BY_KILL:
                 signal_thread(self._process.GetProcessID(), thread.GetThreadID(), signal.SIGTRAP)
 
-    def attach_unattended(self, pid: int, lazy_symbols: bool) -> None:
+    def attach_unattended(self, pid: int, lazy_symbols: bool, is_held: bool) -> None:
         self._lazy_symbols = lazy_symbols
         self._unattended = True
         self._debugger.SetAsync(False)
