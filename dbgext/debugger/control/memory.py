@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _IOV_MAX = 1024
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_MAPPABLE = range(1 << 16, 1 << 56)
 _DEBUGGER_CHUNK = 256 << 10
 _Iovec = ctypes.c_size_t * 2
 
@@ -102,6 +103,8 @@ class DirectMemory(DebuggerMemory):
 
     def _refuse_reserved(self, address: int, length: int) -> None:
         """A debugger reads zeros from address space that is only reserved, as GPU drivers leave theirs."""
+        if address not in _MAPPABLE:
+            return  # a search for pointers tries many such words, and a framework's maps are long
         try:
             with open(f"/proc/{self._pid}/maps", "rb") as maps:
                 sealed = re.findall(rb"^(\w+)-(\w+) ---", maps.read(), re.MULTILINE)

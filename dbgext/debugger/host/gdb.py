@@ -308,7 +308,7 @@ class GdbHost(Host):
 
     def _program_replaced(self, event: object) -> None:
         if self.is_live:
-            if self._picks_libraries:
+            if self._picks_libraries and self._is_unattended:  # attaching gives this event too
                 _execute("set auto-solib-add on")  # just for the loader, whose hook turns it off again
             self._end(Ending("exec"))
 

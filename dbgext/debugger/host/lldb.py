@@ -201,9 +201,10 @@ class LldbHost(LldbConsole):
             return
         target = self._prepare()
         files = lldb.SBFileSpecList()  # looking in every library would read all their symbols
-        if self._lazy_symbols:
+        if self._lazy_symbols or "false" in self._execute("settings show target.preload-symbols"):
             for name in _SYSTEM_FILES:
                 files.Append(lldb.SBFileSpec(name))
+            files.Append(target.GetExecutable())
         hooks: dict[str, OnHit] = {
             "_dl_debug_state": lambda thread: self._program_changed(),
             "__libc_start_main": lambda thread: self._program_changed(),
