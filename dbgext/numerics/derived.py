@@ -50,7 +50,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
     """None for a large strided tensor, which would have to be copied."""
     if tuple(shape) == tensor.shape:
         return tensor
-    if isinstance(tensor, ViewTensor) and tensor.view.is_dense:
+    if isinstance(tensor, ViewTensor) and tensor.view.is_dense and not tensor.view.has_factors:
         return _with_view(tensor, replace(tensor.view, shape=tuple(shape), strides=(), blocking=()))
     tensor = loaded(tensor)
     return (
@@ -59,7 +59,7 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor | None:
 
 
 def permuted(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    if isinstance(tensor, ViewTensor):
+    if isinstance(tensor, ViewTensor) and not tensor.view.has_factors:
         view = tensor.view
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (view.shape, view.strides))
         blocking = tuple(view.blocking_of(axis) for axis in axes)

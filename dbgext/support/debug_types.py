@@ -37,6 +37,7 @@ class Field(NamedTuple):
     name: str  # empty for a base class or an anonymous union
     offset: int
     type: Type
+    is_bit_field: bool = False
 
 
 def find_field(owner: Type, name: str) -> Field | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dbgext.tensor.dtypes import GGML_BLOCKS, DType
-from dbgext.tensor.view import TensorView
+from dbgext.tensor.view import Box, Factors, TensorView, dense_strides
 
 Array = NDArray[Any]
 
@@ -73,7 +73,21 @@ def decode(raw: Array, dtype: DType) -> Array:
     return np.asarray(_float8_values(dtype.name)[raw])
 
 
-def apply_lazy_operations(values: Array, view: TensorView) -> Array:
+def factors_in(factors: float | Factors, box: Box) -> float | Array:
+    """Return the scale or zero point of each element of a box, in a shape that broadcasts to it."""
+    if not isinstance(factors, Factors):
+        return factors
+    positions = np.asarray(factors.places.offset)
+    for part, stride in zip(box, factors.places.strides):
+        positions = np.add.outer(positions, np.arange(part.start, part.stop) * stride)
+    index = [
+        positions // stride % size // length if length < size else 0
+        for stride, size, length in zip(dense_strides(factors.whole), factors.whole, factors.group)
+    ]
+    return np.asarray(factors.table[tuple(index)])
+
+
+def apply_lazy_operations(values: Array, view: TensorView, box: Box) -> Array:
     """Conjugate, negate and dequantise as the view asks. May overwrite `values`."""
     if view.conjugate:
         np.conjugate(values, out=values)
@@ -84,6 +98,6 @@ def apply_lazy_operations(values: Array, view: TensorView) -> Array:
     with np.errstate(all="ignore"):
         # Narrow codes are exact in float32, and frameworks dequantise them in that type.
         exact: Array = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
-        exact -= view.zero_point
-        exact *= view.scale
+        exact -= np.asarray(factors_in(view.zero_point, box), exact.dtype)
+        exact *= np.asarray(factors_in(view.scale, box), exact.dtype)
         return exact.astype(view.value_dtype.stored, copy=False)

@@ -128,4 +128,4 @@ def read_box(view: TensorView, memory: Memory, box: Box) -> Array:
         values = np.empty(view.shape, view.dtype.stored)
         memory.read_into(view.address + view.offset * view.dtype.size, values.reshape(-1).data.cast("B"))
         return values
-    return apply_lazy_operations(_read_stored(view, memory, box), view)
+    return apply_lazy_operations(_read_stored(view, memory, box), view, box)

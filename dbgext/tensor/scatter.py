@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dbgext.support.errors import DbgextError
-from dbgext.tensor.decode import Array, decode
+from dbgext.tensor.decode import Array, decode, factors_in
 from dbgext.tensor.dtypes import GGML_BLOCKS, DType
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import Box, TensorView, shape_text
@@ -54,11 +54,11 @@ def _narrowed(values: Array, dtype: DType) -> Array:
     return np.asarray(values.astype(dtype.stored))
 
 
-def _encoded(view: TensorView, values: Array, exact: bool) -> Array:
-    values = values.reshape(-1)
+def _encoded(view: TensorView, values: Array, box: Box, exact: bool) -> Array:
     with np.errstate(all="ignore"):
         if view.scale is not None:
-            values = values / view.scale + view.zero_point
+            values = values / factors_in(view.scale, box) + factors_in(view.zero_point, box)
+        values = values.reshape(-1)
         values = np.conjugate(values) if view.conjugate else values
         values = -values if view.negate else values
         items = _narrowed(values, view.dtype)
@@ -100,6 +100,6 @@ def write_tensor(target: ViewTensor, source: Tensor, write: Write, exact: bool) 
         raise DbgextError(f"{view.dtype} cannot hold complex values", "save the real part")
     check_writable(view)
     for box in target.tiles():
-        _encoded(view, source.read(box), exact)
+        _encoded(view, source.read(box), box, exact)
     for box in target.tiles():
-        _write_items(target, _offsets(view, box), _encoded(view, source.read(box), exact=False), write)
+        _write_items(target, _offsets(view, box), _encoded(view, source.read(box), box, exact=False), write)

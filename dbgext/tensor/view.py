@@ -6,10 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType, dtype_named
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 40
@@ -73,6 +76,19 @@ def check_shape(shape: Sequence[int]) -> None:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """Scales or zero points that differ from one group of a tensor's elements to the next."""
+
+    table: NDArray[Any]  # one number for each group, with an axis for each of `whole`
+    whole: tuple[int, ...]  # the shape that was divided into groups
+    group: tuple[int, ...]  # the shape of one group
+    places: TensorView  # its offsets are each element's row-major position in `whole`
+
+    def sliced(self, index: Sequence[int | slice]) -> Factors:
+        return replace(self, places=self.places.sliced(index))
+
+
 @dataclass(frozen=True)
 class TensorView:
     """A tensor's place in memory: `TensorView(address, shape, "f32", strides=...)`.
@@ -89,12 +105,14 @@ class TensorView:
     allocation_size: int | None = None  # bytes known to be valid from `address` on
     conjugate: bool = False
     negate: bool = False
-    scale: float | None = None
-    zero_point: float = 0
+    scale: float | Factors | None = None
+    zero_point: float | Factors = 0
     type_name: str = ""
     layout_name: str = ""
     note: str = ""
     dtype_choices: tuple[str, ...] = ()  # when the tensor keeps only the size of its elements
+    axis: int | None = None  # with `group`, says which elements share each number of an array of scales
+    group: int | tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         shape = tuple(self.shape)
@@ -119,6 +137,11 @@ class TensorView:
         if self.scale is None:
             return self.dtype
         return DTYPES["float64" if self.dtype.name == "float64" else "float32"]
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether its scale or zero point varies. Only `sliced` can then give it another shape."""
+        return isinstance(self.scale, Factors) or isinstance(self.zero_point, Factors)
 
     @cached_property
     def is_dense(self) -> bool:
@@ -216,5 +239,13 @@ class TensorView:
             strides.append(stride)
             blockings.append(blocking)
         return replace(
-            self, shape=tuple(shape), strides=tuple(strides), offset=offset, blocking=tuple(blockings)
+            self,
+            shape=tuple(shape),
+            strides=tuple(strides),
+            offset=offset,
+            blocking=tuple(blockings),
+            scale=self.scale.sliced(index) if isinstance(self.scale, Factors) else self.scale,
+            zero_point=self.zero_point.sliced(index)
+            if isinstance(self.zero_point, Factors)
+            else self.zero_point,
         )

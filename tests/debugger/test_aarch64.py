@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from harness import ROOT, TIMEOUT, Debugger, assert_same_bits, need_program
 
@@ -37,11 +38,13 @@ def on_arm(build, tmp_path, monkeypatch):
 
 def test_dumps(on_arm, tmp_path):
     names = ["vector", "cube", "array", "complexes"]
+    lanes = ["set $v3.d.f[0] = 1.5", "set $v3.d.f[1] = -2", "tensor-dump $v3 --dtype f64 lanes.npy"]
     on_arm(
         "containers.cc",
         [],
-        ["break checkpoint", "continue", "up", *(f"tensor-dump {n} {n}.npy" for n in names)],
+        ["break checkpoint", "continue", *lanes, "up", *(f"tensor-dump {n} {n}.npy" for n in names)],
     )
+    assert np.load(tmp_path / "lanes.npy").tolist() == [1.5, -2]
     for name in names:
         assert_same_bits(tmp_path / f"{name}.npy", tmp_path / f"expected_{name}.npy")
 

@@ -23,7 +23,7 @@ AS_THE_VECTOR = [
     "vector", "shared", "unique", "span", "fixed_span", "layer.weights", "to_vector", "*to_vector",
     "pointer[0]@120", "*pointer@count*4", "pointer --shape 120", "owned --shape=120",
     "opaque --shape 120 --dtype f32", "number --shape [120] --dtype float32",
-    '"(float *) opaque" --shape 120',
+    '"(float *) opaque" --shape 120', "valarray",
 ]  # fmt: skip
 
 

@@ -2,13 +2,15 @@
 
 import json
 import os
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from adapters import check_adapter, corrupting, dump_all
-from harness import PROGRAMS, assert_same_bits, clang, dbgext, linking, missing, need_package
+from harness import PROGRAMS, assert_same_bits, clang, dbgext, linking, missing, need_package, need_program
 from tracing import record
 
 from dbgext import open_run
@@ -41,6 +43,7 @@ def test_eigen(debugger, build, compiler):
         "spread block nested row column segment transposed row_of_map ref ref_to_copy ref_to_row generic "
         "tensor row_tensor fixed_tensor tensor_map"
     )
+    cases["several"] = lambda load: np.stack([load("fixed"), -load("fixed")])
     refusals = {"lazy": "Eigen::CwiseBinaryOp holds no dense array"}
     check_adapter(
         debugger, program, {**cases, "&block": "block"}, "nested", refusals, corrupting("strided", "tensor")
@@ -117,3 +120,39 @@ def test_python_objects(debugger, build, tmp_path, library, is_typed):
             "field": "strides of [5] bytes are not whole float32 elements",
         }
         assert not run.complete
+
+
+def test_xtensor_and_halide(debugger, build):
+    headers = next(Path("/usr/include").glob("halide*/HalideBuffer.h"), None) or missing("Halide's headers")
+    if not Path("/usr/include/xtensor").exists():
+        missing("libxtensor-dev")
+    cases = {
+        **dict.fromkeys(("array", "tensor", "fixed", "column_array", "column_fixed"), "grid"),
+        **dict.fromkeys(("adapted", "borrowed"), "grid"),
+        **dict.fromkeys(("image", "raw", "(long)raw --as halide"), "image"),
+        "part": "part",
+    }
+    refusals = {"unallocated": "no memory yet", "stale": "newest values are on a device"}
+    program = build("array_libraries.cc", f"-I{headers.parent}")
+    check_adapter(debugger, program, cases, "column_array", refusals, corrupting("part"))
+
+
+def test_rust(debugger, tmp_path):
+    subprocess.run(
+        [need_program("rustc"), "-g", "-Awarnings", PROGRAMS / "owners.rs"], cwd=tmp_path, check=True
+    )
+
+    def expected(part=np.s_[:], shape=(-1,)):
+        return lambda load: np.fromfile(tmp_path / "expected.bin", "f4")[part].reshape(shape)
+
+    owners = ("vector", "slice", "mutable", "borrowed", "boxed", "counted", "shared", "nested[n]")
+    cases = {
+        **dict.fromkeys(owners, expected()),
+        **dict.fromkeys(("rows", "points", "tensor.data --shape tensor.shape"), expected(shape=(2, 3))),
+        "first_row": expected(np.s_[:3]),
+        "slice --slice n:vector.len()-1": expected(np.s_[1:5]),
+        "empty": expected(np.s_[:0]),
+    }
+    out = dump_all(debugger, tmp_path / "owners", cases, "tensor-print", "tensor-print $xmm0 --dtype u8")
+    assert "signed: alloc::vec::Vec int8 [2], contiguous  min -1  max 2" in out["tensor-print"]
+    assert "register uint8 [16]" in out

@@ -83,10 +83,15 @@ def test_headers_and_column_major_matrices(debugger, program, tmp_path):
 
 def test_a_mapped_file_in_a_core(debugger, program, tmp_path):
     Debugger("gdb", tmp_path).run(program, [*IN_MAIN, "gcore saved.core"])
-    cases = {"mapped+5 --shape 3000": 1029 + np.arange(3000)}
-    assert_dumped(tmp_path, cases, debugger.run(program, ["up", *dumps(cases)], core="saved.core"))
-    if debugger.name == "lldb":
-        (tmp_path / "weights.bin").unlink()
-        assert "weights.bin, which is missing" in debugger.run(
-            program, ["up", *dumps(cases)], core="saved.core"
-        )
+    cases, weights = {"mapped+5 --shape 3000": 1029 + np.arange(3000)}, tmp_path / "weights.bin"
+    weights.rename(tmp_path / "moved.bin")
+    show = "tensor-print mapped --shape 4"
+    # In turn, the file is missing, is back, has been written to, and is an identical copy.
+    changes = ["os.link('moved.bin', 'weights.bin')", "os.utime('weights.bin')"]
+    changes += ["os.unlink('weights.bin'); shutil.copy('moved.bin', 'weights.bin')"]
+    steps = [each for change in changes for each in (show, f"python import os, shutil; {change}")]
+    out = debugger.run(program, ["up", *steps, *dumps(cases)], core="saved.core")
+    absent, back, written = out.all(show)
+    assert "weights.bin, which is missing" in absent and "min 1024  max 1027" in back
+    assert "has been written to since" in written and "taken to be a true copy" in out
+    assert_dumped(tmp_path, cases, out)

@@ -91,7 +91,7 @@ def test_the_proposed_line_works(debugger, build):
     )
     assert out["tensor-print image"].endswith(IMAGE)
     assert "nn::Dense is not a known tensor type (its members are shape, data)" in out["tensor-print dense"]
-    assert "--shape dims[0]@rank" in out["tensor-print blob"]
+    assert "--data" not in out["tensor-print blob"]  # nothing says what its kind and its nb mean
     line = out["tensor-print dense"].rpartition("run it: ")[2]
     dump_all(debugger, build("own_types.cc"), {"dense": "dense"}, start=[line, *IN_MAIN])
 
@@ -107,7 +107,7 @@ def test_a_bad_description_gets_one_line(debugger, build):
     on_use = {
         "--data pixel --shape rows": "Image has no member pixel; its members are rows, cols, pitch, pixels",
         "--data pixels --shape pixels": "a pointer has no length",
-        "--data pixels --shape rows/(cols-3)": "ZeroDivisionError",
+        "--data pixels --shape rows/(cols-3)": "divides by zero",
         "--data this": "describes itself",
     }
     uses = [line for flags in on_use for line in (f"tensor-type Image {flags}", "tensor-print image")]

@@ -9,6 +9,7 @@
 #include <memory>
 #include <numeric>
 #include <span>
+#include <valarray>
 
 #include "expect.h"
 
@@ -48,6 +49,7 @@ int main(int argc, char**) {
   memcpy(owned.get(), pointer, 480);
   std::span<float> span(vector);
   std::span<float, 120> fixed_span(pointer, 120);
+  std::valarray<float> valarray(pointer, 120);
   layer.weights = vector;
   std::vector<float>* to_vector = &vector;
   std::vector<float>& reference = vector;
@@ -92,7 +94,7 @@ int main(int argc, char**) {
   auto keep_all = [&]() __attribute__((always_inline)) {
     keep(vector, pointer, opaque, number, count, shared, unique, owned, span, fixed_span, layer, to_vector, cube,
          array, pairs, flags, codes, big, complexes, halves, scalar, empty, brain, bytes, holes, null, sealed,
-         reserved, dangling, unknown, bits, ragged);
+         reserved, dangling, unknown, bits, ragged, valarray);
   };
   keep_all();
   if (argc > 1) {

@@ -55,6 +55,7 @@ int main() {
   Ref<const MatrixXf> ref_to_copy = rows;
   Ref<RowVectorXf, 0, InnerStride<>> ref_to_row = row;
   const MatrixBase<Rows>& generic = rows;
+  Matrix<double, 2, 3> several[2] = {fixed, -fixed};
   auto lazy = dynamic + dynamic;
   Tensor<float, 3> tensor(2, 3, 4);
   Tensor<float, 3, RowMajor, int> row_tensor(4, 2, 3);

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from dbgext.debugger.commands.operands import readable
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.tensor_print import heading_of
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.parts import Part
 from dbgext.debugger.host.values import Value
-from dbgext.debugger.values.resolve import ViewFlags, apply_flags, locate
+from dbgext.debugger.values.resolve import ViewFlags, apply_flags, locate, readable
 from dbgext.support.errors import DbgextError, one_line
 from dbgext.tensor.layouts import describe_layout
 from dbgext.tensor.source import ViewTensor

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from dbgext.debugger.commands.operands import parse_tensor, readable, view_of
+from dbgext.debugger.commands.operands import parse_tensor, view_of
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
-from dbgext.debugger.values.resolve import apply_flags, locate
+from dbgext.debugger.values.resolve import apply_flags, locate, readable
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView, shape_text
 

@@ -6,7 +6,6 @@ import argparse
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import fields, replace
 from typing import TypeVar
 
 from dbgext.debugger.commands.session import Session
@@ -16,8 +15,8 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.probes.stops import Moment, Named, OperatorStop, Use
 from dbgext.debugger.values.cuda import CUDA_DRIVER, is_managed
 from dbgext.debugger.values.devices import CopiedView, OnDevice, copy_from_cuda
-from dbgext.debugger.values.expressions import TensorExpression
-from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, check_readable
+from dbgext.debugger.values.expressions import TensorExpression, value_of
+from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, readable
 from dbgext.debugger.values.search import Found, FrameSearch
 from dbgext.support.errors import DbgextError, UnreadableMemory
 from dbgext.tensor.source import ViewTensor
@@ -30,10 +29,15 @@ _COULD_BE_NAME = re.compile(r"[A-Za-z_/]")
 
 
 def tensor_expression(text: str, arguments: argparse.Namespace) -> TensorExpression:
-    flags = ViewFlags(**{item.name: getattr(arguments, item.name) for item in fields(ViewFlags)})
-    return TensorExpression(
-        text, replace(flags, shape=None, strides=None), arguments.shape, arguments.strides
+    flags = ViewFlags(
+        dtype=arguments.dtype, layout=arguments.layout, runtime=arguments.runtime, field=arguments.field
     )
+    scale, zero_point = (
+        parse_tensor(each) if isinstance(each, str) else each
+        for each in (arguments.scale, arguments.zero_point)
+    )
+    lists = arguments.shape, arguments.strides, arguments.group
+    return TensorExpression(text, flags, *lists, arguments.axis, arguments.part, scale, zero_point)
 
 
 def has_view_flags(arguments: argparse.Namespace) -> bool:
@@ -46,13 +50,6 @@ def parse_tensor(text: str) -> TensorExpression:
     words = split_words(expression)
     arguments = parser_for("tensor-print").parse(["_", *split_words("".join(flags))])
     return tensor_expression(words[0] if len(words) == 1 else expression.strip(), arguments)
-
-
-def readable(process: Debuggee, view: TensorView) -> ViewTensor:
-    if isinstance(view, CopiedView):
-        return ViewTensor(view, view.memory)
-    check_readable(process, view)
-    return ViewTensor(view, process.memory)
 
 
 def _copied(session: Session, copy: Callable[[], CopiedView]) -> CopiedView:
@@ -101,7 +98,7 @@ def names_to_show(process: Debuggee, named: Named) -> list[str]:
 
 def _is_expression(process: Debuggee, text: str) -> bool:
     try:
-        process.host.evaluate(text)
+        value_of(text, process.host.evaluate)
     except DbgextError:
         return False
     return True
@@ -156,7 +153,12 @@ def live_tensor(
 ) -> ViewTensor:
     if use is Use.WRITE:
         process.host.refuse_in_kernel("a tensor can only be read")
-        return readable(process, view_of(session, process, tensor, use))
+        view = view_of(session, process, tensor, use)
+        if isinstance(view, CopiedView):
+            raise DbgextError(
+                f"{tensor.text} is not in memory, so it can only be read", "name a tensor that is"
+            )
+        return readable(process, view)
     flags = tensor.resolved_flags(process.host, process.host.evaluate)
     found = found_anywhere(session, lambda: find_tensor(session, process, tensor, flags))
     return readable_anywhere(session, process, apply_flags(found, flags))

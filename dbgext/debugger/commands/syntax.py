@@ -17,19 +17,12 @@ from dbgext.debugger.commands.view_flags import (
     VIEW_PARSER,
     add_layout_flag,
     add_view_flags,
-    finite_number,
+    number_or_text,
 )
 from dbgext.debugger.commands.words import Names, Parser, deferred
-from dbgext.support.errors import DbgextError
 
 _TENSOR = """TENSOR is an expression, quoted if it has spaces, or the name of a tensor of the operator
-that the program is stopped in. These flags may follow it:"""
-
-
-def _tolerance(text: str) -> float:
-    if (number := finite_number(text)) < 0:
-        raise DbgextError(f"a tolerance of {text} is negative", "give 0 or more")
-    return number
+that the program is stopped in. These flags may follow it, and take expressions too:"""
 
 
 def _dbgext(parser: Parser) -> None:
@@ -58,13 +51,17 @@ def _tensor_type(parser: Parser) -> None:
     text = "by default the pointer's; MEMBER:VALUE=TYPE,... follows a member"
     add("--dtype", metavar="TYPE", offers=DTYPE_NAMES, help=text)
     add_layout_flag(parser)
+    add("--scale", metavar="EXPR", help="dequantise as (q - Z) * S; a number, a container or a pointer")
+    add("--zero-point", metavar="EXPR", help="the Z of that formula, likewise")
+    add("--axis", metavar="EXPR", help="there is an S and a Z for each index of this axis")
+    add("--group", metavar="EXPR", help="or for each run, or block, of this many elements")
 
 
 def _tensor_diff(parser: Parser) -> None:
     add = parser.add_argument
     add("sides", metavar="TENSOR|FILE", nargs="*")
-    add("--atol", type=_tolerance, metavar="A", help="the absolute tolerance")
-    add("--rtol", type=_tolerance, metavar="R", help="the relative tolerance")
+    add("--atol", type=number_or_text, metavar="A", help="the absolute tolerance")
+    add("--rtol", type=number_or_text, metavar="R", help="the relative tolerance")
     add("--check", action="store_true", help="a mismatch is an error, so a batch script exits non-zero")
 
 

@@ -24,15 +24,14 @@ from dbgext.debugger.commands.operands import (
     find_tensor,
     found_anywhere,
     operand_named,
-    readable,
     readable_anywhere,
     tensor_expression,
 )
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.values.expressions import TensorExpression
-from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags
+from dbgext.debugger.values.expressions import TensorExpression, number_of
+from dbgext.debugger.values.resolve import Pointer, ViewFlags, apply_flags, readable
 from dbgext.numerics.derived import reshaped
 from dbgext.numerics.pair import compare_tensors
 from dbgext.report.pair import pair_text
@@ -164,7 +163,7 @@ class _Side:
         if is_shaped_file or (self._file is None and isinstance(other.found, Pointer)):
             self.flags = replace(self.flags, shape=None, dtype=None, strides=None, layout=None)
         if (self.flags.dtype or self.found.dtype).kind not in ("int", "uint"):
-            self.flags = replace(self.flags, scale=None, zero_point=None)
+            self.flags = replace(self.flags, scale=None, zero_point=None, axis=None, group=None)
         if self._file is not None and other._file is None:
             whole = other.flags.shape or (None if isinstance(other.found, Pointer) else other.found.shape)
             if whole not in (None, self._file.shape):  # the file holds just the slice
@@ -189,7 +188,7 @@ class _Side:
         if self._process is not None:
             return readable_anywhere(self._session, self._process, apply_flags(self.found, self.flags))
         assert self._file is not None
-        if replace(self.flags, runtime=None) == ViewFlags():
+        if replace(self.flags, runtime=None, field=None) == ViewFlags():
             return self._file
         if isinstance(self._file, ViewTensor) and self._file.view.address:  # 0 would read as a null pointer
             return ViewTensor(apply_flags(self._file.view, self.flags), self._file.memory)
@@ -200,12 +199,20 @@ class _Side:
         return result
 
 
+def _tolerance(session: Session, given: float | str | None) -> float | None:
+    number = None if given is None else number_of(given, session.host.evaluate)
+    if number is not None and number < 0:
+        raise DbgextError(f"a tolerance of {number:g} is negative", "give 0 or more")
+    return number
+
+
 def execute(session: Session, words: list[str]) -> None:
     parser = parser_for("tensor-diff")
     words = parser.joined(words)
     arguments = parser.parse(words)
     if len(arguments.sides) != 2:
         raise DbgextError("it takes ACTUAL and REFERENCE", "quote an expression that has spaces")
+    atol, rtol = _tolerance(session, arguments.atol), _tolerance(session, arguments.rtol)
     second = [number for number, word in enumerate(words) if not word.startswith("--")][1]
     before, after = (tensor_expression("", parser.parse(part)) for part in (words[:second], words[second:]))
     shared = before == TensorExpression("")
@@ -220,7 +227,7 @@ def execute(session: Session, words: list[str]) -> None:
         side.borrow_shape(other)
     ours, theirs = actual.tensor(), reference.tensor()
     ours = actual.fit(ours, theirs)
-    result = compare_tensors(ours, reference.fit(theirs, ours), atol=arguments.atol, rtol=arguments.rtol)
+    result = compare_tensors(ours, reference.fit(theirs, ours), atol=atol, rtol=rtol)
     session.host.write(pair_text(result, actual.word, reference.word))
     if arguments.check and not result.same:
         raise DbgextError(f"{actual.word} differs from {reference.word}")

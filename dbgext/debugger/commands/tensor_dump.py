@@ -11,13 +11,13 @@ from dbgext.debugger.commands.operands import (
     found_anywhere,
     has_view_flags,
     live_tensor,
-    readable,
     tensor_expression,
     tensors_here,
 )
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.values.resolve import readable
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError, printable
 from dbgext.support.files import DiskFull

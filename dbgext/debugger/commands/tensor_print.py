@@ -8,7 +8,6 @@ from dbgext.debugger.commands.operands import (
     has_view_flags,
     live_tensor,
     names_to_show,
-    readable,
     tensor_expression,
     tensors_here,
 )
@@ -18,16 +17,26 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.spaces import place_text
 from dbgext.debugger.probes.stops import Moment, OperatorStop
 from dbgext.debugger.values.devices import CopiedView
+from dbgext.debugger.values.resolve import readable
 from dbgext.debugger.values.search import Found
 from dbgext.runs.operators import argument_value
 from dbgext.support.errors import DbgextError, printable
 from dbgext.tensor.layouts import describe_layout
-from dbgext.tensor.view import TensorView, shape_text
+from dbgext.tensor.view import Factors, TensorView, shape_text
+
+
+def _factors_text(factors: float | Factors, what: str) -> str:
+    if isinstance(factors, Factors):
+        return f"{factors.table.size} {what} for groups of {shape_text(factors.group)}"
+    return f"{factors:g}"
 
 
 def heading_of(view: TensorView) -> str:
     lazy = [name for name, is_set in (("conjugated", view.conjugate), ("negated", view.negate)) if is_set]
-    scaled = [] if view.scale is None else [f"dequantised by (q - {view.zero_point:g}) * {view.scale:g}"]
+    scaled = []
+    if view.scale is not None:
+        zero_point, scale = _factors_text(view.zero_point, "zero points"), _factors_text(view.scale, "scales")
+        scaled = [f"dequantised by (q - {zero_point}) * {scale}"]
     details = [describe_layout(view), *lazy, *scaled, *filter(None, [view.note])]
     return f"{view.type_name} {view.dtype} {shape_text(view.shape)}, {', '.join(details)}"
 

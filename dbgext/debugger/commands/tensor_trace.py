@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Callable
 
 from dbgext.capture.options import RecordOptions
+from dbgext.debugger.commands.counts import with_counts
 from dbgext.debugger.commands.operands import parse_tensor
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.syntax import parser_for
@@ -34,7 +35,8 @@ def execute(session: Session, words: list[str]) -> None:
     def say(text: str) -> None:
         session.host.write("\n".join(f"tensor-trace: {printable(line)}" for line in text.splitlines()))
 
-    arguments = parser_for("tensor-trace", with_view_flags=False).parse(attach_view_flags(words))
+    parser = parser_for("tensor-trace", with_view_flags=False)
+    arguments = parser.parse(with_counts(session.host, parser.joined(attach_view_flags(words))))
     tracer = session.trace if session.trace and session.trace.is_on else None
     if arguments.what == "skip":
         if not (tracer and tracer.recorder and tracer.recorder.hunt.scanner.finding):

@@ -37,5 +37,7 @@ def execute(session: Session, words: list[str]) -> None:
     name, description = arguments.pop("name"), Description(**arguments)
     if sum(map(bool, (description.strides, description.byte_strides, description.layout))) > 1:
         raise DbgextError("--strides, --byte-strides and --layout each give the order", "use one of them")
+    if (description.axis or description.group) and not (description.scale or description.zero_point):
+        raise DbgextError("--axis and --group say where scales belong", "add --scale")
     add_description(name, description)
     types_changed()

@@ -7,6 +7,7 @@ import re
 
 from dbgext.debugger.commands.words import Names, Parser, deferred
 from dbgext.support.errors import DbgextError
+from dbgext.support.lists import list_items, literal_or_text
 
 _LAYOUTS = ("nchw", "nhwc", "ncdhw", "ndhwc", "oihw", "hwio", "nChw8c", "nChw16c", "OIhw8i8o", "OIhw16i16o")
 DTYPE_NAMES = Names(deferred("tensor.dtypes", "dtype_names"))
@@ -14,43 +15,30 @@ DTYPE_NAMES = Names(deferred("tensor.dtypes", "dtype_names"))
 
 def _sizes(text: str) -> tuple[int | str, ...]:
     """Numbers, or expressions for them."""
-    inner = text.strip()
-    inner = (inner[1:-1] if inner[:1] + inner[-1:] in ("[]", "()", "{}") else inner).strip().removesuffix(",")
-    if re.fullmatch(r"-?\d+(\s*[ xX]\s*-?\d+)+", inner):
-        return tuple(map(int, re.findall(r"-?\d+", inner)))
-    items = [item.strip() for item in inner.split(",")] if inner else []
+    items = [literal_or_text(item) for item in list_items(text)]
+    if len(items) == 1 and isinstance(items[0], str) and re.fullmatch(r"-?\d+(\s*[ xX]\s*-?\d+)+", items[0]):
+        return tuple(map(int, re.findall(r"-?\d+", items[0])))
     if "" in items:
         raise DbgextError(f"'{text}' is not a list of sizes", "write it as 64,3,7,7")
-    return tuple(int(item) if re.fullmatch(r"-?\d+", item) else item for item in items)
+    return tuple(items)
 
 
-def _index_item(text: str) -> int | slice | None:
-    if text == "...":
-        return None
-    if ":" not in text:
-        return int(text)
-    item = slice(*(int(part) if part.strip() else None for part in text.split(":")))
-    item.indices(1)  # refuses a step of 0
-    return item
+def _index(text: str) -> tuple[str, ...]:
+    items = list_items(text)
+    if not items or "" in items or items.count("...") > 1:
+        raise DbgextError(f"'{text}' is not an index", "write it as in NumPy, such as 0,:,2:5")
+    return tuple(items)
 
 
-def _index(text: str) -> tuple[int | slice | None, ...]:
+def number_or_text(text: str) -> float | str:
+    """Return a finite number, or else the text, which is an expression."""
     try:
-        index = tuple(_index_item(part.strip()) for part in text.strip("[]() ").removesuffix(",").split(","))
-        if index.count(None) <= 1:
-            return index
-    except (ValueError, TypeError):
-        pass
-    raise DbgextError(f"'{text}' is not an index", "write it as in NumPy, such as 0,:,2:5")
-
-
-def finite_number(text: str) -> float:
-    try:
-        if math.isfinite(number := float(text)):
-            return number
+        number = float(text)
     except ValueError:
-        pass
-    raise DbgextError(f"'{text}' is not a finite number", "write it as 0.5 or 1e-3")
+        return text
+    if not math.isfinite(number):
+        raise DbgextError(f"'{text}' is not a finite number", "write it as 0.5 or 1e-3")
+    return number
 
 
 def add_layout_flag(parser: Parser) -> None:
@@ -67,9 +55,17 @@ def add_view_flags(parser: Parser) -> None:
     add_layout_flag(parser)
     text = "the expression is the address of a tensor of paddle, torch, ggml, ..."
     add("--as", dest="runtime", type=str.lower, choices=libraries, metavar="LIBRARY", help=text)
-    add("--slice", dest="index", type=_index, metavar="INDEX", help="NumPy indexing, such as 0,:,2:5")
-    add("--scale", type=finite_number, metavar="S", help="dequantise as (q - Z) * S")
-    add("--zero-point", type=finite_number, metavar="Z", help="the Z of that formula")
+    add("--field", metavar="MEMBER", help="of a container of structs, this member of each")
+    add("--slice", dest="part", type=_index, metavar="INDEX", help="NumPy indexing, such as 0,:,2:pos+1")
+    add(
+        "--scale",
+        type=number_or_text,
+        metavar="S",
+        help="dequantise as (q - Z) * S; S may be an array or a pointer",
+    )
+    add("--zero-point", type=number_or_text, metavar="Z", help="the Z of that formula, likewise")
+    add("--axis", type=literal_or_text, metavar="N", help="there is an S and a Z for each index of this axis")
+    add("--group", type=_sizes, metavar="SIZES", help="or for each run, or block, of this many elements")
 
 
 add_view_flags(VIEW_PARSER := Parser("TENSOR"))

@@ -32,7 +32,7 @@ class Thread(Protocol):
         """A vector or x87 register."""
 
     def evaluate(self, expression: str) -> Value:
-        """In the innermost frame."""
+        """In the innermost frame. Like a breakpoint's condition, it may call the program's functions."""
 
 
 def stopped(thread: object) -> Thread:
@@ -133,6 +133,14 @@ def cannot_evaluate(expression: str, reason: str) -> DbgextError:
     return DbgextError(f"cannot evaluate '{expression}': {reason.strip().rstrip('.:')}", advice)
 
 
+def needs_a_call(expression: str, command: str) -> DbgextError:
+    """`command` is how this debugger begins to set its variable $x."""
+    return DbgextError(
+        f"'{expression}' would run code in the program, which reading never does",
+        f"name the members instead, or run it yourself with `{command} = {expression}` and then give $x",
+    )
+
+
 def cannot_write(address: int) -> DbgextError:
     return DbgextError(f"cannot write memory at {address:#x}", "it may be a file that is mapped read-only")
 
@@ -174,7 +182,7 @@ class Host(ABC):
 
     @abstractmethod
     def evaluate(self, expression: str) -> Value:
-        """In the selected frame."""
+        """In the selected frame. It raises rather than run any code of the program."""
 
     @abstractmethod
     def variables(self) -> list[Variable]:

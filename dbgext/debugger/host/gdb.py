@@ -29,6 +29,7 @@ from dbgext.debugger.host.base import (
 from dbgext.debugger.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
 from dbgext.debugger.host.gdb_calls import call_function
 from dbgext.debugger.host.gdb_commands import GdbCommand, GdbFunction
+from dbgext.debugger.host.gdb_cores import GdbCore
 from dbgext.debugger.host.gdb_printers import DapFilter, Printers
 from dbgext.debugger.host.gdb_scopes import inlined_at, scope
 from dbgext.debugger.host.gdb_values import GdbType, evaluate, frame_variables
@@ -50,6 +51,13 @@ def _execute(command: str) -> str:
         return gdb.execute(command, to_string=True)
     except gdb.error as error:
         raise DbgextError(str(error).rstrip(".")) from None
+
+
+def _read_memory(address: int, length: int) -> bytes:
+    try:
+        return bytes(gdb.selected_inferior().read_memory(address, length))
+    except (gdb.error, OverflowError, ValueError):
+        raise UnreadableMemory(address) from None
 
 
 class _SignalCondition(gdb.Function):
@@ -77,6 +85,8 @@ class GdbHost(Host):
         self._lazy_symbols = self._picks_libraries = self._is_unattended = False
         self._is_unexplained = self._owes_sigtrap = False
         self._debug_folders = ""
+        self._cores: dict[tuple[int, int | None], GdbCore] = {}
+        gdb.events.new_objfile.connect(lambda event: self._cores.clear())
         printers: list[Any] = gdb.pretty_printers
         printers.append(self._printers)
         _SignalCondition(self._decide_signal)
@@ -140,10 +150,12 @@ class GdbHost(Host):
         return "x86_64" if "x86-64" in name else name
 
     def read_memory(self, address: int, length: int) -> bytes:
-        try:
-            return bytes(gdb.selected_inferior().read_memory(address, length))
-        except (gdb.error, OverflowError, ValueError):
-            raise UnreadableMemory(address) from None
+        inferior = gdb.selected_inferior()
+        if getattr(inferior.connection, "type", "") != "core":
+            return _read_memory(address, length)
+        if (key := (inferior.num, inferior.connection_num)) not in self._cores:
+            self._cores[key] = GdbCore(self.write)
+        return self._cores[key].read(address, length, _read_memory)
 
     @property
     def is_in_kernel(self) -> bool:

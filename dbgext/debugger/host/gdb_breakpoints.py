@@ -11,7 +11,7 @@ from typing import Any
 import gdb
 
 from dbgext.debugger.host.base import Host, OnHit, Thread
-from dbgext.debugger.host.gdb_values import evaluate
+from dbgext.debugger.host.gdb_values import bytes_of, evaluate
 from dbgext.debugger.host.ptrace import GENERAL_PLACES, PLACES, TracedThread, general_registers
 from dbgext.debugger.host.values import Value
 from dbgext.support.errors import DbgextError
@@ -79,10 +79,7 @@ class GdbThread:
 
     def wide_register(self, name: str) -> bytes:
         def read() -> bytes:
-            value = gdb.newest_frame().read_register(name)
-            size = value.type.sizeof
-            raw = value.cast(gdb.lookup_type("unsigned char").array(size - 1))
-            return bytes(int(raw[number]) for number in range(size))
+            return bytes_of(gdb.newest_frame().read_register(name))
 
         if re.fullmatch(r"k\d|zmm\d+|.mm(1[6-9]|[23]\d)", name):
             with contextlib.suppress(DbgextError):  # a remote thread
@@ -93,7 +90,7 @@ class GdbThread:
             raise DbgextError(f"there is no register {name}") from None
 
     def evaluate(self, expression: str) -> Value:
-        return evaluate(expression)
+        return evaluate(expression, may_call=True)
 
 
 class _Hook(gdb.Breakpoint):

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 import gdb
 
 from dbgext.debugger.host.base import cannot_evaluate, optimised_out
-from dbgext.debugger.host.gdb_values import GdbValue, evaluate
+from dbgext.debugger.host.gdb_values import GdbValue, evaluate, without_calls
 from dbgext.debugger.host.values import Scope, Value
 
 _STRING_OR_NAME = re.compile(r""""(?:\\.|[^"])*"|(?<![\w.$])(?<!->)(?<!::)[A-Za-z_]\w*\b(?!::)""")
@@ -58,7 +58,7 @@ def _evaluate_in(block: gdb.Block, expression: str) -> Value:
     try:
         value = _variable(block, expression) if expression.isidentifier() else None
         if value is None:
-            value = gdb.parse_and_eval(_STRING_OR_NAME.sub(replaced, expression))
+            value = without_calls(_STRING_OR_NAME.sub(replaced, expression), expression)
     except gdb.error as error:
         raise cannot_evaluate(expression, str(error)) from None
     return GdbValue(value, expression)

@@ -11,7 +11,7 @@ from typing import Any
 
 import gdb
 
-from dbgext.debugger.host.base import cannot_evaluate, optimised_out
+from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out
 from dbgext.debugger.host.gdb_cuda import held_address, is_in_kernel, read, space_of
 from dbgext.debugger.host.spaces import REGISTER, address_in, space_and_offset
 from dbgext.debugger.host.values import FortranArray, Value, Variable
@@ -33,6 +33,7 @@ _KINDS = {
     gdb.TYPE_CODE_VOID: "void",
 }
 
+_CANNOT_CALL = re.compile(r"[\w$.]+")  # nearly any operator may be overloaded
 _FORTRAN_NUMBER = re.compile(r"(real|integer|logical)($|[(*])|complex[(*]", re.IGNORECASE)
 
 
@@ -57,6 +58,13 @@ def _spelled(holder: gdb.Type) -> str:
         return str(holder)
     name = "function" if inner.code in (gdb.TYPE_CODE_FUNC, gdb.TYPE_CODE_METHOD) else "{...}"
     return name + {"pointer": " *", "reference": " &", "array": " []"}.get(_KINDS.get(holder.code, ""), "")
+
+
+def bytes_of(value: gdb.Value) -> bytes:
+    """Return the bytes of a value that has no address, whatever the frame's language calls a byte."""
+    size, byte = value.type.sizeof, gdb.selected_inferior().architecture().integer_type(8, False)
+    raw = value.cast(byte.array(size - 1))
+    return bytes(int(raw[number]) for number in range(size))
 
 
 class GdbType:
@@ -88,7 +96,7 @@ class GdbType:
 
     def fields(self) -> list[Field]:
         return [
-            Field(_field_name(field), (field.bitpos or 0) // 8, GdbType(field.type))
+            Field(_field_name(field), (field.bitpos or 0) // 8, GdbType(field.type), field.bitsize > 0)
             for field in _instance_fields(self._real)
             if field.type is not None and field.bitpos is not None
         ]
@@ -169,6 +177,18 @@ class GdbValue:
             return float(self._value)
         except gdb.error as error:
             raise cannot_evaluate(self._what, str(error)) from None
+
+    def contents(self) -> bytes:
+        try:
+            if self._value.is_optimized_out or self.type.kind != "array":
+                raise optimised_out(f"'{self._what}'")
+            return bytes_of(self._value)
+        except gdb.error as error:
+            raise cannot_evaluate(self._what, str(error)) from None
+
+    def other_at(self, address: int, holder: Type) -> Value:
+        assert isinstance(holder, GdbType)
+        return holder.at(address)
 
     def dereference(self) -> Value:
         try:
@@ -267,9 +287,25 @@ def frame_variables() -> list[Variable]:
     return found[::-1]
 
 
-def evaluate(expression: str) -> Value:
+def without_calls(expression: str, as_typed: str) -> gdb.Value:
+    """Evaluate an expression unless that would call a function of the program."""
+    is_guarded = not _CANNOT_CALL.fullmatch(expression) and gdb.parameter("may-call-functions")
     try:
-        value = gdb.parse_and_eval(expression)
+        if is_guarded:
+            gdb.execute("set may-call-functions off", to_string=True)
+        return gdb.parse_and_eval(expression)
+    except gdb.error as error:
+        if "may-call-functions" in str(error):
+            raise needs_a_call(as_typed, "set $x") from None
+        raise
+    finally:
+        if is_guarded:
+            gdb.execute("set may-call-functions on", to_string=True)
+
+
+def evaluate(expression: str, may_call: bool = False) -> Value:
+    try:
+        value = gdb.parse_and_eval(expression) if may_call else without_calls(expression, expression)
         if value.type.code == gdb.TYPE_CODE_VOID:
             raise DbgextError(f"'{expression}' has no value", "check its spelling")
         return GdbValue(value, expression)

@@ -50,7 +50,7 @@ class LldbThread:
         # At a function's entry, LLDB may already be inside the first call that was inlined into it.
         while frame.IsInlined() and frame.GetPC() <= entry.GetLoadAddress(target) + prologue_bytes(entry):
             frame = self._thread.GetFrameAtIndex(frame.GetFrameID() + 1)
-        return evaluate(frame, target, expression)
+        return evaluate(frame, target, expression, may_call=True)
 
 
 def prologue_bytes(entry: Any) -> int:

@@ -208,7 +208,7 @@ class LldbConsole(Host):
             data = self._target.ReadMemory(place, length, error)
         if not data and (path := self._process.GetCoreFile().fullpath):
             if self._core is None or self._core.path != path:
-                self._core = CoreFile(path)
+                self._core = CoreFile(path, self.write)
             data = self._core.read_mapped(address, length)
         return bytes(data or b"")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import lldb
 
-from dbgext.debugger.host.base import cannot_evaluate, optimised_out
+from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out
 from dbgext.debugger.host.values import FortranArray, Value, Variable, find_member
 from dbgext.support.debug_types import Field, Type
 from dbgext.support.errors import UnreadableMemory
@@ -76,7 +76,10 @@ class LldbType:
     def fields(self) -> list[Field]:
         bases = [("", base) for base in self._real.get_bases_array()]
         members = [(member.GetName() or "", member) for member in self._real.get_fields_array()]
-        return [Field(name, at.GetOffsetInBytes(), LldbType(at.GetType())) for name, at in bases + members]
+        return [
+            Field(name, at.GetOffsetInBytes(), LldbType(at.GetType()), at.IsBitfield())
+            for name, at in bases + members
+        ]
 
     def bases(self) -> list[Type]:
         return [LldbType(base.GetType()) for base in self._real.get_bases_array()]
@@ -107,7 +110,7 @@ class LldbValue:
     @property
     def address(self) -> int | None:
         address = self._value.GetLoadAddress()
-        return None if address == lldb.LLDB_INVALID_ADDRESS else int(address)
+        return None if address == lldb.LLDB_INVALID_ADDRESS or self._is_held_vector() else int(address)
 
     def integer(self) -> int:
         error = lldb.SBError()
@@ -128,6 +131,20 @@ class LldbValue:
         if number is None or error.Fail() or self._value.GetError().Fail():
             raise optimised_out(f"'{self._what}'")
         return float(number)
+
+    def contents(self) -> bytes:
+        data = self._value.GetData()
+        if not (self._is_held_vector() and self._value.GetError().Success() and data.size == self.type.size):
+            raise optimised_out(f"'{self._what}'")
+        return bytes(data.uint8s)
+
+    def _is_held_vector(self) -> bool:
+        """Return whether it is a vector in one register. LLDB takes its first lanes for its address."""
+        return bool(self._value.GetType().IsVectorType()) and (self._value.GetLocation() or "0x")[:2] != "0x"
+
+    def other_at(self, address: int, holder: Type) -> Value:
+        assert isinstance(holder, LldbType)
+        return holder.at(self._value.GetTarget(), address)
 
     def dereference(self) -> Value:
         target = self._value.Dereference()
@@ -219,7 +236,7 @@ def _reason(error: Any) -> str:
     return found[1] if found else text.strip().splitlines()[0]
 
 
-def evaluate(frame: Any, target: Any, expression: str) -> Value:
+def evaluate(frame: Any, target: Any, expression: str, may_call: bool = False) -> Value:
     """Plain paths and registers are looked up directly: the expression compiler is 100 times slower."""
     value = lldb.SBValue()
     if re.fullmatch(r"\$\w+", expression):
@@ -236,6 +253,7 @@ def evaluate(frame: Any, target: Any, expression: str) -> Value:
         options = lldb.SBExpressionOptions()
         options.SetSuppressPersistentResult(True)
         options.SetAutoApplyFixIts(False)
+        options.SetAllowJIT(may_call)
         options.SetIgnoreBreakpoints(True)
         options.SetLanguage(lldb.eLanguageTypeC_plus_plus)
         value = (frame if frame.IsValid() else target).EvaluateExpression(expression, options)
@@ -243,5 +261,7 @@ def evaluate(frame: Any, target: Any, expression: str) -> Value:
             reason = _reason(value.GetError())
             if _NOT_AVAILABLE.search(reason):
                 raise optimised_out(f"'{expression}'")
+            if re.search("without a running target|[Ii]nterpreter|needed to run", reason):
+                raise needs_a_call(expression, "expression auto $x")
             raise cannot_evaluate(expression, reason)
     return LldbValue(value, expression)

@@ -31,6 +31,12 @@ class Value(Protocol):
     def real(self) -> float:
         """A floating-point number. Raises as `integer` does."""
 
+    def contents(self) -> bytes:
+        """The bytes of a vector that is held in a register. Raises for any other value."""
+
+    def other_at(self, address: int, holder: Type) -> Value:
+        """Another value of the same program."""
+
     def dereference(self) -> Value:
         """Follow a pointer or a reference."""
 

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.host.values import Value, find_member
+from dbgext.debugger.host.values import Value
 from dbgext.debugger.values import cxx
+from dbgext.debugger.values.member_formulas import MAX_LISTED, named_in
 from dbgext.support.debug_types import Type
-from dbgext.support.demangle import template_arguments, template_name, template_numbers
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
-
-_MAX_LISTED = 4096  # a list of sizes that is longer than this is garbage
 
 
 class Enumerator(int):
     name: str | None
-
-
-def _template_number(type_name: str, position: int) -> int:
-    arguments = template_arguments(type_name)[position - 1 : position]
-    for number in template_numbers(f"<{''.join(arguments)}>"):
-        return number
-    raise DbgextError(f"template argument {position} of {type_name[:100]} is no number", "count them from 1")
 
 
 class Struct:
@@ -35,16 +25,7 @@ class Struct:
         self.__process, self.__value = process, value
 
     def __getitem__(self, name: str) -> Any:
-        if re.fullmatch(r"\$\d", name):
-            return _template_number(self.__value.type.names[-1], int(name[1]))
-        member = find_member(self.__value, name) if name else None
-        if member is None:
-            holder = self.__value.type
-            members = ", ".join(field.name for field in cxx.all_fields(holder)) or "not in the debug info"
-            raise DbgextError(
-                f"{template_name(holder.names[-1])} has no member {name}", f"its members are {members}"
-            )
-        return wrapped(self.__process, member)
+        return wrapped(self.__process, named_in(self.__value, name))
 
     __getattr__ = __getitem__
 
@@ -72,9 +53,14 @@ class Array:
         address = self.__address + count * (self.__element.size or 1)
         return Array(self.__process, address, self.__element, self.__length and self.__length - count)
 
+    def __sub__(self, other: Array | int) -> Array | int:
+        if isinstance(other, Array):
+            return (self.__address - other.__address) // (self.__element.size or 1)
+        return self + -other
+
     def __len__(self) -> int:
         if self.__length is None:
-            raise DbgextError("a pointer has no length", "write p[0]@N in tensor-type, or p[:n] in Python")
+            raise DbgextError("a pointer has no length", "write p[:n]")
         return self.__length
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,7 +69,7 @@ class Array:
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             stop = len(self) if index.stop is None or index.stop < 0 else index.stop
-            if stop > _MAX_LISTED:
+            if stop > MAX_LISTED:
                 raise DbgextError(f"a list of {stop} sizes is not plausible", "it may not be constructed yet")
             return [self[number] for number in range(stop)[index]]
         index += len(self) if index < 0 else 0
@@ -116,7 +102,7 @@ def wrapped(process: Debuggee, value: Value) -> Any:
     if holder.kind in ("int", "uint", "bool"):
         return value.integer()
     if holder.kind == "float" and holder.size in (4, 8):
-        return process.memory.unpack("f" if holder.size == 4 else "d", cxx.address_of(value))[0]
+        return value.real()
     if holder.kind == "pointer":
         return Array(process, value.integer(), holder.target, None)
     if items := cxx.items_of(value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import os
 import re
@@ -14,17 +15,21 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, element_strides
-from dbgext.debugger.values.formulas import formula, list_formula
+from dbgext.debugger.values.computed import computed_pointer
+from dbgext.debugger.values.formulas import as_pointer, item_of, number_in
+from dbgext.debugger.values.member_formulas import list_formula, member_formula
 from dbgext.debugger.values.objects import Array, Struct
-from dbgext.debugger.values.resolve import OWN_ADAPTERS, Pointer, ViewFlags, apply_flags, locate
+from dbgext.debugger.values.resolve import OWN_ADAPTERS, Pointer, ViewFlags, apply_flags, locate, numbers_at
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 from dbgext.support.this_python import PACKAGE_PARENT
 from dbgext.tensor.dtypes import DType, dtype_named
+from dbgext.tensor.scales import Numbers, dequantised
+from dbgext.tensor.source import ArrayTensor
 from dbgext.tensor.view import TensorView
 
 _OWN_CODE = os.path.join(PACKAGE_PARENT, "dbgext", "")
-_Found = Callable[[Debuggee, Struct], TensorView]
+_Found = Callable[[Debuggee, Value], TensorView]
 
 
 class Description(NamedTuple):
@@ -34,57 +39,86 @@ class Description(NamedTuple):
     byte_strides: str | None
     dtype: str | None
     layout: str | None
+    scale: str | None = None
+    zero_point: str | None = None
+    axis: str | None = None
+    group: str | None = None
 
 
-def _dtype_rule(text: str) -> Callable[[Struct], DType]:
+def _dtype_rule(text: str) -> Callable[[Value], DType]:
     """A dtype, or MEMBER:VALUE=DTYPE,... where a value is a number or an enumerator."""
     member, colon, cases = text.partition(":")
     if not colon:
         fixed = dtype_named(text)
         return lambda this: fixed
-    selector, pairs = formula(member), (case.partition("=") for case in cases.split(","))
+    selector, pairs = member_formula(member), (case.partition("=") for case in cases.split(","))
     table = {key.strip().rpartition("::")[2]: dtype_named(name.strip()) for key, _, name in pairs}
 
-    def choose(this: Struct) -> DType:
-        value = selector(this)
-        keys = [str(operator.index(value)), getattr(value, "name", None)]
+    def choose(this: Value) -> DType:
+        value = cxx.referent(selector(this))
+        names = value.type.enumerators() if value.type.kind == "enum" else {}
+        keys = [str(value.integer()), *(name for name, number in names.items() if number == value.integer())]
         if dtype := next((table[key] for key in keys if key in table), None):
             return dtype
-        raise DbgextError(f"{member} is {keys[1] or keys[0]}, which --dtype does not list", "add it there")
+        raise DbgextError(f"{member} is {keys[-1]}, which --dtype does not list", "add it there")
 
     return choose
 
 
-def _located(process: Debuggee, data: object) -> TensorView | Pointer:
-    if isinstance(data, Struct):
-        return locate(process, data(), ViewFlags())
-    if not isinstance(data, Array):
-        return Pointer(operator.index(data), None, "address")  # type: ignore[arg-type]
-    address, element, length = data()
+def _located(process: Debuggee, data: Value) -> TensorView | Pointer:
+    pointer = as_pointer(data)
+    if pointer is None:
+        address = number_in(data)
+        return (
+            Pointer(address, None, "address")
+            if isinstance(address, int)
+            else locate(process, data, ViewFlags())
+        )
+    element = pointer.type.target
     dtype = cxx.array_layout(element)[1]
-    if length is not None:
-        return cxx.sequence_view(cxx.Items(address, length, element), "array")
+    if pointer.length is not None:
+        return cxx.sequence_view(cxx.Items(pointer.integer(), pointer.length, element), "array")
+    if element.kind == "pointer":
+        raise DbgextError("its data are separate rows", "read one row, with --shape")
     if element.kind == "struct" and dtype is None:
-        return _located(process, data[0])
-    return Pointer(address, dtype, "pointer")
+        return _located(process, item_of(pointer, 0))
+    return Pointer(pointer.integer(), dtype, "pointer")
+
+
+def _numbers(process: Debuggee, value: Value) -> Numbers:
+    number = number_in(value)
+    return numbers_at(process, _located(process, value), ViewFlags()) if number is None else number
 
 
 def _described(description: Description) -> _Found:
-    data = formula(description.data)
-    shape, strides = (
-        list_formula(text) if text else lambda this: None
-        for text in (description.shape, description.strides or description.byte_strides)
+    data = member_formula(description.data)
+    lists = (
+        description.shape,
+        description.strides or description.byte_strides,
+        description.axis,
+        description.group,
+    )
+    shape, strides, axis, group = (list_formula(text) if text else lambda this: None for text in lists)
+    scale, zero_point = (
+        member_formula(text) if text else None for text in (description.scale, description.zero_point)
     )
     dtype_of = _dtype_rule(description.dtype) if description.dtype else lambda this: None
 
-    def view(process: Debuggee, this: Struct) -> TensorView:
+    def view(process: Debuggee, this: Value) -> TensorView:
         found = _located(process, data(this))
         sizes, steps, dtype = shape(this), strides(this), dtype_of(this) or found.dtype
         if sizes and min(sizes) < 0 and "-1" not in str(description.shape):  # a -1 would be worked out
             raise DbgextError(f"its shape {list(sizes)} is not plausible", "it may not be constructed yet")
         if description.byte_strides and steps and dtype:
             steps = element_strides(sizes or (), steps, dtype)
-        return apply_flags(found, ViewFlags(sizes, dtype, steps, description.layout))
+        view = apply_flags(found, ViewFlags(sizes, dtype, steps, description.layout))
+        if scale is None and zero_point is None:
+            return view
+        factors = (
+            _numbers(process, each(this)) if each else plain
+            for each, plain in ((scale, 1.0), (zero_point, 0))
+        )
+        return dequantised(view, next(factors), next(factors), (axis(this) or [None])[0], group(this))
 
     return view
 
@@ -98,7 +132,7 @@ def _register(name: str, find: _Found) -> None:
 
     def view(process: Debuggee, value: Value) -> TensorView:
         try:
-            return replace(find(process, Struct(process, value)), type_name=plain)
+            return replace(find(process, value), type_name=plain)
         except DbgextError:
             raise
         except RecursionError:
@@ -121,13 +155,31 @@ def add_description(name: str, description: Description) -> None:
     _register(name, _described(description))
 
 
+def _value_of(member: Struct | Array, this: Value) -> Value:
+    return member() if isinstance(member, Struct) else computed_pointer(this, *member())
+
+
+def _returned_numbers(process: Debuggee, given: Any, this: Value) -> Numbers:
+    if isinstance(given, (Struct, Array)):
+        return _numbers(process, _value_of(given, this))
+    return float(given) if isinstance(given, numbers.Real) else ArrayTensor(given)
+
+
 def add_function(name: str, function: Callable[[Any], Any]) -> None:
-    def view(process: Debuggee, this: Struct) -> TensorView:
-        result = function(this)
-        if isinstance(result, TensorView):
-            return replace(result, address=operator.index(result.address))
+    def view(process: Debuggee, this: Value) -> TensorView:
+        result = function(Struct(process, this))
         if isinstance(result, (Struct, Array)):
-            return apply_flags(_located(process, result), ViewFlags())
-        raise TypeError(f"it returned {type(result).__name__}, not a TensorView")
+            return apply_flags(_located(process, _value_of(result, this)), ViewFlags())
+        if not isinstance(result, TensorView):
+            raise TypeError(f"it returned {type(result).__name__}, not a TensorView")
+        result = replace(result, address=operator.index(result.address))
+        scale, zero_point = (
+            _returned_numbers(process, each, this)
+            for each in (1.0 if result.scale is None else result.scale, result.zero_point)
+        )
+        if result.scale is None and zero_point == 0:
+            return result
+        group = (result.group,) if isinstance(result.group, int) else result.group
+        return dequantised(result, scale, zero_point, result.axis, group)
 
     _register(name, view)

@@ -12,13 +12,17 @@ from dbgext.debugger.host.spaces import place_text
 from dbgext.debugger.host.values import FortranArray, Value
 from dbgext.debugger.values import cxx
 from dbgext.debugger.values.adapter import Adapter, element_strides
+from dbgext.debugger.values.devices import CopiedView
 from dbgext.debugger.values.libraries import adapters
+from dbgext.debugger.values.registers import held_view
 from dbgext.debugger.values.unknown import UnknownType
 from dbgext.support.debug_types import Type
 from dbgext.support.demangle import template_name
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
-from dbgext.tensor.layouts import with_layout
+from dbgext.tensor.layouts import describe_layout, with_layout
+from dbgext.tensor.scales import Numbers, Uncounted, dequantised
+from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView, shape_text
 
 OWN_ADAPTERS: dict[str, Adapter] = {}  # the user's, by type name
@@ -34,8 +38,11 @@ class ViewFlags:
     layout: str | None = None
     runtime: str | None = None
     index: tuple[int | slice | None, ...] | None = None  # None stands for `...`
-    scale: float | None = None
-    zero_point: float | None = None
+    scale: Numbers | None = None
+    zero_point: Numbers | None = None
+    axis: int | None = None
+    group: tuple[int, ...] | None = None
+    field: str | None = None
 
     @property
     def places_data(self) -> bool:
@@ -133,35 +140,52 @@ def _adapted(process: Debuggee, value: Value, holder: Type) -> TensorView | None
         value = process.host.value_at(_non_null(value), holder)
     if known is not holder:
         value = _known_part(process, value, known)
-    if adapter.view:
-        return adapter.view(process, _object_address(value))
-    assert adapter.typed_view
-    return adapter.typed_view(process, value)
+    if adapter.typed_view:
+        return adapter.typed_view(process, value)
+    assert adapter.view
+    return adapter.view(process, _object_address(value))
+
+
+def items_view(process: Debuggee, items: cxx.Items, name: str, flags: ViewFlags) -> TensorView:
+    """Return the view of a container's items. Small matrices that hold their own values keep their axes."""
+    element = cxx.array_layout(items.element)[2]
+    if flags.field or not (element.kind == "struct" and adapter_for(element)):
+        return cxx.sequence_view(items, name, flags.field)
+    is_whole = items.length and not cxx.has_pointers(element)
+    first = _adapted(process, process.host.value_at(items.address, element), element) if is_whole else None
+    if first is None or cxx.struct_layout(element) != ((first.size,), first.dtype):
+        raise DbgextError(f"{name} holds separate tensors, of type {cxx.class_name(element)}", "pick one")
+    return cxx.stacked(items, first, name)
+
+
+def _is_rust(process: Debuggee) -> bool:
+    return ".rs:" in (process.places(process.host.selected_pc())[0].source or "")
 
 
 def _follow(process: Debuggee, pointer: Value, flags: ViewFlags) -> TensorView | Pointer:
     target = pointer.type.target if pointer.type.kind == "pointer" else None
-    if target is not None and target.kind == "pointer" and flags.dtype is None:
-        if cxx.number_type(target.target) is not None:
-            raise DbgextError(
-                f"{pointer.type.names[-1]} points to separate rows", "read one, such as p[0], with --shape"
-            )
-        _non_null(pointer)
-        return locate(process, pointer.dereference(), flags)
     address = pointer.integer() if flags.shape and 0 in flags.shape else _non_null(pointer)
     if target is None or target.kind == "void":
         return (_recognised(process, address) if address else None) or Pointer(address, None, "address")
     if view := _adapted(process, pointer, target):
         return view
     inner_shape, dtype, _ = cxx.array_layout(target)
-    if dtype is not None and (flags.shape is not None or not inner_shape):
+    # In C, a parameter `float a[2][3]` is a pointer to its first row. In Rust, it keeps its whole type.
+    is_whole = inner_shape and flags.shape is None and (target.kind != "array" or _is_rust(process))
+    if dtype is not None and not is_whole:
         return Pointer(address, dtype, f"{target.names[0]} *")
     try:
-        return locate(process, pointer.dereference(), flags)
+        is_table = target.kind == "pointer" and cxx.array_layout(target.target)[1] is not None
+        found = None if is_table else locate(process, pointer.dereference(), flags)
     except UnknownType:
-        if flags.shape is None or flags.dtype is None:
+        if flags.shape is None or flags.dtype is None or cxx.has_pointers(target):
             raise
         return Pointer(address, None, "address")
+    if not isinstance(found, TensorView):
+        raise DbgextError(
+            f"{pointer.type.names[-1]} points to separate rows", "read one, such as p[0], with --shape"
+        )
+    return found
 
 
 def _fortran_view(array: FortranArray) -> TensorView | Pointer:
@@ -175,6 +199,9 @@ def _fortran_view(array: FortranArray) -> TensorView | Pointer:
 def locate(process: Debuggee, value: Value, flags: ViewFlags) -> TensorView | Pointer:
     value = cxx.without_wrapper(value)
     holder = value.type
+    is_lead = holder.kind == "pointer" and holder.target.kind == "struct"
+    if flags.field and not (is_lead or cxx.items_of(value)):
+        raise DbgextError("--field needs an array or a container of structs", "for a pointer, write p[0]@N")
     if flags.runtime is not None:
         return view_as(process, flags.runtime, _object_address(value))
     if holder.kind == "pointer" or (
@@ -185,11 +212,16 @@ def locate(process: Debuggee, value: Value, flags: ViewFlags) -> TensorView | Po
         return _fortran_view(array)
     if holder.kind == "array" and not holder.size and (flags.shape or process.host.is_in_kernel):
         return Pointer(cxx.address_of(value), cxx.array_layout(holder.target)[1], "unsized array")
-    view = _adapted(process, value, holder) or cxx.container_view(value)
+    if holder.kind == "array" and value.address is None:
+        return held_view(value)
+    view = _adapted(process, value, holder)
+    if view is None and (items := cxx.items_of(value)):
+        return items_view(process, items, cxx.container_name(holder), flags)
+    view = view or cxx.container_view(value)
     if view is None and holder.kind == "struct" and value.address:
         view = _recognised(process, value.address)
     if view is None:
-        raise UnknownType(holder, OWN_ADAPTERS)
+        raise UnknownType(value, process.memory, OWN_ADAPTERS)
     return view
 
 
@@ -199,12 +231,17 @@ def _reinterpreted(view: TensorView, flags: ViewFlags) -> TensorView:
     same_places = flags.strides is None and flags.layout is None and flags.shape in (None, view.shape)
     if same_places and (dtype.size, dtype.group) == (view.dtype.size, view.dtype.group):
         return replace(view, dtype=dtype)
-    if not view.is_dense:
-        raise DbgextError(
-            "the tensor already has its own strides", "drop the flags, or give its data pointer"
-        )
     low, high = view.byte_range()
     count = (high - low) // dtype.size * dtype.group
+    if not view.is_dense or view.has_factors:
+        order = "its own scales" if view.is_dense else describe_layout(view)
+        raise DbgextError(
+            f"the tensor is already {view.dtype} {shape_text(view.shape)} with {order}, "
+            "and these flags would read its bytes anew, not convert its values",
+            "drop them"
+            + f", or read the bytes as `{low:#x} --shape {count} --dtype {dtype}`"
+            * (not isinstance(view, CopiedView)),
+        )
     shape = (count,) if flags.shape is None and dtype != view.dtype else flags.shape
     if shape is None and flags.layout:
         raise NeedsShape("--layout needs the logical shape", "add --shape")
@@ -251,13 +288,14 @@ def apply_flags(found: TensorView | Pointer, flags: ViewFlags) -> TensorView:
         if flags.strides is not None:
             raise DbgextError("--layout and --strides both give the memory order", "use one of them")
         view = with_layout(view, flags.layout)
+    if flags.scale is not None or flags.zero_point is not None:
+        scale = 1.0 if flags.scale is None else flags.scale
+        zero_point = 0 if flags.zero_point is None else flags.zero_point
+        view = replace(dequantised(view, scale, zero_point, flags.axis, flags.group), note="")
+    elif flags.axis is not None or flags.group is not None:
+        raise DbgextError("--axis and --group say where scales belong", "add --scale")
     if flags.index is not None:
         view = view.sliced(_spelled_out(flags.index, len(view.shape)))
-    if flags.scale is not None or flags.zero_point is not None:
-        if view.dtype.kind == "complex":
-            raise DbgextError("complex values cannot be dequantised", "drop --scale and --zero-point")
-        scale = 1.0 if flags.scale is None else flags.scale
-        view = replace(view, scale=scale, zero_point=flags.zero_point or 0, note="")
     view.check_extent()
     return view
 
@@ -280,3 +318,16 @@ def check_readable(process: Debuggee, view: TensorView) -> None:
                 "runs past the end of readable memory",
                 "check the shape, the dtype and the strides",
             ) from None
+
+
+def readable(process: Debuggee, view: TensorView) -> ViewTensor:
+    if isinstance(view, CopiedView):
+        return ViewTensor(view, view.memory)
+    check_readable(process, view)
+    return ViewTensor(view, process.memory)
+
+
+def numbers_at(process: Debuggee, found: TensorView | Pointer, flags: ViewFlags) -> Numbers:
+    if isinstance(found, Pointer) and flags.shape is None and (dtype := flags.dtype or found.dtype):
+        return Uncounted(found.address, dtype, process.memory)
+    return readable(process, apply_flags(found, flags))

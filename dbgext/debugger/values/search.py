@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.host.values import Value
-from dbgext.debugger.values import cxx
+from dbgext.debugger.values import cxx, rust
 from dbgext.debugger.values.adapter import object_at
 from dbgext.debugger.values.expressions import check_frame
 from dbgext.debugger.values.libraries import adapters
@@ -51,10 +51,16 @@ def _holds_numbers(element: Type) -> bool:
     return dtype is not None and innermost.names[-1] != "char" and innermost.kind != "enum"
 
 
+def _is_point(element: Type) -> bool:
+    """Return whether it is a struct of single floats, which holds no tensor of its own."""
+    layout = cxx.struct_layout(element)
+    return layout is not None and all(field.type.kind == "float" for field in element.fields())
+
+
 def _is_closed(holder: Type) -> bool:
     """A standard class, whose members are its own business."""
     name = template_name(holder.names[-1])
-    return name.startswith("std::") and name != "std::pair"
+    return name.startswith(("std::", "alloc::", "core::")) and name != "std::pair"
 
 
 def _leads_to_tensors(holder: Type, hopeful: bool = False, depth: int = 0) -> bool:
@@ -69,7 +75,7 @@ def _leads_to_tensors(holder: Type, hopeful: bool = False, depth: int = 0) -> bo
         parts = [field.type for field in holder.fields() if field.type.kind != "pointer"]
     else:
         parts = list(filter(None, map(holder.argument, range(2))))
-        if template_name(holder.names[-1]) in ("std::vector", "std::span") and any(
+        if template_name(holder.names[-1]) in (*cxx.RESIZABLE, "std::span") and any(
             map(_holds_numbers, parts)
         ):
             return True
@@ -179,7 +185,9 @@ class FrameSearch:
         return Found(name, lambda: apply_flags(locate(self._process, value, ViewFlags()), ViewFlags()))
 
     def _inside(self, name: str, value: Value, depth: int, follows: bool) -> Iterator[Found]:
-        value = value.dereference() if value.type.kind == "reference" else value
+        value = cxx.referent(value)
+        if rust.is_shared(value.type):
+            value = cxx.without_wrapper(value)
         if cxx.is_smart_pointer(value.type):
             is_array = template_arguments(value.type.names[-1])[0].endswith("[]")
             if is_array and _leads_to_tensors(value.type):
@@ -248,9 +256,10 @@ class FrameSearch:
 
     def _in_items(self, name: str, value: Value, items: cxx.Items, depth: int) -> Iterator[Found]:
         address, length, element = items
-        if _holds_numbers(element):
+        is_bytes = element.kind == "int" and rust.items_of(value)  # LLDB calls Rust's i8 a char
+        if _holds_numbers(element) or _is_point(element) or is_bytes:
             # The fixed arrays of integers inside an object are its sizes and settings.
-            is_fixed = template_name(value.type.names[-1]) != "std::vector"
+            is_fixed = template_name(value.type.names[-1]) not in cxx.RESIZABLE
             if not (depth and is_fixed and cxx.array_layout(element)[2].kind in ("int", "uint", "bool")):
                 yield self._view(name, value)
         elif _leads_to_tensors(element, hopeful=True):
