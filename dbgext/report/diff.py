@@ -128,8 +128,8 @@ def _error_text(pair: Pair) -> str:
     own += f", from token {pair.token} on" if pair.token else ""
     before = error_text(pair.error_before)
     if pair.actual_record.role == "input":
-        is_a_race = pair.reason and pair.reason.kind == "race"
-        inputs = "" if is_a_race else "it came in from outside: check preprocessing and weights"
+        is_placed = pair.reason and pair.reason.kind in ("race", "untraced")
+        inputs = "" if is_placed else "it came in from outside: check preprocessing and weights"
     elif pair.inputs_agreed:
         inputs = f"its inputs agreed, to {before}" if pair.error_before else "its inputs agreed"
     elif pair.error_before:

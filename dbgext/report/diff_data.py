@@ -30,7 +30,8 @@ def _reason(reason: Reason | None) -> dict[str, Any] | None:
         if reason.kind in ("argument", "function")
         else {}
     )
-    return {"kind": reason.kind, "text": reason.text, "name": reason.name, **argument_value(values)}
+    lines = {"between": list(reason.between)} if reason.between else {}
+    return {"kind": reason.kind, "text": reason.text, "name": reason.name, **argument_value(values), **lines}
 
 
 def pair_fields(pair: Pair) -> dict[str, Any]:

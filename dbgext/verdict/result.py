@@ -39,6 +39,7 @@ class Reason(NamedTuple):
     name: str | None = None
     actual: Any = None
     reference: Any = None
+    between: tuple[str | None, str | None] | None = None  # the lines around code that was not traced
 
 
 class Outputs(NamedTuple):

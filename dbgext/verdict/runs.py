@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from dbgext.runs.graph import OUTPUT
 from dbgext.runs.precision import TFLOAT32
@@ -14,6 +14,12 @@ from dbgext.verdict.blame.budget import ACCEPTED, Budget
 from dbgext.verdict.blame.devices import grown_text, remarks_on_devices
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.origins import set_aside
+from dbgext.verdict.blame.reasons import find_reason
+from dbgext.verdict.engines.padding import without_padding
+from dbgext.verdict.engines.pairing import Lineup, results_by_seq
+from dbgext.verdict.engines.placing import Placing
+from dbgext.verdict.engines.results import EngineCounterparts
+from dbgext.verdict.engines.side import EngineSide
 from dbgext.verdict.environment import (
     environment_differences,
     implementation_differences,
@@ -23,11 +29,11 @@ from dbgext.verdict.measuring import Measured, measure_link
 from dbgext.verdict.notes import notes_on, remarks_on, unmatched
 from dbgext.verdict.options import Options
 from dbgext.verdict.outcomes import add_missing, name_of, outcomes, too_near_for_sketches
-from dbgext.verdict.pairing.links import Link
+from dbgext.verdict.pairing.links import Link, Pairing
 from dbgext.verdict.pairing.pair import pair_runs
 from dbgext.verdict.pairing.parts import first_step_in_parts
 from dbgext.verdict.result import Comparison
-from dbgext.verdict.results.counterparts import Counterparts
+from dbgext.verdict.results.counterparts import Counterparts, Match
 from dbgext.verdict.results.endings import unseen_endings
 from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.side import Side, share_a_runtime, size_of
@@ -54,12 +60,17 @@ def _measure_all(
     return measured, unread
 
 
+def _is_lined_up(ours: Side, theirs: Side) -> bool:
+    return ours.is_an_engine and theirs.has_graph and not theirs.is_an_engine
+
+
 def _noise(theirs: Side, options: Options) -> Mapping[int, Measured]:
     """Return the healthy run's pairs, by the reference's seq."""
     if options.noise is None:
         return {}
     healthy, plain = Side(options.noise), Options(progress=options.progress)
-    measured, _ = _measure_all(healthy, theirs, pair_runs(healthy, theirs, plain).links, plain)
+    paired = (Lineup if _is_lined_up(healthy, theirs) else pair_runs)(healthy, theirs, plain)
+    measured, _ = _measure_all(healthy, theirs, paired.links, plain)
     if not any(each.metrics and each.metrics.error_norm for each in measured):
         raise DbgextError(
             f"{options.noise.path} does not differ from the reference anywhere, so it shows no noise",
@@ -81,7 +92,12 @@ def _with_results(links: Sequence[Link], of_results: Iterable[Link]) -> list[Lin
 
 
 def _judge(
-    measured: list[Measured], ours: Side, theirs: Side, options: Options, results: Collection[tuple[int, int]]
+    measured: list[Measured],
+    ours: Side,
+    theirs: Side,
+    options: Options,
+    results: Collection[tuple[int, int]],
+    set_aside: Callable[[Budget, Collection[Judged]], dict[Judged, str]],
 ) -> tuple[Budget, dict[Judged, str]]:
     """Return the budget of the pairs that bear on the results, and why each other wrong one does not."""
     noise = _noise(theirs, options)
@@ -97,9 +113,9 @@ def _judge(
     return budget, dropped
 
 
-def _first_step_beyond_sketches(ours: Side, theirs: Side, counterparts: Counterparts) -> int | None:
+def _first_step_beyond_sketches(ours: Side, theirs: Side, matches: Sequence[Match]) -> int | None:
     """Return the step from which only values could show whether one run computes a part of the other."""
-    outputs = [link for result, link in counterparts.matches if result.kind == OUTPUT]
+    outputs = [link for result, link in matches if result.kind == OUTPUT]
     if outputs and all(each and size_of(each.ours) == size_of(each.theirs) for each in outputs):
         return None
     step = first_step_in_parts(ours, theirs)
@@ -111,12 +127,24 @@ def _first_step_beyond_sketches(ours: Side, theirs: Side, counterparts: Counterp
 def compare_records(actual: Run, reference: Run, options: Options) -> Comparison:
     """Compare two runs of one process each."""
     ours, theirs = Side(actual), Side(reference)
-    pairing = pair_runs(ours, theirs, options)
-    counterparts = Counterparts(ours, theirs, pairing, options.is_partial)
+    counterparts: Counterparts | EngineCounterparts
+    if _is_lined_up(ours, theirs):
+        actual, remarks = without_padding(ours, theirs, list(map(theirs.record, results_by_seq(theirs))))
+        ours = Side(actual)
+        lineup = Lineup(ours, theirs, options)
+        ours, placing = EngineSide(ours, lineup.spans), Placing(lineup.spans)
+        pairing = Pairing(tuple(lineup.links), (), lineup.left_out)
+        counterparts = EngineCounterparts(ours, theirs, lineup, options.is_partial)
+        counterparts.remarks += remarks
+    else:
+        pairing, placing = pair_runs(ours, theirs, options), None
+        counterparts = Counterparts(ours, theirs, pairing, options.is_partial)
     of_results = {link.key: link for _, link in counterparts.matches if link}
     links = _with_results(pairing.links, of_results.values())
     measured, unread = _measure_all(ours, theirs, links, options, of_results)
-    budget, dropped = _judge(measured, ours, theirs, options, of_results)
+    budget, dropped = _judge(
+        measured, ours, theirs, options, of_results, placing.set_aside if placing else set_aside
+    )
 
     by_key = {each.measured.link.key: each for each in budget.judged}
     matches = [(each, by_key[link.key]) for each, link in counterparts.matches if link and link.key in by_key]
@@ -132,7 +160,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         dropped.update(unproven(budget))
         budget.judged = [each for each in budget.judged if each not in dropped]
 
-    blame = Blame(budget, wrong)
+    if placing:
+        placing.keep_one_origin(budget)
+    blame = Blame(budget, wrong, placing.find_reason if placing else find_reason)
     result = Comparison(str(actual.path), str(reference.path), blame.pairs, first=blame.first)
     absent = [Outcome(each.kind, name_of(each, theirs), each.step, False) for each in missing]
     result.results = results + absent
@@ -172,7 +202,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}
     result.environment = environment_differences(actual.info, reference.info)
     result.environment += implementation_differences((each.ours, each.theirs) for each in links)
-    in_parts = None if result.same else _first_step_beyond_sketches(ours, theirs, counterparts)
+    in_parts = None if result.same else _first_step_beyond_sketches(ours, theirs, counterparts.matches)
     if in_parts is not None and not (result.first and result.first.actual_record.step < in_parts):
         result.give_up(
             "the runs' inputs differ in size, and sketches cannot compare a tensor with a part of one"

@@ -103,6 +103,17 @@ class Side:
         return self.run.is_filtered
 
     @functools.cached_property
+    def is_an_engine(self) -> bool:
+        """Whether it has only the calls that --at named, with code that was not traced between them."""
+        filters = self.run.info.get("filters")
+        return isinstance(filters, dict) and "at" in filters and not self.run.info.get("runtimes")
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the user left out steps or calls by another means than --at."""
+        return bool(set(self.run.info.get("filters") or ()) - {"at"} or self.run.info.get("dropped_steps"))
+
+    @functools.cached_property
     def steps(self) -> dict[int, list[Record]]:
         steps = collections.defaultdict(list)
         for record in self.subjects:

@@ -66,6 +66,7 @@ def test_the_verdict_decides_on_results_without_the_code_that_blames():
         "results",
         "result",
         "blame",
+        "engines",
         "runs",
         "repeated_steps",
         "long_runs",

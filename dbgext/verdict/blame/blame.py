@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from dbgext.verdict.blame.budget import ACCEPTED, Budget
@@ -83,7 +83,10 @@ def _pair(judged: Judged) -> Pair:
 class Blame:
     """`pairs` has each operator's inputs, where they were recorded, and then its output."""
 
-    def __init__(self, budget: Budget, wrong_results: Collection[Judged]) -> None:
+    def __init__(
+        self, budget: Budget, wrong_results: Collection[Judged], find_reason: Callable[[Inquiry], Finding]
+    ) -> None:
+        self._find_reason = find_reason
         self._budget, self._ours, self._theirs = budget, budget.ours, budget.theirs
         self._pairs = {each: self._with_inputs(each) for each in budget.judged}
         for judged, pair in self._pairs.items():
@@ -167,7 +170,9 @@ class Blame:
     def _explained(self, judged: Judged) -> Pair:
         """Return the pair to blame for an origin, which may be an earlier one or an input."""
         pair, inquiry = self._pairs[judged], Inquiry(judged, self._budget)
-        finding = Finding(None) if pair.inputs_agreed and not self._ours.has_graph else find_reason(inquiry)
+        finding = (
+            Finding(None) if pair.inputs_agreed and not self._ours.has_graph else self._find_reason(inquiry)
+        )
         if finding.shown_by:
             earlier = _pair(finding.shown_by)
             self._pairs = {
@@ -176,7 +181,9 @@ class Blame:
             self._take_over(earlier, pair)
             pair, judged = earlier, finding.shown_by
             inquiry = Inquiry(judged, self._budget)
-            finding = finding if finding.reason else find_reason(inquiry)._replace(remarks=finding.remarks)
+            finding = (
+                finding if finding.reason else self._find_reason(inquiry)._replace(remarks=finding.remarks)
+            )
         pair.reason, pair.edges_agreed = finding.reason, inquiry.inputs_agreed
         pair.remarks += [*finding.remarks, *filter(None, [judged.objection])]
         if finding.culprit and finding.culprit is not judged.ours:

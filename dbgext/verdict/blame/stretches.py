@@ -115,6 +115,7 @@ class Stretches:
             self._theirs, link.theirs, lambda seq: self._their_steps.get(seq, math.inf) <= link.ours.step
         )
         is_open = not side.has_graph or len(ours.records) > _MOST_OPERATORS
+        is_open |= side.is_an_engine and not self._theirs.is_an_engine
         is_open |= any(self._cannot_follow(*each) for each in ours.weights)
         # A later step's input may have been computed from an earlier one's output, outside the runtime.
         is_open |= any(each.op == "input" and each.step and not side.parents(each) for each in ours.records)

@@ -45,6 +45,16 @@ def _early_endings(
             text = f"the {other} run {verb}: the {label} run has {more}, from '{missing[0].name}'"
             # A reference that holds a few checkpoints never claimed to reach the end, nor did a filtered run.
             is_expected = other_side.is_filtered or not (is_dense or label == "reference")
+            if (
+                label == "reference"
+                and ours.is_an_engine
+                and not theirs.is_an_engine
+                and not ours.is_cut_short
+            ):
+                is_expected, text = (
+                    False,
+                    f"no traced call gave the reference's last tensor, '{missing[-1].name}'",
+                )
             (notes if is_expected else doubts).append(text)
         is_traced = side.run.info.get("runtimes") and side.runtimes == other_side.runtimes
         if is_traced and not other_side.is_filtered and not missing:
