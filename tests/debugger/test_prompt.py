@@ -76,9 +76,10 @@ def test_expressions_structs_and_what_is_refused(debugger, program, tmp_path):
         "set $x = counting.rows()" if debugger.name == "gdb" else "expression auto $x = counting.rows()"
     )
     more = [*prints(refusals), "print counting.calls", near + "4", near + "3", own_call]
-    more += ["tensor-dump x --shape $x,8 called.npy", "down", *prints(inner)]
+    more += ["tensor-dump x --shape $x,8 called.npy", "tensor-print flat --dtype i8", "down", *prints(inner)]
     out = dump_all(debugger, program, cases, *more, start=IN_MAIN)
     check_refusals(out, {**refusals, **inner})
+    assert "the bytes of float32 [32]" in out["tensor-print flat --dtype i8"]
     assert out["print counting.calls"].endswith("= 0")
     assert out[near + "4"].startswith("same") and out[near + "3"].startswith("different")
     assert f"`{own_call}`" in out["tensor-print x --shape counting.rows()"]

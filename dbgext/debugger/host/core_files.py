@@ -27,11 +27,16 @@ class MappedFile(NamedTuple):
     path: str
 
 
-class MissingFromCore(UnreadableMemory):
-    def __init__(self, address: int, path: str, problem: str, advice: str) -> None:
-        cause = f"the core file leaves {address:#x} to the mapped file {path}, which {problem}"
+class NotInCore(UnreadableMemory):
+    def __init__(self, address: int, cause: str, advice: str) -> None:
         DbgextError.__init__(self, cause, advice)
         self.address = address
+
+
+class MissingFromCore(NotInCore):
+    def __init__(self, address: int, path: str, problem: str, advice: str) -> None:
+        cause = f"the core file leaves {address:#x} to the mapped file {path}, which {problem}"
+        super().__init__(address, cause, advice)
 
 
 def _files_in(notes: bytes) -> list[MappedFile]:
@@ -64,6 +69,7 @@ class CoreFile:
         self.path, self._say = path, say
         self._files: list[MappedFile] = []
         self._held: list[tuple[int, int]] = []
+        self._segments: list[tuple[int, int]] = []  # with what it leaves out of them
         self._doubted: set[str] = set()
         with open_input(path) as core:
             self._written = os.fstat(core.fileno()).st_mtime
@@ -72,13 +78,14 @@ class CoreFile:
                 (sections,) = struct.unpack("<Q", os.pread(core.fileno(), 8, 40))
                 (count,) = struct.unpack("<I", os.pread(core.fileno(), 4, sections + 44))
             for number in range(count):
-                kind, offset, address, size = struct.unpack(
-                    "<I4xQQ8xQ", os.pread(core.fileno(), 40, table + number * entry_size)
+                kind, offset, address, size, extent = struct.unpack(
+                    "<I4xQQ8xQQ", os.pread(core.fileno(), 48, table + number * entry_size)
                 )
                 if kind == _PT_NOTE:
                     self._files += _files_in(os.pread(core.fileno(), size, offset))
-                elif kind == _PT_LOAD and size:
-                    self._held.append((address, address + size))
+                elif kind == _PT_LOAD:
+                    self._held += [(address, address + size)] * (size > 0)
+                    self._segments.append((address, address + extent))
         self._held.sort()
 
     def stretch_at(self, address: int) -> tuple[bool, int]:
@@ -95,6 +102,12 @@ class CoreFile:
         """Read up to where the mapping ends or the core takes over. Empty where no file is mapped."""
         is_held, stretch = self.stretch_at(address)
         mapped = self.mapped_at(address)
+        if not (mapped or is_held) and any(start <= address < end for start, end in self._segments):
+            raise NotInCore(
+                address,
+                f"the core file leaves out the memory at {address:#x}",
+                "the program had never written to it, or had excluded it from dumps",
+            )
         if mapped is None or is_held:
             return b""
         self._check(mapped.path, address)

@@ -35,10 +35,10 @@ class GdbCore:
             is_held, stretch = self._file.stretch_at(here)
             if is_held:
                 data += through_gdb(here, min(left, stretch))
-            elif (mapped := self._file.mapped_at(here)) is None:
-                raise UnreadableMemory(here)
-            elif mapped.path in self._libraries:
+            elif (mapped := self._file.mapped_at(here)) and mapped.path in self._libraries:
                 data += through_gdb(here, min(left, stretch, mapped.end - here))
+            elif part := self._file.read_mapped(here, left):
+                data += part
             else:
-                data += self._file.read_mapped(here, left)
+                raise UnreadableMemory(here)
         return data

@@ -259,6 +259,8 @@ def evaluate(frame: Any, target: Any, expression: str, may_call: bool = False) -
         value = (frame if frame.IsValid() else target).EvaluateExpression(expression, options)
         if value.GetError().Fail():
             reason = _reason(value.GetError())
+            if "dematerialize a result" in reason and not may_call and not expression.startswith("&"):
+                return evaluate(frame, target, f"&({expression})").dereference()  # a core file lacks it
             if _NOT_AVAILABLE.search(reason):
                 raise optimised_out(f"'{expression}'")
             if re.search("without a running target|[Ii]nterpreter|needed to run", reason):

@@ -139,7 +139,9 @@ def _factors(host: Host, flag: str, given: TensorExpression, evaluate: Evaluate)
         process, flags = Debuggee(host), given.resolved_flags(host, evaluate)
         if "@" in given.text or is_vector_register(process, given.text):
             return numbers_at(process, given.find(process, evaluate, flags), flags)
-        value = value_of(given.text, evaluate)
+        value = cxx.referent(value_of(given.text, evaluate))
+        if not host.is_live and value.address and (view := cxx.container_view(value)):
+            return numbers_at(process, view, flags)  # a debugger misreads what a core leaves to a file
         number = None if flags.places_data or flags.runtime else number_in(value)
         return numbers_at(process, locate(process, value, flags), flags) if number is None else number
     except DbgextError as error:

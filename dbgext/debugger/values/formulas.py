@@ -31,7 +31,7 @@ _TOKEN = re.compile(
 )
 _PREFIXES = {"*": "~", "&": "+"}  # Python's operators of the same precedence
 _COUNTS, _STARTS = ("size", "len"), ("data", "begin", "as_ptr", "as_mut_ptr", "as_slice")
-_ACCESSORS = (*_COUNTS, *_STARTS, "end", "front", "back", "at", "get", "value")
+_ACCESSORS = (*_COUNTS, *_STARTS, "end", "front", "back", "at", "get", "value", "c_str")
 CALLS_AN_ACCESSOR = re.compile(rf"(\.|->)({'|'.join(_ACCESSORS)})\(")
 
 
@@ -149,16 +149,17 @@ def member_of(owner: Value, name: str) -> Value:
 def _accessed(owner: Value, name: str, arguments: list[float]) -> Value:
     """Return what a standard accessor would. A container stands for its `data()`, and so keeps its length."""
     owner = cxx.referent(owner)
-    if name == "get" and cxx.is_smart_pointer(owner.type):
+    kind = template_name(owner.type.names[-1])
+    if (name == "get" and cxx.is_smart_pointer(owner.type)) or (name, kind) == ("c_str", "std::basic_string"):
         return owner
-    if name == "value" and template_name(owner.type.names[-1]) == "std::optional":
+    if (name, kind) == ("value", "std::optional"):
         return _pointee(owner)
     if cxx.is_smart_pointer(owner.type) or owner.type.kind == "pointer":  # Rust has no ->
         owner = _pointee(owner)
     pointer = as_pointer(owner)
     if name == "at":
         return item_of(owner, arguments[0])
-    if pointer is None or pointer.length is None or name in ("get", "value"):
+    if pointer is None or pointer.length is None or name in ("get", "value", "c_str"):
         raise NotAFormula(f"{name}() works only on standard containers")
     if name in _COUNTS:
         return computed_number(pointer.length)

@@ -282,6 +282,8 @@ def apply_flags(found: TensorView | Pointer, flags: ViewFlags) -> TensorView:
                 f"this {found.type_name} does not say what its {8 * found.dtype.size}-bit elements are",
                 "add " + " or ".join(f"--dtype {name}" for name in found.dtype_choices),
             )
+        if flags.dtype not in (None, found.dtype) and not found.dtype_choices:
+            found = replace(found, note=f"the bytes of {found.dtype} {shape_text(found.shape)}")
         found = replace(found, dtype_choices=())
         view = _reinterpreted(found, flags) if flags.places_data else found
     if flags.layout is not None:
