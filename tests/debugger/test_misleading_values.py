@@ -85,6 +85,7 @@ def test_a_mapped_file_in_a_core(debugger, program, tmp_path):
     Debugger("gdb", tmp_path).run(program, [*IN_MAIN, "gcore saved.core"])
     cases, weights = {"mapped+5 --shape 3000": 1029 + np.arange(3000)}, tmp_path / "weights.bin"
     cases["mapped --shape 2 --scale mapped[1]"] = [1024 * 1025, 1025 * 1025]
+    cases["mapped[2]@2"] = [1026, 1027]
     weights.rename(tmp_path / "moved.bin")
     show = "tensor-print mapped --shape 4"
     # In turn, the file is missing, is back, has been written to, and is an identical copy.

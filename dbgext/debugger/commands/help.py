@@ -21,6 +21,8 @@ Alone, it lists every tensor among the frame's arguments and locals, one line ea
 Examples:
   tensor-print weights
   tensor-print data[0]@64*3*7*7
+  tensor-print w->q --shape d,n --scale w->s --group GS --slice 0:pos+1
+  tensor-print $ymm0 --dtype f32
   tensor-print $rsi --as torch --slice 0,0"""
 
 TENSOR_DUMP = """Write a tensor to a .npy file, or add it to the current run.

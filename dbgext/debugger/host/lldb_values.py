@@ -93,15 +93,17 @@ class LldbType:
 
     def at(self, target: Any, address: int) -> Value:
         place = lldb.SBAddress(address % (1 << 64), target)
-        return LldbValue(target.CreateValueFromAddress("tensor", place, self._declared), "the tensor")
+        value = target.CreateValueFromAddress("tensor", place, self._declared)
+        return LldbValue(value, "the tensor", address=address % (1 << 64))
 
 
 class LldbValue:
-    def __init__(self, value: Any, what: str, is_member: bool = False) -> None:
+    def __init__(self, value: Any, what: str, is_member: bool = False, address: int | None = None) -> None:
         # Formatters hide the real members, and a dynamic type may be one without debug info.
         self._value = value.GetStaticValue().GetNonSyntheticValue()
         self._what = what
         self._is_member = is_member
+        self._address = address  # LLDB forgets that of a number which it cannot read
 
     @property
     def type(self) -> Type:
@@ -109,7 +111,7 @@ class LldbValue:
 
     @property
     def address(self) -> int | None:
-        address = self._value.GetLoadAddress()
+        address = self._value.GetLoadAddress() if self._address is None else self._address
         return None if address == lldb.LLDB_INVALID_ADDRESS or self._is_held_vector() else int(address)
 
     def integer(self) -> int:
@@ -244,6 +246,13 @@ def evaluate(frame: Any, target: Any, expression: str, may_call: bool = False) -
     elif _VARIABLE_PATH.fullmatch(expression) and not _indexes_a_tensor(frame, expression):
         value = frame.GetValueForVariablePath(expression, lldb.eNoDynamicValues)
         value = value if value.GetType().IsValid() else lldb.SBValue()
+        if value.IsValid() and "[" in expression and value.GetError().Fail():
+            reason = _reason(value.GetError())  # such an item has no address either
+            raise (
+                optimised_out(f"'{expression}'")
+                if _NOT_AVAILABLE.search(reason)
+                else cannot_evaluate(expression, reason)
+            )
     if not value.IsValid() and re.fullmatch(r"\*\w+", expression):
         # LLDB will not follow a pointer to a class that is only declared. Adapters take the pointer too.
         pointer = frame.GetValueForVariablePath(expression[1:], lldb.eNoDynamicValues)

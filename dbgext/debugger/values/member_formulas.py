@@ -54,9 +54,9 @@ def list_formula(text: str) -> Callable[[Value], tuple[int, ...]]:
 
     def evaluate(this: Value) -> tuple[int, ...]:
         numbers = [number_in(each) for part in parts for each in part(this)]
-        integers = tuple(int(each) for each in numbers if isinstance(each, int))
+        integers = [each for each in numbers if isinstance(each, int)]
         if len(integers) < len(numbers):
             raise DbgextError(f"'{text}' is not a list of integers", "name the members that hold them")
-        return integers
+        return tuple(integers)
 
     return evaluate
