@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from dbgext.debugger.host.values import Value
+from dbgext.debugger.values import cxx
 from dbgext.debugger.values.computed import computed_number
 from dbgext.debugger.values.formulas import as_pointer, formula, item_of, member_of, number_in
 from dbgext.support.demangle import template_arguments, template_numbers
@@ -53,10 +54,9 @@ def list_formula(text: str) -> Callable[[Value], tuple[int, ...]]:
     parts = [_listed(part) for part in text.split(",")]
 
     def evaluate(this: Value) -> tuple[int, ...]:
-        numbers = [number_in(each) for part in parts for each in part(this)]
-        integers = [each for each in numbers if isinstance(each, int)]
-        if len(integers) < len(numbers):
+        values = [cxx.referent(each) for part in parts for each in part(this)]
+        if not all(isinstance(number_in(each), int) for each in values):
             raise DbgextError(f"'{text}' is not a list of integers", "name the members that hold them")
-        return tuple(integers)
+        return tuple(each.integer() for each in values)
 
     return evaluate
