@@ -88,7 +88,10 @@ extern "C" __attribute__((noinline)) void quantize(Quantized* out, const float* 
   }
 }
 
-extern "C" __attribute__((noinline)) void rows_of(float** rows, void** untyped, float grid[4][8]) { checkpoint(); }
+extern "C" __attribute__((noinline)) void rows_of(float** rows, void** untyped, float grid[4][8]) {
+  keep(rows, untyped, grid);
+  checkpoint();
+}
 
 typedef float Lanes __attribute__((vector_size(32)));
 typedef float Half __attribute__((vector_size(16)));
@@ -146,6 +149,9 @@ __attribute__((target("avx"))) int main() {
   InBytes in_bytes{x, 2, 3, 32};
   ByteSteps byte_steps{x, {2, 2}, {32, 4}};
   Planar planar{4, 4, 2, x};
+
+  keep(pos, step, to_dims, tolerance, zeros, current, padded, to_points, bits);
+  keep(range, plane, ranked, flagged, in_bytes, planar);
 
   float* rows[2] = {grid[0], grid[3]};
   rows_of(rows, (void**)rows, grid);
