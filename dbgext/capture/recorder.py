@@ -150,6 +150,10 @@ class Recorder:
         is_bookkeeping = call.origin.phase == "setup" and call.is_view  # a loader makes ten for each weight
         return not is_bookkeeping and self.is_wanted(call.op, call.origin.scope)
 
+    def is_under_way(self, call: Call) -> bool:
+        """Return whether a call is being recorded and has yet to leave."""
+        return call.number in self._open
+
     def entered(self, program: Program, call: Call) -> bool:
         if call.origin.in_data_worker and not self.recording.count and is_childs(self.recording.path):
             self.recording.info[DATA_WORKER] = True

@@ -39,6 +39,7 @@ class Lifeline(threading.Thread):
         self._lock = threading.Lock()
         self._is_over = False
         self.reason: str | None = None  # why the recording must end now
+        self.is_overdue: Callable[[], str | None] = lambda: None  # asked often, and may give such a reason
         # LLDB's server inherits this, though not the mask. A blocked signal still arrives when it is
         # ignored, but one that came while the debugger was starting would be dropped.
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
@@ -63,6 +64,8 @@ class Lifeline(threading.Thread):
             self.reason = "dbgext was interrupted or killed"
         elif received := signal.sigtimedwait(ENDING_SIGNALS, 0):
             self.reason = f"the debugger got signal {received.si_signo}"
+        else:
+            self.reason = self.is_overdue()
 
     def run(self) -> None:
         while not (self.reason or self._is_over or has_ended(self._pid)):

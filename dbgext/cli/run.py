@@ -15,14 +15,13 @@ import argparse
 import os
 import shutil
 
+from dbgext.cli.attachment import choose_limit
 from dbgext.cli.debuggers import NAMES, installed_debuggers, python_session
 from dbgext.cli.recorder_choice import RECORDERS, records_in_process
 from dbgext.cli.supervisor import supervise
 from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.native.runtimes import traced_runtimes
 from dbgext.support.errors import DbgextError
-
-_ATTACHED_STEPS = (0, 4)  # the rest of the step under way, and three whole ones
 
 prepare = attach_view_flags
 
@@ -32,7 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trace", choices=(*traced_runtimes(), "none"), help="only this runtime (default: any found)"
     )
-    parser.add_argument("--pid", type=int, help="attach to this process, record three steps and detach")
+    parser.add_argument(
+        "--pid",
+        type=int,
+        help="attach to this process, record three steps (with --at alone, 100 calls) and detach",
+    )
     parser.add_argument(
         "--recorder",
         choices=RECORDERS,
@@ -70,8 +73,8 @@ def _check(arguments: argparse.Namespace, program: list[str]) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     _check(arguments, program)
-    if not program and not (arguments.step or arguments.max_ops):
-        arguments.step = _ATTACHED_STEPS
+    if not program:
+        choose_limit(arguments)
     if records_in_process(arguments, program):
         from dbgext.cli.preloading import record_in_process  # needs NumPy, which a debugger's start does not
 

@@ -14,12 +14,14 @@ from typing import Any
 
 from dbgext.capture.environment import variables_of
 from dbgext.capture.folders import rank_of
+from dbgext.cli.attachment import Patience, announcement, is_endless
 from dbgext.cli.events import receive, tell, tell_text
 from dbgext.cli.lifeline import Lifeline
 from dbgext.debugger.commands.registry import install
 from dbgext.debugger.commands.session import Session
 from dbgext.debugger.commands.tensor_trace import make_tracer
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.control.locations import LocationBreakpoint
 from dbgext.debugger.control.memory import ptrace_advice
 from dbgext.debugger.probes.children import ChildWatch
 from dbgext.debugger.probes.fpe import FpeTrap, TrapOptions
@@ -53,6 +55,7 @@ class _Unattended:
         self._tell = functools.partial(tell, events, **sender)
         self._say: Callable[[str], None] = functools.partial(tell_text, events, **sender)
         self._next_report = 0.0
+        session.detaches_when_done = self._arguments.pid is not None
         self._lifeline = Lifeline(self._pid, control, self._say)
 
     def _attach(self) -> None:
@@ -70,6 +73,24 @@ class _Unattended:
             return False
         return self._birth == "fork" or rank_of(variables_of(Debuggee(self._host))) is None
 
+    def _check_locations(self) -> None:
+        """Refuse to wait in a running process for something that it does not have."""
+
+        def is_found(location: str) -> bool:
+            breakpoint = LocationBreakpoint(self._session.lifecycle, location, lambda thread: False)
+            try:
+                return breakpoint.is_resolved
+            finally:
+                breakpoint.delete()
+
+        traced, step = [each["location"] for each in self._arguments.at or ()], self._arguments.step_at
+        for locations in filter(None, (traced, step and [step])):
+            if not any(map(is_found, locations)):
+                raise DbgextError(
+                    f"process {self._pid} has no {' or '.join(locations)}",
+                    "check the name; to wait for a library until Ctrl-C, give `--step 0:` and no --max-ops",
+                )
+
     def _start_probes(self) -> None:
         session, arguments = self._session, self._arguments
         if self._has_no_counterpart():
@@ -79,7 +100,12 @@ class _Unattended:
             tracer.progressed, tracer.stops_when_done = self._progressed, True
             tracer.is_child, tracer.children_are_followed = bool(self._birth), bool(self._follower)
             tracer.report = lambda text: self._tell(status=text[:_MAX_STATUS])
+            if arguments.pid and not is_endless(arguments):
+                self._check_locations()
             tracer.start()
+            if arguments.pid:
+                self._say(announcement(arguments))
+                self._lifeline.is_overdue = Patience(arguments, tracer.feed).lost
         if self._follower:
             session.lifecycle.subscribe(ChildWatch(self._follower, self._say))
         if arguments.fpe:
@@ -103,12 +129,21 @@ class _Unattended:
             self._session.trace.cut_short(reason)
         return bool(reason)
 
+    def _has_work(self) -> bool:
+        """Whether a trace or a sequence is unfinished. With neither, the program runs to its end."""
+        session = self._session
+        if session.sequence and not session.sequence.is_over:
+            return not (session.trace and session.trace.has_finding and self._arguments.stop_on)
+        if session.trace:
+            return session.trace.is_on
+        return bool(session.trap) or not (session.sequence and self._arguments.pid)
+
     def _run(self) -> None:
-        host, tracer, turns_dead = self._host, self._session.trace, 0
+        host, turns_dead = self._host, 0
         with self._lifeline.program_running():
             if self._arguments.script:
                 host.run_script(self._arguments.script)
-            while host.is_live and (tracer is None or tracer.is_on):
+            while host.is_live and self._has_work():
                 if self._cut(self._lifeline.reason or ("dbgext failed" if host.failures else None)):
                     break
                 if has_ended(self._pid) and (turns_dead := turns_dead + 1) > _TURNS_TO_NOTICE:
@@ -122,6 +157,7 @@ class _Unattended:
         try:
             self._start_probes()
             self._run()
+            unmet = session.sequence_failure()
         except BaseException as error:
             self._cut(f"dbgext failed ({getattr(error, 'cause', None) or one_line(error)})")
             raise
@@ -132,7 +168,11 @@ class _Unattended:
                         probe.stop()
             finally:
                 self._let_go(was_stopped)
-        self._tell(done=True, failed=bool(host.failures or (session.trace and session.trace.refusal)))
+        if unmet:
+            self._say(unmet)
+        self._tell(
+            done=True, failed=bool(unmet or host.failures or (session.trace and session.trace.refusal))
+        )
 
     def _let_go(self, was_stopped: bool) -> None:
         finding = bool(self._session.trace and self._session.trace.has_finding)

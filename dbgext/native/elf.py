@@ -22,7 +22,7 @@ from dbgext.support.files import cached, cached_json
 MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550
 _SYMBOL_TABLES = (2, 11)  # SHT_SYMTAB, SHT_DYNSYM
-_DATA_OR_CODE = (1, 2)  # STT_OBJECT, STT_FUNC
+_DATA, _CODE = 1, 2  # STT_OBJECT, STT_FUNC
 
 
 class Segment(NamedTuple):
@@ -107,15 +107,23 @@ class ElfFile:
     def _is_large(self) -> bool:
         return sum(table.size for table, _ in self._tables()) > 200_000
 
-    def _build_index(self) -> bytes:
-        rows = sorted(
+    def _rows(self, *kinds: int) -> Iterator[tuple[int, int, int]]:
+        return (
             (address, size, strings.offset + name)
             for table, strings in self._tables()
             for name, info, section, address, size in struct.iter_unpack(
                 "<IBxHQQ", self.data[table.offset : table.offset + table.size]
             )
-            if section and info & 15 in _DATA_OR_CODE
+            if section and info & 15 in kinds
         )
+
+    @cached_property
+    def function_starts(self) -> frozenset[int]:
+        """Constants may lie in an executable segment too, so only a symbol's type tells that it is code."""
+        return frozenset(address for address, _, _ in self._rows(_CODE))
+
+    def _build_index(self) -> bytes:
+        rows = sorted(self._rows(_DATA, _CODE))
         return b"".join(array.array("Q", column).tobytes() for column in zip(*rows))
 
     @cached_property

@@ -24,6 +24,7 @@ _R_X86_64_64, _R_X86_64_RELATIVE = 1, 8
 _BASE_IN_TYPE_INFO = (16, 24)  # with a single base, and the first of several
 _SECOND_BASE, _PUBLIC_AT_START = 40, 2  # it shares the vtable if the first has no virtual functions
 _CLASS_NAME = re.compile(rb"\*?([N\d][\w.$]+)\0")
+_VIRTUAL_BASE = 1
 _SLOTS = 16
 # `lea N(%rdi),%rax; ret`, or the same with `mov`
 _GETTER = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\x48([\x8d\x8b])\x87(....)\xc3", re.DOTALL)
@@ -135,19 +136,35 @@ def member_getters(memory: Memory, address: int, loads: bool = False) -> Iterato
                 yield int.from_bytes(found[2], "little")
 
 
+def type_name(memory: Memory, type_info: int) -> str:
+    return demangle_type(memory.c_string(memory.pointer(type_info + 8)).removeprefix("*")) or ""
+
+
+def _type_info_of(memory: Memory, instance: int) -> int:
+    return memory.pointer(memory.pointer(instance) - 8)
+
+
+def bases_of(memory: Memory, type_info: int, address: int) -> Iterator[tuple[str, int]]:
+    """An object's class and all its bases, each before its own bases, with where that part of it lies."""
+    yield type_name(memory, type_info), address
+    kind = type_name(memory, _type_info_of(memory, type_info))
+    if "__si_" in kind:
+        yield from bases_of(memory, memory.pointer(type_info + 16), address)
+    elif "__vmi_" in kind:
+        for number in range(memory.unpack("I", type_info + 20)[0]):
+            base, flags = memory.unpack("Qq", type_info + 24 + 16 * number)
+            offset = flags >> 8
+            if flags & _VIRTUAL_BASE:  # the offset is then one in the vtable
+                (offset,) = memory.unpack("q", memory.pointer(address) + offset)
+            yield from bases_of(memory, base, address + offset)
+
+
 def first_bases(memory: Memory, address: int) -> Iterator[str]:
     """A live object's class, then that class's first base, and so on."""
-
-    def name_of(type_info: int) -> str:
-        return demangle_type(memory.c_string(memory.pointer(type_info + 8)).removeprefix("*")) or ""
-
-    def type_info_of(instance: int) -> int:
-        return memory.pointer(memory.pointer(instance) - 8)
-
-    current = type_info_of(address)
+    current = _type_info_of(memory, address)
     while True:
-        yield name_of(current)
-        kind = name_of(type_info_of(current))
+        yield type_name(memory, current)
+        kind = type_name(memory, _type_info_of(memory, current))
         if "__si_" not in kind and "__vmi_" not in kind:
             return
         current = memory.pointer(current + _BASE_IN_TYPE_INFO["__vmi_" in kind])

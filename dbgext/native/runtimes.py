@@ -26,6 +26,9 @@ class Runtime(NamedTuple):
     traced_in: str | None = None  # a pattern for the files that its hooks are installed in
     # The function that runs each operator, if its hook needs no earlier one, and how many arguments it has.
     operator_entry: tuple[str, int] | None = None
+    operator_frame: str | None = (
+        None  # a pattern for a function on an operator's stack, with its name as a group
+    )
     is_linked_into: Callable[[Module], bool] | None = None  # asked of a program, for a static library
 
     def is_traced_in(self, module: Module) -> bool:

@@ -135,17 +135,21 @@ Examples:
   tensor-trace --at Layer::forward --name name --in x --shape n --out y --shape rows,columns"""
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.
-Usage: break-seq STEP [then STEP]...
+Usage: break-seq [FLAGS] STEP [then STEP]... [do COMMAND; ...]
        break-seq off | status
 
-A STEP is one of these, with an optional count (x3) and condition (if EXPR):
+A STEP is one of these, with an optional count (x3, x(EXPR)) and condition (if EXPR):
   LOCATION    a function or FILE:LINE
   executor    the runtime starts to run the model
   op:PATTERN  an operator starts; PATTERN is a glob on its name or scope
   throw       a C++ exception is thrown
   return      the function or operator of the step before returns
 
+The sequence stays in the thread of its first step. The commands after `do` run at its
+stop, with {n} as the number of the stop. If the last is `continue`, the program goes on.
+
 Examples:
   break-seq naive_executor.cc:58 x3 then mkldnn_reuse.h:950
   break-seq executor then op:conv* x2 then return
+  break-seq --repeat op:softmax x3 then return do tensor-dump out0 out-{n}.npy; continue
   break-seq executor then throw"""

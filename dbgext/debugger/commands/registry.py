@@ -35,7 +35,7 @@ def _execute(session: Session, name: str, line: str) -> None:
         session.host.write(help_text(name))
     else:
         importlib.import_module(f"dbgext.debugger.commands.{name.replace('-', '_')}").execute(
-            session, split_words(line)
+            session, [line] if COMMANDS[name].takes_line else split_words(line)
         )
 
 

@@ -23,8 +23,15 @@ class Session:
         self.dumps: Recording | None = None
         self.trace: DebuggerRecorder | None = None
         self.sequence: Sequence | None = None
+        self.earlier_failure: str | None = None  # of a sequence that has been replaced
+        self.detaches_when_done = False  # so the last stop of a sequence must not go on by itself
         self.trap: FpeTrap | None = None
         self.watches: list[Watchpoint] = []
+
+    def sequence_failure(self) -> str | None:
+        """Return why a script that ends now has failed."""
+        reason = self.earlier_failure or (self.sequence.unmet() if self.sequence else None)
+        return reason and f"break-seq failed: {reason}"
 
     @cached_property
     def activity(self) -> Activity:

@@ -90,8 +90,16 @@ def _tensor_trace(parser: Parser) -> None:
 
 
 def _break_seq(parser: Parser) -> None:
-    keywords = ("off", "status", "executor", "throw", "return", "then")
-    parser.add_argument("steps", metavar="LOCATION", nargs="*", offers=keywords)
+    keywords = ("off", "status", "executor", "throw", "return", "then", "do")
+    add = parser.add_argument
+    add("steps", metavar="LOCATION", nargs="*", offers=keywords)
+    add("--repeat", action="store_true", help="start over after each stop")
+    add("--times", metavar="EXPR", help="repeat until it has stopped this many times")
+    add(
+        "--any-thread",
+        action="store_true",
+        help="later steps count in all threads, not only the first step's",
+    )
 
 
 def _fpe_trap(parser: Parser) -> None:
@@ -111,6 +119,7 @@ class Syntax(NamedTuple):
     prose: str
     declare: Callable[[Parser], None]
     has_view_flags: bool = False
+    takes_line: bool = False  # as its one word
 
 
 # Each is a module of this package with `execute(session, words)`, imported on first use.
@@ -123,7 +132,7 @@ COMMANDS = {
     "tensor-watch": Syntax(help.TENSOR_WATCH, _tensor_watch, True),
     "tensor-type": Syntax(help.TENSOR_TYPE, _tensor_type),
     "tensor-trace": Syntax(help.TENSOR_TRACE, _tensor_trace, True),
-    "break-seq": Syntax(help.BREAK_SEQ, _break_seq),
+    "break-seq": Syntax(help.BREAK_SEQ, _break_seq, takes_line=True),
     "fpe-trap": Syntax(help.FPE_TRAP, _fpe_trap),
     "dbgext": Syntax(help.DBGEXT, _dbgext),
 }

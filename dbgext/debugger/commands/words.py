@@ -15,7 +15,7 @@ _MAX_LINE = 8192
 _WORD_PIECE = re.compile(r"""\s+|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|.""", re.DOTALL)
 
 
-def split_words(line: str) -> list[str]:
+def split_words(line: str, keeps_quotes: bool = False) -> list[str]:
     """Spaces inside quotes and brackets do not split. Only quotes around a whole word are removed."""
     if len(line) > _MAX_LINE:
         raise DbgextError(f"the command is above the limit of {_MAX_LINE} characters", "shorten it")
@@ -29,7 +29,9 @@ def split_words(line: str) -> list[str]:
             words.append([])
         else:
             words[-1].append(piece)
-    return [_unquoted(word[0]) if len(word) == 1 else "".join(word) for word in words if word]
+    return [
+        _unquoted(word[0]) if len(word) == 1 and not keeps_quotes else "".join(word) for word in words if word
+    ]
 
 
 def _unquoted(piece: str) -> str:

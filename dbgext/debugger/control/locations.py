@@ -9,13 +9,12 @@ from collections.abc import Collection
 
 from dbgext.debugger.control.lifecycle import Lifecycle, LifecycleSubscriber
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread
-from dbgext.native.elf import PT_LOAD, Symbol
+from dbgext.native.elf import Symbol
 from dbgext.native.process import Module, Process
 from dbgext.support.demangle import demangle, short_name
 from dbgext.support.errors import DbgextError
 
 _MAX_FUNCTIONS = 1000  # each breakpoint makes every stop slower
-_EXECUTABLE = 1  # PF_X
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w:]*(?<!:)")
 # Thunks, and the pieces that a compiler splits off: reaching one is not another call.
 _NOT_AN_ENTRY = re.compile(r"^_Z[TG]|\.(cold|part|resolver|_omp_fn|omp_outlined)")
@@ -34,20 +33,20 @@ def names_function(location: str, function: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*::{pattern}")
 
 
-def _functions_named(module: Module, location: str) -> list[Symbol]:
+def functions_named(module: Module, location: str) -> list[Symbol]:
+    """Return the entries of a library's functions that fit a C++ name or a glob."""
     words = re.findall(r"\w+", re.sub(r"\[.*?\]|^std::", " ", location))
     try:
         symbols = module.file.containing(max(words, key=len, default=""))
     except DbgextError:
         return []
-    code = [each for each in module.segments if each.type == PT_LOAD and each.flags & _EXECUTABLE]
     return [
         symbol._replace(address=symbol.address + module.bias)
         for symbol in symbols
         if (symbol.name.startswith("_Z") or is_glob(location))  # a debugger finds any C name by itself
-        and any(0 <= symbol.address - each.address < each.size for each in code)
         and not _NOT_AN_ENTRY.search(symbol.name)
         and names_function(location, demangle(symbol.name))
+        and symbol.address in module.file.function_starts
     ]
 
 
@@ -86,7 +85,7 @@ class LocationBreakpoint(LifecycleSubscriber):
         self._by_address, self._needed = {}, set()
 
     def module_loaded(self, process: Process, module: Module) -> None:
-        functions = {each.address: each for each in _functions_named(module, self._location)}
+        functions = {each.address: each for each in functions_named(module, self._location)}
         if len(functions) > _MAX_FUNCTIONS:
             raise DbgextError(
                 f"{self._location} matches {len(functions):,} functions of {module.name}",

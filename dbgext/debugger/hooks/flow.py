@@ -15,7 +15,7 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.native.x86 import memory_operand, split_operands
 from dbgext.support.errors import DbgextError
 
-_PREFIXES = re.compile(r"^((notrack|bnd|lock|rep\w*|data16|cs)\s+)+")
+_PREFIXES = re.compile(r"^((notrack|bnd|lock|xacquire|xrelease|rep\w*|rex[\w.]*|data16|addr32|[c-gs]s)\s+)+")
 _NO_ACCESS = re.compile(r"lea|nop|prefetch")
 _ONLY_READS = re.compile(r"cmp[bwlq]?$|test|bt[wlq]?$|push|i?div|i?mul|f(?!i?st|nst)|v?ldmxcsr")
 _ONLY_WRITES = re.compile(r"v?(p?mov|p?extr|maskmov|cvtps2ph)|set|stos|fi?st")

@@ -43,7 +43,7 @@ class _StillFeed(OperatorFeed):
         return False
 
 
-def _has_its_arguments(process: Debuggee, function: Symbol, pc: int, count: int) -> bool:
+def has_its_arguments(process: Debuggee, function: Symbol, pc: int, count: int) -> bool:
     """A debugger puts its breakpoint after the prologue, where the registers may or may not have changed."""
     address, wanted = function.address, [f"%{name}" for name in REGISTERS[:count]]
     while address < pc:
@@ -67,7 +67,7 @@ def call_at(lifecycle: Lifecycle, process: Debuggee, thread: Thread) -> Call | N
             continue
         function, (entry, count) = module.symbol_at(pc), runtime.operator_entry
         if function and function.address == module.find(entry):
-            if not _has_its_arguments(process, function, pc, count):
+            if not has_its_arguments(process, function, pc, count):
                 return None
             feed = _StillFeed(lifecycle, process, name)
             importlib.import_module(f"{PLUG_INS}.{name}.hooks").Hooks(feed, process).install(module)

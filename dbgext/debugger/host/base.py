@@ -99,6 +99,24 @@ class Command(NamedTuple):
     main_source: Source = Source.NONE  # for a debugger that cannot call `complete`
 
 
+class StopCommands(NamedTuple):
+    """The user's own commands for a stop. The first that fails ends them, and the program stays."""
+
+    lines: list[str]
+    goes_on: bool
+    failed: Callable[[str, DbgextError], None]
+
+    def run(self, execute: Callable[[str], None]) -> bool:
+        """Return whether the program goes on."""
+        for line in self.lines:
+            try:
+                execute(line)
+            except DbgextError as error:
+                self.failed(line, error)
+                return False
+        return self.goes_on
+
+
 class Function(NamedTuple):
     name: str
     help: str
@@ -143,6 +161,10 @@ def needs_a_call(expression: str, command: str) -> DbgextError:
 
 def cannot_write(address: int) -> DbgextError:
     return DbgextError(f"cannot write memory at {address:#x}", "it may be a file that is mapped read-only")
+
+
+def unknown_instruction(pc: int) -> DbgextError:
+    return DbgextError(f"this debugger cannot decode the instruction at {pc:#x}", "try a newer one")
 
 
 def call_expression(function: int, arguments: Sequence[int]) -> str:
@@ -263,10 +285,23 @@ class Host(ABC):
         """Of the current thread's innermost real function, or of the call inlined that deep in it."""
 
     @abstractmethod
-    def instruction(self, pc: int) -> Instruction: ...
+    def instruction(self, pc: int) -> Instruction:
+        """With its prefixes. Raises if it is unknown, since a guessed length would misplace a breakpoint."""
 
     @abstractmethod
     def current_thread(self) -> Thread: ...
+
+    @abstractmethod
+    def has_thread(self, thread_id: int) -> bool:
+        """Whether a thread has yet to end."""
+
+    @abstractmethod
+    def run_at_stop(self, commands: StopCommands) -> None:
+        """For a callback that is about to return True: run commands in its thread, with all threads held."""
+
+    @abstractmethod
+    def fail_batch_if(self, failure: Callable[[], str | None]) -> None:
+        """Have a batch session exit with 1 if this gives a reason then. It replaces an earlier one."""
 
     @abstractmethod
     def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:

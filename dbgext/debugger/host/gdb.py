@@ -21,11 +21,14 @@ from dbgext.debugger.host.base import (
     HostEvents,
     OnHit,
     OnSignal,
+    StopCommands,
     Thread,
     Watchpoint,
     call_expression,
     cannot_write,
+    unknown_instruction,
 )
+from dbgext.debugger.host.batch import fail_at_exit, is_batch
 from dbgext.debugger.host.gdb_breakpoints import Breakpoints, GdbBreakpoint, GdbThread, GdbWatchpoint
 from dbgext.debugger.host.gdb_calls import call_function
 from dbgext.debugger.host.gdb_commands import GdbCommand, GdbFunction
@@ -87,6 +90,7 @@ class GdbHost(Host):
         self._debug_folders = ""
         self._cores: dict[tuple[int, int | None], GdbCore] = {}
         gdb.events.new_objfile.connect(lambda event: self._cores.clear())
+        self._batch_failure: Callable[[], str | None] = lambda: None
         printers: list[Any] = gdb.pretty_printers
         printers.append(self._printers)
         _SignalCondition(self._decide_signal)
@@ -95,6 +99,7 @@ class GdbHost(Host):
         gdb.events.new_objfile.connect(self._dap.install)  # the server starts after the init files
         gdb.events.stop.connect(self._stopped)
         gdb.events.exited.connect(self._exited)
+        gdb.events.gdb_exiting.connect(self._quitting)
         gdb.events.clear_objfiles.connect(self._program_replaced)
 
     def write(self, text: str) -> None:
@@ -228,10 +233,26 @@ class GdbHost(Host):
         finally:
             if flavor != "att":
                 _execute(f"set disassembly-flavor {flavor}")
+        if re.search(r"[({]bad[)}]|^\.byte", found["asm"]):
+            raise unknown_instruction(pc)
         return Instruction(" ".join(found["asm"].partition("#")[0].split()), found["length"])
 
     def current_thread(self) -> Thread:
         return GdbThread(gdb.selected_thread())
+
+    def has_thread(self, thread_id: int) -> bool:
+        threads = gdb.selected_inferior().threads()
+        return any(thread_id in each.ptid[1:] and not each.is_exited() for each in threads)
+
+    def run_at_stop(self, commands: StopCommands) -> None:
+        self._breakpoints.commands = commands
+
+    def fail_batch_if(self, failure: Callable[[], str | None]) -> None:
+        self._batch_failure = failure
+
+    def _quitting(self, event: Any) -> None:
+        if not (event.exit_code or self._is_unattended) and (reason := self._batch_failure()) and is_batch():
+            fail_at_exit(reason)
 
     def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
         self._breakpoints.with_all_threads(action)

@@ -10,7 +10,7 @@ from typing import Any
 
 import gdb
 
-from dbgext.debugger.host.base import Host, OnHit, Thread
+from dbgext.debugger.host.base import Host, OnHit, StopCommands, Thread
 from dbgext.debugger.host.gdb_values import bytes_of, evaluate
 from dbgext.debugger.host.ptrace import GENERAL_PLACES, PLACES, TracedThread, general_registers
 from dbgext.debugger.host.values import Value
@@ -20,6 +20,15 @@ _STEPPING = re.compile(r"^-?\d+\s+(step resume|finish|until|longjmp\s+keep)", re
 _RELATIVE_VECTOR = re.compile(r"(\{\w+\} )?[vk].*\(%rip\)")
 _IS_X86 = os.uname().machine == "x86_64"
 quiet_actions: list[Callable[[], None]] = []
+stop_actions: list[Callable[[], None]] = []
+_RESUME = "if $_dbgext_resume\ncontinue\nend"
+
+
+def _execute_aloud(command: str) -> None:
+    try:
+        gdb.execute(command)
+    except gdb.error as error:
+        raise DbgextError(str(error).rstrip(".")) from None
 
 
 def quietly(action: Callable[[], None]) -> None:
@@ -179,6 +188,7 @@ class Breakpoints:
         self._doomed: list[tuple[int, GdbBreakpoint]] = []
         self._waiting: list[Callable[[list[Thread]], None]] = []
         self._pausing: GdbBreakpoint | None = None
+        self.commands: StopCommands | None = None  # the callback that is running has asked for them
         self._wants_stop = False
         self._is_stepping = False
         self.defer_deletion = self.are_ignored = False
@@ -200,20 +210,37 @@ class Breakpoints:
             stop = True
         finally:
             self._current = None
+        if stop and (commands := self.commands):
+            self.commands = None
+            self._wants_stop |= not commands.goes_on
+            stop_actions[:] = [lambda: self._run(commands)]
+            run = f"python __import__('sys').modules['{__name__}'].stop_actions.pop()()\n"
+            self._pause(breakpoint, "silent\n" * commands.goes_on + run)
+            return True
         self._wants_stop |= stop
         if self._waiting and not stop and self._pausing is None:
-            # Other threads keep running during stop(). Only a real stop holds them, and only
-            # breakpoint commands can resume from one in a batch script.
-            self._pausing = breakpoint
-            self._is_stepping = bool(_STEPPING.search(gdb.execute("maint info breakpoints", to_string=True)))
-            breakpoint.hook.commands = "silent\nif $_dbgext_resume\ncontinue\nend"
+            self._pause(breakpoint, "silent\n")
             return True
         return stop
 
+    def _pause(self, breakpoint: GdbBreakpoint, commands: str) -> None:
+        """Other threads run during stop(). A real stop holds them, and only commands can resume from it."""
+        if self._pausing:
+            self._pausing.hook.commands = "silent"
+        self._pausing = breakpoint
+        self._is_stepping = bool(_STEPPING.search(gdb.execute("maint info breakpoints", to_string=True)))
+        breakpoint.hook.commands = commands + _RESUME
+
+    def _run(self, commands: StopCommands) -> None:
+        if not commands.run(_execute_aloud):
+            gdb.set_convenience_variable("_dbgext_resume", 0)
+
     def _check_stepping(self, pc: int) -> None:
         """GDB steps over a breakpoint in a copy, where it gets such an instruction's operand wrong."""
-        if _RELATIVE_VECTOR.match(self._host.instruction(pc).text):
-            gdb.execute("set displaced-stepping off")
+        with contextlib.suppress(DbgextError):
+            if not _RELATIVE_VECTOR.match(self._host.instruction(pc).text):
+                return
+        gdb.execute("set displaced-stepping off")
 
     def delete(self, breakpoint: GdbBreakpoint) -> None:
         breakpoint.is_deleted = True
@@ -248,5 +275,5 @@ class Breakpoints:
         pausing.hook.commands = ""
         by_user = any(hit.visible for hit in getattr(event, "breakpoints", ()))
         gdb.set_convenience_variable("_dbgext_resume", int(not (wants_stop or by_user or self._is_stepping)))
-        if self._is_stepping:
+        if self._is_stepping and not wants_stop:
             self._host.write("dbgext: the step ended early, since every thread had to be stopped here")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -19,11 +20,13 @@ from dbgext.debugger.host.base import (
     HostEvents,
     OnHit,
     OnSignal,
+    StopCommands,
     Thread,
     Watchpoint,
     call_expression,
     call_failed,
 )
+from dbgext.debugger.host.batch import fail_at_exit, is_batch
 from dbgext.debugger.host.lldb_breakpoints import LldbBreakpoint, LldbThread, LldbWatchpoint, create_at_place
 from dbgext.debugger.host.lldb_console import ALIVE, GROUP, LldbConsole
 from dbgext.debugger.host.lldb_functions import FunctionBreakpoint, create_at_entries
@@ -35,11 +38,6 @@ _POLL_SECONDS = 0.05
 _RERUN_SECONDS = 0.5
 _SENT_BY_KILL = 0  # si_code
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
-
-
-def _is_batch() -> bool:
-    with open("/proc/self/cmdline", "rb") as command:
-        return bool({b"-b", b"--batch"} & set(command.read().partition(b"\0--\0")[0].split(b"\0")))
 
 
 def _signal_code(thread: Any) -> int:
@@ -57,7 +55,9 @@ class LldbHost(LldbConsole):
         self._watched: Any = None
         self._ended_id = 0
         self._watchpoints: dict[int, LldbWatchpoint] = {}
-        self._warns_of_detach = False
+        self._before_detach: Callable[[], None] | None = None
+        self._batch_failure: Callable[[], str | None] = lambda: None
+        self._commands: StopCommands | None = None
         self._stopping: set[int] = set()
         self._lock = threading.RLock()
         self._unattended = False
@@ -110,9 +110,35 @@ class LldbHost(LldbConsole):
             stop = True
         finally:
             self._context, self._result = outer
+        if stop and (commands := self._commands):
+            self._commands = None
+            thread.GetProcess().SetSelectedThread(thread)
+            stop = not commands.run(functools.partial(self._execute_aloud, thread))
         if stop:
             self._stopping.add(thread.GetThreadID())
         return stop
+
+    def run_at_stop(self, commands: StopCommands) -> None:
+        self._commands = commands
+
+    def _execute_aloud(self, thread: Any, command: str) -> None:
+        result, context = lldb.SBCommandReturnObject(), lldb.SBExecutionContext(thread.GetSelectedFrame())
+        self._debugger.GetCommandInterpreter().HandleCommand(command, context, result)
+        if output := result.GetOutput():
+            self.write(output.removesuffix("\n"))
+        if not result.Succeeded():
+            raise DbgextError(str(result.GetError()).strip().removeprefix("error: "))
+
+    def fail_batch_if(self, failure: Callable[[], str | None]) -> None:
+        self._batch_failure = failure
+        self._debugger.SetDestroyCallback(self._quitting)
+
+    def _quitting(self, debugger_id: int) -> None:
+        if self._before_detach and self.is_live:
+            self._before_detach()
+        has_failed = self._debugger.GetCommandInterpreter().GetQuitStatus()
+        if not (has_failed or self._unattended) and (reason := self._batch_failure()) and is_batch():
+            fail_at_exit(reason)
 
     def add_watchpoint(self, address: int, length: int, on_hit: OnHit) -> Watchpoint:
         watchpoint = LldbWatchpoint(self._prepare(), address, length, on_hit)
@@ -124,9 +150,9 @@ class LldbHost(LldbConsole):
             action()
             self.write(self._execute(f"process detach {line}").rstrip())
 
-        if not self._warns_of_detach:
-            self._warns_of_detach = True
-            self._debugger.SetDestroyCallback(lambda _: action() if self.is_live else None)
+        if self._before_detach is None:
+            self._before_detach = action
+            self._debugger.SetDestroyCallback(self._quitting)
             with contextlib.suppress(DbgextError):  # `process detach` itself cannot be wrapped
                 self._execute("command unalias detach")
                 self.add_command(
@@ -176,7 +202,7 @@ class LldbHost(LldbConsole):
             if thread.GetStopReasonDataAtIndex(0) == number:
                 action = on_signal(LldbThread(thread), _signal_code(thread))
                 self._process.GetUnixSignals().SetShouldSuppress(number, not action.deliver)
-                if action.stop and not self._unattended and _is_batch():
+                if action.stop and not self._unattended and is_batch():
                     self.write(
                         "dbgext: `lldb -b` drops the rest of its commands at a signal; give those with -k"
                     )

@@ -13,6 +13,11 @@ from dbgext.debugger.host.lldb_values import evaluate, is_cold
 from dbgext.debugger.host.values import Value
 from dbgext.support.errors import DbgextError
 
+_LONGEST_PROLOGUE = 40  # instructions
+_SPILLS = re.compile(
+    r"(endbr64 ;)?pushq %rbp;movq %rsp, %rbp;((push|sub|and|v?mov)[^;]*;)*v?mov[^;]*\(%rbp\);"
+)
+
 
 class LldbThread:
     def __init__(self, thread: Any) -> None:
@@ -48,12 +53,30 @@ class LldbThread:
         symbol = frame.GetSymbol()
         entry = (symbol if symbol.IsValid() else frame.GetFunction()).GetStartAddress()
         # At a function's entry, LLDB may already be inside the first call that was inlined into it.
-        while frame.IsInlined() and frame.GetPC() <= entry.GetLoadAddress(target) + prologue_bytes(entry):
+        while frame.IsInlined() and frame.GetPC() <= entry.GetLoadAddress(target) + prologue_bytes(
+            target, entry
+        ):
             frame = self._thread.GetFrameAtIndex(frame.GetFrameID() + 1)
         return evaluate(frame, target, expression, may_call=True)
 
 
-def prologue_bytes(entry: Any) -> int:
+def _spilling_bytes(target: Any, entry: Any) -> int:
+    """The length of a function's first row in the line table, if that ends by storing a parameter.
+
+    LLDB finds no prologue in a function that GCC compiled from one line, and reads its parameters too early.
+    """
+    if not (target.GetTriple() or "").startswith("x86_64"):
+        return 0
+    line, texts = entry.GetLineEntry(), list[str]()
+    length = int(line.GetEndAddress().GetFileAddress() - entry.GetFileAddress()) if line.IsValid() else 0
+    for each in target.ReadInstructions(entry, min(length, _LONGEST_PROLOGUE), "att") if length > 0 else ():
+        if each.GetAddress().GetFileAddress() - entry.GetFileAddress() == length:
+            return length if _SPILLS.fullmatch("".join(texts)) else 0
+        texts.append(f"{each.GetMnemonic(target)} {each.GetOperands(target)};")
+    return 0
+
+
+def prologue_bytes(target: Any, entry: Any) -> int:
     """The length of the prologue at an entry, or 0 if that is not known.
 
     LLDB measures it at what it takes for the function's start, which in LLDB 19 is a cold part.
@@ -61,7 +84,7 @@ def prologue_bytes(entry: Any) -> int:
     function, symbol = entry.GetFunction(), entry.GetSymbol()
     if not function.IsValid() or function.GetStartAddress() != entry or is_cold(entry):
         return 0
-    length = int(function.GetPrologueByteSize())
+    length = int(function.GetPrologueByteSize()) or _spilling_bytes(target, entry)
     return length if not symbol.IsValid() or length < symbol.GetSize() else 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -10,7 +11,15 @@ from typing import Any
 
 import lldb
 
-from dbgext.debugger.host.base import Command, Host, Source, Thread, cannot_write, error_text
+from dbgext.debugger.host.base import (
+    Command,
+    Host,
+    Source,
+    Thread,
+    cannot_write,
+    error_text,
+    unknown_instruction,
+)
 from dbgext.debugger.host.core_files import CoreFile
 from dbgext.debugger.host.lldb_breakpoints import LldbThread
 from dbgext.debugger.host.lldb_formatters import add_formatters
@@ -30,6 +39,8 @@ from dbgext.support.this_python import PACKAGE_PARENT
 
 GROUP = "dbgext"  # names our formatters, and the breakpoints that share the one callback
 ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)
+# LLDB takes these for instructions of their own, but a breakpoint after one would be inside the real one.
+_ONLY_PREFIXES = re.compile(r"((lock|rep|repne|xacquire|xrelease|data16|addr32|rex64|[c-gs]s)\b[\s;]*)+")
 _COMPLETERS = {
     Source.NONE: "none",
     Source.FILES: "disk-file",
@@ -265,12 +276,20 @@ class LldbConsole(Host):
         target = self._target
         flavor = "att" if self.architecture == "x86_64" else None
         found = target.ReadInstructions(target.ResolveLoadAddress(pc), 1, flavor).GetInstructionAtIndex(0)
-        if not found.IsValid():
-            raise UnreadableMemory(pc)
-        return Instruction(f"{found.GetMnemonic(target)} {found.GetOperands(target)}".strip(), found.size)
+        if not (found.IsValid() and found.GetMnemonic(target)):
+            self.read_memory(pc, 1)
+            raise unknown_instruction(pc)
+        text = f"{found.GetMnemonic(target)} {found.GetOperands(target)}".strip()
+        if self.architecture == "x86_64" and _ONLY_PREFIXES.fullmatch(text):
+            rest = self.instruction(pc + found.size)
+            return Instruction(f"{text} {rest.text}", found.size + rest.length)
+        return Instruction(text, found.size)
 
     def current_thread(self) -> Thread:
         return LldbThread(self._thread())
+
+    def has_thread(self, thread_id: int) -> bool:
+        return bool(self._process.GetThreadByID(thread_id).IsValid())
 
     def with_all_threads(self, action: Callable[[list[Thread]], None]) -> None:
         action([LldbThread(thread) for thread in self._process])

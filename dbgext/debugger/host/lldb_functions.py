@@ -67,7 +67,7 @@ class FunctionBreakpoint(LldbBreakpoint):
 
     def _stop_for(self, location: Any) -> _Stop:
         entry, address = location.GetAddress(), location.GetLoadAddress()
-        length = prologue_bytes(entry)
+        length = prologue_bytes(self.handle.GetTarget(), entry)
         is_no_call = is_cold(entry) and ".cold" not in self._name
         if not (length or is_no_call) or _is_inlined_call(entry, self._name):
             return _Stop(address)

@@ -31,6 +31,20 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         self._is_subscribed = False
         self._counts: Counter[tuple[str, str | None]] | None = None  # in this step; None after a late start
         self._step = 0
+        self._forget_threads()
+
+    def _forget_threads(self) -> None:
+        self._running: dict[int, Call] = {}  # by thread
+        self._starters: set[int] = set()  # threads that have begun a step
+        self._workers: set[int] = set()  # those that have run operators of a graph, or of a backward pass
+        self._open_runs = 0
+
+    def running_in(self, thread_id: int) -> Call | None:
+        return self._running.get(thread_id)
+
+    def works_for(self, thread_id: int, other: int | None) -> bool:
+        """Whether a thread is one of the runtime's own, to which the other may have handed its operators."""
+        return thread_id in self._workers - self._starters and other in self._starters | self._workers
 
     @property
     def has_runtime(self) -> bool:
@@ -46,6 +60,7 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         if self._feed and not needs_feed:
             self._feed.close()
             self._feed = None
+            self._forget_threads()
         if self._is_subscribed != bool(needs_feed or self._held):
             self._is_subscribed = not self._is_subscribed
             (self._lifecycle.subscribe if self._is_subscribed else self._lifecycle.unsubscribe)(self)
@@ -59,23 +74,30 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         self._held, self._guard = stop, guard
         self._settle()
 
-    def hold(self, thread: Thread, call: Call) -> None:
+    def hold(self, thread: Thread, call: Call) -> OperatorStop:
         """Keep the call that is being entered now."""
         assert self._lifecycle.process
         position = Position(call.step, self._counts[call.op, call.origin.scope] - 1) if self._counts else None
         stop = OperatorStop(self._lifecycle.process, thread, call, position)
         stop.note_inputs()
         self._hold(stop)
+        return stop
 
-    def hold_returned(self, thread: Thread, stop: OperatorStop, entry: int) -> None:
-        """Keep an operator that no feed has followed, until the next one passes the same entry."""
+    def hold_only(self, stop: OperatorStop | None) -> None:
+        """Go back to an operator if it still runs, since another thread's may have been held since."""
+        if stop and stop is not self._held:
+            self._hold(stop if self._running.get(stop.call.thread) is stop.call else None)
+
+    def hold_returned(self, thread: Thread, stop: OperatorStop, entry: int | None = None) -> None:
+        """Keep an operator that returns now. One that no feed follows lasts until another passes `entry`."""
 
         def passed(thread: Thread) -> bool:
             self._hold(None)
             return False
 
-        stop.returned(thread)
-        self._hold(stop, self._lifecycle.break_at(entry, passed))
+        if stop.moment is not Moment.RETURN:
+            stop.returned(thread)
+        self._hold(stop, self._lifecycle.break_at(entry, passed) if entry else None)
 
     def call_entered_by(self, thread: Thread) -> Call | None:
         """The held call, if the thread is still at its start."""
@@ -107,6 +129,7 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
 
     def program_started(self, process: Debuggee) -> None:
         self._counts = Counter()
+        self._forget_threads()
 
     def program_ended(self, ending: Ending) -> None:
         self._hold(None)
@@ -118,12 +141,22 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
         if held and is_over and (call is None or call.thread == held.call.thread):
             self._hold(None)
 
+    def run_entered(self) -> None:
+        self._open_runs += 1
+
+    def run_left(self) -> None:
+        self._open_runs = max(self._open_runs - 1, 0)
+
     def step_began(self, thread: ThreadState) -> bool:
+        self._starters.add(thread.id)
         self._went_on(thread, None)
         return bool(self._listener and self._listener.step_began(thread))
 
     def operator_entered(self, thread: ThreadState, call: Call) -> bool:
         self._went_on(thread, call)
+        self._running[thread.id] = call
+        if self._open_runs or call.origin.phase == "backward":
+            self._workers.add(thread.id)
         if self._counts is not None:
             if call.step != self._step:
                 self._counts, self._step = Counter(), call.step
@@ -132,6 +165,8 @@ class OperatorFollower(OperatorSink, LifecycleSubscriber):
 
     def operator_left(self, thread: ThreadState, call: Call, returned: bool) -> bool:
         self._went_on(thread, call)
+        if self._running.get(call.thread) is call:
+            del self._running[call.thread]
         if self._held and call is self._held.call:
             self._held.returned(thread) if returned else self._hold(None)
         return bool(self._listener and self._listener.operator_left(thread, call, returned))

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import re
 import signal
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,6 +30,8 @@ from dbgext.native.process import Module
 from dbgext.native.threads import ThreadState
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
+
+_LAST_CALL_SECONDS = 5  # for other threads' calls, once the last step is over
 
 
 class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
@@ -63,6 +66,8 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         self.is_child = False  # it was born during a recording, which has chosen its folder
         self.children_are_followed = False
         self._runs = self._forks = 0
+        self._under_way: dict[int, int] = {}  # the thread of each open call that is being recorded
+        self._deadline: float | None = None
         self._is_pool_worker = False
         self._own_breakpoints: list[Breakpoint] = []
         self._program, self._libraries = "", list[str]()
@@ -123,6 +128,7 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         options, rank = self._options, rank_of(variables_of(process))
         self._runs += 1
         self._forks, self.has_finding = 0, False
+        self._under_way, self._deadline = {}, None
         if self.is_child:
             folder, self._is_pool_worker = Path(str(options.folder)), is_pool_worker(process.pid)
         else:
@@ -177,8 +183,8 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         gaps = [Gap(f"the hook at {location} never fired", code) for location in silent]
         if not (gaps or recorder.recording.count):
             gaps.append(Gap(self._nothing_recorded(), GapCode.EMPTY))
-        if self.feed.open_calls:
-            text = f"{self.feed.open_calls} operators were still running at the end"
+        if running := self.feed.open_calls if self.is_on else len(self._under_way):
+            text = f"{running} operators were still running at the end"
             gaps.append(Gap(text, GapCode.UNFINISHED))
         if self._forks:
             recorder.remark(f"the program forked {self._forks} times, and child processes are not traced")
@@ -205,9 +211,16 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
 
     def step_began(self, thread: ThreadState) -> bool:
         end = self._options.end_step
-        if (end is not None and self.feed.step >= end) or self._ends_at_finding:
+        if end is not None and self.feed.step >= end and self._deadline is None:
+            has_others = bool(self._under_way) and thread.id not in self._under_way.values()
+            self._deadline = time.monotonic() + _LAST_CALL_SECONDS * has_others
+        if self._is_past_its_steps or self._ends_at_finding:
             self.stop()
         return self._should_stop(False)
+
+    @property
+    def _is_past_its_steps(self) -> bool:
+        return self._deadline is not None and (not self._under_way or time.monotonic() >= self._deadline)
 
     @property
     def backward_calls(self) -> int:
@@ -244,7 +257,16 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         recorder, process = self.recorder, self._lifecycle.process
         if recorder is None or process is None:
             return False
+        most = self._options.max_ops
+        if (
+            most
+            and recorder.calls + len(self._under_way) >= most
+            and thread.id not in self._under_way.values()
+        ):
+            return False  # the calls that other threads are in will fill the run
         found_now = recorder.entered(process, call)
+        if recorder.is_under_way(call):
+            self._under_way[call.number] = thread.id
         self.has_finding |= found_now
         if self._activity.running_call(call):
             self._activity.on_entry(thread)
@@ -258,13 +280,14 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             return False
         running, calls_before = self._activity.running_call(call), recorder.calls
         found_now = recorder.left(process, call, returned)
+        self._under_way.pop(call.number, None)
         self.has_finding |= found_now
         if running:
             self._activity.on_exit(thread, running)
         if recorder.calls > calls_before:
             self._refresh_environment(recorder, process)
         is_settled = self._ends_at_finding and recorder.hunt.scanner.is_settled
-        if self.is_on and (self.progressed() or is_settled or recorder.is_full):
+        if self.is_on and (self.progressed() or is_settled or recorder.is_full or self._is_past_its_steps):
             self.stop()
         return self._should_stop(found_now)
 

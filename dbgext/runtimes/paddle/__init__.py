@@ -246,5 +246,6 @@ ADAPTER = Adapter(
 RUNTIME = Runtime(
     libraries=LIBRARIES,
     version=version,
+    operator_frame=r"paddle::experimental::([a-z]\w*)",
     traced_in=r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",
 )

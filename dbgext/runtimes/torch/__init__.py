@@ -259,4 +259,9 @@ ADAPTER = Adapter(
     recognises=lambda process, address: find_impl(process, address) is not None,
     python_types=dict.fromkeys(_PYTHON_CLASSES, _python_view),
 )
-RUNTIME = Runtime(libraries=r"libtorch_cpu\.so|libc10\.so", version=version, traced_in=r"libtorch_cpu\.so")
+RUNTIME = Runtime(
+    libraries=r"libtorch_cpu\.so|libc10\.so",
+    version=version,
+    operator_frame=r"at::_ops::(\w+)::call",
+    traced_in=r"libtorch_cpu\.so",
+)
