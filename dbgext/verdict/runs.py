@@ -16,7 +16,7 @@ from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.origins import set_aside
 from dbgext.verdict.blame.reasons import find_reason
 from dbgext.verdict.engines.padding import without_padding
-from dbgext.verdict.engines.pairing import Lineup, results_by_seq
+from dbgext.verdict.engines.pairing import Lineup
 from dbgext.verdict.engines.placing import Placing
 from dbgext.verdict.engines.results import EngineCounterparts
 from dbgext.verdict.engines.side import EngineSide
@@ -129,12 +129,12 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     ours, theirs = Side(actual), Side(reference)
     counterparts: Counterparts | EngineCounterparts
     if _is_lined_up(ours, theirs):
-        actual, remarks = without_padding(ours, theirs, list(map(theirs.record, results_by_seq(theirs))))
+        actual, remarks = without_padding(ours, theirs)
         ours = Side(actual)
         lineup = Lineup(ours, theirs, options)
         ours, placing = EngineSide(ours, lineup.spans), Placing(lineup.spans)
         pairing = Pairing(tuple(lineup.links), (), lineup.left_out)
-        counterparts = EngineCounterparts(ours, theirs, lineup, options.is_partial)
+        counterparts = EngineCounterparts(theirs, lineup, options.is_partial or ours.is_cut_short)
         counterparts.remarks += remarks
     else:
         pairing, placing = pair_runs(ours, theirs, options), None
@@ -207,4 +207,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         result.give_up(
             "the runs' inputs differ in size, and sketches cannot compare a tensor with a part of one"
         )
+    if missing and _is_lined_up(theirs, ours):  # untraced code has read what seem to be its results
+        result.first, result.results = None, []
+        result.incomplete = ["the reference is an engine of which only some calls were traced; give it first"]
     return result

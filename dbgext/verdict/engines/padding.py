@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from dbgext.runs.graph import WRITE
@@ -10,6 +9,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.source import ArrayTensor, Tensor
+from dbgext.verdict.engines.finals import finals_of
 from dbgext.verdict.families import kind_by_name
 from dbgext.verdict.side import Side, size_of
 
@@ -24,13 +24,13 @@ def _rows(ours: Record, final: Record, widths: set[int]) -> int | None:
     return next((each for each in fitting if 0 < size // each - width < max(width, _ALIGNMENT)), None)
 
 
-def without_padding(ours: Side, theirs: Side, finals: Sequence[Record]) -> tuple[Run, list[str]]:
+def without_padding(ours: Side, theirs: Side) -> tuple[Run, list[str]]:
     """Return the engine's run, with the results of its last product cut to the reference's width."""
     run, made = ours.run, [each for each in ours.subjects if each.has_values and size_of(each) > 0]
     products = [
         each for each in made if kind_by_name(each.op) in (Kind.MATMUL, Kind.OTHER) and each.op != WRITE
     ]
-    final = max(finals, key=size_of, default=None)
+    final = max(map(theirs.record, finals_of(theirs)), key=size_of, default=None)
     if not (products and final and size_of(final) > 1):
         return run, []
     last, width = products[-1], (final.shape or (1,))[-1]

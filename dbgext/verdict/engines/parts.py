@@ -26,6 +26,7 @@ _SAMPLES = 32
 _FEWEST_DISTINCT = 8
 _MOST_PARTS = 8192  # of one tensor
 _MOST_FUSED = 4  # products whose results may share a row, as Q, K and V do
+_ROUNDING, _LUCK = 1e-5, 1.5  # twins are equally near below the one, or within a factor of the other
 _EXACT = 1e-4  # a few values say something only if they are this near
 
 
@@ -107,13 +108,15 @@ class Parts:
             before = tokens
         self._records = records
         self._parts: dict[tuple[int, int], list[Part]] = {}
+        self._holding: dict[tuple[int, int], list[Record]] = {}
+        self._twins: dict[int, list[Part]] = {}
         self._samples: dict[int, tuple[list[Part], Array]] = {}
 
     def new_tokens(self, step: int) -> Span:
         return Span(step, _bits(self._repeated[step], self._counts[step]))
 
     def tokens_in(self, record: Record) -> Span:
-        """Return those that a tensor is about. With fewer rows than tokens, it is about the last."""
+        """Return those that a tensor is about. If it has only one row, it is about the last."""
         count, rows = self._counts[record.step], math.prod((record.shape or ())[:-1])
         return Span(record.step, _bits(count - 1 if rows == 1 else 0, count))
 
@@ -131,13 +134,27 @@ class Parts:
             if size == size_of(record):
                 found = [Part(record, AS_IT_IS, span)]
             elif 1 < size < size_of(record) and record.has_values:
-                found = list(_consecutive(record, size, count))
+                found = list(_consecutive(record, size, count if span.tokens & 1 else 1))
                 found += _across_heads(record, size, count) if len(record.shape or ()) == 4 else ()
                 if not span.tokens & 1:
                     found = [each._replace(span=span) for each in found]
                 found = [each for each in found if each.span.overlaps(self.new_tokens(record.step))]
             self._parts[record.seq, size] = found
         return self._parts[record.seq, size]
+
+    def holding(self, size: int, step: int) -> list[Record]:
+        """Return the tensors of a step that have parts of some size."""
+        if (size, step) not in self._holding:
+            self._holding[size, step] = [
+                one for one in self._records if one.step == step and self.of(one, size)
+            ]
+        return self._holding[size, step]
+
+    def within(self, record: Record, size: int, span: Span) -> list[Part]:
+        """Return those of a tensor's parts that have any of some tokens."""
+        if record.step != span.step:
+            return []
+        return [each for each in self.of(record, size) if each.span.tokens & span.tokens]
 
     def _sampled(self, size: int, positions: Array) -> tuple[list[Part], Array]:
         if size not in self._samples:
@@ -166,8 +183,15 @@ class Parts:
                 return bool(MARGIN * np.linalg.norm(error - added) < np.linalg.norm(error))
         return False
 
-    def twins(self, ours: Record) -> list[tuple[float, Part]]:
-        """Return the parts that hold a tensor's values, in the reference's order, each with its distance."""
+    def twins(self, ours: Record) -> list[Part]:
+        """Return the parts that are nearest to a tensor, if they hold its values."""
+        if ours.seq not in self._twins:
+            found = self._near(ours)
+            bar = max(_LUCK * min((distance for distance, _ in found), default=0), _ROUNDING)
+            self._twins[ours.seq] = [part for distance, part in found if distance <= bar]
+        return self._twins[ours.seq]
+
+    def _near(self, ours: Record) -> list[tuple[float, Part]]:
         if not (ours.has_values and dtype_of(ours).eps and size_of(ours) > 0):
             return []
         positions = sample_positions(size_of(ours))

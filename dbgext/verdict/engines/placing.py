@@ -14,6 +14,7 @@ from dbgext.verdict.blame.budget import Budget
 from dbgext.verdict.blame.inquiry import Finding, Inquiry
 from dbgext.verdict.blame.judged import Judged
 from dbgext.verdict.blame.origins import ANOTHER_WAY
+from dbgext.verdict.engines.finals import reached_from
 from dbgext.verdict.engines.parts import Span
 from dbgext.verdict.pairing.probing import TWIN
 from dbgext.verdict.result import Reason
@@ -36,10 +37,6 @@ def _bar_for(wrong: Judged) -> float:
 
 def _line(source: str | None) -> str:
     return os.path.basename(source or "") or "a line that is unknown"
-
-
-def _name(record: Record) -> str:
-    return f"{record.op} at {_line(record.source)}"
 
 
 class Placing:
@@ -83,10 +80,11 @@ class Placing:
             if each in results or link.is_mapped or (link.is_firm and not is_in(mended, each))
         }
         bars = {each: _bar_for(each) for each in wrong if each not in lasting}
+        last = [each for each in agreeing if each in results or not is_in(mended, each)]
         found = {}
         for bar in set(bars.values()):
             stops = [each for each in agreeing if each.measured.error < bar]
-            ends = [*lasting, *(each for each in results if each.measured.error >= bar)]
+            ends = [*lasting, *(each for each in last if each.measured.error >= bar)]
             felt = self._leading_to(budget, ends, self._tokens(stops))
             found.update({one: ANOTHER_WAY for one in bars if bars[one] == bar and not is_in(felt, one)})
         return found
@@ -106,22 +104,24 @@ class Placing:
         earlier = (each for each in budget.judged if each.ours.seq < judged.ours.seq and _agrees(each))
         right = [each for each in earlier if self._spans[each.ours.seq].overlaps(span)]
         mended, felt = (self._leading_to(budget, each, self._tokens(right)) for each in (right, [judged]))
-        known = self._tokens(right)
-        suspects = (seq for seq, tokens in felt.items() if tokens & ~mended[seq] & ~known[seq])
+        known, later = (
+            self._tokens(right),
+            reached_from([each.theirs for each in right], inquiry.theirs.children),
+        )
+        suspects = (seq for seq in later if felt[seq] & ~mended[seq] & ~known[seq])
         computed = (seq for seq in suspects if inquiry.theirs.computes(inquiry.theirs.record(seq)))
         start = min(computed, default=judged.theirs.seq + 1)
-        calls = [each for each in right if each.ours.role == "output"]
-        settled = max((each.ours.seq for each in calls if each.theirs.seq < start), default=None)
-        if settled is None:
-            others = (seq for seq, each in self._spans.items() if not each.overlaps(span))
-            settled = max((seq for seq in others if seq < judged.ours.seq), default=-1)
-        checked = {each.ours.call for each in calls} | {judged.ours.call}
-        outputs = (
-            each for each in inquiry.ours.subjects if each.role == "output" and each.call not in checked
-        )
-        lone = [
-            each for each in outputs if settled < each.seq < judged.ours.seq and each.step == judged.ours.step
+        calls = [each for each in right if each.ours.call != judged.ours.call]
+        made = [
+            each for each in inquiry.ours.subjects if each.role == "output" and each.seq <= judged.ours.seq
         ]
+        settled = max((each.ours.seq for each in calls if each.theirs.seq < start), default=None)
+        if settled is None:  # the engine began this token when it last ran its first line
+            begun = calls[0].ours.seq if calls else judged.ours.seq
+            firsts = (each.seq for each in made if each.source == made[0].source and each.seq <= begun)
+            settled = max(firsts, default=0) - 1
+        checked = {each.ours.call for each in calls if each.ours.role == "output"} | {judged.ours.call}
+        lone = [each for each in made if each.seq > settled and each.call not in checked]
         before = [each.ours for each in calls if not lone or each.ours.seq < lone[0].seq]
         return (before[-1] if before else None), lone
 
@@ -134,12 +134,12 @@ class Placing:
         for each in inquiry.budget.weights.differences(inquiry.stretch):
             instead = f"; the reference reads {unseen[0]} here" if len(unseen) == 1 else ""
             return Finding(Reason("weights", each.text + instead, each.ours.name))
-        if len(theirs.computed) == 1 and not unseen:
+        if len(theirs.computed) == 1 and hashes == {each.hash for each in wanted}:
             given = "inputs and weights" if wanted else "inputs"
             text = f"its {given} are the reference's, so its code differs or it was given other numbers"
             return Finding(Reason("kernel", text))
         ops = first_few(list(dict.fromkeys(each.op for each in theirs.computed)))
-        remarks = [f"its inputs agree, and from those the reference computes it with {ops}"]
+        remarks = [f"what it read was right, and from that the reference computes it with {ops}"]
         remarks += [f"no traced input is the reference's {first_few(unseen)}"] * bool(unseen)
         return Finding(None, remarks=tuple(remarks))
 
@@ -153,11 +153,15 @@ class Placing:
         made = {each.theirs.seq for each in inquiry.budget.judged if each.ours.role == "output"}
         start, lone = self._last_right(inquiry)
         where = f"between {_line(start.source)} and" if start else "before"
-        places = ["code that was not traced", *dict.fromkeys(map(_name, lone)), *["this call"] * is_a_call]
+        places = [
+            "code that was not traced",
+            *dict.fromkeys(each.op for each in lone),
+            *["this call"] * is_a_call,
+        ]
         text = f"the fault lies {where} {_line(ours.source)}, in {' or in '.join(places)}"
         if start and sum(each.seq in made for each in theirs.anchors) > 1:
             text += ", unless an earlier result was put in the wrong place"
-        if not (start or theirs.anchors):
+        if not start:
             text += "; another input or token would also do this"
         operator = next((each for each in inquiry.ours.run.graph if each.call == ours.call), None)
         if ours.role == "input" and operator:

@@ -3,86 +3,63 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 
 from dbgext.runs.graph import GRADIENT, Result
 from dbgext.runs.record import Record
-from dbgext.verdict.engines.pairing import Lineup, results_by_seq
+from dbgext.verdict.engines.pairing import Lineup
 from dbgext.verdict.engines.units import first_in_its_order
 from dbgext.verdict.outcomes import name_of
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.results.counterparts import Match
 from dbgext.verdict.results.rule import label_of
-from dbgext.verdict.side import Side, size_of, walk
-
-_MOST_OPERATORS = 64
+from dbgext.verdict.side import Side, size_of
 
 
-def _before(side: Side, ends: Iterable[Record]) -> set[int]:
-    """Return the seq of all that some tensors are computed from within their steps."""
-    pending, found = list(ends), set()
-    for record in pending:
-        new = [each for each in side.parents(record) if each.seq not in found and each.step == record.step]
-        found.update(each.seq for each in new)
-        pending += new
-    return found
-
-
-def _sums_up(side: Side, seq: int, results: Collection[int]) -> bool:
-    """Return whether a result is one number that is computed from others with no weight, as a loss is."""
-    ends, between = walk(side.record(seq), side.parents, lambda each: each.seq in results, _MOST_OPERATORS)
-    given = (one for each in (side.record(seq), *between) for one in side.given(each))
-    return size_of(side.record(seq)) == 1 and bool(ends) and not any(each.is_weight for each in given)
+def _count(tokens: int) -> int:
+    return bin(tokens).count("1")
 
 
 class EngineCounterparts:
-    """As `Counterparts`. The results that count are the last: those from which no other is computed."""
+    """`matches` has them all, `doubts` why they are too few, and `remarks` what was left out with reason."""
 
-    def __init__(self, ours: Side, theirs: Side, lineup: Lineup, is_partial: bool) -> None:
-        self._theirs, self._lineup = theirs, lineup
-        self.doubts: list[str] = []
-        self.remarks: list[str] = []
+    def __init__(self, theirs: Side, lineup: Lineup, is_partial: bool) -> None:
+        self._theirs, self._lineup, self._is_partial = theirs, lineup, is_partial
         links: dict[int, list[Link]] = collections.defaultdict(list)
         for link in lineup.links:
             links[first_in_its_order(theirs, link.theirs).seq].append(link)
-        results = results_by_seq(theirs)
-        self.matches = [Match(each, link) for seq, each in results.items() for link in links[seq]]
-        compared = {seq for seq in results if links[seq]}
-        sums = {seq for seq in results if seq not in compared and _sums_up(theirs, seq, results)}
-        self.remarks += [f"only the reference goes on to its {self._label(results[seq])}" for seq in sums][:1]
-        results = {seq: each for seq, each in results.items() if seq not in sums}
-        earlier = _before(theirs, map(theirs.record, results))
-        is_partial |= ours.is_cut_short
-        finals = {seq: each for seq, each in results.items() if seq not in earlier}
-        reached = {each.step for each in lineup.spans.values()}
-        for seq, result in finals.items():
-            if not is_partial or (result.step in reached and not links[seq] and not compared):
-                self.doubts += self._unseen(result, theirs.record(seq), links[seq])
-        self.doubts = self.doubts[:1] or ["none of the reference's results was compared"] * (not compared)
+        finals = {seq: each for seq, each in lineup.finals.items() if seq not in lineup.left_out[1]}
+        self.matches = [Match(each, link) for seq, each in finals.items() for link in links[seq]]
+        unseen = (one for seq, each in finals.items() for one in self._unseen(each, seq, links[seq]))
+        self.doubts = [*unseen, *["none of the reference's results was compared"] * (not self.matches)][:1]
         self.doubts += [
             f"what {last.op} made at {last.source} is the reference's result, but code that was not traced "
             "then changed it; if that is meant, trace that code too"
             for last in lineup.overwritten[:1]
         ]
-        if any(each.kind == GRADIENT for each in theirs.results):
-            self.remarks.append("the reference's gradients are no part of the verdict on an engine")
+        has_gradients = any(each.kind == GRADIENT for each in theirs.results)
+        self.remarks = ["the reference's gradients are no results of an engine"] * has_gradients
 
-    def _label(self, result: Result) -> str:
-        return label_of(result.kind, name_of(result, self._theirs))
+    def _is_reached(self, record: Record, tokens: int) -> bool:
+        return any(each.step == record.step and each.tokens & tokens for each in self._lineup.spans.values())
 
-    def _unseen(self, result: Result, record: Record, links: Iterable[Link]) -> list[str]:
-        spans, parts = self._lineup.spans, self._lineup.parts
-        wanted = parts.tokens_in(record).tokens & parts.new_tokens(record.step).tokens
-        seen = 0
-        for link in links:
-            seen |= spans[link.ours.seq].tokens
-        if not (lacking := wanted & ~seen):
-            return []
-        label = self._label(result) + (f" in step {record.step}" if record.step else "")
-        if any(each.step == record.step and each.tokens & lacking for each in spans.values()) and not seen:
+    def _unseen(self, result: Result, seq: int, links: Sequence[Link]) -> Iterator[str]:
+        record, parts = self._theirs.record(seq), self._lineup.parts
+        label = label_of(result.kind, name_of(result, self._theirs))
+        label = f"the reference's {label}" + (f" in step {record.step}" if record.step else "")
+        held = parts.tokens_in(record).tokens
+        wanted = held & parts.new_tokens(record.step).tokens
+        seen = functools.reduce(operator.or_, (self._lineup.spans[each.ours.seq].tokens for each in links), 0)
+        sizes = {each.arrangement: size_of(each.ours) for each in links}
+        if not seen and self._is_reached(record, wanted):
             made = f"'{record.name}'" + (f" at {record.source}" if record.source else "")
-            return [
-                f"nothing that was traced is the reference's {label}, {made}; trace the code that makes it"
-            ]
-        token = f" for token {(lacking & -lacking).bit_length() - 1}" if wanted > 1 else ""
-        return [f"the engine did not compute the reference's {label}{token}; if that is meant, add --partial"]
+            yield f"nothing that was traced is {label}, {made}; trace the code that makes it"
+        elif self._is_partial:
+            return
+        elif lacking := wanted & ~seen:
+            token = f" for token {(lacking & -lacking).bit_length() - 1}" if wanted > 1 else ""
+            yield f"the engine was not seen to compute {label}{token}; if that is meant, add --partial"
+        elif None not in sizes and sum(sizes.values()) * _count(held) < size_of(record) * _count(wanted):
+            yield f"the engine was seen to compute only a part of {label}; if that is meant, add --partial"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -27,11 +26,6 @@ class Unit(NamedTuple):
 def weight_key(given: Input) -> Hashable:
     """Return what equal weights share in any shape and order."""
     return size_of(given), given.min, given.max
-
-
-def code_of(record: Record) -> Hashable:
-    """Return what the operators share that one piece of code runs in each layer."""
-    return record.op, record.slot, record.source, re.sub(r"\d+", "", record.scope or "")
 
 
 def first_in_its_order(side: Side, record: Record) -> Record:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from dbgext.runs.gaps import GapCode
+from dbgext.runs.graph import WRITE
 from dbgext.runs.record import Record
 from dbgext.support.wording import counted
 from dbgext.verdict.pairing.links import Link
@@ -101,6 +102,10 @@ def unseen_endings(
         notes.append(f"the program ended with status {statuses[0]} in both runs")
     if links and (ours.is_filtered or theirs.is_filtered) and all(each.ours.op == "input" for each in links):
         doubts.append("only the model's inputs could be compared; record the same operators in both runs")
+    writes = [[each for each in side.subjects if each.op == WRITE] for side in (ours, theirs)]
+    if ours.is_an_engine and theirs.is_an_engine and bool(writes[0]) != bool(writes[1]):
+        label, (write, *_) = ("actual", writes[0]) if writes[0] else ("reference", writes[1])
+        doubts.append(f"only in the {label} run does untraced code change a result, before {write.source}")
     if ours.has_graph and theirs.has_graph:
         return doubts, notes
     keys = [each.key for each in links]
