@@ -124,13 +124,14 @@ def test_onnxruntime(debugger, tmp_path):
 def test_torch(debugger, tmp_path):
     need_package("torch")
     out = debugger.run(
-        [sys.executable, PROGRAMS / "torch_model.py", "hooks"],
+        [sys.executable, PROGRAMS / "torch_model.py", "hooks", "mistake"],
         [
             *without_symbols(debugger), "break-seq executor x2 then op:conv2d", "go", "tensor-print",
             "tensor-dump input input.npy", "tensor-dump weight weight.npy", *RETURN,
-            "tensor-dump out0 out.npy", "continue",
+            "tensor-dump out0 out.npy", "break-seq throw", "continue", "continue",
         ],
     )  # fmt: skip
+    assert re.search(r"in operator matmul, .*\n.*it throws c10::Error: (.+)\n(?s:.*)caught \1", out.text), out
     assert re.search(r"conv2d of stem, step 1.*\n  bias.*stride = \[1, 1\]", out["tensor-print"], re.S), out
     expected = np.load(tmp_path / "expected.npz")
     for file, key in (("input", "1 input"), ("weight", "0 weight"), ("out", "1 stem")):

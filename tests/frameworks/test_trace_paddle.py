@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import numpy as np
@@ -98,6 +99,9 @@ def test_break_seq_knows_the_executor(debugger, folder):
         "go",
         "break-seq executor then op:softmax*",
         "continue",
+        "break-seq op:full then throw",
+        *["continue"] * 2,
     ]
-    out = debugger.run([*MODEL, "predict"], commands)
+    out = debugger.run([*MODEL, "predict", "mistake"], commands)
+    assert re.search(r"in operator matmul, .*\n.*EnforceNotMet: (.+)\n(?s:.*)caught \1", out.text), out
     assert "reached `op:* x3` in operator pd_op.batch_norm_" in out and "in operator pd_op.softmax_" in out

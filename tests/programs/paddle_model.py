@@ -92,3 +92,8 @@ def predict():
 
 
 print("result", hashlib.sha256(np.array(globals()[sys.argv[1]]())).hexdigest())
+if "mistake" in sys.argv:
+    try:
+        paddle.matmul(paddle.ones([2, 3]), paddle.ones([5, 2]))
+    except Exception as error:
+        print("caught", str(error).splitlines()[0])

@@ -56,3 +56,8 @@ for step in range(2):
 if "hooks" in sys.argv:
     np.savez("expected.npz", **expected)
 print("result", digest.hexdigest())
+if "mistake" in sys.argv:
+    try:
+        torch.matmul(torch.ones([2, 3]), torch.ones([5, 2]))
+    except Exception as error:
+        print("caught", str(error).splitlines()[0])

@@ -34,7 +34,7 @@ def names_function(location: str, function: str) -> bool:
 
 
 def functions_named(module: Module, location: str) -> list[Symbol]:
-    """Return the entries of a library's functions that fit a C++ name or a glob."""
+    """Return the entries of a library's functions that fit a name or a glob."""
     words = re.findall(r"\w+", re.sub(r"\[.*?\]|^std::", " ", location))
     try:
         symbols = module.file.containing(max(words, key=len, default=""))
@@ -43,7 +43,7 @@ def functions_named(module: Module, location: str) -> list[Symbol]:
     return [
         symbol._replace(address=symbol.address + module.bias)
         for symbol in symbols
-        if (symbol.name.startswith("_Z") or is_glob(location))  # a debugger finds any C name by itself
+        if (symbol.name.startswith("_Z") or symbol.name == location or is_glob(location))
         and not _NOT_AN_ENTRY.search(symbol.name)
         and names_function(location, demangle(symbol.name))
         and symbol.address in module.file.function_starts
