@@ -88,13 +88,13 @@ def test_the_program_sees_what_is_loaded(debugger, build, tmp_path):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     need_package("torch")
-    return record(tmp_path_factory.mktemp("reference"), FAULTS)
+    return record(tmp_path_factory.mktemp("reference"), FAULTS, debugger=None)
 
 
-@pytest.mark.parametrize("debugger", ["gdb", "lldb"])
-def test_replacing_shows_two_faults_and_nothing_else(tmp_path, reference, debugger):
+def test_replacing_shows_two_faults_and_nothing_else(tmp_path, reference):
+    """In LLDB. test_recorders.py replaces outputs in GDB and from inside."""
     good, good_results = reference
-    run, printed = record(tmp_path, [*FAULTS, "faulty"], "--replace-from", good.path, debugger=debugger)
+    run, printed = record(tmp_path, [*FAULTS, "faulty"], "--replace-from", good.path, debugger="lldb")
     comparison = library.compare(run, good)
     assert [pair.actual for pair in comparison.pairs if not pair.same] == ["1/layer_norm", "4/gelu"]
     assert len(comparison.origins) == 2 and printed == good_results

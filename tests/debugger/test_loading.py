@@ -33,7 +33,7 @@ IN_MAIN = ["break checkpoint", "run", "up"]
 def bare_checkout(tmp_path, monkeypatch):
     """A copy with no virtual environment beside it, and a home with no packages."""
     copy = tmp_path / "a checkout"
-    shutil.copytree(ROOT / "dbgext", copy / "dbgext", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "dbgext", copy / "dbgext")
     shutil.copy(ROOT / "dbgext.py", copy)
     monkeypatch.setattr("dbgext.cli.debuggers.LOADER", str(copy / "dbgext.py"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -1,5 +1,6 @@
 """`dbgext run` and `dbgext show`."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import DBGEXT, TIMEOUT, dbgext
+from harness import DBGEXT, TIMEOUT, dbgext, need_debugger
 from serving import FILL, has_records, started, wait_until
 
 from dbgext import RunWriter, open_run
@@ -65,9 +66,13 @@ def test_an_attached_process_outlives_an_interrupt(run, custom, state):
     assert "cut short" in open_run("run").gaps[0]
 
 
-def test_filters_and_limits(run, custom):
+def test_filters_and_limits(custom, tmp_path, monkeypatch):
+    need_debugger("gdb"), need_debugger("lldb"), monkeypatch.chdir(tmp_path)
+    debuggers = itertools.cycle(["gdb", "lldb"])
+
     def record(*flags):
-        assert dbgext(*run, *FILL, "--overwrite", *flags, "--", custom, "steps", 6).stdout == "result 0\n"
+        words = ["--debugger", next(debuggers), *FILL, "--overwrite", *flags]
+        assert dbgext("run", *words, "--", custom, "steps", 6).stdout == "result 0\n"
         recorded = open_run("run")
         assert sorted(path.name for path in Path("run").glob("*.npy")) == [r.file for r in recorded if r.file]
         return recorded

@@ -6,6 +6,13 @@ from adapters import IN_MAIN, check_refusals, corrupting, dump_all, prints
 from harness import Debugger, clang, linking, need_dependency, need_package
 
 
+def in_main(debugger):
+    """The types are in the program's own debug info, and GDB would take long over the library's symbols."""
+    if debugger.name == "lldb":
+        return IN_MAIN
+    return ["set auto-solib-add off", "break checkpoint", "run", "sharedlibrary libstdc", "up"]
+
+
 def test_libtorch(debugger, build, libtorch):
     # One compiler and level for each debugger, since each build takes a while.
     options = {"compiler": clang()} if debugger.name == "lldb" else {}
@@ -27,6 +34,7 @@ def test_libtorch(debugger, build, libtorch):
         "print view",
         "print undefined",
         corrupting("view", "list[1]"),
+        start=in_main(debugger),
     )
     check_refusals(out, causes)
     assert (
@@ -41,7 +49,15 @@ def test_paddle(debugger, build):
     program = build("phi_tensors.cc", *flags, "-Wl,--allow-shlib-undefined", "-Wl,--disable-new-dtags")
     causes = {"null_handle": "no memory yet", "unallocated": "no memory yet", "gpu": "GPU memory"}
     cases = dict.fromkeys(["dense", "filter", "base", "handle"], "dense")
-    out = dump_all(debugger, program, cases, *prints(causes), "print handle", corrupting("handle"))
+    out = dump_all(
+        debugger,
+        program,
+        cases,
+        *prints(causes),
+        "print handle",
+        corrupting("handle"),
+        start=in_main(debugger),
+    )
     check_refusals(out, causes)
     assert "phi::DenseTensor float32 [2, 2, 3], contiguous = {6.5, 7.5," in out["print handle"]
 

@@ -1,5 +1,7 @@
 """Finding where a NaN is born, on real runtimes."""
 
+import contextlib
+import io
 import json
 import re
 import sys
@@ -8,9 +10,10 @@ import numpy as np
 import pytest
 from harness import PROGRAMS, ROOT, Debugger, dbgext, line_of, need_package, results
 from llama_file import write_llama
-from tracing import bare
+from tracing import bare, without_symbols
 
 from dbgext import RunWriter, open_run
+from dbgext.cli.main import main
 from dbgext.tensor.nonfinite import where_they_lie
 from dbgext.tensor.source import ArrayTensor
 
@@ -18,12 +21,18 @@ TORCH = [sys.executable, PROGRAMS / "torch_nans.py"]
 PADDLE = [sys.executable, PROGRAMS / "paddle_model.py"]
 
 
+def shown(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        main(["show", *map(str, words)])
+    return text.getvalue()
+
+
 def hunt(folder, program, *flags, kind="nan"):
     """What `dbgext run` said, and the finding that `dbgext show` gives afterwards."""
     done = dbgext(
         "run", "-o", "run", "--overwrite", "--stop-on", kind, "--fpe", *flags, "--", *program, cwd=folder
     )
-    finding = json.loads(dbgext("show", "run", "--json", cwd=folder).stdout)["finding"]
+    finding = json.loads(shown(folder / "run", "--json"))["finding"]
     assert done.returncode == (66 if finding else 0), done.stderr
     return done, finding
 
@@ -82,7 +91,7 @@ def test_torch(tmp_path, case, origin, op, marker, evidence):
     saved = [record for record in run if record.file]
     assert {record.op for record in saved} == {op} and np.isnan(run.load(saved[0])).any()
     assert any(record.role == "input" for record in saved)
-    assert finding["details"][0] in dbgext("show", tmp_path / "run").stdout
+    assert finding["details"][0] in shown(tmp_path / "run")
 
 
 def test_an_overflow_is_a_finding_but_a_mask_is_not(tmp_path):
@@ -123,7 +132,7 @@ def test_what_is_expected_is_passed_over_and_the_scan_goes_on(tmp_path):
     info = json.loads((tmp_path / "run/run.json").read_text())
     del info["finding"]
     (tmp_path / "run/run.json").write_text(json.dumps(info))
-    assert json.loads(dbgext("show", tmp_path / "run", "--json").stdout)["finding"]["op"] == "log"
+    assert json.loads(shown(tmp_path / "run", "--json"))["finding"]["op"] == "log"
 
 
 def test_skipping_from_one_finding_to_the_next(tmp_path):
@@ -138,9 +147,10 @@ def test_skipping_from_one_finding_to_the_next(tmp_path):
         + torch_line("the placeholder"),
         "over a placeholder": "NaN was made by div",
     }
-    commands = ["tensor-trace --stop-on nonfinite", "run", *["tensor-trace skip", "continue"] * len(expected)]
-    out = Debugger("gdb", tmp_path).run([*TORCH, "one_after_another"], commands)
-    *stops, end = [out["run"], *out.all("continue")]
+    debugger, skips = Debugger("gdb", tmp_path), ["tensor-trace skip", "continue"] * len(expected)
+    commands = [*without_symbols(debugger), "tensor-trace --stop-on nonfinite", "go", *skips]
+    out = debugger.run([*TORCH, "one_after_another"], commands)
+    *stops, end = [out["go"], *out.all("continue")]
     for stop, (marker, text) in zip(stops, expected.items()):
         assert re.search(text, stop, re.DOTALL) and torch_line(marker) in stop, stop
     assert "passed over on request: 8" in end and results(out.text) == ["result finished"]

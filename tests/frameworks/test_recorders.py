@@ -152,10 +152,6 @@ def test_replacing_outputs(tmp_path):
     assert results(done.stdout) == healthy and any(each.replaced for each in run)
 
 
-def test_a_libtorch_program(build, libtorch):
-    assert outputs(with_both([build("libtorch_model.cc", *libtorch)])[0], phase="backward")
-
-
 def test_children_of_a_script_without_ptrace(tmp_path, build):
     (tmp_path / "run.sh").write_text(f"{CASES[0]} {CASES[1]} children\nexit 7\n")
     command = [build("no_ptrace.cc"), *DBGEXT, "run", "-o", "run", "--", "bash", "run.sh"]

@@ -1,4 +1,7 @@
-"""An operator's tensors by name at a stop, in each traced runtime, and their counterparts in a run."""
+"""An operator's tensors by name at a stop, in each traced runtime, and their counterparts in a run.
+
+The debuggers take turns at the runtimes that are slow to load.
+"""
 
 import re
 import sys
@@ -14,6 +17,7 @@ from dbgext import open_run
 RETURN = ["break-seq return", "continue"]
 
 
+@pytest.mark.parametrize(("debugger", "onednn"), [("gdb", "onednn3"), ("lldb", "onednn2")], indirect=True)
 def test_onednn(debugger, build, onednn, tmp_path, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX")  # which makes it use a blocked layout
     program = build("onednn_model.cc", *onednn)
@@ -83,6 +87,7 @@ def test_infinitrain(debugger, build, tmp_path):
     assert_same_bits(np.load(tmp_path / "in.npy") * 30, tmp_path / "expected_result.npy")
 
 
+@pytest.mark.parametrize("debugger", ["lldb"], indirect=True)
 def test_ncnn(debugger, tmp_path):
     need_package("ncnn")
     program = [sys.executable, PROGRAMS / "ncnn_model.py", "bf16"]
@@ -94,6 +99,7 @@ def test_ncnn(debugger, tmp_path):
     assert "same: twelve equals expected_0.npz:twelve" in out and "gated equals expected_0.npz:gated" in out
 
 
+@pytest.mark.parametrize("debugger", ["gdb"], indirect=True)
 def test_onnxruntime(debugger, tmp_path):
     need_package("onnx"), need_package("onnxruntime")
     program = [sys.executable, ROOT / "examples/infer.py"]
@@ -121,6 +127,7 @@ def test_onnxruntime(debugger, tmp_path):
     assert "weights.npz:right, found by its values alone" in out["tensor-diff in1 weights.npz"]
 
 
+@pytest.mark.parametrize("debugger", ["lldb"], indirect=True)
 def test_torch(debugger, tmp_path):
     need_package("torch")
     out = debugger.run(

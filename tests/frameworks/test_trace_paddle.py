@@ -54,11 +54,9 @@ def test_dygraph(folder):
 )
 def test_predictor(folder, environment, flags, layers):
     program = [*MODEL, "predict", *flags]
-    # Each executor, and each kind of kernel, meets LLDB once.
-    if bool(environment) != bool(flags):
-        run, printed = record_in_both(folder, program, env=environment)
-    else:
-        run, printed = record(folder, program, "--hash", env=environment)
+    # Each executor, and each kind of kernel, meets each debugger once.
+    debugger = "lldb" if bool(environment) != bool(flags) else "gdb"
+    run, printed = record(folder, program, "--hash", debugger=debugger, env=environment)
     assert run.complete, run.gaps
     assert printed == bare(folder, *program, env={**os.environ, **environment})
     expected = np.load(folder / "expected.npz")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import DBGEXT, PROGRAMS, ROOT, TIMEOUT, assert_same_bits, dbgext, line_of, need_package
-from tracing import bare, outputs, record, record_in_both
+from tracing import assert_same_run, bare, outputs, record, record_in_both, without_symbols
 
 from dbgext import open_run
 
@@ -88,6 +88,7 @@ def test_partly_written_memory_checkpoints_and_scripted_modules(tmp_path):
 def test_libtorch_program(tmp_path, build, libtorch):
     program = build("libtorch_model.cc", *libtorch)
     run, printed = record_in_both(tmp_path, [program])
+    assert_same_run(record(tmp_path, [program], "--hash", debugger=None)[0], run)
     assert printed == bare(tmp_path, program)
     (forward,) = outputs(run, op="tanh")
     assert_same_bits(run.load(forward), tmp_path / "expected_tanh.npy")
@@ -140,11 +141,9 @@ def test_attach(tmp_path, debugger):
 
 
 def test_break_seq_and_traps_know_the_executor(debugger):
-    commands = [f"source {ROOT}/examples/third-operator.dbg", "break-seq op:blocks.1.act x2 then return"]
-    out = debugger.run(
-        MODEL,
-        [*commands, "continue", "tensor-print $rax", "fpe-trap on divzero --during executor", "continue"],
-    )
+    commands = [*without_symbols(debugger), "break-seq executor then op:* x3", "go"]
+    commands += ["break-seq op:blocks.1.act x2 then return", "continue", "tensor-print $rax"]
+    out = debugger.run(MODEL, [*commands, "fpe-trap on divzero --during executor", "continue"])
     assert "reached `op:* x3` in operator add_.Tensor of blocks.0.norm" in out
     assert (
         "at::Tensor float32 [2, 4, 6, 6]" in out["tensor-print $rax"] and "min 0 " in out["tensor-print $rax"]

@@ -1,6 +1,7 @@
 """Updates: what is recorded of them, how two recipes compare, and what one run shows by itself."""
 
 import json
+import shlex
 import shutil
 import sys
 
@@ -9,7 +10,6 @@ import pytest
 from harness import PROGRAMS, line_of, need_debugger, need_package
 from harness import dbgext as command
 from shell import shell_fixture  # noqa: F401
-from test_ranks import LOOPBACK, TORCHRUN
 from tracing import with_both
 
 import dbgext
@@ -221,8 +221,12 @@ def test_what_a_program_means_to_do_is_no_finding(watches, shell, variant):
     assert answer["updates"] and [each for each in answer["findings"] if each["kind"] != "nonfinite"] == []
 
 
-def launch(folder, variant, *flags):
-    done = command("run", "-o", "job", *flags, "--", *TORCHRUN, PROGRAM, variant, cwd=folder, env=LOOPBACK)
+def launch(folder, variant):
+    """Two ranks. A shell starts them, since torchrun would import torch too."""
+    one = f"GLOO_SOCKET_IFNAME=lo WORLD_SIZE=2 {shlex.join([sys.executable, str(PROGRAM), variant])}"
+    done = command(
+        "run", "-o", "job", "--", "sh", "-c", f"RANK=1 {one} & RANK=0 {one} && wait $!", cwd=folder
+    )
     assert done.returncode == 0, done.stderr
     return folder / "job"
 
@@ -236,8 +240,8 @@ def test_shards_are_put_together(runs, tmp_path, shell, variant, reference):
 
 def test_steps_that_a_debugger_misses_are_not_compared(runs, tmp_path):
     need_debugger("gdb")
-    program = *TORCHRUN, PROGRAM, "fsdp+short"
-    command("run", "-o", "job", "--debugger", "gdb", "--", *program, cwd=tmp_path, env=LOOPBACK)
+    program, one_rank = [sys.executable, PROGRAM, "fsdp+short"], {"GLOO_SOCKET_IFNAME": "lo"}
+    command("run", "-o", "job", "--debugger", "gdb", "--", *program, cwd=tmp_path, env=one_rank)
     result = dbgext.compare(tmp_path / "job", runs["short"])
     assert result.first is None and not result.same
     assert "what update 1 added to table.weight and 7 more was not seen" in result.incomplete

@@ -32,6 +32,7 @@ def check(folder, names, out):
         assert_same_bits(folder / f"{name}.npy", folder / f"expected_{name}.npy")
 
 
+@pytest.mark.parametrize("debugger", ["gdb"], indirect=True)  # LLDB takes long over torch's symbols
 def test_torch(debugger, tmp_path):
     need_package("torch")
     refused = {"sparse": "sparse", "mkldnn": "mkldnn layout", "meta": "meta"}

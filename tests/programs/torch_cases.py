@@ -4,7 +4,9 @@ import contextlib
 import os
 import sys
 import threading
+import time
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -90,6 +92,7 @@ def serve():
     print("ready", flush=True)
     while not os.path.exists("stop"):
         net(x)
+        time.sleep(0.01)
 
 
 torch.manual_seed(0)

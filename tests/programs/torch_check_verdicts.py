@@ -2,6 +2,7 @@
 
 import sys
 
+import eager_only  # noqa: F401
 import torch
 import torch.nn.functional as F
 from torch import nn

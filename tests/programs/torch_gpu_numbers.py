@@ -3,6 +3,7 @@
 import sys
 
 import cuda_numbers
+import eager_only  # noqa: F401
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -3,6 +3,7 @@
 import hashlib
 import sys
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch import nn

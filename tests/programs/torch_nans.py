@@ -2,6 +2,7 @@
 
 import sys
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch import nn
@@ -140,9 +141,9 @@ def expected():
 
 
 def healthy():
-    torch.use_deterministic_algorithms(True)  # then `empty` fills its memory with NaN
+    torch._C._set_deterministic_algorithms(True)  # then `empty` fills its memory with NaN
     garbage = torch.empty(3, 4096)
-    torch.use_deterministic_algorithms(False)
+    torch._C._set_deterministic_algorithms(False)
     garbage[0] = 1
     garbage.view(-1)
     (x + torch.full((4, 16), -torch.inf).triu(1)).softmax(-1)

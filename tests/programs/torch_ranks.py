@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 import torch.distributed as dist

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch import nn
@@ -140,6 +141,8 @@ def wait_for_a_file():
 
 def children():
     import multiprocessing
+
+    import torch._prims.rng_prims  # for the data loader's generator
 
     for count, method in ((3, "fork"), (5, "spawn")):
         child = multiprocessing.get_context(method).Process(target=many, args=[count])

@@ -7,6 +7,7 @@ import io
 import sys
 import typing
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch import nn

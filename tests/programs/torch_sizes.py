@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 

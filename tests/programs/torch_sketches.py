@@ -3,6 +3,7 @@
 import os
 import sys
 
+import eager_only  # noqa: F401
 import torch
 from torch import nn
 

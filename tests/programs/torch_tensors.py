@@ -2,6 +2,7 @@
 
 import sys
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 

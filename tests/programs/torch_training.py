@@ -225,7 +225,7 @@ def main():
         np.savez("expected.npz", **expected)
 
 
-if SIZE > 1:
+if SIZE > 1 or "fsdp" in sys.argv[1]:
     dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=RANK, world_size=SIZE)
 for variant in sys.argv[1:]:
     if len(sys.argv) > 2 and (child := os.fork()):
@@ -233,7 +233,7 @@ for variant in sys.argv[1:]:
         continue
     words = variant.split("+")
     main()
-    if SIZE > 1:
+    if dist.is_initialized():
         dist.destroy_process_group()
     sys.stdout.flush()
     os._exit(0)

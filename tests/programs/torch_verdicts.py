@@ -6,6 +6,7 @@ A variant is some words joined by "+".
 import os
 import sys
 
+import eager_only  # noqa: F401
 import torch
 from torch import nn
 from torch.nn import functional as F

@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 
+import eager_only  # noqa: F401
 import numpy as np
 import torch
 from torch import nn
