@@ -38,6 +38,7 @@ class Operand(NamedTuple):
     error: str | None = None
     uninitialized: bool = False  # allocated but never written
     alias: str | None = None  # the graph's name for the tensor, where the record is named after its node
+    variable: str | None = None  # of a function that is traced with --at
     error_code: str | None = None  # see DbgextError.code
     failure: DbgextError | None = None  # which may tell a command how to copy it from a device
     parameter: str | None = None  # the runtime's name for this argument, such as "bias"

@@ -59,7 +59,7 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     record.extra.update({"between": list(origin.between)} if origin.between else {})
     record.source = found.sources[-1] if found.sources else record.source
     record.extra.update({"fused_sources": list(found.sources)} if len(found.sources) > 1 else {})
-    record.called_from = origin.called_from
+    record.called_from, record.variable = origin.called_from, found.variable
     record.forward, record.forward_source, record.forward_age = origin.forward or (None, None, None)
     if view := found.view:
         record.shape, record.dtype = view.shape, view.value_dtype.name

@@ -58,7 +58,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _matches(record: Record, pattern: str) -> bool:
-    return record.role == "output" and any(fnmatch.fnmatchcase(n, pattern) for n in (record.name, record.op))
+    return record.role == "output" and any(
+        fnmatch.fnmatchcase(n, pattern) for n in (record.name, record.op, record.title)
+    )
 
 
 def _case_of(run: Run, record: Record) -> Case:

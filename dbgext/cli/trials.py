@@ -40,6 +40,7 @@ _TRACE_FLAGS = {
     "--depth": "N",
     "--step-at": "LOCATION",
     "--at": "LOCATION",
+    "--at-file": "FILE",
     "--name": "EXPR",
     "--in": "TENSOR",
     "--out": "TENSOR",

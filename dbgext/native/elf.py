@@ -23,6 +23,8 @@ MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 PT_LOAD, PT_NOTE, PT_GNU_EH_FRAME = 1, 4, 0x6474E550
 _SYMBOL_TABLES = (2, 11)  # SHT_SYMTAB, SHT_DYNSYM
 _DATA, _CODE = 1, 2  # STT_OBJECT, STT_FUNC
+_RELOCATIONS = 4  # SHT_RELA
+_IMPORTS = (6, 7)  # R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT
 
 
 class Segment(NamedTuple):
@@ -97,6 +99,21 @@ class ElfFile:
             return False
         names = self._sections[self._names_section]
         return b"debug_info\0" in self.data[names.offset : names.offset + names.size]
+
+    @cached_property
+    def imports(self) -> dict[int, str]:
+        """The names that the loader looks up for an x86-64 file, by the address of the slot that it fills."""
+        found = {}
+        for table in (each for each in self._sections if each.type == _RELOCATIONS and each.link):
+            symbols = self._sections[table.link]
+            for slot, kind, row in struct.iter_unpack(
+                "<QII8x", self.data[table.offset : table.offset + table.size]
+            ):
+                if kind in _IMPORTS:
+                    (name,) = struct.unpack_from("<I", self.data, symbols.offset + 24 * row)
+                    name += self._sections[symbols.link].offset
+                    found[slot] = self.data[name : self.data.find(b"\0", name)].decode("utf-8", "replace")
+        return found
 
     def _tables(self) -> list[tuple[_Section, _Section]]:
         return [

@@ -38,7 +38,11 @@ def _recorded(record: Record) -> Answer:
 
 def _in_run(folder: Path, what: str) -> list[Answer]:
     records = read_run_folder(folder).records
-    found = [record for record in records if what in (record.file, record.name, str(record.seq))]
+    found = [
+        record
+        for record in records
+        if what in (record.file, record.name, record.name_with_variable, str(record.seq))
+    ]
     firsts = {
         (record.name, record.source): record
         for record in reversed(found or [r for r in records if r.op == what])

@@ -49,6 +49,7 @@ class Record:
     source: str | None = None
     file: str | None = None
     call: int | None = None  # numbers the operator calls; the records of one call share it
+    variable: str | None = None  # its expression in a function that was traced with --at
     scope: str | None = None
     phase: str | None = None  # "forward", "backward" or "setup"
     called_from: str | None = None  # the user's own line, when `source` is in an installed package
@@ -79,7 +80,14 @@ class Record:
 
     @property
     def title(self) -> str:
-        return self.name if self.op in self.name else f"{self.name} ({self.op})"
+        name = self.name_with_variable or self.name
+        return name if self.op in self.name else f"{name} ({self.op})"
+
+    @property
+    def name_with_variable(self) -> str | None:
+        """Such as `layernorm:mean` for `layernorm:1`, and `matmul:in:w` for `matmul:in1`."""
+        operator = self.name.removesuffix(slot_suffix(self.role, self.slot))
+        return self.variable and f"{operator}{':in' * (self.role == 'input')}:{self.variable}"
 
     @property
     def operator_number(self) -> int:

@@ -88,7 +88,7 @@ class Run:
     def find(self, name: str) -> Record:
         """The first record with this name."""
         for record in self.records:
-            if record.name == name:
+            if name in (record.name, record.name_with_variable):
                 return record
         raise DbgextError(f"{self.path} has no tensor named '{name}'", "list them with `dbgext show`")
 

@@ -11,5 +11,5 @@ class Place(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    text: str  # AT&T syntax on x86
+    text: str  # in AT&T syntax on x86, unless another was asked for
     length: int

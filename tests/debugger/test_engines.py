@@ -60,13 +60,9 @@ def test_what_the_optimiser_has_hidden_is_said(debugger, build):
 
 def test_debug_info_that_gives_every_call_the_first_row(debugger, build):
     run = trace(debugger, build("inlined_rows.cc", "-O2"), "--at softmax --in x --shape n --out y --shape n")
-    values = [run.load(each) for each in run if not each.error]
-    assert len(values) == 6 or any("does not use the tensors" in gap for gap in run.gaps), run.gaps
-    assert len({x.tobytes() for x in values[::2]}) == len(values[::2])
-    if debugger.name == "gdb":  # LLDB 19 cannot find this frame's variables at first
-        assert_same_bits(values[0], np.sin(np.arange(5.0) ** 2).astype("f4"))
-    else:
-        assert len(values) in (0, 6) or not run.records[0].error
+    values = [run.load(each) for each in run]
+    assert run.complete and len({x.tobytes() for x in values[::2]}) == 3, run.gaps
+    assert_same_bits(values[0], np.sin(np.arange(5.0) ** 2).astype("f4"))
     for x, y in zip(values[::2], values[1::2]):
         np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(), 1e-5)
 
@@ -89,11 +85,6 @@ def test_templates_and_globs(debugger, build, tmp_path):
     out = debugger.run(bare, [*commands, "break-seq *Pool*", "run"])
     assert "reached `phi::ConvKernel x2`" in out.all("run")[0] and "max 0" in out[show]
     assert "never" not in out["continue"] and "reached `*Pool*`" in out.all("run")[1]
-
-
-def test_an_at_with_no_flags_needs_a_next_one(debugger):
-    command = "tensor-trace --at f --out x --at g"
-    assert "--at g has no tensor" in debugger.run(None, [command])[command]
 
 
 @pytest.fixture

@@ -129,7 +129,8 @@ def test_a_crash_leaves_an_incomplete_run(debugger, custom, tmp_path):
 def test_bad_flags(debugger):
     causes = {
         "tensor-trace --out x": "name it with --at",
-        "tensor-trace --at f": "add --in or --out",
+        "tensor-trace --at f.c:3": "add --out",
+        "tensor-trace --at f.c:3 --out return": "returns nothing",
         "tensor-trace caffe": "invalid choice",
         "tensor-trace --budget lots": "not a size",
         "tensor-trace --step 3:2": "holds no step",

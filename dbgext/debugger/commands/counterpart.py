@@ -46,7 +46,7 @@ def split_member(word: str) -> tuple[str, str | None]:
 
 
 def _is_called(record: Record, name: str) -> bool:
-    return name in (record.name, record.extra.get("tensor"))
+    return name in (record.name, record.name_with_variable, record.extra.get("tensor"))
 
 
 def address_of(run: Run, record: Record) -> str:

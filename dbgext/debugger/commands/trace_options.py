@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dbgext.debugger.commands.view_flags import VIEW_FLAGS
+from dbgext.debugger.commands.words import Parser
+from dbgext.debugger.host.base import is_source_line
 from dbgext.support.errors import DbgextError
 
 
@@ -58,18 +60,54 @@ class _DescribesOperator(argparse.Action):
 
 
 def _share_flags(operators: list[dict[str, Any]]) -> None:
-    """An --at with no flags has those of the next."""
+    """An --at with no flags has those of the next, unless it ends its line in a file."""
     if operators[0]["location"] is None:
         raise DbgextError("--name, --in and --out describe a function", "name it with --at")
     following: dict[str, Any] = {}
     for operator in reversed(operators):
-        if not (operator["name"] or operator["in"] or operator["out"]):
-            operator.update(following, location=operator["location"])
-        if not (operator["in"] or operator["out"]):
-            raise DbgextError(
-                f"--at {operator['location']} has no tensor to record", "add --in or --out after it"
-            )
+        location = operator["location"]
+        if not (operator["name"] or operator["in"] or operator["out"] or operator.get("ends_line")):
+            operator.update(following, location=location)
+        if is_source_line(location) and not (operator["in"] or operator["out"]):
+            raise DbgextError(f"--at {location} has no tensor to record", "add --out after it")
+        if is_source_line(location) and any(re.match(r"\W*return\b", each) for each in operator["out"]):
+            raise DbgextError(f"--at {location} is a line, which returns nothing", "name its function")
         following = operator
+
+
+def _add_operator_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
+    for flag, metavar, text in (
+        ("--at", "LOCATION", "trace this function or line instead of a known runtime; may be repeated"),
+        ("--name", "EXPR", "after --at: the operator's name"),
+        ("--in", "TENSOR", "after --at: an input (default: what the function reads)"),
+        ("--out", "TENSOR", "after --at: an output, or `return` (default: what the function writes)"),
+    ):
+        add(flag, dest="at", action=_DescribesOperator, metavar=metavar, help=text)
+
+
+class _ReadsOperators(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        from dbgext.debugger.commands.at_files import lines_of  # too slow for every start
+
+        _add_operator_flags(line_parser := Parser("tensor-trace"))
+        operators = []
+        for number, words in lines_of(value):
+            try:
+                line = line_parser.parse(attach_view_flags(words))
+                if line.at:
+                    _share_flags(line.at)
+            except DbgextError as error:
+                advice = "write a line as --at NAME --in TENSOR --out TENSOR, with quotes around any spaces"
+                raise DbgextError(f"{value}, line {number}: {error.cause}", advice) from None
+            operators += [{**each, "ends_line": True} for each in line.at or ()]
+            namespace.step_at = namespace.step_at or line.step_at
+        if not operators:
+            raise DbgextError(f"{value} names no function", "write one --at on each line")
+        if namespace.at:
+            namespace.at[-1]["ends_line"] = True
+        namespace.at = [*(namespace.at or ()), *operators]
 
 
 def add_trace_flags(parser: argparse.ArgumentParser) -> None:
@@ -90,18 +128,12 @@ def add_trace_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="keep only sketches beyond this size; none keeps all values",
     )
-    add("--step-at", metavar="LOCATION", help="a step begins each time the program gets here")
     add("--stop-on", type=str.lower, choices=("nan", "inf", "nonfinite"), help="stop where one is first made")
     text = "go on at a NaN or Inf from these operators, scopes or FILE:LINE"
     add("--pass-over", action="append", default=[], metavar="PATTERN", help=text)
     add("--replace-from", metavar="RUN", help="after recording each output, overwrite it with this run's")
-    for flag, metavar, text in (
-        ("--at", "LOCATION", "trace this function or line instead of a known runtime; may be repeated"),
-        ("--name", "EXPR", "after --at: the operator's name"),
-        ("--in", "TENSOR", "after --at: an input"),
-        ("--out", "TENSOR", "after --at: an output"),
-    ):
-        add(flag, dest="at", action=_DescribesOperator, metavar=metavar, help=text)
+    _add_operator_flags(parser)
+    add("--at-file", action=_ReadsOperators, metavar="FILE", help="read --at lines from this file")
 
 
 def attach_view_flags(words: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from dbgext.capture.calls import Call, Origin
@@ -13,8 +13,10 @@ from dbgext.capture.sources.python.origins import Origins
 from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.control.lifecycle import LifecycleSubscriber
 from dbgext.debugger.control.locations import LocationBreakpoint, names_function
-from dbgext.debugger.hooks.described import CustomOperator, describe, scalar_parameters, scope_with_callers
+from dbgext.debugger.footprints.walk import Extent
+from dbgext.debugger.hooks.described import CustomOperator, scalar_parameters
 from dbgext.debugger.hooks.device_calls import DeviceCalls
+from dbgext.debugger.hooks.entry import Entry, Given, operands
 from dbgext.debugger.hooks.feed import OperatorFeed
 from dbgext.debugger.hooks.flow import function_around, is_in_loop
 from dbgext.debugger.hooks.inlined import (
@@ -24,14 +26,19 @@ from dbgext.debugger.hooks.inlined import (
     inlined_call,
     inlined_calls_of,
 )
-from dbgext.debugger.hooks.witnesses import Witnesses
+from dbgext.debugger.hooks.named_tensors import NamedTensors
+from dbgext.debugger.hooks.optimised import Contradicted
+from dbgext.debugger.hooks.proposed_tensors import NoTensors, ProposedTensors
+from dbgext.debugger.hooks.scopes import scope_of
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread, is_source_line
+from dbgext.debugger.values import cxx
+from dbgext.debugger.values.expressions import value_of
 from dbgext.native.process import Module
 from dbgext.native.stack import Frame, places_from
 from dbgext.support.demangle import short_name
 from dbgext.support.errors import DbgextError
 
-_RED_ZONE = 128  # bytes below the stack pointer that a function may use
+_SAME_CALL = re.compile(r"\.(cold\b|_omp_fn|omp_outlined)")  # a rarely used part, or a parallel region
 _NO_INLINE = "build with -fno-inline"
 
 
@@ -46,8 +53,7 @@ class _Site:
     inlined: InlinedCall | None = None
     entries: list[tuple[int, ...]] = field(default_factory=list)  # see Piece.entries
     exits: frozenset[int] = frozenset()
-    witnesses: dict[int, Witnesses] = field(default_factory=dict)  # by entry
-    was_unreadable: bool = False  # in some call, which the witnesses then did not see
+    work_seen: set[Hashable] = field(default_factory=set)  # see InlinedCall.work
 
 
 @dataclass(eq=False)
@@ -55,10 +61,15 @@ class _OpenCall:
     site: _Site
     call: Call
     frame_address: int
+    given: Given
 
 
 def _frame_address(caller: Frame | None) -> int:
     return caller.sp if caller else 0
+
+
+def _other_ways(site: _Site) -> str:
+    return _NO_INLINE if site.operator.is_proposed else f"leave out its --in and --out, or {_NO_INLINE}"
 
 
 class CustomHooks(LifecycleSubscriber):
@@ -68,9 +79,22 @@ class CustomHooks(LifecycleSubscriber):
         self._feed = feed
         self._operators = operators
         self._breakpoints: list[LocationBreakpoint] = []
+        self._tensors = self._new_tensors()
         self._reached: set[str] = set()
         self._found: set[str] = set()
         self._points: dict[int, Breakpoint] = {}  # at the entries and exits of inlined calls
+
+    def _new_tensors(self) -> dict[int, NamedTensors | ProposedTensors]:
+        return {
+            id(each): (ProposedTensors if each.is_proposed else NamedTensors)(each)
+            for each in self._operators
+        }
+
+    def summary(self) -> tuple[list[str], list[str]]:
+        """Return the doubts about the calls since this was last asked, and the lines that were proposed."""
+        tensors, self._tensors = self._tensors.values(), self._new_tensors()
+        doubts = [doubt for each in tensors for doubt in each.doubts()]
+        return doubts, [line for each in tensors if (line := each.proposal())]
 
     def start(self) -> None:
         for number, operator in enumerate(self._operators):
@@ -103,6 +127,7 @@ class CustomHooks(LifecycleSubscriber):
         self._sites_at: dict[int, list[_Site]] = {}
         self._replaced: list[set[int]] = [set() for _ in self._operators]
         self._open: dict[int, list[_OpenCall]] = {}
+        self._refused: set[tuple[int, _Site]] = set()  # inlined calls under way, by thread
         self._deferred: dict[tuple[int, int], Callable[[Thread], bool]] = {}  # by thread and address
         for breakpoint in self._breakpoints:
             breakpoint.leave_out(())
@@ -157,7 +182,8 @@ class CustomHooks(LifecycleSubscriber):
         is_entry = is_own_code and self._is_first_in_function(number, pc)
         if calls := [] if is_entry else self._inlined_in(number, pc):
             return self._inlined_action(number, pc, calls)
-        if re.search(r"\.cold\b", symbol):  # the same call, which has come to a rarely used part
+        is_further_in = is_own_code and not is_entry  # as at a lambda, whose name holds the function's
+        if is_further_in or ((part := _SAME_CALL.search(symbol)) and part[0] not in operator.location):
             return lambda thread: False
         site = _Site(operator, short_name(symbol).partition(".")[0] or operator.location, 0)
         return functools.partial(self._called, site, ".part." in symbol)
@@ -168,28 +194,35 @@ class CustomHooks(LifecycleSubscriber):
         earlier = (each for each in self._breakpoints[number].addresses if each < pc)
         return all(self._process.function_at(each) != function for each in earlier)
 
-    def _new_call(self, site: _Site, thread: Thread, caller: Frame | None) -> Call | None:
+    def _new_call(self, site: _Site, thread: Thread, caller: Frame | None) -> _OpenCall | None:
         """None if it is nested too deep."""
-        depth, process = len(self._open.get(thread.id, ())), self._process
+        depth, process, operator = len(self._open.get(thread.id, ())), self._process, site.operator
         if depth > self._feed.sink.max_depth:
             return None
         is_native = site.source and not self._origins.python_stack(thread)
         origin = Origin(site.source) if is_native else self._origins.of(thread, places_from(caller))
-        call, scope = Call(site.function, thread.id, origin), scope_with_callers(process.host, site.depth)
-        is_line = is_source_line(site.operator.location)
-        call.name = site.operator.location if is_line else None
+        call, is_line = Call(site.function, thread.id, origin), is_source_line(operator.location)
+        scope = scope_of(process, thread, site.depth, None if is_line or site.inlined else caller)
+        call.name = operator.location if is_line else None
         call.arguments = {} if is_line else scalar_parameters(process, scope)
-        describe(
-            call,
-            site.operator,
-            process,
-            scope,
-            range(thread.register("sp") - _RED_ZONE, _frame_address(caller)),
-        )
-        return call
+        if operator.name:
+            call.name = call.op = cxx.text_of(process, value_of(operator.name, scope.evaluate))
+        given = Given([], [], [], None)
+        if self._feed.sink.wants_step(self._feed.step):
+            extent = site.inlined and Extent(site.inlined.own, site.exits)
+            entry = Entry(process, thread, caller, scope, extent)
+            given = self._tensors[id(operator)].given(entry)
+            if (
+                site.inlined
+                and site.inlined.stray_frame_stores
+                and any(at in entry.frame for at in given.addresses)
+            ):
+                raise Contradicted("its stores were moved")
+        call.inputs, call.outputs = lambda: given.inputs, functools.partial(operands, given.outputs)
+        return _OpenCall(site, call, _frame_address(caller), given)
 
-    def _enter(self, site: _Site, thread: Thread, call: Call, caller: Frame | None) -> bool:
-        opened = _OpenCall(site, call, _frame_address(caller))
+    def _enter(self, opened: _OpenCall, thread: Thread, caller: Frame | None) -> bool:
+        site, call = opened.site, opened.call
         if site.inlined is None or site.inlined.has_calls:  # one of those may throw, or be a tail call
             self._feed.on_leave(thread, caller, functools.partial(self._leave, opened))
         call.depth = len(self._open.setdefault(thread.id, []))
@@ -201,6 +234,8 @@ class CustomHooks(LifecycleSubscriber):
         if opened not in calls:
             return False
         calls.remove(opened)
+        if returned and opened.given.returned:
+            opened.given.returned.note(thread)
         return self._devices.leave(thread, opened.call, returned)
 
     def _close_ended(self, thread: Thread, pc: int) -> bool:
@@ -209,6 +244,9 @@ class CustomHooks(LifecycleSubscriber):
         for opened in self._open.get(thread.id, [])[::-1]:
             if pc in opened.site.exits and opened.frame_address == _frame_address(self._feed.caller(thread)):
                 stop |= self._leave(opened, thread, True)
+        self._refused -= {
+            (each, site) for each, site in self._refused if each == thread.id and pc in site.exits
+        }
         if deferred := self._deferred.pop((thread.id, pc), None):
             stop |= deferred(thread)
         return stop
@@ -221,8 +259,12 @@ class CustomHooks(LifecycleSubscriber):
         is_same_frame = calls and calls[-1].site is site and calls[-1].frame_address == _frame_address(caller)
         if is_same_frame and self._is_in_loop(thread.register("pc")):
             return False
-        call = self._new_call(site, thread, caller)
-        return call is not None and self._enter(site, thread, call, caller)
+        try:
+            opened = self._new_call(site, thread, caller)
+        except NoTensors as error:
+            self._feed.sink.missed(str(error))
+            return False
+        return opened is not None and self._enter(opened, thread, caller)
 
     def _is_in_loop(self, pc: int) -> bool:
         """Clang may end a function's prologue at the top of a loop, so that a debugger stops at each turn."""
@@ -258,10 +300,11 @@ class CustomHooks(LifecycleSubscriber):
         return functools.partial(self._line_reached, site, settled)
 
     def _line_reached(self, site: _Site, settled: int, thread: Thread) -> bool:
-        call = self._new_call(site, thread, self._feed.caller(thread))
+        if (opened := self._new_call(site, thread, self._feed.caller(thread))) is None:
+            return False
 
         def report(thread: Thread) -> bool:
-            return call is not None and self._devices.enter(thread, call) | self._devices.leave(thread, call)
+            return self._devices.enter(thread, opened.call) | self._devices.leave(thread, opened.call)
 
         if thread.register("pc") == settled:
             return report(thread)
@@ -297,7 +340,13 @@ class CustomHooks(LifecycleSubscriber):
         places = self._process.places(pc)[::-1]
         function, source = short_name(places[depth].function or ""), places[depth - 1].source
         try:
-            inlined = inlined_call(self._process, pc, depth, bool(operator.inputs), bool(operator.outputs))
+            inlined = inlined_call(
+                self._process,
+                pc,
+                depth,
+                bool(operator.inputs),
+                operator.is_proposed or bool(operator.outputs),
+            )
         except DbgextError as error:
             return DbgextError(f"{function} was inlined at {source}, and {error.cause}", _NO_INLINE)
         entries = [way for piece in inlined.pieces for way in piece.entries]
@@ -327,50 +376,32 @@ class CustomHooks(LifecycleSubscriber):
     def _inlined_entered(self, site: _Site, thread: Thread, is_last_chance: bool) -> bool:
         """Parameters are taken at the first instruction that has them all, before a loop can advance one."""
         assert site.inlined
+        if (thread.id, site) in self._refused:
+            return False
         pc, caller = thread.register("pc"), self._feed.caller(thread)
-        for opened in self._open.get(thread.id, []):
-            if opened.site is site and opened.frame_address == _frame_address(caller):
+        for earlier in self._open.get(thread.id, []):
+            if earlier.site is site and earlier.frame_address == _frame_address(caller):
                 if any(pc in piece.body for piece in site.inlined.pieces):
                     return False
-                self._leave(opened, thread, False)  # an exception ended it
+                self._leave(earlier, thread, False)  # an exception ended it
         self._reached.add(site.operator.location)
+        site.work_seen.add(site.inlined.work[pc])
         try:
-            call = self._new_call(site, thread, caller)
-        except DbgextError:
+            if len(site.work_seen) > 1:
+                raise Contradicted("the optimiser has split its code")
+            opened = self._new_call(site, thread, caller)
+        except DbgextError as error:
             if is_last_chance:
-                raise
+                self._refused.add((thread.id, site))
+                word = "and" if isinstance(error, Contradicted) else "where"
+                place = f"{site.function} was inlined at {site.source}"
+                self._feed.sink.missed(f"{place}, {word} {error.cause}; {_other_ways(site)}")
             return False
-        if call is None:
+        if opened is None:
             return False
-        operands = [*call.inputs(), *call.outputs()]
-        if problem := next((each.error for each in operands if each.error), None):
-            if not is_last_chance:
-                return False
-            site.was_unreadable = True
-            self._feed.sink.missed(
-                f"{site.function} was inlined at {site.source}, where {problem}; "
-                f"name its caller's variables instead, or {_NO_INLINE}"
-            )
-        else:
+        if self._feed.sink.wants_step(self._feed.step):
             self._enter_only_at(site, pc)
-            if pc not in site.witnesses:
-                site.witnesses[pc] = Witnesses(self._process, pc, site.inlined.own)
-            views = [each.view for each in operands if each.view]
-            if site.witnesses[pc].contradict(thread, views, needs_proof=site.was_unreadable):
-                self._feed.sink.missed(
-                    f"{site.function} was inlined at {site.source}, and does not use the tensors "
-                    f"that the debug info gives it; {_NO_INLINE}"
-                )
-                return False
-        frame = range(thread.register("sp") - _RED_ZONE, _frame_address(caller))
-        if site.inlined.stray_frame_stores and any(
-            each.view and each.view.address in frame for each in operands
-        ):
-            self._feed.sink.missed(
-                f"{site.function} was inlined at {site.source}, and its stores were moved; {_NO_INLINE}"
-            )
-            return False
-        return self._enter(site, thread, call, caller)
+        return self._enter(opened, thread, caller)
 
     def _enter_only_at(self, site: _Site, pc: int) -> None:
         """Drop the other chances on this way in: the last may be the top of a loop, and stop every time."""

@@ -110,12 +110,14 @@ class DeviceCalls:
     def _copy(self, operands: list[Operand]) -> Calls[None]:
         """Give each operand that the driver knows its copy, or the reason why it has none."""
         ranges = {
-            n: each.view.byte_range() for n, each in enumerate(operands) if each.view and each.view.size
+            n: each.view.byte_range()
+            for n, each in enumerate(operands)
+            if each.view and each.view.size and not each.memory
         }
 
         def refuse(number: int, error: DbgextError) -> None:
             operands[number] = unreadable(operands[number].slot, error)._replace(
-                parameter=operands[number].parameter
+                parameter=operands[number].parameter, variable=operands[number].variable
             )
 
         if not ranges:

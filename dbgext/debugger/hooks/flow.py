@@ -129,13 +129,48 @@ def is_in_loop(code: Mapping[int, Instruction], pc: int) -> bool:
     return pc in _reachable(code[pc].successors, lambda each: code[each].successors)
 
 
-def pieces_of(code: Mapping[int, Instruction], own: set[int]) -> list[Piece]:
-    """The pieces of the part whose instructions are `own`. One that touches no memory is left out."""
+def _stray_branches(
+    code: Mapping[int, Instruction], anchors: set[int], before: Mapping[int, list[int]]
+) -> set[int]:
+    """Return the branches that debug info gives to a neighbour, although they only lead on inside the part.
+
+    They lie between its instructions with no store or call of a neighbour on the way, are reached from
+    nowhere else, and end no loop around it.
+    """
+    free = {
+        pc for pc, each in code.items() if pc in anchors or not (each.stores or each.calls or each.returns)
+    }
+
+    def after(starts: Iterable[int]) -> set[int]:
+        return _reachable(starts, lambda pc: free.intersection(code[pc].successors))
+
+    def ahead_of(starts: Iterable[int]) -> set[int]:
+        return _reachable(starts, lambda pc: free.intersection(before[pc]))
+
+    while True:
+        between = after(anchors) & ahead_of(anchors)
+        found = {pc for pc in between if code[pc].branches and pc not in anchors}
+        loops = {pc: after([pc]) & ahead_of([pc]) for pc in found}
+        ends = {
+            pc for pc, loop in loops.items() if len(loop) > 1 and not loop.issuperset(code[pc].successors)
+        }
+        shared = {pc for pc in between - anchors if not between.issuperset(before[pc])} if not ends else set()
+        if not (ends or shared):
+            return found
+        free -= ends or shared
+
+
+def pieces_of(code: Mapping[int, Instruction], own: set[int], joins: bool = False) -> list[Piece]:
+    """The pieces of the part whose instructions are `own`. One that touches no memory is left out.
+
+    With `joins`, a neighbour's branch that merely leads on inside the part does not end a piece.
+    """
     before: dict[int, list[int]] = defaultdict(list)
     for pc, instruction in code.items():
         for each in instruction.successors:
             before[each].append(pc)
     anchors = {pc for pc in own if code[pc].accesses or code[pc].branches}
+    anchors |= _stray_branches(code, anchors, before) if joins else set()
     passable = {pc for pc, instruction in code.items() if pc in anchors or not instruction.directs}
     between = _reachable(anchors, lambda pc: passable.intersection(code[pc].successors))
     between &= _reachable(anchors, lambda pc: passable.intersection(before[pc]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from dbgext.debugger.control.debuggee import Debuggee
@@ -17,6 +17,7 @@ class InlinedCall(NamedTuple):
     has_calls: bool
     stray_frame_stores: bool  # so a tensor in the caller's own frame may not be complete at the exits
     own: frozenset[int]  # its instructions
+    work: dict[int, Hashable]  # by entry, the lines that its piece runs; if two kinds run, they are halves
 
 
 def _lines(process: Debuggee, addresses: Iterable[int]) -> frozenset[str | None]:
@@ -24,22 +25,35 @@ def _lines(process: Debuggee, addresses: Iterable[int]) -> frozenset[str | None]
 
 
 def _whole_calls(
-    process: Debuggee, code: Mapping[int, Instruction], pieces: list[Piece], reads: bool, writes: bool
-) -> list[Piece]:
+    process: Debuggee, code: Mapping[int, Instruction], own: set[int], reads: bool, writes: bool
+) -> tuple[list[Piece], dict[int, Hashable]]:
+    """Return one piece for each version of a call, and InlinedCall.work."""
+
     def loads(piece: Piece) -> list[int]:
         return [pc for pc in piece.body if code[pc].loads or code[pc].calls]
 
     def stores(piece: Piece) -> list[int]:
         return [pc for pc in piece.body if code[pc].stores or code[pc].calls]
 
-    must_load = reads or any(map(loads, pieces))
-    # A piece that only loads was moved out of the caller's loop, since nothing there changes those values.
-    pieces = [each for each in pieces if stores(each)] or ([] if writes else pieces)
+    def working(pieces: list[Piece]) -> list[Piece]:
+        """A piece that only loads was moved out of a loop in which those values do not change."""
+        return [each for each in pieces if stores(each)] or ([] if writes else pieces)
+
+    def work_of(piece: Piece) -> Hashable:
+        return _lines(process, loads(piece)), _lines(process, stores(piece))
+
+    found = pieces_of(code, own)
+    must_load = reads or any(map(loads, found))
+    if len(set(map(work_of, working(found)))) <= 1:
+        others = [
+            own.difference(*(each.body for each in found if each is not piece)) for piece in working(found)
+        ]
+        pieces = [piece for each in others for piece in working(pieces_of(code, each, joins=True))]
+    else:
+        pieces = working(pieces_of(code, own, joins=True))
     if not pieces or (must_load and not all(map(loads, pieces))):
         raise DbgextError("the optimiser keeps its tensors in registers")
-    if len({(_lines(process, loads(each)), _lines(process, stores(each))) for each in pieces}) > 1:
-        raise DbgextError("the optimiser has split its code")
-    return pieces
+    return pieces, {pc: work_of(piece) for piece in pieces for way in piece.entries for pc in way}
 
 
 def inlined_calls_of(process: Debuggee, pc: int, location: str) -> list[tuple[int, int]]:
@@ -66,7 +80,7 @@ def inlined_call(process: Debuggee, pc: int, depth: int, reads: bool, writes: bo
     own = {each for each in code if inlined_at(each)[:depth] == call}
     if any(code[each].branches and not code[each].successors for each in own):
         raise DbgextError("it jumps through a table")
-    pieces = _whole_calls(process, code, pieces_of(code, own), reads, writes)
+    pieces, work = _whole_calls(process, code, own, reads, writes)
     body = {each for piece in pieces for each in piece.body}
     if any(code[each].stores for each in body - own):
         raise DbgextError("the optimiser has mixed its code with its neighbours'")
@@ -75,6 +89,7 @@ def inlined_call(process: Debuggee, pc: int, depth: int, reads: bool, writes: bo
         any(code[each].calls for each in body),
         any(code[each].stores_in_frame for each in own ^ body),
         frozenset(own),
+        work,
     )
 
 

@@ -217,6 +217,10 @@ class Host(ABC):
     @abstractmethod
     def value_at(self, address: int, holder: Type) -> Value: ...
 
+    @abstractmethod
+    def value_from(self, data: bytes, holder: Type) -> Value:
+        """A value that lies nowhere in the program, and stays as it is when that resumes."""
+
     def doubtful_frame(self) -> tuple[int, int] | None:
         """The selected frame's stack pointer and frame address, if this debugger can get the second wrong."""
         return None
@@ -285,8 +289,11 @@ class Host(ABC):
         """Of the current thread's innermost real function, or of the call inlined that deep in it."""
 
     @abstractmethod
-    def instruction(self, pc: int) -> Instruction:
-        """With its prefixes. Raises if it is unknown, since a guessed length would misplace a breakpoint."""
+    def instruction(self, pc: int, syntax: str = "att") -> Instruction:
+        """With its prefixes. Raises if it is unknown, since a guessed length would misplace a breakpoint.
+
+        On x86, `syntax` may also be "intel".
+        """
 
     @abstractmethod
     def current_thread(self) -> Thread: ...

@@ -34,7 +34,7 @@ from dbgext.debugger.host.gdb_calls import call_function
 from dbgext.debugger.host.gdb_commands import GdbCommand, GdbFunction
 from dbgext.debugger.host.gdb_cores import GdbCore
 from dbgext.debugger.host.gdb_printers import DapFilter, Printers
-from dbgext.debugger.host.gdb_scopes import inlined_at, scope
+from dbgext.debugger.host.gdb_scopes import inlined_at, places, scope
 from dbgext.debugger.host.gdb_values import GdbType, evaluate, frame_variables
 from dbgext.debugger.host.parts import Formatter
 from dbgext.debugger.host.values import Scope, Value, Variable
@@ -132,6 +132,10 @@ class GdbHost(Host):
         assert isinstance(holder, GdbType)
         return holder.at(address)
 
+    def value_from(self, data: bytes, holder: Type) -> Value:
+        assert isinstance(holder, GdbType)
+        return holder.holding(data)
+
     def find_type(self, name: str) -> Type | None:
         symbol = gdb.lookup_global_symbol(name) or gdb.lookup_static_symbol(name)
         if symbol is None or symbol.addr_class != gdb.SYMBOL_LOC_TYPEDEF:
@@ -202,19 +206,7 @@ class GdbHost(Host):
         return address
 
     def places(self, pc: int) -> list[Place]:
-        def source(symtab: gdb.Symtab | None, line: int) -> str | None:
-            return f"{symtab.fullname()}:{line}" if symtab and line else None
-
-        line = gdb.find_pc_line(pc)
-        position, places = source(line.symtab, line.line), []
-        with contextlib.suppress(RuntimeError):
-            block = gdb.block_for_pc(pc)
-            while block is not None and not block.is_static:
-                if function := block.function:
-                    places.append(Place(function.print_name, position))
-                    position = source(function.symtab, function.line)  # an inlined function's call site
-                block = block.superblock
-        return places
+        return places(pc)
 
     def inlined_at(self, pc: int) -> list[Hashable]:
         return inlined_at(pc)
@@ -222,16 +214,16 @@ class GdbHost(Host):
     def scope(self, depth: int) -> Scope:
         return scope(depth)
 
-    def instruction(self, pc: int) -> Instruction:
-        flavor = gdb.parameter("disassembly-flavor") if self.architecture == "x86_64" else "att"
+    def instruction(self, pc: int, syntax: str = "att") -> Instruction:
+        flavor = gdb.parameter("disassembly-flavor") if self.architecture == "x86_64" else syntax
         try:
-            if flavor != "att":
-                _execute("set disassembly-flavor att")
+            if flavor != syntax:
+                _execute(f"set disassembly-flavor {syntax}")
             found = gdb.selected_inferior().architecture().disassemble(pc)[0]
         except gdb.error:
             raise UnreadableMemory(pc) from None
         finally:
-            if flavor != "att":
+            if flavor != syntax:
                 _execute(f"set disassembly-flavor {flavor}")
         if re.search(r"[({]bad[)}]|^\.byte", found["asm"]):
             raise unknown_instruction(pc)

@@ -116,6 +116,9 @@ class GdbType:
             return None
         return GdbType(found) if isinstance(found, gdb.Type) else None
 
+    def holding(self, data: bytes) -> Value:
+        return GdbValue(gdb.Value(data, self._declared), "the value")
+
     def at(self, address: int) -> Value:
         if is_in_kernel():
             space, address = space_and_offset(address)

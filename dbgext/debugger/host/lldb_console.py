@@ -176,6 +176,10 @@ class LldbConsole(Host):
             return None
         return frame.GetSP(), frame.GetCFA()
 
+    def value_from(self, data: bytes, holder: Type) -> Value:
+        assert isinstance(holder, LldbType)
+        return holder.holding(self._target, data)
+
     def find_type(self, name: str) -> Type | None:
         if self._lazy_symbols:
             return None  # the search would index the debug info of every library
@@ -268,20 +272,26 @@ class LldbConsole(Host):
 
         def parameters() -> list[tuple[str, Value]]:
             found = frames[depth].GetVariables(True, False, False, False, lldb.eNoDynamicValues)
+            # GCC lists those of an inlined call backwards.
+            found = sorted(found, key=lambda each: ((at := each.GetDeclaration()).GetLine(), at.GetColumn()))
             return [(each.GetName(), LldbValue(each, each.GetName())) for each in found if each.GetName()]
 
-        return Scope(functools.partial(evaluate, frames[depth], self._target), parameters)
+        def result_type() -> Type | None:
+            function = frames[0].GetFunction()
+            return LldbType(function.GetType().GetFunctionReturnType()) if function.IsValid() else None
 
-    def instruction(self, pc: int) -> Instruction:
+        return Scope(functools.partial(evaluate, frames[depth], self._target), parameters, result_type)
+
+    def instruction(self, pc: int, syntax: str = "att") -> Instruction:
         target = self._target
-        flavor = "att" if self.architecture == "x86_64" else None
+        flavor = syntax if self.architecture == "x86_64" else None
         found = target.ReadInstructions(target.ResolveLoadAddress(pc), 1, flavor).GetInstructionAtIndex(0)
         if not (found.IsValid() and found.GetMnemonic(target)):
             self.read_memory(pc, 1)
             raise unknown_instruction(pc)
         text = f"{found.GetMnemonic(target)} {found.GetOperands(target)}".strip()
         if self.architecture == "x86_64" and _ONLY_PREFIXES.fullmatch(text):
-            rest = self.instruction(pc + found.size)
+            rest = self.instruction(pc + found.size, syntax)
             return Instruction(f"{text} {rest.text}", found.size + rest.length)
         return Instruction(text, found.size)
 

@@ -91,6 +91,11 @@ class LldbType:
         is_type = self._real.GetTemplateArgumentKind(number) == lldb.eTemplateArgumentKindType
         return LldbType(self._real.GetTemplateArgumentType(number)) if is_type else None
 
+    def holding(self, target: Any, data: bytes) -> Value:
+        held = lldb.SBData()
+        held.SetDataWithOwnership(lldb.SBError(), data, lldb.eByteOrderLittle, 8)
+        return LldbValue(target.CreateValueFromData("value", held, self._declared), "the value")
+
     def at(self, target: Any, address: int) -> Value:
         place = lldb.SBAddress(address % (1 << 64), target)
         value = target.CreateValueFromAddress("tensor", place, self._declared)
@@ -111,8 +116,13 @@ class LldbValue:
 
     @property
     def address(self) -> int | None:
-        address = self._value.GetLoadAddress() if self._address is None else self._address
-        return None if address == lldb.LLDB_INVALID_ADDRESS or self._is_held_vector() else int(address)
+        if self._address is not None:
+            return self._address
+        address = self._value.GetLoadAddress()
+        # For a variable that is in a register or is computed, LLDB gives its value.
+        could_be_held = self._value.GetValueType() in _IN_A_FRAME or self._value.GetType().IsVectorType()
+        is_held = could_be_held and (self._value.GetLocation() or "0x")[:2] != "0x"
+        return None if address == lldb.LLDB_INVALID_ADDRESS or is_held else int(address)
 
     def integer(self) -> int:
         error = lldb.SBError()
@@ -136,13 +146,10 @@ class LldbValue:
 
     def contents(self) -> bytes:
         data = self._value.GetData()
-        if not (self._is_held_vector() and self._value.GetError().Success() and data.size == self.type.size):
+        is_held_vector = self._value.GetType().IsVectorType() and self.address is None
+        if not (is_held_vector and self._value.GetError().Success() and data.size == self.type.size):
             raise optimised_out(f"'{self._what}'")
         return bytes(data.uint8s)
-
-    def _is_held_vector(self) -> bool:
-        """Return whether it is a vector in one register. LLDB takes its first lanes for its address."""
-        return bool(self._value.GetType().IsVectorType()) and (self._value.GetLocation() or "0x")[:2] != "0x"
 
     def other_at(self, address: int, holder: Type) -> Value:
         assert isinstance(holder, LldbType)

@@ -64,6 +64,7 @@ class Scope(NamedTuple):
 
     evaluate: Callable[[str], Value]
     parameters: Callable[[], list[tuple[str, Value]]]
+    result_type: Callable[[], Type | None]  # of the real function; None without debug info
 
 
 def find_member(owner: Value, *names: str) -> Value | None:

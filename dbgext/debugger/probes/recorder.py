@@ -181,6 +181,8 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
             else []
         )
         gaps = [Gap(f"the hook at {location} never fired", code) for location in silent]
+        doubts, proposed = self._custom.summary() if self._custom else ([], [])
+        gaps += [Gap(doubt, GapCode.MISSED) for doubt in doubts]
         if not (gaps or recorder.recording.count):
             gaps.append(Gap(self._nothing_recorded(), GapCode.EMPTY))
         if running := self.feed.open_calls if self.is_on else len(self._under_way):
@@ -189,6 +191,9 @@ class DebuggerRecorder(OperatorSink, LifecycleSubscriber):
         if self._forks:
             recorder.remark(f"the program forked {self._forks} times, and child processes are not traced")
         recorder.recording.info["runtimes"] = sorted(self.feed.found)
+        if proposed:
+            recorder.recording.info["proposed"] = proposed
+            self._say("\n".join(["# the tensors that the calls used, as lines for --at-file:", *proposed]))
         recorder.finish(gaps)
         if not quietly:
             self.report(recorder.status())

@@ -72,6 +72,15 @@ class Computed:
         return None
 
 
+class Lost(Computed):
+    """A variable of which only the type is known."""
+
+    def integer(self) -> int:
+        raise DbgextError("the debugger has misplaced it")
+
+    real = integer
+
+
 def computed_number(number: float) -> Computed:
     return Computed(
         _Scalar(["long"], "int") if isinstance(number, int) else _Scalar(["double"], "float"), number

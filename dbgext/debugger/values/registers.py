@@ -30,7 +30,7 @@ _ADDRESS = address_in(
 )  # no process can read it, so a copy is never taken for the program's memory
 
 
-def _held(data: bytes, shape: tuple[int, ...], dtype: DType, name: str, note: str = "") -> CopiedView:
+def held(data: bytes, shape: tuple[int, ...], dtype: DType, name: str, note: str = "") -> CopiedView:
     memory = BufferMemory(data, _ADDRESS)
     return CopiedView(
         _ADDRESS, shape, dtype, allocation_size=len(data), type_name=name, note=note, memory=memory
@@ -64,10 +64,10 @@ def register_view(process: Debuggee, text: str, dtype: DType | None) -> CopiedVi
         raise DbgextError(
             f"the {len(data)} bytes of {text} are not whole {dtype} lanes", "give another --dtype"
         )
-    return _held(data, (len(data) // dtype.size * dtype.group,), dtype, "register", note)
+    return held(data, (len(data) // dtype.size * dtype.group,), dtype, "register", note)
 
 
 def held_view(value: Value) -> CopiedView:
     """Return the view of an array that is not in memory."""
     shape, _, element = cxx.array_layout(value.type)
-    return _held(value.contents(), shape, cxx.dtype_of(element, "the array"), "array")
+    return held(value.contents(), shape, cxx.dtype_of(element, "the array"), "array")

@@ -1,0 +1,114 @@
+"""--at with no flags, files of --at lines, and the check of parameters in optimised code."""
+
+import argparse
+import json
+
+import numpy as np
+import pytest
+from harness import clang, dbgext
+from tracing import record
+
+from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
+from dbgext.support.errors import DbgextError
+
+INLINED = ("-O3", "-fopenmp", "-DKERNEL=static inline __attribute__((always_inline))")
+MATMUL = "k_matmul --in x --shape rows,inner --in w --shape inner,columns --out out --shape rows,columns"
+FUNCTIONS = [f"k_{name}" for name in ("matmul", "relu", "add_bias", "softmax", "embed", "append", "blur")]
+FUNCTIONS += [f"k_{name}" for name in ("dequantise", "globals", "squares", "reversed", "dot", "argmax")]
+FUNCTIONS += ["Dense::k_forward"]
+
+
+def trace(debugger, program, lines):
+    """Return a run, and the tensors that the program printed: function, role, name, shape and values."""
+    (debugger.folder / "at.txt").write_text("\n".join(lines))
+    run, printed = record(debugger.folder, [program], "--at-file", "at.txt", debugger=debugger.name)
+    assert run.complete, run.gaps
+    return run, [json.loads(line.removeprefix("result ")) for line in printed]
+
+
+def holds(run, record, printed):
+    function, role, _, _, values = printed
+    ours = run.load(record).ravel()
+    is_alike = (record.op, record.role, ours.size) == (function, role, len(values))
+    return is_alike and np.allclose(ours, values, rtol=1e-7, atol=0)
+
+
+def assert_as_printed(run, printed):
+    assert [[each.op, each.role, each.variable.partition("+")[0], list(each.shape)] for each in run] == [
+        each[:4] for each in printed
+    ]
+    assert all(holds(run, *pair) for pair in zip(run, printed))
+
+
+def test_the_tensors_are_found_and_the_proposed_lines_give_them_again(debugger, build):
+    program = build("kernels.cc", "-O0")
+    run, printed = trace(debugger, program, FUNCTIONS)
+    assert_as_printed(run, printed)
+    lines = run.info["proposed"]
+    assert lines[0] == f"--at {MATMUL}"
+    assert all("--out" in line for line in lines)
+    assert (
+        "k_matmul:in:w" in dbgext("show", run.path).stdout and run.find("k_append:cache").name == "k_append"
+    )
+    assert_as_printed(*trace(debugger, program, [f"dbgext: {line}" for line in lines]))
+
+
+def test_the_tensors_are_found_in_clangs_optimised_code(debugger, build):
+    assert_as_printed(*trace(debugger, build("kernels.cc", "-O2", compiler=clang()), FUNCTIONS))
+
+
+def test_inlined_calls_have_all_their_outputs_and_no_wrong_input(debugger, build):
+    run, printed = trace(debugger, build("kernels.cc", *INLINED), FUNCTIONS)
+    ours, theirs = (
+        [each for each in run if each.role == "output"],
+        [each for each in printed if each[1] == "output"],
+    )
+    assert [each.op for each, tensor in zip(ours, theirs, strict=True) if not holds(run, each, tensor)] == []
+    assert all(any(holds(run, each, tensor) for tensor in printed) for each in run)
+    assert len(run) >= len(printed) - 2
+
+
+def test_named_parameters_that_the_optimiser_has_lost(debugger, build):
+    lines = [
+        MATMUL,
+        "k_softmax --in x --shape count --out out --shape count",
+    ]
+    run, printed = trace(debugger, build("kernels.cc", *INLINED), lines)
+    printed = [each for each in printed if each[0] in ("k_matmul", "k_softmax")]
+    assert [each.variable for each in run] == [each[2] for each in printed]
+    assert all(holds(run, *pair) for pair in zip(run, printed))
+
+
+def parsed(*words):
+    add_trace_flags(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args(attach_view_flags(list(map(str, words))))
+    check_trace_flags(arguments, None)
+    return [(each["location"], each["in"], each["out"]) for each in arguments.at], arguments.step_at
+
+
+@pytest.mark.parametrize("encoding, ending", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_file_of_lines_as_people_save_it(tmp_path, encoding, ending):
+    lines = ["# the user's kernels", "--step-at forward", "norm", "", "--at add --in a --shape 'n + 1' \\ "]
+    lines += ["  --out b  # in place", "--at relu --at gelu", "\t--out x --shape n"]
+    (tmp_path / "at.txt").write_bytes(ending.join(lines).encode(encoding))
+    shared = [], ["x --shape 'n'"]
+    expected = [("first", [], []), ("norm", [], []), ("add", ["a --shape 'n + 1'"], ["b"])]
+    expected += [("relu", *shared), ("gelu", *shared), ("last", [], ["y"])]
+    assert parsed("--at", "first", "--at-file", tmp_path / "at.txt", "--at", "last", "--out", "y") == (
+        expected,
+        "forward",
+    )
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("", "names no function"),
+        ("f\n--at g --out 'x", "line 2: a quote"),
+        ("f\ng --ouy x", "line 2: unrecognized"),
+    ],
+)
+def test_a_bad_file_of_lines(tmp_path, text, cause):
+    (tmp_path / "at.txt").write_text(text)
+    with pytest.raises(DbgextError, match=cause):
+        parsed("--at-file", tmp_path / "at.txt")
