@@ -135,10 +135,16 @@ def _rounded(values: Array, name: str) -> Array:
     return values.astype(numpy_float(name)).astype(values.dtype)
 
 
+def _is_exact_in(name: str, values: Array) -> bool:
+    """Counting digits rules most values out, and spares the slow import of the narrow types."""
+    digits = np.frexp(values)[0] * (2 / DTYPES[name].eps)
+    return np.array_equal(digits, digits.round()) and np.array_equal(_rounded(values, name), values)
+
+
 def narrower_type(values: Array, other: Array, dtype: DType) -> DType | None:
     """The type that holds all of `values` exactly but not `other`, if one narrower than `dtype` does."""
     narrower = (name for name in _NARROW_TYPES if DTYPES[name].eps > dtype.eps)
-    holders = [name for name in narrower if np.array_equal(_rounded(values, name), values)]
+    holders = [name for name in narrower if _is_exact_in(name, values)]
     if np.count_nonzero(values) < 3 or not holders:
         return None
     # Several can hold the values: float16's subnormals are exact in bfloat16 too.
