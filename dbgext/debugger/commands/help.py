@@ -125,13 +125,16 @@ Usage: tensor-trace [torch|paddle|onednn|ggml|onnxruntime|ncnn|...] [-o DIR] [FL
        tensor-trace off | status | skip
 
 With no runtime named, it follows whichever the program loads. With --at it records any
-function: expressions are resolved on entry, and --out data is read on return. At FILE:LINE
-all is read before that line runs. Each --at takes the flags after it, or else the next one's.
+function, with the memory that each call reads and writes, or with the tensors that --in and
+--out name. Those of --out are looked up again on return, and may start from `return`. At
+FILE:LINE all is read before that line runs. Each --at takes the flags after it, or else the
+next one's. --at-file reads such lines from a file.
 After a finding of --stop-on, `skip` passes over it, so that `continue` goes on to the next.
 
 Examples:
   tensor-trace -o good
   tensor-trace torch --op conv* --inputs --step 0
+  tensor-trace --at matmul --at softmax
   tensor-trace --at Layer::forward --name name --in x --shape n --out y --shape rows,columns"""
 
 BREAK_SEQ = """Stop at the last of several steps, each armed once the one before has happened.
