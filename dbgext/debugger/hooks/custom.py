@@ -26,6 +26,7 @@ from dbgext.debugger.hooks.inlined import (
     inlined_call,
     inlined_calls_of,
 )
+from dbgext.debugger.hooks.last_outputs import LastOutputs
 from dbgext.debugger.hooks.named_tensors import NamedTensors
 from dbgext.debugger.hooks.optimised import Contradicted
 from dbgext.debugger.hooks.proposed_tensors import NoTensors, ProposedTensors
@@ -120,6 +121,7 @@ class CustomHooks(LifecycleSubscriber):
         self._process = process
         self._origins = Origins(process, self._feed.sink)
         self._devices = DeviceCalls(self._feed, process)
+        self._last_outputs = LastOutputs(self._feed, process)
         self._points = {}
         self._actions: dict[tuple[int, int], OnHit] = {}  # by operator and address
         self._inlined: dict[object, list[_Site | DbgextError]] = {}
@@ -236,6 +238,8 @@ class CustomHooks(LifecycleSubscriber):
         calls.remove(opened)
         if returned and opened.given.returned:
             opened.given.returned.note(thread)
+        if returned:
+            self._last_outputs.watch(thread, opened.call, opened.site.depth)
         return self._devices.leave(thread, opened.call, returned)
 
     def _close_ended(self, thread: Thread, pc: int) -> bool:
