@@ -36,7 +36,7 @@ from dbgext.verdict.result import Comparison
 from dbgext.verdict.results.counterparts import Counterparts, Match
 from dbgext.verdict.results.endings import unseen_endings
 from dbgext.verdict.results.rule import Outcome
-from dbgext.verdict.side import Side, share_a_runtime, size_of
+from dbgext.verdict.side import Side, is_engine_against_graph, share_a_runtime, size_of
 from dbgext.verdict.sketches import NeedsValues
 
 _MOST_ROUNDS = 4  # of setting pairs aside; a false pair may only give way to the next
@@ -60,16 +60,12 @@ def _measure_all(
     return measured, unread
 
 
-def _is_lined_up(ours: Side, theirs: Side) -> bool:
-    return ours.is_an_engine and theirs.has_graph and not theirs.is_an_engine
-
-
 def _noise(theirs: Side, options: Options) -> Mapping[int, Measured]:
     """Return the healthy run's pairs, by the reference's seq."""
     if options.noise is None:
         return {}
     healthy, plain = Side(options.noise), Options(progress=options.progress)
-    paired = (Lineup if _is_lined_up(healthy, theirs) else pair_runs)(healthy, theirs, plain)
+    paired = (Lineup if is_engine_against_graph(healthy, theirs) else pair_runs)(healthy, theirs, plain)
     measured, _ = _measure_all(healthy, theirs, paired.links, plain)
     if not any(each.metrics and each.metrics.error_norm for each in measured):
         raise DbgextError(
@@ -128,7 +124,7 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     """Compare two runs of one process each."""
     ours, theirs = Side(actual), Side(reference)
     counterparts: Counterparts | EngineCounterparts
-    if _is_lined_up(ours, theirs):
+    if is_engine_against_graph(ours, theirs):
         actual, remarks = without_padding(ours, theirs)
         ours = Side(actual)
         lineup = Lineup(ours, theirs, options)
@@ -207,7 +203,9 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
         result.give_up(
             "the runs' inputs differ in size, and sketches cannot compare a tensor with a part of one"
         )
-    if missing and _is_lined_up(theirs, ours):  # untraced code has read what seem to be its results
+    if missing and is_engine_against_graph(
+        theirs, ours
+    ):  # untraced code has read what seem to be its results
         result.first, result.results = None, []
         result.incomplete = ["the reference is an engine of which only some calls were traced; give it first"]
     return result

@@ -246,3 +246,8 @@ class Side:
 
 def share_a_runtime(ours: Side, theirs: Side) -> bool:
     return ours.runtimes == theirs.runtimes
+
+
+def is_engine_against_graph(ours: Side, theirs: Side) -> bool:
+    """Return whether only the reference shows what lies between the tensors that the two share."""
+    return ours.is_an_engine and theirs.has_graph and not theirs.is_an_engine

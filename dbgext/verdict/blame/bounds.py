@@ -19,6 +19,7 @@ from dbgext.verdict.blame.stretches import Stretch
 from dbgext.verdict.blame.weights import Weights
 from dbgext.verdict.measuring import FEW, FLOAT32, MARGIN, Measured, is_narrow, largest_value
 from dbgext.verdict.result import Allowed
+from dbgext.verdict.side import is_engine_against_graph
 
 NARROW_GROWTH = 2.5  # narrow types round so coarsely that their error is an average, which varies little
 _PEAK_PER_LEVEL = 4  # the largest error over the largest value, against the same of their means
@@ -82,7 +83,8 @@ class Bounds:
     ) -> tuple[Allowed, list[float]]:
         """Return the bound for some inputs' errors, and the error that each of them explains."""
         (dtype, fresh, *_), metrics = rounding, measured.metrics
-        work = Work(stretch.ours, stretch.theirs)
+        is_unseen = is_engine_against_graph(stretch.ours.side, stretch.theirs.side)
+        work = Work(stretch.theirs) if is_unseen else Work(stretch.ours, stretch.theirs)
         adds_in = dtype.eps if len(stretch.ours.computed) > 1 else min(dtype.eps, FLOAT32.eps)
         terms = work.carried(inputs, noise_of(measured, 0), adds_in)
         levels, before = [each.level for each in terms], max((each.level for each in inputs), default=0.0)

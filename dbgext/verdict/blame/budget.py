@@ -42,7 +42,7 @@ from dbgext.verdict.pairing.arrangement import AS_IT_IS, Arrangement
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.probing import RELATED, Prober
 from dbgext.verdict.result import Allowed
-from dbgext.verdict.side import Side, size_of
+from dbgext.verdict.side import Side, is_engine_against_graph, size_of
 
 ACCEPTED = "its error was accepted"
 APPROXIMATED = "one run approximates its function, about as coarsely as its type rounds"
@@ -114,6 +114,11 @@ class Budget:
         found = [self.by_ours.get(each.seq, []) for each in stretch.ours.anchors]
         step, size = measured.theirs.step, size_of(measured.ours)
         sources = [each for parts in found for each in parts if len(parts) == 1 or each.theirs.step <= step]
+        if is_engine_against_graph(self.ours, self.theirs):  # of each, the latest token and the worst
+            rows = filter(None, (self._by_theirs.get(each.seq) for each in stretch.theirs.anchors))
+            sources = [
+                one for each in rows for one in (each[-1], max(each, key=lambda row: row.measured.error))
+            ]
         if stretch.is_open:
             sources += [*(each for each in self._recent if size_of(each.ours) == size), *[*self._recent][-1:]]
             sources += filter(None, [self._loudest_wrong])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.links import Link
-from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of, walk
+from dbgext.verdict.side import Side, dtype_of, is_engine_against_graph, share_a_runtime, size_of, walk
 
 _MOST_OPERATORS = 256
 
@@ -114,8 +114,9 @@ class Stretches:
         theirs = _half(
             self._theirs, link.theirs, lambda seq: self._their_steps.get(seq, math.inf) <= link.ours.step
         )
+        if is_engine_against_graph(side, self._theirs):
+            return Stretch(ours, theirs, len(theirs.records) > _MOST_OPERATORS)
         is_open = not side.has_graph or len(ours.records) > _MOST_OPERATORS
-        is_open |= side.is_an_engine and not self._theirs.is_an_engine
         is_open |= any(self._cannot_follow(*each) for each in ours.weights)
         # A later step's input may have been computed from an earlier one's output, outside the runtime.
         is_open |= any(each.op == "input" and each.step and not side.parents(each) for each in ours.records)

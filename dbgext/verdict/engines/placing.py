@@ -25,7 +25,8 @@ def _agrees(judged: Judged) -> bool:
     """Values that agree only in an unknown order may be in the wrong one."""
     order, metrics = judged.measured.link.arrangement, judged.measured.metrics
     is_varied = metrics is not None and (metrics.lowest < metrics.highest or metrics.size == 1)
-    return judged.same and is_varied and not (order and order.is_sorted)
+    is_near = judged.is_close or (judged.same and bool(judged.measured.override or judged.excuse))
+    return is_near and is_varied and not (order and order.is_sorted)
 
 
 def _bar_for(wrong: Judged) -> float:
