@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from dbgext.support.errors import DbgextError
 
 _HEAD, _TAIL = 32, 8  # the bytes of a block in which `free` keeps its links and its size
 _ADDRESS_BITS = 47
+_NO_PASS = re.compile(r"^main\b|_omp_fn|omp_outlined")
 _DEEPEST = 1 << 20  # bytes of stack that the callees of a pass may have used
 
 
@@ -49,8 +51,8 @@ class LastOutputs:
         """Return whether a call's caller ends before the program goes on to use its result."""
         cache, key = self._process.cache, ("is a pass", pc, depth)
         if key not in cache:
-            places = self._process.places(pc - 1)
-            cache[key] = (depth or len(places)) <= 1 and places[-1].function not in ("main", None)
+            is_real = (depth or len(self._process.places(pc - 1))) <= 1
+            cache[key] = is_real and not _NO_PASS.search(self._process.function_at(pc) or "main")
         return bool(cache[key])
 
     def watch(self, thread: Thread, call: Call, depth: int) -> None:

@@ -220,9 +220,9 @@ class Lineup:
                         self._add(ours, found)
 
     def _maker_of(self, call: _Call, given: Record) -> Record | None:
-        """Return the traced output that an input is, unchanged."""
-        maker = self._ours.run.holder(call.operator.inputs[given.slot])
-        return maker if maker and maker.seq in self._makers else None
+        """Return the traced output that an input is, unchanged and in any shape."""
+        maker = self._ours.source_of(call.operator.inputs[given.slot])
+        return maker if maker and maker.seq in self._makers and maker.checksum == given.checksum else None
 
     def _operand(self, call: _Call, output: Record) -> tuple[Record, Part] | None:
         """Return the input that should be what the reference's operator reads, if none is its twin."""
