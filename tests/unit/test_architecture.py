@@ -7,7 +7,8 @@ from harness import ROOT
 LAYERS = [
     "support", "tensor", "operators", "runs", "numerics", "check.training", "check.replay", "verdict",
     "vendors", "api", "analyses", "native", "capture", "report", "debugger.host", "debugger.control",
-    "debugger.values", "debugger.hooks", "debugger.probes", "runtimes", "debugger.commands", "cli",
+    "debugger.values", "debugger.footprints", "debugger.hooks", "debugger.probes", "runtimes",
+    "debugger.commands", "cli",
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -14,7 +14,8 @@ _MOST_OPERATORS = 64
 
 def reached_from(starts: Iterable[Record], step: Callable[[Record], Sequence[Record]]) -> set[int]:
     """Return the seq of all that some tensors lead to within their steps, along edges in one direction."""
-    pending, found = list(starts), set()
+    pending = list(starts)
+    found: set[int] = set()
     for record in pending:
         new = [each for each in step(record) if each.seq not in found and each.step == record.step]
         found.update(each.seq for each in new)
