@@ -135,8 +135,16 @@ class _Unattended:
         if session.sequence and not session.sequence.is_over:
             return not (session.trace and session.trace.has_finding and self._arguments.stop_on)
         if session.trace:
-            return session.trace.is_on
+            return session.trace.is_on and not (
+                session.sequence and self._waits_in_vain(session.trace.feed.found)
+            )
         return bool(session.trap) or not (session.sequence and self._arguments.pid)
+
+    def _waits_in_vain(self, runtimes: set[str]) -> bool:
+        """Return whether the default limit of --pid counts the steps of a runtime that the process lacks."""
+        arguments = self._arguments
+        is_by_default = arguments.pid and arguments.has_default_limit
+        return bool(is_by_default) and not (runtimes or arguments.at or arguments.step_at)
 
     def _run(self) -> None:
         host, turns_dead = self._host, 0

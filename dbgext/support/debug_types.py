@@ -41,8 +41,8 @@ class Field(NamedTuple):
 
 
 def find_field(owner: Type, name: str) -> Field | None:
-    """A member of the type or its bases, with its offset from the start of `owner`."""
-    for field in owner.fields():
+    """A member of the type, or else of its bases, with its offset from the start of `owner`."""
+    for field in sorted(owner.fields(), key=lambda field: not field.name):
         if field.name == name:
             return field
         if not field.name and (inner := find_field(field.type, name)):

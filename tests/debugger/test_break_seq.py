@@ -86,9 +86,10 @@ def test_bad_input(debugger, custom):
         "break-seq model do": "no command",
         "break-seq model do finish; continue": "`finish` would move",
     }
-    out = debugger.run([custom, "steps", 2], [*causes, "break-seq model if nowhere", "run"])
+    conditions = ["break-seq model if nowhere", "run", "break-seq model if step = 1", "run"]
+    out = debugger.run([custom, "steps", 2], [*causes, *conditions])
     assert all(cause in out[command] for command, cause in causes.items()), out
-    assert "whose condition failed" in out["run"]
+    assert "whose condition failed" in out["run"] and "compare with ==" in out.all("run")[1]
 
 
 def launch(debugger, arguments):
@@ -110,7 +111,11 @@ def test_threads(debugger, server):
         for command in (launch(debugger, mode), f"break-seq {steps} do tensor-print request; continue", "run")
     ]
     pool = "break-seq --repeat kernel x3 then return do tensor-print out; tensor-print number; continue"
-    *runs, pooled = debugger.run(server, [*commands, launch(debugger, "pool 6"), pool, "run"]).all("run")
+    commands += [launch(debugger, "pool 6"), pool, "run", launch(debugger, "pool 13")]
+    crowded = ["break-seq --repeat accept_request if request == 2 then kernel", "run"]
+    out = debugger.run(server, [*commands, *crowded, *["tensor-print request", "continue"] * 12])
+    *runs, pooled, _ = out.all("run")
+    assert all("min 2 " in each for each in out.all("tensor-print request")), out.text
     assert [list(map(int, re.findall(r"min (\d+)", each))) for each in runs] == [each[2] for each in cases]
     assert "ended before step 2 of 2, `kernel`, so the sequence starts over" in runs[3]
     firsts = re.findall(r"min (\S+)", pooled)
@@ -176,7 +181,7 @@ def test_a_running_server(run, server):
         assert open_run("run").complete
         assert "has no misspelt" in attach(*at, "--step-at", "misspelt").stderr
         assert "add --step-at" in attach(*at, "--step", "1:3").stderr
-        assert attach("--trace", "none", "-x", "script").returncode == 0
+        assert attach("-x", "script").returncode == 0
     assert process.returncode == 0  # it checks each of its results
     assert [np.diff(np.load(path)).tolist() for path in Path().glob("*.npy")] == [[0.25] * 3] * 2
 

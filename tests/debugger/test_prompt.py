@@ -53,12 +53,21 @@ def test_expressions_structs_and_what_is_refused(debugger, program, tmp_path):
             ["points", "padded", "to_points[0]@2", "scored --field place"],
             lambda load: load("grid")[0, :6].reshape(2, 3),
         ),
+        **dict.fromkeys(["hiding --field y", "by_number[1]"], lambda load: np.float32([8, 9])),
+        "x --shape hiding.size() --scale hiding.back().y": lambda load: np.float32([0, 9]),
+        "x --shape 1+(pos>=2)+(pos==2)": lambda load: load("grid")[0, :3],
+        "pairs": lambda load: load("grid")[0, :4].reshape(2, 2),
+        "view": PROPOSED["view"],
         "scored --field id": lambda load: np.int32([7, 9]),
     }
     refusals = {
         "counting.data() --shape 3": "would run code",
         "x --shape counting.rows()": "would run code",
         "counting[1]": "would run code",
+        **{
+            f"x --shape {size}": "would change the program"
+            for size in ("pos=3", "pos++", "2*--pos", "pos<<=1")
+        },
         "flat --slice :tolerance": "is 0.25, which is not an integer",
         "flat --slice flat.size()/(pos-2)": "divides by zero",
         "scored": "--field",
@@ -77,7 +86,12 @@ def test_expressions_structs_and_what_is_refused(debugger, program, tmp_path):
     )
     more = [*prints(refusals), "print counting.calls", near + "4", near + "3", own_call]
     more += ["tensor-dump x --shape $x,8 called.npy", "tensor-print flat --dtype i8", "down", *prints(inner)]
-    out = dump_all(debugger, program, cases, *more, start=IN_MAIN)
+    row = "tensor-print row --shape 8"
+    more += ["break one_line", "continue", row, "tensor-print GS"]
+    described = "tensor-type View --data storage+offset --shape shape --strides strides"
+    out = dump_all(debugger, program, cases, *more, start=[described, *IN_MAIN])
+    assert "min 8  max 15 " in out[row] or "before the function stores its parameter row" in out[row]
+    assert "min 4 " in out["tensor-print GS"]
     check_refusals(out, {**refusals, **inner})
     assert "the bytes of float32 [32]" in out["tensor-print flat --dtype i8"]
     assert out["print counting.calls"].endswith("= 0")

@@ -40,6 +40,9 @@ struct Scored {
   float score;
   Point place;
 };
+struct Hiding : Point {
+  float y;
+};
 struct Bits {
   int whole, part : 3;
 };
@@ -93,6 +96,9 @@ extern "C" __attribute__((noinline)) void rows_of(float** rows, void** untyped, 
   checkpoint();
 }
 
+// LLDB finds no prologue in a function of one line.
+extern "C" void one_line(float* row) { keep(row); }
+
 typedef float Lanes __attribute__((vector_size(32)));
 typedef float Half __attribute__((vector_size(16)));
 
@@ -132,13 +138,15 @@ __attribute__((target("avx"))) int main() {
   counting.calls = 0;
   std::vector<float> flat(x, x + 32);
   std::vector<std::shared_ptr<Layer>> layers{nullptr, nullptr, std::make_shared<Layer>(Layer{flat})};
-  std::map<int, std::vector<float>> by_number{{7, flat}};
+  std::map<int, std::vector<float>> by_number{{7, flat}, {1, {8, 9}}};
   auto current = layers.begin() + 2;
 
   std::vector<Point> points{{0, 1, 2}, {3, 4, 5}};
   Padded padded[2] = {{{0, 1, 2}}, {{3, 4, 5}}};
   Point* to_points = points.data();
   std::vector<Scored> scored{{7, 0, {0, 1, 2}}, {9, 1, {3, 4, 5}}};
+  std::vector<Hiding> hiding{{{0, 1, 2}, 8}, {{3, 4, 5}, 9}};
+  std::vector<std::pair<float, float>> pairs{{0, 1}, {2, 3}};
   Bits bits[1] = {{1, 1}};
 
   View view{std::make_shared<std::vector<float>>(flat), 9, {2, 3}, {8, 1}};
@@ -155,5 +163,6 @@ __attribute__((target("avx"))) int main() {
 
   float* rows[2] = {grid[0], grid[3]};
   rows_of(rows, (void**)rows, grid);
+  one_line(grid[1]);
   divide(*(Lanes*)grid[1], *(Lanes*)grid[0]);
 }

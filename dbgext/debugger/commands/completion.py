@@ -47,7 +47,7 @@ def _paths(start: str) -> list[str]:
 
 
 def _variables(session: Session) -> list[str]:
-    return [each.name for each in session.host.variables()] if session.host.pid else []
+    return session.host.variable_names() if session.host.pid else []
 
 
 def _operator_tensors(session: Session) -> list[str]:

@@ -86,13 +86,9 @@ def readable_anywhere(session: Session, process: Debuggee, view: TensorView) -> 
     return readable(process, _copied(session, lambda: copy_from_cuda(process, view)))
 
 
-def _variable_names(process: Debuggee) -> set[str]:
-    return {each.name for each in process.host.variables()}
-
-
 def names_to_show(process: Debuggee, named: Named) -> list[str]:
     """A name that a variable of the frame also has needs its prefix."""
-    hidden = _variable_names(process)
+    hidden = process.host.variable_names()
     return [f"{_PREFIX}{name}" if name in hidden else name for name in named.names]
 
 
@@ -117,7 +113,7 @@ def operand_named(session: Session, process: Debuggee, text: str) -> tuple[Opera
     """The operator's tensor that a TENSOR names. It hides a global, but no variable of the frame."""
     is_marked = text.startswith(_PREFIX) and not text.startswith(f"{_PREFIX}:")
     name = text[len(_PREFIX) :] if is_marked else text
-    variables = set() if is_marked or not _COULD_BE_NAME.match(name) else _variable_names(process)
+    variables = [] if is_marked or not _COULD_BE_NAME.match(name) else process.host.variable_names()
     if not (is_marked or _COULD_BE_NAME.match(name)) or re.split(r"\W", name)[0] in variables:
         return None
     stop = session.follower.current(process)
@@ -171,4 +167,6 @@ def tensors_here(process: Debuggee, stop: OperatorStop | None) -> tuple[list[Fou
     found = [
         Found(names_to_show(process, each)[0], functools.partial(stop.view, each)) for each in stop.tensors
     ]
-    return found, FrameSearch(process) if stop.moment is Moment.INSIDE or _variable_names(process) else None
+    return found, FrameSearch(
+        process
+    ) if stop.moment is Moment.INSIDE or process.host.variable_names() else None

@@ -133,6 +133,8 @@ class HostEvents(Protocol):
 OnHit = Callable[[Thread], bool]  # True stops the program
 OnSignal = Callable[[Thread, int], SignalAction]  # takes si_code
 
+_QUOTED = re.compile(r""""(\\.|[^"\\])*"|'(\\.|[^'\\])*'""")
+_ASSIGNMENT = re.compile(r"\+\+|--|(<<|>>|[-+*/%&|^]|(?<![=!<>]))=(?!=)")
 NO_PROCESS = ("there is no process", "start one with `run`, attach to one, or open a core file")
 
 
@@ -157,6 +159,15 @@ def needs_a_call(expression: str, command: str) -> DbgextError:
         f"'{expression}' would run code in the program, which reading never does",
         f"name the members instead, or run it yourself with `{command} = {expression}` and then give $x",
     )
+
+
+def refuse_assignment(expression: str) -> None:
+    """Raise if an expression would change a variable, as one with `=` in place of `==` does."""
+    if found := _ASSIGNMENT.search(_QUOTED.sub("", expression)):
+        raise DbgextError(
+            f"the `{found[0]}` in '{expression}' would change the program",
+            "compare with ==" if found[0] == "=" else "write it without an assignment",
+        )
 
 
 def cannot_write(address: int) -> DbgextError:
@@ -208,7 +219,10 @@ class Host(ABC):
 
     @abstractmethod
     def variables(self) -> list[Variable]:
-        """The selected frame's arguments and locals, with inner scopes last."""
+        """The selected frame's arguments and locals, with inner scopes last. Raises if it is too early."""
+
+    def variable_names(self) -> list[str]:
+        return [each.name for each in self.variables()]
 
     @abstractmethod
     def selected_pc(self) -> int:

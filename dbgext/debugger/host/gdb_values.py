@@ -11,7 +11,7 @@ from typing import Any
 
 import gdb
 
-from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out
+from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out, refuse_assignment
 from dbgext.debugger.host.gdb_cuda import held_address, is_in_kernel, read, space_of
 from dbgext.debugger.host.spaces import REGISTER, address_in, space_and_offset
 from dbgext.debugger.host.values import FortranArray, Value, Variable
@@ -307,6 +307,7 @@ def without_calls(expression: str, as_typed: str) -> gdb.Value:
 
 
 def evaluate(expression: str, may_call: bool = False) -> Value:
+    refuse_assignment(expression)
     try:
         value = gdb.parse_and_eval(expression) if may_call else without_calls(expression, expression)
         if value.type.code == gdb.TYPE_CODE_VOID:

@@ -36,12 +36,18 @@ from dbgext.support.procfs import has_ended
 
 _POLL_SECONDS = 0.05
 _RERUN_SECONDS = 0.5
-_SENT_BY_KILL = 0  # si_code
+_SIGTRAP_BY_KILL = (signal.SIGTRAP, 0)  # si_signo and si_code
 _SYSTEM_FILES = ("ld-linux-x86-64.so.2", "ld-linux-aarch64.so.1", "libc.so.6")
 
 
-def _signal_code(thread: Any) -> int:
-    return int(thread.GetSiginfo().GetChildMemberWithName("si_code").GetValueAsSigned())
+def _signal_info(thread: Any, member: str) -> int:
+    return int(thread.GetSiginfo().GetChildMemberWithName(member).GetValueAsSigned())
+
+
+def _is_sigtrap_from_kill(thread: Any) -> bool:
+    """A real step may come with another thread's signal, such as the SIGSTOP that interrupts a recording."""
+    is_step = thread.GetStopReason() == lldb.eStopReasonTrace
+    return is_step and (_signal_info(thread, "si_signo"), _signal_info(thread, "si_code")) == _SIGTRAP_BY_KILL
 
 
 class LldbHost(LldbConsole):
@@ -200,7 +206,7 @@ class LldbHost(LldbConsole):
         if reason == lldb.eStopReasonSignal and self._signal:
             number, on_signal = self._signal
             if thread.GetStopReasonDataAtIndex(0) == number:
-                action = on_signal(LldbThread(thread), _signal_code(thread))
+                action = on_signal(LldbThread(thread), _signal_info(thread, "si_code"))
                 self._process.GetUnixSignals().SetShouldSuppress(number, not action.deliver)
                 if action.stop and not self._unattended and is_batch():
                     self.write(
@@ -210,11 +216,24 @@ class LldbHost(LldbConsole):
         return self._has_reason_to_stop(thread)
 
     def _has_reason_to_stop(self, thread: Any) -> bool:
-        """The hook also sees threads that merely passed one of our breakpoints at the same moment."""
-        wanted = thread.GetThreadID() in self._stopping
-        self._stopping.discard(thread.GetThreadID())
-        if wanted or thread.GetStopReason() != lldb.eStopReasonBreakpoint:
+        """The hook also sees threads that merely passed one of our breakpoints at the same moment.
+
+        LLDB is as likely to select one of those, so this selects a thread that the stop is for.
+        """
+        if thread.GetThreadID() in self._stopping:
+            self._stopping.remove(thread.GetThreadID())
+            self._process.SetSelectedThread(thread)
             return True
+        if self._has_foreign_reason(thread):
+            return True
+        for other in filter(self._has_foreign_reason, self._process):
+            self._process.SetSelectedThread(other)
+        return False
+
+    def _has_foreign_reason(self, thread: Any) -> bool:
+        """Return whether something other than one of our breakpoints has stopped a thread."""
+        if (reason := thread.GetStopReason()) != lldb.eStopReasonBreakpoint:
+            return reason not in (lldb.eStopReasonInvalid, lldb.eStopReasonNone)
         numbers = map(thread.GetStopReasonDataAtIndex, range(0, thread.GetStopReasonDataCount(), 2))
         hit = [self._target.FindBreakpointByID(number) for number in numbers if number < 1 << 31]
         return any(each.IsValid() and not each.MatchesName(GROUP) for each in hit)
@@ -323,8 +342,7 @@ class LldbHost(LldbConsole):
     def _resend_sigtraps(self) -> None:
         """LLDB takes a SIGTRAP from kill() for the end of a step. It delivers one sent to a thread."""
         for thread in self._process if self.is_live else []:
-            is_step = thread.GetStopReason() == lldb.eStopReasonTrace
-            if is_step and _signal_code(thread) == _SENT_BY_KILL:
+            if _is_sigtrap_from_kill(thread):
                 signal_thread(self._process.GetProcessID(), thread.GetThreadID(), signal.SIGTRAP)
 
     def attach_unattended(self, pid: int, lazy_symbols: bool, is_held: bool) -> None:

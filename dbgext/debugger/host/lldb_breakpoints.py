@@ -9,7 +9,7 @@ from typing import Any
 import lldb
 
 from dbgext.debugger.host.base import OnHit, is_source_line
-from dbgext.debugger.host.lldb_values import evaluate, is_cold
+from dbgext.debugger.host.lldb_values import evaluate, has_only_registers, is_cold
 from dbgext.debugger.host.values import Value
 from dbgext.support.errors import DbgextError
 
@@ -74,6 +74,21 @@ def _spilling_bytes(target: Any, entry: Any) -> int:
             return length if _SPILLS.fullmatch("".join(texts)) else 0
         texts.append(f"{each.GetMnemonic(target)} {each.GetOperands(target)};")
     return 0
+
+
+def refuse_unstored(frame: Any, names: Collection[str] | None = None) -> None:
+    """Raise if a frame is yet to store its parameters: any of them, or one that has one of the names."""
+    entry, target = frame.GetFunction().GetStartAddress(), frame.GetThread().GetProcess().GetTarget()
+    if not entry.IsValid() or frame.GetLineEntry().GetStartAddress() != entry or has_only_registers(frame):
+        return
+    end = entry.GetLoadAddress(target) + _spilling_bytes(target, entry)
+    for parameter in frame.GetVariables(True, False, False, True) if frame.GetPC() < end else ():
+        name = parameter.GetName()
+        if names is None or name in names or (name == "this" and names):
+            raise DbgextError(
+                f"LLDB has stopped before the function stores its parameter {name}",
+                f"go on to there with `thread until -a {end:#x}`, or stop with break-seq",
+            )
 
 
 def prologue_bytes(target: Any, entry: Any) -> int:

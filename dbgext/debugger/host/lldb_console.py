@@ -21,7 +21,7 @@ from dbgext.debugger.host.base import (
     unknown_instruction,
 )
 from dbgext.debugger.host.core_files import CoreFile
-from dbgext.debugger.host.lldb_breakpoints import LldbThread
+from dbgext.debugger.host.lldb_breakpoints import LldbThread, refuse_unstored
 from dbgext.debugger.host.lldb_formatters import add_formatters
 from dbgext.debugger.host.lldb_values import (
     LldbType,
@@ -41,6 +41,7 @@ GROUP = "dbgext"  # names our formatters, and the breakpoints that share the one
 ALIVE = (lldb.eStateStopped, lldb.eStateRunning, lldb.eStateStepping, lldb.eStateCrashed)
 # LLDB takes these for instructions of their own, but a breakpoint after one would be inside the real one.
 _ONLY_PREFIXES = re.compile(r"((lock|rep|repne|xacquire|xrelease|data16|addr32|rex64|[c-gs]s)\b[\s;]*)+")
+_VARIABLE_NAME = re.compile(r"(?<![\w$.])(?<!->)[A-Za-z_]\w*")
 _COMPLETERS = {
     Source.NONE: "none",
     Source.FILES: "disk-file",
@@ -156,10 +157,15 @@ class LldbConsole(Host):
         return frame or self._thread().GetSelectedFrame()
 
     def evaluate(self, expression: str) -> Value:
+        refuse_unstored(self._frame(), _VARIABLE_NAME.findall(expression))
         return evaluate(self._frame(), self._target, expression)
 
     def variables(self) -> list[Variable]:
+        refuse_unstored(self._frame())
         return frame_variables(self._frame())
+
+    def variable_names(self) -> list[str]:
+        return [each.name for each in frame_variables(self._frame())]
 
     def selected_pc(self) -> int:
         pc = int(self._frame().GetPC())

@@ -91,10 +91,11 @@ class FunctionBreakpoint(LldbBreakpoint):
 
     def _switch(self, key: tuple[int, int, int]) -> None:
         (_, location, entry), stop = key, self._stops[key]
-        is_wanted = stop.address not in self._left_out
+        # LLDB plants a location that is enabled even if its breakpoint is not, and each pass costs a stop.
+        is_wanted = stop.address not in self._left_out and self.handle.IsEnabled()
         self.handle.FindLocationByID(location).SetEnabled(is_wanted and stop.address == entry)
         if stop.substitute:
-            stop.substitute.enable(is_wanted and self.handle.IsEnabled())
+            stop.substitute.enable(is_wanted)
 
     def _entered(self, thread: Thread) -> bool:
         pc = thread.register("pc")

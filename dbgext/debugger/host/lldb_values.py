@@ -8,7 +8,7 @@ from typing import Any
 
 import lldb
 
-from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out
+from dbgext.debugger.host.base import cannot_evaluate, needs_a_call, optimised_out, refuse_assignment
 from dbgext.debugger.host.values import FortranArray, Value, Variable, find_member
 from dbgext.support.debug_types import Field, Type
 from dbgext.support.errors import UnreadableMemory
@@ -30,6 +30,10 @@ _VARIABLE_PATH = re.compile(r"[*&]?[A-Za-z_]\w*((\.|->)\w+|\[\d+\])*")
 _NOT_AVAILABLE = re.compile(
     r"optimized out|not available|no location|unable to get size|couldn't get the value"
 )
+
+
+def _is_map(holder: Type) -> bool:
+    return holder.names[-1].partition("<")[0].endswith("map")
 
 
 class LldbType:
@@ -190,7 +194,7 @@ class LldbValue:
         return self._entries(formatted) if formatted.IsValid() and formatted.IsSynthetic() else None
 
     def _entries(self, formatted: Any) -> Iterator[tuple[Value | None, Value]]:
-        is_map = self.type.names[-1].partition("<")[0].endswith("map")
+        is_map = _is_map(self.type)
         for index in range(formatted.GetNumChildren(_MAX_ENTRIES)):
             child = LldbValue(formatted.GetChildAtIndex(index), self._what)
             item = find_member(child, "second") if is_map else None
@@ -225,16 +229,15 @@ def has_only_registers(frame: Any) -> bool:
     return not any((each.GetLocation() or "").startswith("0x") for each in parameters)
 
 
-def _indexes_a_tensor(frame: Any, path: str) -> bool:
-    """As a path, `t[7]` would be whatever an IDE shows in the seventh place under `t`."""
+def _indexes_by_place(frame: Any, path: str) -> bool:
+    """As a path, `t[7]` of a tensor or a map would be whatever an IDE shows in the seventh place under it."""
     for bracket in re.finditer(r"\[", path):
         owner = frame.GetValueForVariablePath(path[: bracket.start()].lstrip("*&"), lldb.eNoDynamicValues)
         provider = owner.GetTypeSynthetic()
+        is_tensor = provider.IsValid() and (provider.GetData() or "").startswith("dbgext.")
         if (
-            provider.IsValid()
-            and (provider.GetData() or "").startswith("dbgext.")
-            and not owner.TypeIsPointerType()
-        ):
+            is_tensor or _is_map(LldbType(owner.GetType().GetDereferencedType()))
+        ) and not owner.TypeIsPointerType():
             return True
     return False
 
@@ -247,10 +250,11 @@ def _reason(error: Any) -> str:
 
 def evaluate(frame: Any, target: Any, expression: str, may_call: bool = False) -> Value:
     """Plain paths and registers are looked up directly: the expression compiler is 100 times slower."""
+    refuse_assignment(expression)
     value = lldb.SBValue()
     if re.fullmatch(r"\$\w+", expression):
         value = frame.FindRegister(expression[1:])
-    elif _VARIABLE_PATH.fullmatch(expression) and not _indexes_a_tensor(frame, expression):
+    elif _VARIABLE_PATH.fullmatch(expression) and not _indexes_by_place(frame, expression):
         value = frame.GetValueForVariablePath(expression, lldb.eNoDynamicValues)
         value = value if value.GetType().IsValid() else lldb.SBValue()
         if value.IsValid() and "[" in expression and value.GetError().Fail():

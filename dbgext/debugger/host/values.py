@@ -68,13 +68,14 @@ class Scope(NamedTuple):
 
 
 def find_member(owner: Value, *names: str) -> Value | None:
-    """A member of the object or its bases."""
+    """A member of the object, or else of its bases."""
+    bases = []
     for name, member in owner.members():
         if name in names:
             return member
-        if not name and (inner := find_member(member, *names)):
-            return inner
-    return None
+        if not name:
+            bases.append(member)
+    return next(filter(None, (find_member(base, *names) for base in bases)), None)
 
 
 def nested_members(owner: Value) -> Iterator[tuple[str, Value]]:

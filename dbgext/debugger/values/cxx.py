@@ -22,6 +22,7 @@ _SMART_POINTERS = (
 )
 _POINTER_MEMBERS = ("_M_ptr", "_M_head_impl", "__ptr_", "__value_", "target_", "px", "_M_current", "__i_")
 RESIZABLE = ("std::vector", "std::valarray", rust.VECTOR)
+_PAIR_CLASSES = ("std::pair", "std::__pair_base")
 _SPANS = ("std::span", "c10::ArrayRef")
 UNSIZED = (1 << 64) - 1  # std::dynamic_extent
 
@@ -146,7 +147,7 @@ def _members_end(holder: Type, start: int, dtypes: set[DType]) -> int | None:
         dtypes.add(dtype)
         return start + holder.size
     name = template_name(innermost.names[-1])
-    if innermost.kind != "struct" or (name.startswith("std::") and name != "std::pair"):
+    if innermost.kind != "struct" or (name.startswith("std::") and name not in _PAIR_CLASSES):
         return None
     end = start
     for field in innermost.fields():

@@ -27,7 +27,7 @@ _MAX_ENTRIES = 1000
 _TOKEN = re.compile(
     r"(?P<cast>\((?:[\w:\s]+\*+|int|long|unsigned|size_t|float|double)\s*\))"
     r"|(?P<number>0[xX][0-9a-fA-F]+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)[fFuUlL]*"
-    r"|(?P<name>\$\w+|[A-Za-z_]\w*(?:::\w+)*)|->|<<|>>|\S"
+    r"|(?P<name>\$\w+|[A-Za-z_]\w*(?:::\w+)*)|->|--|<<|>>|\S"
 )
 _PREFIXES = {"*": "~", "&": "+"}  # Python's operators of the same precedence
 _COUNTS, _STARTS = ("size", "len"), ("data", "begin", "as_ptr", "as_mut_ptr", "as_slice")
@@ -91,8 +91,17 @@ def _advanced(pointer: Computed, count: float) -> Computed:
     return computed_pointer(pointer, pointer.integer() + count * (element.size or 1), element, length)
 
 
+def _as_term(value: Value) -> Computed | None:
+    """As `as_pointer`. A smart pointer that owns one container counts in that container's items."""
+    pointer = as_pointer(value)
+    is_owner = template_name(cxx.referent(value).type.names[-1]) in ("std::shared_ptr", "std::unique_ptr")
+    if pointer and is_owner and template_name(pointer.type.target.names[-1]) in cxx.RESIZABLE:
+        return as_pointer(item_of(pointer, 0))
+    return pointer
+
+
 def _combined(kind: type, left: Value, right: Value) -> Value:
-    first, second = as_pointer(left), as_pointer(right)
+    first, second = _as_term(left), _as_term(right)
     if first and second and kind is ast.Sub:
         return computed_number(_divided(first.integer() - second.integer(), first.type.target.size or 1))
     if first and kind in (ast.Add, ast.Sub):
@@ -230,7 +239,7 @@ def _as_python(text: str, with_casts: bool) -> tuple[str, dict[str, str]]:
             spelled.append(token["number"])
         elif not follows_operand and word in _PREFIXES:
             spelled.append(_PREFIXES[word])
-        elif token["cast"] or word in ("~", "#") or (word == "+" and not follows_operand):
+        elif token["cast"] or word in ("~", "#", "--") or (word == "+" and not follows_operand):
             raise ValueError
         else:
             spelled.append("." if word == "->" else word)
