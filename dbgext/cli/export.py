@@ -59,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _matches(record: Record, pattern: str) -> bool:
     return record.role == "output" and any(
-        fnmatch.fnmatchcase(n, pattern) for n in (record.name, record.op, record.title)
+        fnmatch.fnmatchcase(n, pattern) for n in (record.name, record.op, record.title_with_variable)
     )
 
 

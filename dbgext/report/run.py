@@ -31,7 +31,15 @@ def _cells(record: Record) -> list[str]:
         "  uninitialised" if record.uninitialized else f"  not read: {record.error}" if record.error else ""
     )
     dtype = record.dtype or "-"
-    return [str(record.seq), str(record.step), record.title, dtype, shape, *numbers, source + remark]
+    return [
+        str(record.seq),
+        str(record.step),
+        record.title_with_variable,
+        dtype,
+        shape,
+        *numbers,
+        source + remark,
+    ]
 
 
 def _shortened(texts: list[str], most: int) -> str:

@@ -80,7 +80,15 @@ class Record:
 
     @property
     def title(self) -> str:
-        name = self.name_with_variable or self.name
+        """Its name in a sentence, where an operator's first output stands for the operator."""
+        is_first_output = not slot_suffix(self.role, self.slot)
+        return self._with_op(self.name) if is_first_output else self.title_with_variable
+
+    @property
+    def title_with_variable(self) -> str:
+        return self._with_op(self.name_with_variable or self.name)
+
+    def _with_op(self, name: str) -> str:
         return name if self.op in self.name else f"{name} ({self.op})"
 
     @property

@@ -15,7 +15,7 @@ INLINED = ("-O3", "-fopenmp", "-DKERNEL=static inline __attribute__((always_inli
 MATMUL = "k_matmul --in x --shape rows,inner --in w --shape inner,columns --out out --shape rows,columns"
 FUNCTIONS = [f"k_{name}" for name in ("matmul", "relu", "add_bias", "softmax", "embed", "append", "blur")]
 FUNCTIONS += [f"k_{name}" for name in ("dequantise", "globals", "squares", "reversed", "dot", "argmax")]
-FUNCTIONS += ["Dense::k_forward"]
+FUNCTIONS += ["Dense::k_forward", "k_pool", "k_doubled"]
 
 
 def trace(debugger, program, lines):

@@ -32,7 +32,7 @@ def test_a_race_is_named_and_its_evidence_kept(tmp_path, varying):
     words = ["repeat", "-n", "2", "-o", "out", *LAYERS, "--", varying, "race"]
     done = dbgext(*words, cwd=tmp_path, env={"OMP_NUM_THREADS": "4"})
     assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("fault: first varies beyond tolerance at operator 1, mix:out, ")
+    assert done.stdout.startswith("fault: first varies beyond tolerance at operator 1, mix, ")
     assert " race: " in done.stdout and "1 of the 1" in done.stdout
     assert "max abs error" in done.stdout and "out/002.run against out/001.run" in done.stdout
     assert sorted(path.name for path in (tmp_path / "out").glob("*.run")) == ["001.run", "002.run"]

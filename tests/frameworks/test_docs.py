@@ -128,9 +128,9 @@ def test_debugger_examples_parse(debugger):
     ]
     out = debugger.run(None, commands)
     for line in lines:
-        assert re.search(r"^$|no process|: on|waiting|armed|: off|No such file|does not exist", out[line]), (
-            line
-        )
+        assert re.search(
+            r"^$|no process|: on|waiting|armed|: off|No such file|does not exist|cannot evaluate", out[line]
+        ), line
 
 
 def test_python_examples(tmp_path, monkeypatch, capsys):

@@ -38,5 +38,5 @@ int main() {
   expect_grid("image", 3, 4, [&](int y, int x) { return image(x, y); });
   expect_grid("part", 2, 3, [&](int y, int x) { return part(x, y + 1); });
   checkpoint();
-  keep(raw, fixed);
+  ::keep(raw, fixed);
 }

@@ -147,6 +147,22 @@ __attribute__((noinline)) int k_argmax(const float* x, int count) {
   return best;
 }
 
+__attribute__((noinline)) void k_pool(float* sums, const float* x, const int* segments, int count) {
+  for (int at = 0; at < count; at++) sums[segments[at]] += x[at];
+}
+
+struct Arena {
+  char* base;
+  size_t used;
+};
+
+__attribute__((noinline)) float* k_doubled(Arena* arena, const float* x, int count) {
+  float* made = reinterpret_cast<float*>(arena->base + arena->used);
+  arena->used += count * sizeof(float);
+  for (int at = 0; at < count; at++) made[at] = 2 * x[at];
+  return made;
+}
+
 int main(int argc, char**) {
   const int rows = 4 + argc;
   const int inner = 36 + argc;
@@ -231,4 +247,17 @@ int main(int argc, char**) {
   show("k_argmax", "input", "x", row.data(), {inner});
   int best = k_argmax(row.data(), inner);
   show("k_argmax", "output", "return", &best, {});
+
+  std::vector<int> segments(inner);  // its two ends are alike
+  std::copy_n(std::array{1, 2, 3}.begin(), 3, &segments[17]);
+  show("k_pool", "input", "sums", z.data(), {4});
+  show("k_pool", "input", "x", row.data(), {inner});
+  show("k_pool", "input", "segments", segments.data(), {inner});
+  k_pool(z.data(), row.data(), segments.data(), inner);
+  show("k_pool", "output", "sums", z.data(), {4});
+
+  Arena arena = {reinterpret_cast<char*>(w.data()), 40};
+  show("k_doubled", "input", "x", row.data(), {inner});
+  float* doubled = k_doubled(&arena, row.data(), inner);
+  show("k_doubled", "output", "return", doubled, {inner});
 }

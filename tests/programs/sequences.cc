@@ -69,7 +69,7 @@ void pool(int rounds) {
   for (int number = 0; number < 4; number++) {
     threads.emplace_back([=] {
       for (int round = 0; round != rounds && access("stop", F_OK) != 0; round++) {
-        float out[4];
+        float out[4] = {};
         accept_request(number);
         kernel(number, out);
         if (out[3] != number + 0.75f) {

@@ -65,7 +65,7 @@ def _commands(text: str) -> tuple[list[str], bool]:
     return commands, goes_on
 
 
-def _plan(line: str) -> Plan:
+def parse_plan(line: str) -> Plan:
     text, *after_do = _split(line, r"(?<!\S)do(?!\S)", most=1)
     parser, flags, rest = parser_for("break-seq"), [], list[str]()
     words = iter(split_words(text, keeps_quotes=True))
@@ -94,7 +94,7 @@ def execute(session: Session, words: list[str]) -> None:
 
     line = words[0].strip()
     if line not in ("", "status"):
-        plan = None if line == "off" else _plan(line)
+        plan = None if line == "off" else parse_plan(line)
         if session.sequence is not None:
             session.earlier_failure = session.earlier_failure or session.sequence.unmet(is_given_up=True)
             session.sequence.stop()

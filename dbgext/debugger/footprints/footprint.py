@@ -16,7 +16,7 @@ from dbgext.debugger.footprints.decoding import RAX, RBP, REGISTERS, RSP
 from dbgext.debugger.footprints.libraries import DeadEnd
 from dbgext.debugger.footprints.loops import Endless, Irregular
 from dbgext.debugger.footprints.machine import STACK_SIZE, Access, Flags, Machine
-from dbgext.debugger.footprints.numbers import CannotFollow, Number, Root, Roots, could_be_address
+from dbgext.debugger.footprints.numbers import WORD, CannotFollow, Number, Root, Roots, could_be_address
 from dbgext.debugger.footprints.walk import Code, Extent, Walk
 from dbgext.debugger.host.base import Thread
 from dbgext.native.stack import Frame
@@ -45,7 +45,7 @@ class Footprint:
     strides: dict[Root, set[int]] = field(default_factory=lambda: defaultdict(set))
     freed: set[int] = field(default_factory=set)
     pointers: dict[int, Root] = field(default_factory=dict)  # those that it stores, by where
-    returned: Root | None = None
+    returned: dict[Root, int] = field(default_factory=dict)  # the pointer that it returns, by its root
 
     def uses(self, low: int, high: int, is_store: bool) -> bool:
         """Return whether what one pointer reaches, or writes, lies inside a range or around it."""
@@ -164,4 +164,5 @@ def _add(found: Footprint, walk: Walk, number: int, private: range) -> None:
         found.strides[root] |= strides
     found.freed |= walk.libraries.freed
     found.pointers.update({at: root for at, root in machine.memory.pointers().items() if at not in private})
-    found.returned = found.returned or machine.roots.of(machine.registers[RAX] or 0)
+    if root := machine.roots.of(result := machine.registers[RAX] or 0):
+        found.returned.setdefault(root, result & WORD)

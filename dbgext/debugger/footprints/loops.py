@@ -2,6 +2,9 @@
 
 Where every address and every compared number moves by a fixed step, the turn at which some branch first goes
 the other way can be computed. That turn is run, and must be as foreseen. Otherwise no turn is skipped.
+
+Integers that a loop reads along an array, such as indices or a mask, may be alike at both ends and differ in
+between. So one turn is run without them, and must still be as foreseen.
 """
 
 from __future__ import annotations
@@ -71,6 +74,7 @@ class Loops:
         """`failures` counts for each top how often its loop has not gone as foreseen."""
         self._machine, self._failures = machine, failures
         self._marks: dict[tuple[int, int], list[_Mark]] = defaultdict(list)
+        self._last_steps: dict[int, list[int]] = {}
         self._forecasts: list[_Forecast] = []
         self.skipped: list[tuple[Access, int, int]] = []  # each with the range that it passed over
         self.strides: dict[Root, set[int]] = defaultdict(set)  # in bytes, from one row to the next
@@ -91,6 +95,7 @@ class Loops:
     def reached(self, top: int, depth: int) -> None:
         """The call has come to an address that a jump has gone back to."""
         machine, marks = self._machine, self._marks[top, depth]
+        machine.hidden.pop((top, depth), None)
         if self._forecasts:
             self.check()
         marks.append(
@@ -106,9 +111,12 @@ class Loops:
             return
         events, numbers = machine.events[second:], machine.numbers[second:]
         steps = list(map(operator.sub, numbers, machine.numbers[first:second]))
-        self._note_strides(events, numbers, steps)
-        if self._failures[top] < len(_MARGINS):
-            self._skip(top, marks, events, numbers, steps)
+        is_regular = self._failures[top] < len(_MARGINS)
+        if is_regular or steps == self._last_steps.get(top):  # or else an index may have made the step
+            self._note_strides(events, numbers, steps)
+        self._last_steps[top] = steps
+        if is_regular:
+            self._skip(top, depth, marks, events, numbers, steps)
 
     def _note_strides(
         self, events: list[Access | Decision | int], numbers: list[int], steps: list[int]
@@ -131,6 +139,7 @@ class Loops:
     def _skip(
         self,
         top: int,
+        depth: int,
         marks: list[_Mark],
         events: list[Access | Decision | int],
         numbers: list[int],
@@ -154,6 +163,11 @@ class Loops:
         is_cut_short = any(isinstance(each, Access) for each in events[place:])
         if margin := _MARGINS[self._failures[top]] or is_cut_short:
             turns, place = turns - margin, len(events)
+        integers = {
+            address + step * (turns - 1)
+            for event, address, step in zip(events, numbers, steps)
+            if step and isinstance(event, Access) and not (event.is_store or event.floats)
+        }
         if turns < 3:
             return
         for event, address, step in zip(events, numbers, steps):
@@ -162,10 +176,15 @@ class Loops:
                 self.skipped.append((event, low, high + event.size))
                 if event.is_store:
                     machine.memory.blank(event.root, low, high + event.size)
-        self._advance(marks, turns - 1)
+        self._advance(marks, turns - 1 - bool(integers))
         machine.log(top, turns)
         foreseen = [number + step * turns for number, step in zip(numbers[: place + 1], steps)]
-        self._forecasts.append(_Forecast(top, len(machine.events), events[:place], foreseen))
+        expected = events[:place]
+        if integers:
+            machine.hidden[top, depth] = integers
+            foreseen[:0] = [number + step * (turns - 1) for number, step in zip(numbers, steps)]
+            expected[:0] = events
+        self._forecasts.append(_Forecast(top, len(machine.events), expected, foreseen))
         marks.clear()
 
     def _advance(self, marks: list[_Mark], turns: int) -> None:

@@ -72,6 +72,7 @@ class Machine:
         self.numbers: list[int] = []  # one for each event
         self.fresh: set[tuple[Root, int]] = set()  # loads of what the call has not written itself
         self.guessed: set[int] = set()
+        self.hidden: dict[object, set[int]] = {}  # addresses whose contents count as unknown for a while
         self._stack_tag = tag_of(registers[RSP] or 0)
 
     def log(self, event: Access | Decision | int, number: int) -> None:
@@ -146,6 +147,9 @@ class Machine:
         root = self.touch(number, place.size, is_store)
         return (number & WORD, root) if root and number is not None else (None, None)
 
+    def _is_hidden(self, address: int | None) -> bool:
+        return bool(self.hidden) and any(address in each for each in self.hidden.values())
+
     def get(self, operand: Operand) -> Number:
         """Return an operand of up to eight bytes, or the first lane of a vector register."""
         if isinstance(operand, Register):
@@ -155,7 +159,7 @@ class Machine:
             return number >> operand.shift & MASKS[operand.size]
         if isinstance(operand, Address):
             address, root = self._reach(operand, is_store=False)
-            is_a_number = address is not None and 0 < operand.size <= 8
+            is_a_number = address is not None and 0 < operand.size <= 8 and not self._is_hidden(address)
             return self.memory.load(address or 0, operand.size, root) if is_a_number else None
         return self.lanes(operand)[0] if isinstance(operand, Vector) else operand
 
@@ -186,7 +190,7 @@ class Machine:
         if isinstance(operand, Vector):
             return [*self.vectors.get(operand.number, ()), *[None] * count][:count]
         address, root = self._reach(operand, is_store=False)
-        size = min(operand.size, 8)
+        address, size = None if self._is_hidden(address) else address, min(operand.size, 8)
         return [address and self.memory.load(address + 8 * lane, size, root) for lane in range(count)]
 
     def put_lanes(self, operand: Operand, lanes: Lanes) -> None:

@@ -43,6 +43,13 @@ class Buffer:
         """What its instructions tell of its numbers."""
         return {each.access.floats for each in self.spans if each.access.floats}
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is declared as bytes and holds floats, as an arena does."""
+        dtype = self.variable and self.variable.dtype
+        is_wider = all(each.access.size > 1 for each in self.spans)
+        return bool(dtype and dtype.size == 1 and is_wider and self.floats - {MAYBE_FLOATS})
+
 
 def _parts(whole: Variable | None, spans: list[Span]) -> dict[Variable | None, list[Span]]:
     """Split what a pointer reaches by the members that it lies in."""
@@ -104,7 +111,7 @@ def joined(buffers: list[Buffer], variables: Variables) -> list[Buffer]:
 
 
 def _own_dtype(buffer: Buffer, declared: set[DType | None]) -> DType | None:
-    if buffer.variable and buffer.variable.dtype:
+    if buffer.variable and buffer.variable.dtype and not buffer.is_raw:
         return buffer.variable.dtype
     if computed := buffer.floats - {MAYBE_FLOATS}:
         found = {DTYPES.get(each) for each in computed}

@@ -20,7 +20,7 @@ _Sample = tuple[UsedTensor, Mapping[str, int]]
 
 def _offset(tensor: UsedTensor) -> int:
     assert tensor.variable
-    return (tensor.view.address - tensor.variable.address) // tensor.view.dtype.size
+    return tensor.variable.items_before(tensor.view.address)
 
 
 def _choices(number: int, sizes: Mapping[str, int]) -> list[Formula]:
@@ -76,7 +76,7 @@ def _flags(samples: list[_Sample]) -> list[str] | None:
         strides = [sum(shape[axis + 1 : -1], row) for axis in range(len(shape) - 1)]
         words += ["--strides", ",".join([*map(formula_text, strides), "1"])]
     assert tensor.variable
-    return words if tensor.variable.dtype else [*words, "--dtype", tensor.view.dtype.name]
+    return words + ["--dtype", tensor.view.dtype.name] * (tensor.variable.dtype != tensor.view.dtype)
 
 
 class Proposal:

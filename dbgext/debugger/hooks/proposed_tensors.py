@@ -44,7 +44,7 @@ def _finder(entry: Entry, lasting: Lasting, tensor: UsedTensor) -> Finder:
     if not tensor.is_allocated:
         return tensor.name, lambda: view
     assert variable
-    start = (view.address - variable.address) // view.dtype.size
+    start = variable.items_before(view.address)
     text = f"{tensor.name}+{start}" if start and not tensor.is_whole else str(tensor.name)
     shape, strides, flags = (
         (None, None, ViewFlags())

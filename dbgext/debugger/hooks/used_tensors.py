@@ -124,14 +124,19 @@ class UsedTensors:
         if variable.is_number:
             return buffer.is_written and variable.type.kind == "float"
         is_text = variable.type.names[0] == "char" and (root.is_allocated or not buffer.is_written)
-        return not is_text and (variable.dtype is not None or variable.type.kind == "void")
+        return (buffer.is_raw or not is_text) and (variable.dtype is not None or variable.type.kind == "void")
 
     def _variable(self, buffer: Buffer, is_output: bool) -> Variable | None:
         variables, variable = self._variables, buffer.variable
         if variable and variable in variables.given:
             return variable if buffer.is_exact else variables.parameter_at(variable.address, is_output)
-        returned = (each for each in variables.kept_in(buffer.root) if each.name.startswith(RETURN))
-        return next(returned, variable) if is_output else variable
+        written = [each for each in buffer.spans if each.access.is_store and is_output]
+        returned = (
+            each
+            for each in variables.kept_in(buffer.root)
+            if each.name.startswith(RETURN) and each.address <= bounds_of(written)[0]
+        )
+        return next(returned, variable) if written else variable
 
     def _held_view(self, holder: Holder, view: TensorView) -> TensorView | None:
         """Return what a library's object says of itself, if the call uses it all and shows no more axes."""
@@ -149,6 +154,8 @@ class UsedTensors:
         variable, is_allocated = self._variable(buffer, is_output), buffer.root.is_allocated
         if not (spans if is_output else any(each.is_fresh for each in spans) and not is_allocated):
             return None
+        if variable and variable != buffer.variable and variable.dtype and variable.dtype.size > 1:
+            dtype = variable.dtype
         if dtype is None or _is_steered_by_values(buffer):
             if is_output:
                 what = "to places that depend on its values" if dtype else "numbers of no known type"

@@ -52,6 +52,10 @@ class Variable(NamedTuple):
         layout = None if self.is_single or adapter_for(self.type) else cxx.struct_layout(self.type)
         return layout[1] if layout and self.name != "this" else cxx.array_layout(self.type)[1]
 
+    def items_before(self, address: int) -> int:
+        """Return what to add to its name to get to an address."""
+        return (address - self.address) // (self.dtype.size if self.dtype else 1)
+
 
 def _member_name(owner: Variable, index: int, member: str) -> str:
     """The members of a standard container or smart pointer are left out, since it stands for its pointer."""
@@ -193,8 +197,8 @@ class Variables:
         """Return a pointer as it can be named after the call, for each place where the call leaves it."""
         footprint, result = self._footprint, self._result
         found = []
-        if result and result.kind == "pointer" and footprint.returned is root:
-            found.append(Variable(RETURN, root.address, result.target, -1))
+        if result and result.kind == "pointer" and root in footprint.returned:
+            found.append(Variable(RETURN, footprint.returned[root], result.target, -1))
         for slot in (slot for slot, held in footprint.pointers.items() if held is root):
             for parent, spans in footprint.spans.items():
                 if parent is not root and any(

@@ -12,10 +12,10 @@ from random import Random
 from dbgext.api.opening import readers
 from dbgext.cli.diff import parse_tolerance
 from dbgext.cli.main import main
+from dbgext.debugger.commands.break_seq import parse_plan
 from dbgext.debugger.commands.operands import parse_tensor
 from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags
 from dbgext.debugger.commands.words import Parser, split_words
-from dbgext.debugger.probes.sequence import parse_step
 from dbgext.runs.dump import parse_shape
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.layouts import with_layout
@@ -90,7 +90,7 @@ TEXTS = {
         "p->x --shape 2x3 --strides=[-4, n] --slice 0,...,2:5:1 --scale 0.5 --dtype f32",
     ),
     "trace": (_trace_flags, "--step 2:5 --depth 1 --max-ops 9 --budget 1.5G --in x --shape 3,4 -o 'a b'"),
-    "step": (lambda text: parse_step(" ".join(split_words(text))), "file.cc:58 x3 if n > 2 x4"),
+    "sequence": (parse_plan, "--times 2 file.cc:58 x3 if n > 2 then return do print n; continue"),
     "layout": (lambda tag: with_layout(TensorView(1, (2, 3, 4, 5), "f32"), tag).byte_range(), "OIhw8i16o2i"),
     "shape": (parse_shape, "[64, 3 x 7,-1]"),
     "tolerance": (parse_tolerance, "soft*:atol=1e-3,rtol=0.01"),
