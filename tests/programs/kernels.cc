@@ -163,6 +163,49 @@ __attribute__((noinline)) float* k_doubled(Arena* arena, const float* x, int cou
   return made;
 }
 
+struct Block {
+  float scale;
+  int8_t values[12];
+};
+
+struct Untyped {
+  void* data;
+  int count;
+};
+
+__attribute__((noinline)) void k_unpack(Untyped* out, const Block* blocks) {
+  float* made = static_cast<float*>(out->data);
+  for (int block = 0; block < out->count / 12; block++) {
+    for (int at = 0; at < 12; at++) made[block * 12 + at] = blocks[block].scale * blocks[block].values[at];
+  }
+}
+
+// All on one line, so that a debugger takes the first load for a part of the prologue.
+// clang-format off
+__attribute__((noinline)) void k_prefix(float* out, const float* x, const int* count) { for (int at = 0; at < *count; at++) out[at] = x[at] + 1; }
+// clang-format on
+
+// Clang does not return the result's address from a function that only its own file calls.
+__attribute__((noinline)) static Vector k_ramp(const Vector& x) {
+  Vector made(x.size());
+  for (size_t at = 0; at < made.size(); at++) made[at] = x[at] * int(at);
+  return made;
+}
+
+struct Layer {
+  int settings[300];
+  float* result;
+  int count;
+};
+
+__attribute__((noinline)) void halve(Layer layer, const float* x) {
+  int skipped[40] = {};
+  asm volatile("" : : "r"(skipped) : "memory");
+  for (int at = skipped[20]; at < layer.count; at++) layer.result[at] = x[at] / 2;
+}
+
+__attribute__((noinline)) void k_layer(const Layer* layer, const float* x) { halve(*layer, x); }
+
 int main(int argc, char**) {
   const int rows = 4 + argc;
   const int inner = 36 + argc;
@@ -260,4 +303,31 @@ int main(int argc, char**) {
   show("k_doubled", "input", "x", row.data(), {inner});
   float* doubled = k_doubled(&arena, row.data(), inner);
   show("k_doubled", "output", "return", doubled, {inner});
+
+  std::vector<Block> blocks(8);
+  for (int at = 0; at < 96; at++) {
+    blocks[at / 12].scale = x[at / 12];
+    blocks[at / 12].values[at % 12] = bytes[at];
+  }
+  Untyped untyped = {y.data(), 96};
+  show("k_unpack", "input", "blocks->scale", x.data(), {8});
+  show("k_unpack", "input", "blocks->values", bytes.data(), {8, 12});
+  k_unpack(&untyped, blocks.data());
+  show("k_unpack", "output", "out->data", y.data(), {96});
+
+  show("k_ramp", "input", "x", row.data(), {inner});
+  Vector ramp = k_ramp(row);
+  show("k_ramp", "output", "return", ramp.data(), {inner});
+
+  Layer layer = {{}, y.data(), inner};
+  show("k_layer", "input", "x", row.data(), {inner});
+  k_layer(&layer, row.data());
+  show("k_layer", "output", "layer->result", y.data(), {inner});
+
+  for (int count : {10, 17}) {
+    show("k_prefix", "input", "x", x.data(), {count});
+    show("k_prefix", "input", "count", &count, {1});
+    k_prefix(y.data(), x.data(), &count);
+    show("k_prefix", "output", "out", y.data(), {count});
+  }
 }

@@ -108,6 +108,8 @@ def _floats(mnemonic: str) -> str | None:
     """Compilers also move, shuffle and mask integers with the instructions for packed floats."""
     if re.fullmatch(r"v?((mask)?mov\w*|xor|and|andn|or|shuf|unpck.)p[sd]", mnemonic):
         return MAYBE_FLOATS
+    if re.match(r"v?cvt(u?dq2|u?si2|ph2|ps2ph)", mnemonic):  # integers, or halves that are declared as those
+        return None
     found = (
         None if mnemonic.lstrip("v").startswith("p") else re.search(r"cvtt?[sp]([sd])2|[sp]([sd])$", mnemonic)
     )

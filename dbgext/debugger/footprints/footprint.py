@@ -46,6 +46,8 @@ class Footprint:
     freed: set[int] = field(default_factory=set)
     pointers: dict[int, Root] = field(default_factory=dict)  # those that it stores, by where
     returned: dict[Root, int] = field(default_factory=dict)  # the pointer that it returns, by its root
+    walks: int = 0
+    compares_integers: bool = False  # see Machine
 
     def uses(self, low: int, high: int, is_store: bool) -> bool:
         """Return whether what one pointer reaches, or writes, lies inside a range or around it."""
@@ -137,21 +139,22 @@ def footprint_of(
         raise CannotFollow("its code can be followed only on x86-64")
     top = thread.register("sp")
     private = range(top - STACK_SIZE, caller.sp if caller and not inlined else top - _RED_ZONE)
-    found, number = Footprint(), -1
+    found = Footprint()
     try:
-        for number, walk in enumerate(_Walks(process, thread, caller, steps).finished(inlined)):
-            _add(found, walk, number, private)
+        for walk in _Walks(process, thread, caller, steps).finished(inlined):
+            _add(found, walk, private)
     except CannotFollow:
         raise
     except DbgextError as error:
         raise CannotFollow(f"its code cannot be read: {error.cause}") from None
-    if number < 0:
+    if not found.walks:
         raise CannotFollow("it does not return, or waits for another thread")
     return found
 
 
-def _add(found: Footprint, walk: Walk, number: int, private: range) -> None:
-    machine = walk.machine
+def _add(found: Footprint, walk: Walk, private: range) -> None:
+    machine, number = walk.machine, found.walks
+    found.walks += 1
     for access, low in dict.fromkeys(zip(machine.events, machine.numbers)):
         if isinstance(access, Access) and low not in private:
             is_fresh = not access.is_store and (access.root, low) in machine.fresh
@@ -162,6 +165,7 @@ def _add(found: Footprint, walk: Walk, number: int, private: range) -> None:
             found.spans[access.root].append(Span(low, high, access, number, is_skipped=True))
     for root, strides in walk.loops.strides.items():
         found.strides[root] |= strides
+    found.compares_integers |= machine.compares_integers
     found.freed |= walk.libraries.freed
     found.pointers.update({at: root for at, root in machine.memory.pointers().items() if at not in private})
     if root := machine.roots.of(result := machine.registers[RAX] or 0):

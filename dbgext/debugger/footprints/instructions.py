@@ -74,6 +74,11 @@ def _compare_floats(machine: Machine, target: Vector, *sources: Operand) -> None
     machine.put_lanes(target, COMPARED)
 
 
+def _compare_integers(machine: Machine, *operands: Operand) -> None:
+    machine.compares_integers |= operands[-1] != operands[-2]  # or else it only sets all bits
+    _unknown(machine, *operands)
+
+
 def _move(machine: Machine, target: Operand, source: Operand) -> None:
     number = machine.get(source)
     is_frame_register = isinstance(target, Register) and target.number in (RSP, RBP)
@@ -260,7 +265,7 @@ def _string(machine: Machine, target: Address, source: Operand) -> None:
     registers, reads = machine.registers, isinstance(source, Address)
     count = registers[RCX] if machine.now.is_repeated else 1
     length = count and (count & WORD) * target.size
-    machine.fill(registers[RDI], length, registers[RSI], reads)
+    machine.fill(registers[RDI], length, registers[RSI if reads else RAX], reads)
     for number in (RDI, RSI)[: 1 + reads]:
         registers[number] = (start := registers[number]) and start + (length or 0)
     registers[RCX] = 0 if machine.now.is_repeated else registers[RCX]
@@ -429,6 +434,7 @@ _ACTIONS: list[tuple[str, Action]] = [
     (r"v?p?scatter\w+", _refuse),
     (r"v?mov([au]p[sd]|dq[au]\d*)", _move_vector),
     (r"vcmp\w*[ps][sd]", _compare_floats),
+    (r"v?pcmp\w+", _compare_integers),
     (r"v?movq", _with(_move_lane, 8)),
     (r"v?movd", _with(_move_lane, 4)),
     (r"v?(punpcklqdq|unpcklpd|movlhps)", _with(_on_two_vectors, _with(_unpack, 0))),

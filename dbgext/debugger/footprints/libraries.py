@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dbgext.debugger.footprints.decoding import R8, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, RSP
 from dbgext.debugger.footprints.machine import UNKNOWN_FLAGS, Machine
 from dbgext.debugger.footprints.numbers import WORD, CannotFollow, Number, Root
+from dbgext.support.demangle import demangle, short_name
 
 _ARGUMENTS = (RDI, RSI, RDX, RCX, R8, R9)
 _MADE_UP_HEAP, _MADE_UP_BLOCK = 1 << 56, 1 << 40
@@ -22,7 +23,10 @@ _HARMLESS = (
     r"rand|random|drand48|omp_get_wtime|_ZNSt6chrono\w+3nowEv"
 )
 _SUCCEEDS = r"pthread_mutex_(un)?lock|__kmpc_global_thread_num|(omp_set|__kmpc_push)_num_threads"
-_NEVER_RETURNS = r"abort|_?exit|__assert_fail|__stack_chk_fail|__cxa_allocate_exception|_ZSt\d+__throw_\w+"
+_NEVER_RETURNS = (
+    r"abort|_?exit|__assert_fail|__stack_chk_fail|__cxa_allocate_exception|_ZSt\d+__throw_\w+|"
+    r"\w*(4core9panicking|18handle_alloc_error).*"
+)
 # One thread does all the work of a parallel region.
 _IN_A_TEAM = {
     r"omp_get_num_threads|GOMP_single_start|__kmpc_(single|master|reduce\w*)": 1,
@@ -40,7 +44,7 @@ class DeadEnd(Exception):
 
 
 def refusal(name: str) -> CannotFollow:
-    return CannotFollow(f"it calls {name}")
+    return CannotFollow(f"it calls {short_name(demangle(name))}")
 
 
 class Libraries:
@@ -75,7 +79,7 @@ class Libraries:
         return self._argument(0)
 
     def fill(self) -> Number:
-        self._machine.fill(self._argument(0), self._argument(2))
+        self._machine.fill(self._argument(0), self._argument(2), self._argument(1))
         return self._argument(0)
 
     def allocate(self) -> Number:

@@ -175,7 +175,7 @@ class Loops:
                 low, high = sorted((address, address + step * (turns - 1)))
                 self.skipped.append((event, low, high + event.size))
                 if event.is_store:
-                    machine.memory.blank(event.root, low, high + event.size)
+                    machine.blank(event.root, low, high + event.size)
         self._advance(marks, turns - 1 - bool(integers))
         machine.log(top, turns)
         foreseen = [number + step * turns for number, step in zip(numbers[: place + 1], steps)]

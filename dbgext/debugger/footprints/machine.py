@@ -17,7 +17,9 @@ COMPARED: Lanes = [None]  # the result of comparing floats
 UNKNOWN_FLAGS: Flags = (None, None)
 
 STACK_SIZE = 64 << 20
-_LARGEST_STRUCT = 512  # a copy up to this size may hold pointers and sizes, which are needed
+# A copy up to this size may hold pointers and sizes, which are needed. On the stack, a large one is likelier to.
+_LARGEST_STRUCT, _LARGEST_LOCAL = 512, 4096
+_NEAR_THE_TOP = range(-128, 1 << 20)  # of the stack, in bytes
 _SIGNED, _UNSIGNED = 0, 1
 CONDITIONS: dict[str, tuple[int, Callable[[int, int], bool]]] = {
     name: (kind, test)
@@ -72,6 +74,9 @@ class Machine:
         self.numbers: list[int] = []  # one for each event
         self.fresh: set[tuple[Root, int]] = set()  # loads of what the call has not written itself
         self.guessed: set[int] = set()
+        self.compares_integers = (
+            False  # in vectors, so that a guess may be about a counter and not the values
+        )
         self.hidden: dict[object, set[int]] = {}  # addresses whose contents count as unknown for a while
         self._stack_tag = tag_of(registers[RSP] or 0)
 
@@ -212,8 +217,15 @@ class Machine:
         self.registers[RSP] = top + 8
         return self.memory.load(top & WORD, 8, None)
 
-    def fill(self, target: Number, length: Number, source: Number = None, reads: bool = False) -> None:
-        """Do what memset does, or with `reads` what memmove does."""
+    def _is_local(self, address: int) -> bool:
+        return address - ((self.registers[RSP] or 0) & WORD) in _NEAR_THE_TOP
+
+    def blank(self, root: Root, low: int, high: int) -> None:
+        """Note that a range has been written, without its contents."""
+        self.memory.blank(root, low, high, self._is_local(low))
+
+    def fill(self, target: Number, length: Number, source: Number, reads: bool = False) -> None:
+        """Do what memset does with the value `source`, or with `reads` what memmove does."""
         if length is None:
             raise CannotFollow("it copies or clears an amount of memory that depends on its values")
         if not (length := length & WORD):
@@ -221,10 +233,12 @@ class Machine:
         read = self.touch(source, length, is_store=False, is_bulk=True) if reads else None
         written, start = self.touch(target, length, is_store=True, is_bulk=True), (target or 0) & WORD
         assert written
-        if read and source and length <= _LARGEST_STRUCT:
-            parts = [(at, min(8, length - at)) for at in range(0, length, 8)]
-            numbers = [self.memory.load((source & WORD) + at, size, read) for at, size in parts]
-            for (at, size), number in zip(parts, numbers):
-                self.memory.store(start + at, size, number)
-        else:
-            self.memory.blank(written, start, start + length)
+        is_local = self._is_local(start)
+        is_known = read if reads else is_local and source == 0
+        if not is_known or length > (_LARGEST_LOCAL if is_local else _LARGEST_STRUCT):
+            self.blank(written, start, start + length)
+            return
+        parts = [(at, min(8, length - at)) for at in range(0, length, 8)]
+        numbers = [source and self.memory.load((source & WORD) + at, size, read) for at, size in parts]
+        for (at, size), number in zip(parts, numbers):
+            self.memory.store(start + at, size, number)

@@ -25,6 +25,7 @@ class Scratch:
         self._chunks: dict[int, bytes] = {}
         self._cells: dict[int, _Cell] = {}  # by each of their bytes
         self._blanks: dict[Root | None, tuple[int, int, int]] = {}  # a range, and when it last grew
+        self._blank_locals: dict[range, int] = {}  # these are also read as slots of a frame
         self.stores: list[tuple[int, int, Number, Number]] = []  # address, size, old and new
 
     def _real(self, address: int, size: int) -> Number:
@@ -51,6 +52,9 @@ class Scratch:
         if root and (self._is_blank(address, root) or (root.is_allocated and address not in cells)):
             return None
         cell = cells.get(address)
+        for span, time in self._blank_locals.items():
+            if address in span and (cell is None or cell.time < time):
+                return None
         if cell and cell.start == address and cell.size == size:
             return cell.number
         if cell is None and address + size - 1 not in cells:
@@ -81,8 +85,10 @@ class Scratch:
                 cells[at] = _Cell(at, 1, old.byte_at(at), old.time)
         cells.update(dict.fromkeys(covered, _Cell(address, size, number, time)))
 
-    def blank(self, root: Root, low: int, high: int) -> None:
+    def blank(self, root: Root, low: int, high: int, is_local: bool) -> None:
         """Note that a range has been written, without its contents."""
+        if is_local:
+            self._blank_locals[range(low, high)] = len(self.stores)
         old_low, old_high, _ = self._blanks.get(root, (low, high, 0))
         self._blanks[root] = min(low, old_low), max(high, old_high), len(self.stores)
 

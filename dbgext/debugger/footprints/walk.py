@@ -15,7 +15,6 @@ from dbgext.debugger.footprints.libraries import DeadEnd, Libraries, library_fun
 from dbgext.debugger.footprints.loops import Loops
 from dbgext.debugger.footprints.machine import Machine
 from dbgext.debugger.footprints.numbers import WORD, CannotFollow, Number
-from dbgext.support.demangle import demangle, short_name
 from dbgext.support.errors import DbgextError
 
 _SYSTEM = re.compile(r"(libc|libm|libgomp|libomp|libiomp5|libpthread|ld-linux\S*)[.-]")
@@ -48,7 +47,17 @@ class Code:
             with contextlib.suppress(DbgextError):
                 if not _SYSTEM.match(module.name) and (address := module.find(name)):
                     return address
-        raise refusal(short_name(demangle(name)))
+        raise refusal(name)
+
+    def _imported_as(self, address: int) -> str | None:
+        """The loader picks a variant of a function for the processor, and that has no symbol."""
+        pointer = self._process.memory.pointer
+        for module in self._process.modules:
+            with contextlib.suppress(DbgextError):
+                for slot, name in module.file.imports.items():
+                    if pointer(slot + module.bias) == address:
+                        return name
+        return None
 
     def callee(self, address: int, is_slot: bool) -> _Callee | int | None:
         """Return what stands for a function's code, or where an imported one is, or else None."""
@@ -59,7 +68,9 @@ class Code:
             elif module and not is_slot and (symbol := module.symbol_at(address)):
                 found = library_function(symbol.name) if symbol.address == address else None
             if found is None and module and not is_slot and _SYSTEM.match(module.name):
-                raise refusal(f"into {module.name}")
+                name = self._imported_as(address)
+                if not (found := library_function(name) if name else None):
+                    raise refusal(name) if name else CannotFollow(f"it calls into {module.name}")
             self._callees[address, is_slot] = found
         return self._callees[address, is_slot]
 

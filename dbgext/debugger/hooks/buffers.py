@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from dbgext.debugger.footprints.decoding import MAYBE_FLOATS
 from dbgext.debugger.footprints.footprint import Footprint, Span
-from dbgext.debugger.footprints.numbers import Root
-from dbgext.debugger.hooks.variables import Variable, Variables, part_at
+from dbgext.debugger.footprints.numbers import CannotFollow, Root
+from dbgext.debugger.hooks.variables import Variable, Variables, dtypes_behind, part_at
+from dbgext.debugger.values import cxx
 from dbgext.tensor.dtypes import DTYPES, DType
 
 
@@ -51,10 +52,32 @@ class Buffer:
         return bool(dtype and dtype.size == 1 and is_wider and self.floats - {MAYBE_FLOATS})
 
 
+def _is_array_of_blocks(whole: Variable, spans: list[Span]) -> bool:
+    """Return whether the call goes through several structs of numbers, as quantised weights are kept."""
+    if whole.is_single or whole.type.kind != "struct":
+        return False
+    low, high = ((each - whole.address) // whole.type.size for each in bounds_of(spans))
+    fields = cxx.all_fields(whole.type)
+    return high > low + 1 and all(cxx.array_layout(each.type)[1] for each in fields)
+
+
+def _block_members(whole: Variable, spans: list[Span]) -> dict[Variable | None, list[Span]]:
+    step, parts = whole.type.size, dict["Variable | None", list[Span]]()
+    for span in spans:
+        first = whole.address + (span.low - whole.address) % step
+        part = part_at(whole, first)
+        if not (part and part.size and first + span.access.size <= part.address + part.size):
+            raise CannotFollow(f"it copies the structs at {whole.name} whole")
+        parts.setdefault(part._replace(is_single=False, step=step), []).append(span)
+    return parts
+
+
 def _parts(whole: Variable | None, spans: list[Span]) -> dict[Variable | None, list[Span]]:
     """Split what a pointer reaches by the members that it lies in."""
-    if whole is None or whole.dtype or not whole.type.size:
+    if whole is None or whole.dtype or not whole.type.size or whole.type.kind == "void":
         return {whole: spans}
+    if _is_array_of_blocks(whole, spans):
+        return _block_members(whole, spans)
     parts: dict[Variable | None, list[Span]] = {}
     for span in spans:
         known = (each for each in parts if each and 0 <= span.low - each.address < (each.size or 0))
@@ -130,7 +153,7 @@ def _own_dtype(buffer: Buffer, declared: set[DType | None]) -> DType | None:
 
 def dtypes_of(buffers: list[Buffer], variables: Variables) -> dict[Buffer, DType | None]:
     """A type that debug info does not tell must follow from the instructions and the parameters."""
-    declared = {each.dtype for each in (*variables.given, *variables.lost)}
+    declared = {dtype for each in (*variables.given, *variables.lost) for dtype in dtypes_behind(each)}
     found = {each: _own_dtype(each, declared) for each in buffers}
     left = [
         each.dtype for each in variables.unused({each.variable.address for each in buffers if each.variable})

@@ -28,7 +28,8 @@ from dbgext.debugger.hooks.inlined import (
 )
 from dbgext.debugger.hooks.last_outputs import LastOutputs
 from dbgext.debugger.hooks.named_tensors import NamedTensors
-from dbgext.debugger.hooks.optimised import Contradicted
+from dbgext.debugger.hooks.optimised import Contradicted, Unchecked
+from dbgext.debugger.hooks.prologues import earlier_stop
 from dbgext.debugger.hooks.proposed_tensors import NoTensors, ProposedTensors
 from dbgext.debugger.hooks.scopes import scope_of
 from dbgext.debugger.host.base import Breakpoint, OnHit, Thread, is_source_line
@@ -69,8 +70,11 @@ def _frame_address(caller: Frame | None) -> int:
     return caller.sp if caller else 0
 
 
-def _other_ways(site: _Site) -> str:
-    return _NO_INLINE if site.operator.is_proposed else f"leave out its --in and --out, or {_NO_INLINE}"
+def _other_ways(site: _Site, error: DbgextError) -> str:
+    if isinstance(error, NoTensors):
+        return f"{_NO_INLINE}, and if that is not enough, {error.hint}"
+    is_last_way = site.operator.is_proposed or isinstance(error, Unchecked)
+    return _NO_INLINE if is_last_way else f"leave out its --in and --out, or {_NO_INLINE}"
 
 
 class CustomHooks(LifecycleSubscriber):
@@ -188,6 +192,9 @@ class CustomHooks(LifecycleSubscriber):
         if is_further_in or ((part := _SAME_CALL.search(symbol)) and part[0] not in operator.location):
             return lambda thread: False
         site = _Site(operator, short_name(symbol).partition(".")[0] or operator.location, 0)
+        if ".part." not in symbol and (earlier := earlier_stop(process, pc)):
+            site.entries = [(earlier,)]
+            self._add_point(earlier, site)
         return functools.partial(self._called, site, ".part." in symbol)
 
     def _is_first_in_function(self, number: int, pc: int) -> bool:
@@ -261,7 +268,7 @@ class CustomHooks(LifecycleSubscriber):
             return False  # the rest of a function whose first lines were inlined or split off
         caller = self._feed.caller(thread)
         is_same_frame = calls and calls[-1].site is site and calls[-1].frame_address == _frame_address(caller)
-        if is_same_frame and self._is_in_loop(thread.register("pc")):
+        if is_same_frame and (site.entries or self._is_in_loop(thread.register("pc"))):
             return False
         try:
             opened = self._new_call(site, thread, caller)
@@ -373,8 +380,11 @@ class CustomHooks(LifecycleSubscriber):
         pc = thread.register("pc")
         stop = self._close_ended(thread, pc)
         for site in list(self._sites_at.get(pc, ())):
-            if ways := [way for way in site.entries if pc in way]:
+            ways = [way for way in site.entries if pc in way]
+            if ways and site.inlined:
                 stop |= self._inlined_entered(site, thread, is_last_chance=pc == ways[0][-1])
+            elif ways:
+                stop |= self._called(site, False, thread)
         return stop
 
     def _inlined_entered(self, site: _Site, thread: Thread, is_last_chance: bool) -> bool:
@@ -399,7 +409,7 @@ class CustomHooks(LifecycleSubscriber):
                 self._refused.add((thread.id, site))
                 word = "and" if isinstance(error, Contradicted) else "where"
                 place = f"{site.function} was inlined at {site.source}"
-                self._feed.sink.missed(f"{place}, {word} {error.cause}; {_other_ways(site)}")
+                self._feed.sink.missed(f"{place}, {word} {error.cause}; {_other_ways(site, error)}")
             return False
         if opened is None:
             return False

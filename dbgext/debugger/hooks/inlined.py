@@ -44,7 +44,8 @@ def _whole_calls(
 
     found = pieces_of(code, own)
     must_load = reads or any(map(loads, found))
-    if len(set(map(work_of, working(found)))) <= 1:
+    # Copies are alike. A vectorised loop and the loop for its last elements share only their lines.
+    if len({(work_of(each), len(loads(each)), len(stores(each))) for each in working(found)}) <= 1:
         others = [
             own.difference(*(each.body for each in found if each is not piece)) for piece in working(found)
         ]

@@ -18,7 +18,7 @@ from dbgext.support.errors import DbgextError
 
 _HEAD, _TAIL = 32, 8  # the bytes of a block in which `free` keeps its links and its size
 _ADDRESS_BITS = 47
-_NO_PASS = re.compile(r"^main\b|_omp_fn|omp_outlined")
+_NO_PASS = re.compile(r"^main\b|::main\b|\dmain17h|_omp_fn|omp_outlined")
 _DEEPEST = 1 << 20  # bytes of stack that the callees of a pass may have used
 
 

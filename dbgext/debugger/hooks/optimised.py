@@ -28,6 +28,10 @@ class Contradicted(DbgextError):
     """Optimised code cannot be shown to use the tensors that its debug info gives."""
 
 
+class Unchecked(Contradicted):
+    """Optimised code cannot be followed, so its debug info cannot be checked."""
+
+
 @dataclass(eq=False)
 class Named:
     tensor: TensorExpression
@@ -135,7 +139,7 @@ def verified(entry: Entry, lasting: Lasting, named: list[Named]) -> list[TensorV
     except CannotFollow as error:
         if not entry.inlined:
             return views
-        raise failure or Contradicted(f"its parameters cannot be checked, since {error.cause}") from None
+        raise failure or Unchecked(f"its parameters cannot be checked, since {error.cause}") from None
     for wanted, view in zip(doubted, replacements):
         if view and footprint.uses(*view.byte_range(), wanted.is_output):
             views[named.index(wanted)] = view

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import shlex
 from collections.abc import Iterator, Mapping
 
@@ -23,28 +24,34 @@ def _offset(tensor: UsedTensor) -> int:
     return tensor.variable.items_before(tensor.view.address)
 
 
-def _choices(number: int, sizes: Mapping[str, int]) -> list[Formula]:
-    return [*formulas_for(number, sizes)[:_MOST_CHOICES], (str(number),)]
+def _choices(number: int, sizes: Mapping[str, int], samples: list[_Sample]) -> list[Formula]:
+    """A variable plus 1 is a coincidence unless it counts, as a position does."""
+    fixed = {f"{name}+1" for name in sizes if all(each.get(name) == sizes[name] for _, each in samples)}
+    likely = [each for each in formulas_for(number, sizes) if fixed.isdisjoint(each)]
+    return [*likely[:_MOST_CHOICES], (str(number),)]
+
+
+def _is_merged_from(seen: tuple[int, ...], shape: list[int]) -> bool:
+    """Return whether a shape is another, or that one with some neighbouring axes merged."""
+    cuts, all_cuts = ({*itertools.accumulate(each, operator.mul, initial=1)} for each in (seen, shape))
+    return cuts <= all_cuts and max(cuts) == math.prod(shape)
 
 
 def _fitting(numbers: list[int], samples: list[_Sample]) -> Iterator[Formula]:
     """Yield the formulas that give each call's number."""
     largest = max(range(len(numbers)), key=numbers.__getitem__)
-    for formula in _choices(numbers[largest], samples[largest][1]):
+    for formula in _choices(numbers[largest], samples[largest][1], samples):
         if all(value_of_formula(formula, sizes) == number for number, (_, sizes) in zip(numbers, samples)):
             yield formula
 
 
 def _shape(samples: list[_Sample]) -> list[Formula] | None:
-    """A call whose loops were too short to show an axis needs only the right number of elements."""
+    """A call whose loops were too short to show an axis has it merged with a neighbour."""
     best, best_sizes = max(samples, key=lambda each: (len(each[0].view.shape), each[0].view.size))
 
     def fits(formulas: tuple[Formula, ...]) -> bool:
         shapes = ([value_of_formula(each, sizes) for each in formulas] for _, sizes in samples)
-        return all(
-            tuple(shape) == view.shape or (len(view.shape) < len(shape) and math.prod(shape) == view.size)
-            for shape, view in zip(shapes, (tensor.view for tensor, _ in samples))
-        )
+        return all(_is_merged_from(tensor.view.shape, shape) for shape, (tensor, _) in zip(shapes, samples))
 
     def cost(formulas: tuple[Formula, ...]) -> float:
         reused = sum(map(len, formulas)) - len(set(itertools.chain(*formulas)))
@@ -52,7 +59,9 @@ def _shape(samples: list[_Sample]) -> list[Formula] | None:
             sum(_CONSTANT if "".join(each).isdigit() else cost_of(each) for each in formulas) + 0.1 * reused
         )
 
-    ordered = sorted(itertools.product(*(_choices(size, best_sizes) for size in best.view.shape)), key=cost)
+    ordered = sorted(
+        itertools.product(*(_choices(size, best_sizes, samples) for size in best.view.shape)), key=cost
+    )
     return next((list(each) for each in ordered if fits(each)), None)
 
 

@@ -12,6 +12,7 @@ from dbgext.debugger.hooks.described import CustomOperator, scalar_parameters
 from dbgext.debugger.hooks.entry import Entry, Finder, Given, operands
 from dbgext.debugger.hooks.lasting import Lasting
 from dbgext.debugger.hooks.outputs import Effect, Output
+from dbgext.debugger.hooks.prologues import skipped_accesses
 from dbgext.debugger.hooks.proposals import Proposal
 from dbgext.debugger.hooks.returned import RETURN, Returned
 from dbgext.debugger.hooks.used_tensors import UsedTensor, UsedTensors
@@ -76,11 +77,11 @@ class ProposedTensors:
         given = Variables(process, scope, Footprint(), returned)
         addresses = [each.address for each in given.given]
         distinct = list(filter(None, addresses))
-        is_plain = not (entry.inlined or given.lost or given.lacks_sizes) and len(set(distinct)) == len(
-            distinct
-        )
+        pc = entry.thread.register("pc")
+        is_obscure = entry.inlined or given.lost or given.lacks_sizes or skipped_accesses(process, pc)
+        is_plain = not is_obscure and len(set(distinct)) == len(distinct)
         numbers = {**scalar_parameters(process, scope), **given.sizes}
-        key = entry.thread.register("pc"), tuple(numbers.items()), tuple(map(bool, addresses))
+        key = pc, tuple(numbers.items()), tuple(map(bool, addresses))
         if is_plain and key in self._remembered:
             return [_moved(each, given) for each in self._remembered[key]]
         footprint = entry.footprint(MANY_STEPS)

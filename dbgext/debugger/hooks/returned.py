@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.hooks.prologues import first_argument
 from dbgext.debugger.host.base import Thread
 from dbgext.debugger.host.values import Scope, Value, nested_members
 from dbgext.debugger.values import cxx
@@ -58,7 +59,8 @@ class Returned:
         self._word, self._bytes = 0, b""
         self.room: int | None = None  # where the caller has it written, if not to registers
         if self.type and self.type.kind == "struct":
-            word = process.host.current_thread().register("rdi" if self._is_x86 else "x8")
+            thread = process.host.current_thread()
+            word = first_argument(process, thread) if self._is_x86 else thread.register("x8")
             # Debug info does not say whether a small class is returned in memory, but a hidden argument does.
             if self.type.size > _IN_REGISTERS or (self._is_x86 and word not in _passed_words(scope)):
                 self.room = word
@@ -68,7 +70,7 @@ class Returned:
         self._word = thread.register(convention_of(self._process).result)
         holder = self.type
         if holder and self._is_x86 and holder.size > _IN_REGISTERS:
-            self.room = self._word
+            self.room = self.room or self._word  # a function that only its own file calls may not return it
         elif self._is_x86 and self.room != self._word:  # a function that fills a room returns its address
             self.room = None
         if holder and self.room is None and holder.kind != "void":

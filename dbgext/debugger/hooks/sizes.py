@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 Formula = tuple[str, ...]  # its factors, each a number, a variable, or a variable plus 1
 
 _MOST_FACTORS = 4
+_MOST_TRIES = 50_000  # a large struct has so many sizes that only short formulas can be tried
 _MULTIPLES = (1, 2, 3, 4)  # as when query, key and value lie side by side
 
 
@@ -45,13 +46,13 @@ def cost_of(formula: Formula) -> float:
 
 def formulas_for(number: int, sizes: Mapping[str, int]) -> list[Formula]:
     """Return the products of variables that give a number, the plainest first."""
-    factors = (*sizes.items(), *((f"{name}+1", value + 1) for name, value in sizes.items()))
-    found = [
-        (str(multiple), *formula) if multiple > 1 else formula
-        for count, multiple in itertools.product(range(1, _MOST_FACTORS + 1), _MULTIPLES)
-        if number % multiple == 0
-        for formula in _products(number // multiple, factors, count)
-    ]
+    every = (*sizes.items(), *((f"{name}+1", value + 1) for name, value in sizes.items()))
+    factors = tuple((name, value) for name, value in every if value > 0 and number % value == 0)
+    found: list[Formula] = []
+    for count, multiple in itertools.product(range(1, _MOST_FACTORS + 1), _MULTIPLES):
+        if number % multiple == 0 and math.comb(len(factors) + count - 1, count) <= _MOST_TRIES:
+            products = _products(number // multiple, factors, count)
+            found += [(str(multiple), *each) if multiple > 1 else each for each in products]
     return sorted(found, key=cost_of)
 
 

@@ -48,6 +48,11 @@ def _is_steered_by_values(buffer: Buffer) -> bool:
     return len(walks) > 1 and buffer.bounds not in reached
 
 
+def _is_written_by_guess(buffer: Buffer, walks: int) -> bool:
+    stores = [each for each in buffer.spans if each.access.is_store]
+    return len({_covered([each for each in stores if each.walk == walk]) for walk in range(walks)}) > 1
+
+
 def _view(buffer: Buffer, spans: list[Span], dtype: DType, sizes: Mapping[str, int]) -> TensorView:
     """Return the range that some accesses reach, without the ends of its rows if they leave those out."""
     (low, high), unit = bounds_of(spans), dtype.size
@@ -59,11 +64,24 @@ def _view(buffer: Buffer, spans: list[Span], dtype: DType, sizes: Mapping[str, i
     row = min((each for each in strides if 1 < each < count), default=0)
     ends = ((each.low - low) % (row * unit) + each.access.size for each in spans if not each.is_skipped)
     width = math.ceil(max(ends) / unit) if row else 0
-    if not 0 < width < row or (count - width) % row:
+    is_whole = 0 < width < row and _covered(spans) >= ((count - width) // row + 1) * width * unit
+    if not is_whole or (count - width) % row:
         return TensorView(low, shape_of(count, strides, sizes), dtype)
     *outer, last = padded = shape_of(count - width + row, strides, sizes)
     outer = outer if last == row else [math.prod(padded) // row]
     return TensorView(low, (*outer, width), dtype, dense_strides((*outer, row)))
+
+
+def _block_view(member: Variable, spans: list[Span], dtype: DType) -> TensorView:
+    """Return one member of each of the structs that some accesses reach."""
+    assert member.step and member.size
+    if member.step % dtype.size:
+        raise CannotFollow(f"it goes through {member.name} in packed structs")
+    low, high = bounds_of(spans)
+    first, last = ((each - member.address) // member.step for each in (low, high - 1))
+    rank = 1 + (member.size > dtype.size)
+    shape, strides = (last - first + 1, member.size // dtype.size), (member.step // dtype.size, 1)
+    return TensorView(member.address + first * member.step, shape[:rank], dtype, strides[:rank])
 
 
 class UsedTensors:
@@ -161,6 +179,15 @@ class UsedTensors:
                 what = "to places that depend on its values" if dtype else "numbers of no known type"
                 raise CannotFollow(f"it writes {what}")
             return None
+        if (
+            is_output
+            and self._footprint.compares_integers
+            and _is_written_by_guess(buffer, self._footprint.walks)
+        ):
+            raise CannotFollow("it compares vectors of integers to choose where it writes")
+        if variable and variable.step:
+            view = _block_view(variable, spans, dtype)
+            return UsedTensor(variable.name, is_output, view, variable, is_allocated, False, True)
         low, high = bounds_of(spans)
         if variable and variable.size and high > variable.address + variable.size:
             raise CannotFollow(f"it goes through {variable.name} and the members after it in one loop")

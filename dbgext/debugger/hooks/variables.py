@@ -12,7 +12,8 @@ from dbgext.debugger.footprints.footprint import Footprint
 from dbgext.debugger.footprints.numbers import Root
 from dbgext.debugger.hooks.returned import RETURN, Returned
 from dbgext.debugger.host.values import Scope, Value, nested_members
-from dbgext.debugger.values import cxx
+from dbgext.debugger.values import cxx, rust
+from dbgext.debugger.values.computed import pointer_to
 from dbgext.debugger.values.resolve import adapter_for
 from dbgext.support.debug_types import Type
 from dbgext.support.demangle import demangle, template_name
@@ -41,6 +42,7 @@ class Variable(NamedTuple):
     is_single: bool = False  # `name` is then the item itself, and not a pointer or an array
     size: int | None = None  # in bytes, if it is known
     holder: Holder | None = None
+    step: int | None = None  # in bytes, for a member that is taken from each of an array of structs
 
     @property
     def is_number(self) -> bool:
@@ -71,7 +73,7 @@ def _member_name(owner: Variable, index: int, member: str) -> str:
 def _knows_its_shape(item: Type, outer: Holder | None) -> bool:
     if outer and adapter_for(outer.type):
         return False
-    is_vector = template_name(item.names[-1]) == "std::vector" and (element := item.argument(0))
+    is_vector = template_name(item.names[-1]) in cxx.RESIZABLE and (element := item.argument(0))
     return bool(adapter_for(item) or (is_vector and element and cxx.number_type(element)))
 
 
@@ -84,6 +86,10 @@ def part_at(variable: Variable, address: int) -> Variable | None:
             variable = variable._replace(
                 holder=Holder(f"{variable.name}[{index}]" if index else variable.name, start, item)
             )
+        if template_name(item.names[-1]) == rust.VECTOR and (element := item.argument(0)):
+            # Its pointer is declared as one to bytes. Its other members are never followed.
+            name = f"{variable.name}[{index}]" if index else variable.name
+            return variable._replace(name=name, address=address, type=pointer_to(element), is_single=True)
         if item.kind == "array":
             name = variable.name if variable.is_single else f"{variable.name}[{index}]"
             variable = variable._replace(
@@ -111,6 +117,14 @@ def part_at(variable: Variable, address: int) -> Variable | None:
             )
             return variable._replace(name=name, address=start, is_single=True)
     return variable
+
+
+def dtypes_behind(variable: Variable) -> set[DType | None]:
+    """Return the types of the arrays that it is or that its members point to. None stands for any other."""
+    if variable.dtype or variable.type.kind != "struct":
+        return {variable.dtype}
+    members = (each.type for each in cxx.all_fields(variable.type) if not cxx.number_type(each.type))
+    return {cxx.number_type(each.target) if each.kind in ("pointer", "array") else None for each in members}
 
 
 class Variables:

@@ -12,10 +12,14 @@ from dbgext.support.errors import DbgextError
 
 @dataclass(frozen=True)
 class _Scalar:
-    names: list[str]
+    name: str
     kind: str
     pointee: Type | None = None
     size: int = 8
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
 
     @property
     def target(self) -> Type:
@@ -82,10 +86,12 @@ class Lost(Computed):
 
 
 def computed_number(number: float) -> Computed:
-    return Computed(
-        _Scalar(["long"], "int") if isinstance(number, int) else _Scalar(["double"], "float"), number
-    )
+    return Computed(_Scalar("long", "int") if isinstance(number, int) else _Scalar("double", "float"), number)
+
+
+def pointer_to(element: Type) -> Type:
+    return _Scalar(f"{element.names[0]} *", "pointer", element)
 
 
 def computed_pointer(origin: Value, address: int, element: Type, length: int | None = None) -> Computed:
-    return Computed(_Scalar([f"{element.names[0]} *"], "pointer", element), address, origin, length)
+    return Computed(pointer_to(element), address, origin, length)

@@ -183,6 +183,8 @@ class Counterparts:
                 yield Match(result, link)
             elif not (has_a_match and readers):  # else it only lies on the way to the other outputs
                 options = [self._link(each, result, placement) for each in reversed(spare)]
+                if self._is_one_framework and not ours.run.complete:  # its own call may have been left out
+                    options = [each for each in options if each.ours.op == each.theirs.op]
                 fitting = [each for each in options if each.arrangement or len(options) == len(left)]
                 best = max(fitting, key=lambda each: bool(each.arrangement), default=None)
                 spare = {each: None for each in spare if not best or each.record != best.ours.seq}
