@@ -9,6 +9,7 @@ from typing import Any
 
 _NAME_LENGTH = re.compile(r"(?<![ST])\d+(?=[a-zA-Z_])")
 _MAX_NAMES = 6
+_RUST_HASH = re.compile(r"::h[0-9a-f]{16}$")  # differs from build to build
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def short_name(function: str) -> str:
     """A function's qualified name, without return type, template arguments and parameters."""
     if function.startswith("_Z"):
         return _spelled_names(function)
-    name = function.replace("(anonymous namespace)::", "")
+    name = _RUST_HASH.sub("", function.replace("(anonymous namespace)::", ""))
     name, operator = (*re.split(r"\boperator\b", name, maxsplit=1), "")[:2]
     while (plainer := re.sub(r"<[^<>]*>|\([^()]*\)( const)?|\{[^{}]*\}| ?\[[^\]]*\]", "", name)) != name:
         name = plainer

@@ -57,7 +57,9 @@ def test_the_tensors_are_found_and_the_proposed_lines_give_them_again(debugger, 
     assert (
         "k_matmul:in:w" in dbgext("show", run.path).stdout and run.find("k_append:cache").name == "k_append"
     )
-    assert_as_printed(*trace(debugger, program, [f"dbgext: {line}" for line in lines]))
+    assert sum("# no flags fit blocks->scale, blocks->values" in line for line in lines) == 1
+    run, printed = trace(debugger, program, [f"dbgext: {line}" for line in lines])
+    assert_as_printed(run, [each for each in printed if not each[2].startswith("blocks->")])
 
 
 def test_the_tensors_are_found_in_clangs_optimised_code(debugger, build):

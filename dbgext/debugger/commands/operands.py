@@ -167,6 +167,5 @@ def tensors_here(process: Debuggee, stop: OperatorStop | None) -> tuple[list[Fou
     found = [
         Found(names_to_show(process, each)[0], functools.partial(stop.view, each)) for each in stop.tensors
     ]
-    return found, FrameSearch(
-        process
-    ) if stop.moment is Moment.INSIDE or process.host.variable_names() else None
+    has_variables = stop.moment is Moment.INSIDE or process.host.variable_names()
+    return found, FrameSearch(process) if has_variables else None

@@ -168,5 +168,5 @@ def _add(found: Footprint, walk: Walk, private: range) -> None:
     found.compares_integers |= machine.compares_integers
     found.freed |= walk.libraries.freed
     found.pointers.update({at: root for at, root in machine.memory.pointers().items() if at not in private})
-    if root := machine.roots.of(result := machine.registers[RAX] or 0):
-        found.returned.setdefault(root, result & WORD)
+    if returned := machine.roots.of(result := machine.registers[RAX] or 0):
+        found.returned.setdefault(returned, result & WORD)

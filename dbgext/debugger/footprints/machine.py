@@ -17,7 +17,7 @@ COMPARED: Lanes = [None]  # the result of comparing floats
 UNKNOWN_FLAGS: Flags = (None, None)
 
 STACK_SIZE = 64 << 20
-# A copy up to this size may hold pointers and sizes, which are needed. On the stack, a large one is likelier to.
+# A copy up to this size may be of a struct, whose pointers and sizes are needed.
 _LARGEST_STRUCT, _LARGEST_LOCAL = 512, 4096
 _NEAR_THE_TOP = range(-128, 1 << 20)  # of the stack, in bytes
 _SIGNED, _UNSIGNED = 0, 1

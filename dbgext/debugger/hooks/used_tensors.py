@@ -190,6 +190,8 @@ class UsedTensors:
             return UsedTensor(variable.name, is_output, view, variable, is_allocated, False, True)
         low, high = bounds_of(spans)
         if variable and variable.size and high > variable.address + variable.size:
+            if not is_output and all(each.access.is_bulk for each in spans):
+                return None  # it copies the struct, as to pass it by value
             raise CannotFollow(f"it goes through {variable.name} and the members after it in one loop")
         is_conditional = len({each.walk for each in buffer.spans}) > 1 and _covered(spans) < high - low
         spans = buffer.spans if is_conditional else spans
