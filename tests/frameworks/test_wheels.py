@@ -57,7 +57,7 @@ def test_paddle(debugger, tmp_path):
     commands = ["break paddle::experimental::sign", "run", *ONLY_HERE, diff]
     commands += ["break paddle::experimental::sparse::abs", *dump_each(names, "$rsi --as paddle")]
     commands += ["tensor-print $rsi", "delete", "break phi::funcs::TransDataLayoutFromOneDNN", "continue"]
-    commands += ["tensor-print $rdx", "tensor-dump $rdx onednn.npy", "delete"]
+    commands += ["tensor-print $rdx", "tensor-dump $rdx onednn.npy", "tensor-print $rdx --dtype i8", "delete"]
     commands += ["fpe-trap on", "continue", "fpe-trap off", "continue"]
     program = [sys.executable, PROGRAMS / "paddle_tensors.py", *names, "sparse"]
     out = debugger.run(program, commands, env={"ONEDNN_MAX_CPU_ISA": isa})
@@ -65,6 +65,7 @@ def test_paddle(debugger, tmp_path):
     assert out[diff].startswith("same")
     assert "sparse (phi::SparseCooTensor)" in out
     assert f"phi::DenseTensor float32 [1, 20, 6, 6], {layout}" in out["tensor-print $rdx"]
+    assert "would read its bytes anew, not convert its values" in out["tensor-print $rdx --dtype i8"]
     assert re.search(r"fpe-trap: invalid operation in .* in libphi_core.so .*\n.*div[ps]s", out.text), out
     assert "result 64" in out
 

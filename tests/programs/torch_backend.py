@@ -4,6 +4,10 @@ As on a GPU, its tensors are strided views of storages whose addresses cannot be
 runs on a thread of its own. The CPU's kernels do its arithmetic.
 """
 
+import atexit
+import time
+from pathlib import Path
+
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -47,6 +51,13 @@ def compute(op, *arguments, **named):
         written = [each for each in named.values() if isinstance(each, torch.Tensor)] or arguments[:1]
         return written[0] if len(written) == 1 else tuple(written)
     return tree_map_only(torch.Tensor, lambda each: copy_from(each, empty(each.shape, each.dtype)), results)
+
+
+@atexit.register
+def wait_for_the_backward_thread():
+    """It frees Python's objects after `backward` has returned, and aborts the program if Python ends first."""
+    while any("(pt_autograd_0) R" in each.read_text() for each in Path("/proc/self/task").glob("*/stat")):
+        time.sleep(0.001)
 
 
 kernels, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
