@@ -106,6 +106,7 @@ def test_scales(debugger, program, tmp_path):
     codes = "w->q --shape 4,8"
     cases = {
         f"{codes} --scale w->s[0] --zero-point pos": lambda load: (load("codes") - 2) * load("scales")[0:1],
+        f"{codes} --scale 1.0/GS": lambda load: np.float32(load("codes") / 4),
         f"{codes} --scale w->s --group GS": "restored",
         f"{codes} --scale scales --group GS --slice ::-2,3:6": lambda load: load("restored")[::-2, 3:6],
         f"{codes} --scale by_row --zero-point zeros": lambda load: (load("codes") - ROW_ZEROS) * ROW_SCALES,
@@ -125,6 +126,9 @@ def test_scales(debugger, program, tmp_path):
         f"{codes} --scale by_row --group GS": "need [4, 2] scales, not [4]",
         f"{codes} --scale w->s[0] --group GS": "there is only one",
         f"{codes} --strides 1,4 --scale w->s --group GS": "add --axis",
+        f"{codes} --scale 1/127": "this division gives 0; divide floats",
+        f"{codes} --scale 1/GS*w->s[0]": "this division gives 0; divide floats",
+        f"{codes} --scale 255/127": "this division gives 2; divide floats",
         f"{codes} --scale nowhere": "--scale nowhere: cannot evaluate",
     }
     np.save(tmp_path / "ones.npy", ROW_SCALES.repeat(8, 1))

@@ -156,7 +156,7 @@ def cannot_evaluate(expression: str, reason: str) -> DbgextError:
 def needs_a_call(expression: str, command: str) -> DbgextError:
     """`command` is how this debugger begins to set its variable $x."""
     return DbgextError(
-        f"'{expression}' would run code in the program, which reading never does",
+        f"the debugger would run code in the program to work out '{expression}', which reading never does",
         f"name the members instead, or run it yourself with `{command} = {expression}` and then give $x",
     )
 

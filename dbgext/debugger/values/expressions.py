@@ -143,6 +143,10 @@ def _factors(host: Host, flag: str, given: TensorExpression, evaluate: Evaluate)
         if not host.is_live and value.address and (view := cxx.container_view(value)):
             return numbers_at(process, view, flags)  # a debugger misreads what a core leaves to a file
         number = None if flags.places_data or flags.runtime else number_in(value)
+        # C rounds 1/127 down to 0, and nobody who types such a scale means that.
+        divides = "/" in re.sub(r"\[.*?\]", "", given.text)
+        if flag == "--scale" and divides and (isinstance(number, int) or number == 0):
+            raise DbgextError(f"this division gives {number:g}", "divide floats, as in 1.0/127")
         return numbers_at(process, locate(process, value, flags), flags) if number is None else number
     except DbgextError as error:
         advice = "dump them, and multiply in NumPy" if error.code == ON_DEVICE else error.hint

@@ -24,7 +24,7 @@ class UnknownType(DbgextError):
         if near := next((each for each in described if name.endswith(f"::{each}")), None):
             hint = f"describe it by its whole name, not as {near}"
         elif cxx.struct_layout(value.type):
-            hint = "for an array of them write p[0]@N, and for this one (&x)[0]@1"
+            hint = "write p[0]@N for a pointer p to N of them, or x@1 for a variable x"
         elif fields and not name.startswith(_LIBRARIES):
             by_hand = "name the member that holds its values, with --shape, or see `help tensor-type`"
             hint = proposal(name, value, memory) or by_hand
