@@ -55,7 +55,7 @@ def compute(op, *arguments, **named):
 
 @atexit.register
 def wait_for_the_backward_thread():
-    """It frees Python's objects after `backward` has returned, and aborts the program if Python ends first."""
+    """It frees Python's objects after `backward` has returned, and aborts if Python ends first."""
     while any("(pt_autograd_0) R" in each.read_text() for each in Path("/proc/self/task").glob("*/stat")):
         time.sleep(0.001)
 
