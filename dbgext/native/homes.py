@@ -1,4 +1,4 @@
-"""Where an x86-64 function has put its register arguments by the time that it makes one of its own calls.
+"""Where an x86-64 function has put its register arguments by the time that it reaches an address.
 
 The function's code is followed byte by byte, since compilers split small structures and widen flags.
 """

@@ -163,13 +163,13 @@ class Loops:
         is_cut_short = any(isinstance(each, Access) for each in events[place:])
         if margin := _MARGINS[self._failures[top]] or is_cut_short:
             turns, place = turns - margin, len(events)
+        if turns < 3:
+            return
         integers = {
             address + step * (turns - 1)
             for event, address, step in zip(events, numbers, steps)
             if step and isinstance(event, Access) and not (event.is_store or event.floats)
         }
-        if turns < 3:
-            return
         for event, address, step in zip(events, numbers, steps):
             if step and isinstance(event, Access):
                 low, high = sorted((address, address + step * (turns - 1)))

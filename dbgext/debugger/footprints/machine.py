@@ -74,9 +74,7 @@ class Machine:
         self.numbers: list[int] = []  # one for each event
         self.fresh: set[tuple[Root, int]] = set()  # loads of what the call has not written itself
         self.guessed: set[int] = set()
-        self.compares_integers = (
-            False  # in vectors, so that a guess may be about a counter and not the values
-        )
+        self.compares_integers = False  # in vectors, so a guess may be about a counter and not the values
         self.hidden: dict[object, set[int]] = {}  # addresses whose contents count as unknown for a while
         self._stack_tag = tag_of(registers[RSP] or 0)
 

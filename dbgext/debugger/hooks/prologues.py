@@ -6,13 +6,10 @@ import contextlib
 import itertools
 
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.footprints.decoding import RBP, RDI, REGISTERS, RSP, Address, Operand, Register, decoded
 from dbgext.debugger.hooks.flow import Instruction, function_around
 from dbgext.debugger.host.base import Thread
+from dbgext.native.homes import Place, contents_after_call
 from dbgext.support.errors import DbgextError
-
-_ONLY_READS = ("push", "cmp", "test")
-_KEPT_BY_CALLS = ("rbx", "rbp", "r12", "r13", "r14", "r15")
 
 
 def _prologue(process: Debuggee, pc: int) -> dict[int, Instruction]:
@@ -23,7 +20,8 @@ def _prologue(process: Debuggee, pc: int) -> dict[int, Instruction]:
         with contextlib.suppress(DbgextError):
             code = function_around(process, pc)
             cache[key] = {each: code[each] for each in itertools.takewhile(pc.__ne__, code)}
-    return dict(cache[key])
+    before: dict[int, Instruction] = cache[key]
+    return before
 
 
 def skipped_accesses(process: Debuggee, pc: int) -> list[int]:
@@ -40,34 +38,27 @@ def earlier_stop(process: Debuggee, pc: int) -> int | None:
     return None if is_unsafe else skipped[0]
 
 
-def _outlasts(place: Operand, mnemonic: str, target: Operand) -> bool:
-    """Return whether a register or a slot of the frame keeps its value through an instruction."""
-    written = target.number if isinstance(target, Register) and mnemonic not in _ONLY_READS else None
-    if isinstance(place, Address):
-        is_moved = place.base == written or (place.base == RSP and mnemonic in ("push", "pop"))
-        return not is_moved and (place != target or mnemonic in _ONLY_READS)
-    assert isinstance(place, Register)
-    return place.number != written and (mnemonic != "call" or REGISTERS[place.number] in _KEPT_BY_CALLS)
-
-
-def _copies_of_first_argument(process: Debuggee, pc: int) -> list[Operand]:
-    places: list[Operand] = [Register(RDI, 8)]
-    for instruction in (decoded(process, at) for at in _prologue(process, pc)):
-        target, source, *_ = *instruction.operands, None, None
-        is_copy = instruction.mnemonic == "mov" and source in places
-        places = [each for each in places if _outlasts(each, instruction.mnemonic, target)]
-        is_slot = isinstance(target, Address) and target.base in (RSP, RBP) and target.scaled is None
-        places += [target] * (is_copy and (is_slot or isinstance(target, Register)))
-    return places
+def _homes_of_first_argument(process: Debuggee, pc: int) -> list[Place]:
+    """Return the general registers and the slots of the frame that hold it whole."""
+    if not (prologue := _prologue(process, pc)):
+        return [("rdi", 0)]
+    try:
+        held = contents_after_call(process.host.instruction, range(next(iter(prologue)), pc + 1), pc)
+    except DbgextError:
+        return []
+    return [
+        (name, offset)
+        for name, offset in held
+        if not name.startswith("xmm") and all(held.get((name, offset + n)) == ("rdi", n) for n in range(8))
+    ]
 
 
 def first_argument(process: Debuggee, thread: Thread) -> int | None:
     """Return what rdi held when the function was called, if the prologue has kept it."""
     pc, cache = thread.register("pc"), process.cache
     if ("first argument", pc) not in cache:
-        cache["first argument", pc] = _copies_of_first_argument(process, pc)
-    for place in cache["first argument", pc]:
-        if isinstance(place, Register):
-            return thread.register(REGISTERS[place.number])
-        return process.memory.pointer(thread.register(REGISTERS[place.base]) + place.displacement)
+        cache["first argument", pc] = _homes_of_first_argument(process, pc)
+    for name, offset in cache["first argument", pc]:
+        word = thread.register(name.lstrip("*"))
+        return process.memory.pointer(word + offset) if name.startswith("*") else word
     return None
