@@ -90,7 +90,8 @@ def test_expressions_structs_and_what_is_refused(debugger, program, tmp_path):
     more += ["break one_line", "continue", row, "tensor-print GS"]
     described = "tensor-type View --data storage+offset --shape shape --strides strides"
     out = dump_all(debugger, program, cases, *more, start=[described, *IN_MAIN])
-    assert "min 8  max 15 " in out[row] or "before the function stores its parameter row" in out[row]
+    answer = "min 8  max 15 " if debugger.name == "gdb" else "before the function stores its parameter row"
+    assert answer in out[row]
     assert "min 4 " in out["tensor-print GS"]
     check_refusals(out, {**refusals, **inner})
     assert "the bytes of float32 [32]" in out["tensor-print flat --dtype i8"]

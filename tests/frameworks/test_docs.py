@@ -129,7 +129,7 @@ def test_debugger_examples_parse(debugger):
     out = debugger.run(None, commands)
     for line in lines:
         assert re.search(
-            r"^$|no process|: on|waiting|armed|: off|No such file|does not exist|cannot evaluate", out[line]
+            r"^$|no process|: on|waiting|armed|: off|No such file|does not exist|evaluate 'eps'", out[line]
         ), line
 
 
