@@ -8,8 +8,6 @@ from collections.abc import Sequence
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "busybox")
 _UNTRACED = {
-    "JAX": r"/jaxlib/",
-    "OpenVINO": r"/libopenvino",
     "TensorFlow Lite": r"tensorflowlite|/tflite_runtime/|/ai_edge_litert/",
     "TensorFlow": r"/libtensorflow",
     "TVM": r"/libtvm",

@@ -30,6 +30,9 @@ class Runtime(NamedTuple):
         None  # a pattern for a function on an operator's stack, with its name as a group
     )
     is_linked_into: Callable[[Module], bool] | None = None  # asked of a program, for a static library
+    python_packages: str | None = None  # a pattern for how the packages' names begin that bring it with them
+    python_files: str | None = None  # a pattern for its own Python files, whose lines are not the user's
+    namespaces: tuple[str, ...] = ()  # of its C++ functions, if a program may have them linked in
 
     def is_traced_in(self, module: Module) -> bool:
         """Return whether a library or a program holds code that its hooks are installed in."""

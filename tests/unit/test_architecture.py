@@ -79,3 +79,16 @@ def test_the_verdict_decides_on_results_without_the_code_that_blames():
         assert modules, f"verdict/{layer} is gone"
         for module in modules:
             assert later.isdisjoint(tuple(name.split(".")[:3]) for name in imported(MODULES[module])), module
+
+
+@pytest.mark.parametrize("runtime", ["jax", "openvino"])
+def test_no_code_outside_a_runtimes_folder_names_it(runtime):
+    for module, path in MODULES.items():
+        if module.split(".")[:3] != ["dbgext", "runtimes", runtime]:
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            docstrings = {each.value for each in nodes if isinstance(each, ast.Expr)}
+            texts = [
+                str(each.value) for each in nodes if isinstance(each, ast.Constant) and each not in docstrings
+            ]
+            named = [each for each in (*texts, *imported(path)) if runtime in each.lower()]
+            assert not named, f"{path} names {named}"

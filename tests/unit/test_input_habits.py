@@ -135,7 +135,7 @@ def test_the_sweeps_reach_mkl_and_fbgemm():
 
 
 def test_a_program_that_cannot_be_traced_is_named():
-    assert "JAX" in why_nothing_ran(None, "/usr/bin/python3", ["/x/site-packages/jaxlib/_jax.so"])
-    assert "OpenVINO" in why_nothing_ran(None, "/x/infer", ["/opt/lib/libopenvino.so.2025"])
+    assert "MNN" in why_nothing_ran(None, "/usr/bin/python3", ["/x/site-packages/_mnncengine.so"])
+    assert "TensorRT" in why_nothing_ran(None, "/x/infer", ["/opt/lib/libnvinfer.so.10"])
     assert "`exec`" in why_nothing_ran(None, "/usr/bin/dash", [])
     assert "if engine runs its own kernels" in why_nothing_ran(None, "/x/engine", [])

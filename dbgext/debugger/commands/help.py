@@ -120,11 +120,11 @@ Examples:
   tensor-watch data --shape 1,20,6,6 --layout nChw8c --slice 0,19,0,0 --nonfinite"""
 
 TENSOR_TRACE = """Record every operator's tensors into a run folder.
-Usage: tensor-trace [torch|paddle|onednn|ggml|onnxruntime|ncnn|...] [-o DIR] [FLAGS]
+Usage: tensor-trace [RUNTIME] [-o DIR] [FLAGS]
        tensor-trace --at LOCATION [--name EXPR] [--in TENSOR]... [--out TENSOR]... [--at ...]...
        tensor-trace off | status | skip
 
-With no runtime named, it follows whichever the program loads. With --at it records any
+With no RUNTIME, such as torch, it follows any that the program loads. With --at it records any
 function, with the memory that each call reads and writes, or with the tensors that --in and
 --out name. Those of --out are looked up again on return, and may start from `return`. At
 FILE:LINE all is read before that line runs. Each --at takes the flags after it, or else the

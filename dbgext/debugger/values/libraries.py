@@ -10,7 +10,7 @@ from dbgext.native.runtimes import plug_ins
 
 @functools.cache
 def adapters() -> dict[str, Adapter]:
-    return {name: module.ADAPTER for name, module in plug_ins().items()}
+    return {name: module.ADAPTER for name, module in plug_ins().items() if hasattr(module, "ADAPTER")}
 
 
 def readable_by_address() -> list[str]:

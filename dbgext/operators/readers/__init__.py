@@ -1,16 +1,26 @@
-"""One module for each runtime. Its `read` knows the runtime's operators by their names and parameters."""
+"""The readers. Each `read` knows a runtime's operators by their names and parameters.
+
+Those that other packages call are here. Any other is the `reader.py` of its runtime's folder.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Optional
 
 from dbgext.operators.functions import Described, Shaped
-from dbgext.operators.readers import aten, ggml, ncnn, onednn, onnx, paddle, written
+from dbgext.operators.readers import aten, ggml, onednn, onnx, paddle, written
 from dbgext.operators.reading import Meaning, Reading
+from dbgext.support.runtime_folders import supplied
 
 _Read = Callable[[Described, Sequence[Shaped]], Optional[tuple[Reading, Meaning]]]
-_READERS = (aten.read, onnx.read, ggml.read, paddle.read, ncnn.read, onednn.read, written.read)
+
+
+@functools.cache
+def _readers() -> tuple[_Read, ...]:
+    own = (each.read for each in supplied("reader").values())
+    return aten.read, onnx.read, ggml.read, paddle.read, *own, onednn.read, written.read
 
 
 def understood(read: _Read, operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meaning] | None:
@@ -25,7 +35,7 @@ def understood(read: _Read, operator: Described, outputs: Sequence[Shaped]) -> t
 def normalize(operator: Described, outputs: Sequence[Shaped]) -> None:
     """Fills in `function`, `normalized` and the roles, or leaves all out if anything is not understood."""
     # A function that `--at` hooks has no kind, and may have any name.
-    for read in (written.read,) if operator.kind == "other" else _READERS:
+    for read in (written.read,) if operator.kind == "other" else _readers():
         if found := understood(read, operator, outputs):
             reading, (operator.function, operator.normalized) = found
             for name, given in reading.inputs.items():

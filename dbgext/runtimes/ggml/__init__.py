@@ -241,4 +241,5 @@ RUNTIME = Runtime(
     ignores_caps=True,
     traced_in=r"libggml(-cpu.*|-base|-blas)?\.so",
     is_linked_into=lambda program: program.find("GGML_OP_NAME") is not None,
+    python_packages="llama_cpp",
 )

@@ -149,4 +149,7 @@ RUNTIME = Runtime(
     ignores_caps=True,
     traced_in=_LIBRARY,
     is_linked_into=lambda program: build_of(program).is_ncnn,
+    python_packages="ncnn",
+    python_files="/ncnn/model_zoo/",
+    namespaces=("ncnn::",),
 )

@@ -156,4 +156,7 @@ RUNTIME = Runtime(
     ignores_caps=True,
     traced_in=LIBRARY,
     is_linked_into=lambda program: LAUNCH_STEP in vtables(program, LAUNCH_STEP),
+    python_packages="onnxruntime",
+    python_files="/onnxruntime/capi/",
+    namespaces=("onnxruntime::", "OrtApis::"),
 )

@@ -248,4 +248,6 @@ RUNTIME = Runtime(
     version=version,
     operator_frame=r"paddle::experimental::([a-z]\w*)",
     traced_in=r"libphi_core\.so|libphi\.so|libpaddle(_inference)?\.so|core_(no)?avx\.so",
+    python_packages="paddle",
+    python_files="-packages/paddle/",
 )

@@ -264,4 +264,6 @@ RUNTIME = Runtime(
     version=version,
     operator_frame=r"at::_ops::(\w+)::call",
     traced_in=r"libtorch_cpu\.so",
+    python_packages="torch",
+    python_files="-packages/(torch|triton)/|^<eval_with_key",
 )

@@ -10,16 +10,16 @@ from dbgext.capture.calls import Origin
 from dbgext.capture.sink import OperatorSink
 from dbgext.native.process import Process
 from dbgext.native.python import Python, PythonFrame, python_of
-from dbgext.native.runtimes import owner_of
+from dbgext.native.runtimes import owner_of, runtimes
 from dbgext.native.stack import Frame
 from dbgext.native.threads import ThreadState
 from dbgext.support.demangle import short_name
 from dbgext.support.errors import DbgextError
 
 GENERATED_FILE = re.compile(r"/c[a-z2-7]{51}\.py$")  # by torch.compile, in a folder of any name
-_FRAMEWORK_FILE = re.compile(
-    r"/onnxruntime/capi/|/ncnn/model_zoo/|"
-    r"-packages/(torch|triton|paddle|decorator\.py|typing_extensions\.py)(/|$)|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)|^<(frozen|deco|eval_with_key)"
+_PLUMBING_FILE = (
+    r"-packages/(decorator|typing_extensions)\.py$|^<(frozen|deco)|"
+    r"/lib(64)?/python3\.\d+/(?!(site|dist)-packages)"
 )
 _FRAMEWORK_LIBRARY = re.compile(
     r"lib(torch|c10|phi|paddle|dnnl|ggml|llama|gomp|omp|iomp|stdc\+\+|c\+\+|c[.-]|python).*so\b|python3"
@@ -27,13 +27,13 @@ _FRAMEWORK_LIBRARY = re.compile(
 _FRAMEWORK_HEADER = re.compile(r"/include/(ATen|c10|torch|paddle|oneapi|c\+\+|dnnl)|/onnxruntime_cxx_")
 _FRAMEWORK_FUNCTION = re.compile(r"(at|c10|torch|dnnl|phi|paddle|std)::")
 _DATA_WORKER = re.compile(r"/(torch/utils/data/_utils|paddle/.*/dataloader)/worker\.py$")
-_LINKED_IN = ("ncnn::", "onnxruntime::", "OrtApis::")  # their sources may be anywhere
 _LOSS_SCALER = "torch/amp/grad_scaler.py"
 
 
 @functools.lru_cache(maxsize=4096)
 def is_framework_file(path: str) -> bool:
-    return bool(_FRAMEWORK_FILE.search(path) or GENERATED_FILE.search(path))
+    patterns = (_PLUMBING_FILE, GENERATED_FILE.pattern, *(each.python_files for each in runtimes().values()))
+    return any(re.search(pattern, path) for pattern in patterns if pattern)
 
 
 def is_installed(path: str) -> bool:
@@ -75,7 +75,7 @@ class Origins:
             return None
         for function, source in self._process.places(pc):
             name = short_name(function or "")
-            if name.startswith(_LINKED_IN):
+            if any(name.startswith(each.namespaces) for each in runtimes().values()):
                 continue
             if not (_FRAMEWORK_HEADER.search(source) if source else _FRAMEWORK_FUNCTION.match(name)):
                 return Origin(source, caller=None if source else f"{name or '?'} in {module.name}")

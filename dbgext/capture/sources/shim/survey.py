@@ -18,6 +18,7 @@ from pathlib import Path
 from dbgext.capture.sources.shim.session import runtimes_in
 from dbgext.capture.sources.shim.shims import shims
 from dbgext.native.elf import MAGIC
+from dbgext.native.runtimes import runtimes
 
 _MOST_FILES, _MOST_BYTES = 2000, 1 << 20
 _SECONDS = 20
@@ -26,14 +27,6 @@ _IMPORT = re.compile(
     r"(?:^|[;:])[ \t]*(?:from[ \t]+(\.*[\w.]*)[ \t]+)?import[ \t]+\(?([\w., \t]+)", re.MULTILINE
 )
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(.*)", re.MULTILINE)
-# How the names of Python packages begin that bring a runtime with them.
-_PACKAGES = {
-    "torch": "torch",
-    "paddle": "paddle",
-    "onnxruntime": "onnxruntime",
-    "ncnn": "ncnn",
-    "llama_cpp": "ggml",
-}
 _ASK_PYTHON = "import sys, json; print(json.dumps([sys.path[1:], getattr(sys, 'abiflags', '')]))"
 
 
@@ -63,7 +56,8 @@ def _ask_python(python: str) -> tuple[list[Path], str]:
 
 def _runtime_of(package: str) -> str | None:
     name = package.lower().replace("-", "_")
-    return next((runtime for start, runtime in _PACKAGES.items() if name.startswith(start)), None)
+    patterns = ((runtime, each.python_packages) for runtime, each in runtimes().items())
+    return next((runtime for runtime, pattern in patterns if pattern and re.match(pattern, name)), None)
 
 
 def _imports(source: str) -> Iterator[str]:

@@ -1,12 +1,16 @@
-"""One module for each runtime. Its `computation(case)` knows the runtime's operators, or raises Skipped."""
+"""The back ends. Each `computation(case)` knows a runtime's operators, or raises Skipped.
+
+A runtime's folder may supply one as its `replay.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from dbgext.check.replay.backends import aten, aten_cuda, ggml, ncnn, onednn, onnx, paddle, paddle_training
+from dbgext.check.replay.backends import aten, aten_cuda, ggml, onednn, onnx, paddle, paddle_training
 from dbgext.check.replay.case import Case, Computation, Reason, Skipped, unknown
 from dbgext.runs.kinds import Kind
+from dbgext.support.runtime_folders import supplied
 
 _BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
     ("onnxruntime", onnx.computation),
@@ -15,7 +19,6 @@ _BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
     ("paddle", paddle_training.computation),
     ("torch", aten_cuda.computation),
     ("torch", aten.computation),
-    ("ncnn", ncnn.computation),
     ("onednn", onednn.computation),
 ]
 
@@ -26,7 +29,8 @@ def computation_for(case: Case) -> tuple[str, Computation]:
         raise Skipped(Reason.RANDOM, "it is random")
     loaded = case.run.info.get("runtimes")
     refusals = []
-    for runtime, backend in _BACKENDS:
+    own = [(name, module.computation) for name, module in supplied("replay").items()]
+    for runtime, backend in (*_BACKENDS, *own):
         if isinstance(loaded, list) and runtime not in loaded:
             continue
         try:
