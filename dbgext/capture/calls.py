@@ -130,6 +130,7 @@ class Call:
     trained: Sequence[Trained] = ()  # on entry, if an optimiser begins its step with it
     name: str | None = None
     implementation: str | None = None
+    layers: tuple[str, ...] = ()  # the model's own that a fused node stands for
     rounds_to: str | None = None  # a narrower type than its result's, for its operands
     summation: str | None = None  # see runs/record.py
     is_view: bool = False  # it computes nothing

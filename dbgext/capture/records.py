@@ -56,6 +56,7 @@ def record_for(call: Call, role: str, found: Operand, is_model_input: bool = Fal
     record.error, record.uninitialized = found.error, found.uninitialized or found.is_gone or None
     record.extra = {"caller": origin.caller} if origin.caller else {}
     record.extra.update({"tensor": found.alias} if found.alias else {})
+    record.extra.update({"layers": list(call.layers)} if call.layers and role == "output" else {})
     record.extra.update({"between": list(origin.between)} if origin.between else {})
     record.source = found.sources[-1] if found.sources else record.source
     record.extra.update({"fused_sources": list(found.sources)} if len(found.sources) > 1 else {})

@@ -96,7 +96,7 @@ class _Image:
         return found[1].decode() if found else None
 
 
-def _scan(file: ElfFile, base: str) -> dict[str, list[int]]:
+def _scan(file: ElfFile, base: str, most: int) -> dict[str, list[int]]:
     if file.data.find(base.encode() + b"\0") < 0:
         return {}
     image, tables = _Image(file), {}
@@ -107,9 +107,9 @@ def _scan(file: ElfFile, base: str) -> dict[str, list[int]]:
         for place in image.pointers_to(type_info):
             offsets = _BASE_IN_TYPE_INFO + (_SECOND_BASE,) * (image.word(place + 8) == _PUBLIC_AT_START)
             derived = [place - offset for offset in offsets if image.name_of(place - offset)]
-            slots = [image.word(place + 8 + 8 * slot) for slot in range(_SLOTS)]
+            slots = [image.word(place + 8 + 8 * slot) for slot in range(most)]
             if image.word(place - 8) == 0 and image.is_code(slots[0]):
-                count = next((n for n, each in enumerate(slots) if not image.is_code(each)), _SLOTS)
+                count = next((n for n, each in enumerate(slots) if not image.is_code(each)), most)
                 tables[image.name_of(type_info) or base] = slots[:count]
             elif derived and derived[0] not in seen:
                 seen.add(derived[0])
@@ -117,13 +117,13 @@ def _scan(file: ElfFile, base: str) -> dict[str, list[int]]:
     return tables
 
 
-def vtables(module: Module, base: str) -> dict[str, list[int]]:
+def vtables(module: Module, base: str, most: int = _SLOTS) -> dict[str, list[int]]:
     """The first virtual functions of a class and of each one derived from it, all by mangled type name."""
     file = module.file
     if len(file.data) < _WORTH_CACHING:
-        tables = _scan(file, base)
+        tables = _scan(file, base, most)
     else:
-        tables = cached_json(f"vtables/{file.identity}-{base}", lambda: _scan(file, base))
+        tables = cached_json(f"vtables/{file.identity}-{base}-{most}", lambda: _scan(file, base, most))
     return {name: [address + module.bias for address in slots] for name, slots in tables.items()}
 
 
