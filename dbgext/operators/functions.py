@@ -14,6 +14,13 @@ LAYOUT_ARGUMENTS = frozenset(
 )  # fmt: skip
 # The values of these inputs are not needed: `normalized` and the recorded shapes say all that they do.
 UNREAD_ROLES = ("shape", "constant")
+# The value of an argument that a recorder cannot read, and of `others` if there are some that it cannot name.
+UNREADABLE = "<unreadable>"
+
+
+def is_placeholder(value: Any) -> bool:
+    """Return whether a run has an argument's name but not its value, as with `<graph>` or an `object`."""
+    return isinstance(value, str) and (value == "object" or value[:1] + value[-1:] == "<>")
 
 
 class Shaped(Protocol):

@@ -8,13 +8,28 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dbgext.operators.functions import COMMUTATIVE, COMPARISONS, FUNCTIONS, Described, Operand, Shaped
+from dbgext.operators.functions import (
+    COMMUTATIVE,
+    COMPARISONS,
+    FUNCTIONS,
+    Described,
+    Operand,
+    Shaped,
+    is_placeholder,
+)
 
 Meaning = tuple[str, dict[str, Any]]  # a function and its normalised arguments
 Reader = Callable[["Reading"], Meaning]
 _REQUIRED: Any = object()
 _SOFTPLUS_IS_LINEAR = 20  # from here on, to better than float32's precision
 NOT_FINITE = ("inf", "-inf", "nan")
+
+
+class UnknownPart(ValueError):
+    """An input or an argument that a reader has no use for, or not with this value."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 def require(condition: object) -> None:
@@ -167,7 +182,8 @@ class Reading:
         for name in names.split():
             if name in self.arguments:
                 self.taken.add(name)
-                value = self.arguments[name]
+                if is_placeholder(value := self.arguments[name]):
+                    raise UnknownPart(name)
                 return float(value) if value in NOT_FINITE else value
         require(default is not _REQUIRED)
         return default
@@ -181,7 +197,14 @@ class Reading:
 
     def expect(self, **values: Any) -> None:
         """For arguments that are understood only if they are absent or have these values."""
-        require(all(self.take(name, value) == value for name, value in values.items()))
+        for name, value in values.items():
+            self.allow(name, value)
+
+    def allow(self, name: str, *values: Any) -> Any:
+        """Return an argument that must be one of these values. It is the first if it is absent."""
+        if (value := self.take(name, values[0])) not in values:
+            raise UnknownPart(name)
+        return value
 
     def assign(self, **names: str) -> None:
         """Gives each role to the inputs of these names, of those that it has."""
@@ -272,8 +295,10 @@ class Reading:
         function, arguments = meaning
         known = FUNCTIONS[function]
         types = {each.dtype or "" for each in (*self.inputs.values(), *self.outputs)}
-        require(self.taken >= self.arguments.keys() and len(self.roles) == len(self.inputs))
-        require({"shape", "constant", *known.roles} >= set(self.roles.values()))
+        roles = ("shape", "constant", *known.roles)
+        left = [name for name in self.inputs if self.roles.get(name) not in roles]
+        if left := left or [name for name in self.arguments if name not in self.taken]:
+            raise UnknownPart(left[0])
         require(not any("complex" in each for each in types))
         # Kernels take their numbers as float32, unless they work in float64 or on integers.
         is_exact = "float64" in types or not any(map(is_float, types))

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.checked_json import split_fields
 from dbgext.runs.kinds import Kind
 from dbgext.runs.lines import MAX_LINE_BYTES, encode_line
@@ -114,6 +115,7 @@ class Operator:
         while sum(sizes.values()) > MAX_LINE_BYTES // 2:
             largest = max(sizes, key=sizes.__getitem__)
             del sizes[largest], arguments[largest]
+            arguments["others"] = UNREADABLE
             fields.setdefault("left_out", []).append(largest[:100])
         lines = [encode_line({**fields, "inputs": [], "outputs": []})]
         for key in ("inputs", "outputs"):

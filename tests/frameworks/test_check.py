@@ -1,5 +1,6 @@
 """`dbgext check` and `dbgext export` on what the real runtimes compute."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -18,6 +19,8 @@ from vocabulary import survey
 
 from dbgext import RunWriter, compare, open_run
 from dbgext.check.replay.checking import check
+from dbgext.operators.functions import UNREADABLE
+from dbgext.operators.readers import normalize
 from dbgext.report.check import check_text
 from dbgext.runs.graph import Graph
 from dbgext.tensor.source import ArrayTensor
@@ -47,7 +50,11 @@ def damaged(run):
             return tensor
         values = tensor.read().copy()
         types = {each.dtype, each.rounds_to, *(given.dtype for given in operator.inputs)}
-        is_narrow = types & {"float16", "bfloat16", "int8"} or operator.kind == "rope" or each.dtype == "q8_0"
+        is_narrow = (
+            types & {"float16", "bfloat16", "int8", "float8_e4m3fn"}
+            or operator.kind == "rope"
+            or each.dtype == "q8_0"
+        )
         at = np.nan_to_num(np.abs(values.astype(float)), posinf=0).argmax()
         if values.dtype.kind == "f":
             values.flat[at] = values.flat[at] * (0.7 if is_narrow else 0.999) or 1
@@ -56,6 +63,49 @@ def damaged(run):
         return ArrayTensor(values, tensor.dtype)
 
     return dataclasses.replace(run, opener=opener)
+
+
+def reasons_to_skip(run, change, operators):
+    """Return why each operator is skipped once it is changed, and has been read again as a recorder would."""
+    records, changed = {each.seq: each for each in run}, copy.deepcopy(operators)
+    for each in changed:
+        change(each)
+        each.function, each.normalized = None, {}
+        normalize(each, [records[seq] for seq in each.outputs])
+        assert each.function is None, each
+    sound = next(each for each in computing(run) if each.function and each not in operators)
+    result = check(
+        dataclasses.replace(run, graph=Graph(sorted([sound, *changed], key=lambda each: each.call)))
+    )
+    assert result.checked == 1 and result.verdict == "inconclusive"
+    return {op: re.split("[,;] (?:and|compare) it", each.why)[0] for each in result.skips for op in each.ops}
+
+
+def assert_skips_what_it_does_not_know(run, skipped):
+    """Each sort of operator gets an argument, an input, or an unread argument, as from a later release."""
+    sorts = {(each.op, each.function): each for each in computing(run) if each.op not in skipped}
+    spare = next(each for each in computing(run) if each.function and each.op not in skipped)
+    operators = [each for each in sorts.values() if each is not spare]
+    known = next(
+        given for each in operators for given in each.inputs if given.record is not None and given.shape
+    )
+    name = {"ggml": "src9", "onnxruntime": None}.get(run.info["runtimes"][0], "novel")
+    added = dataclasses.replace(known, slot=30, parameter=name, written_as=None)
+    fixed = [each for each in operators if name or each.op not in ("Concat", "Sum")]  # ONNX's take any number
+    for change, some, why in (
+        (lambda each: each.arguments.update(novel=0), operators, "replay does not know its argument novel=0"),
+        (
+            lambda each: each.arguments.update(others=UNREADABLE),
+            operators,
+            "its argument 'others' was not recorded",
+        ),
+        (
+            lambda each: each.inputs.append(copy.copy(added)),
+            fixed,
+            f"replay does not know its input {name or 30}",
+        ),
+    ):
+        assert reasons_to_skip(run, change, some) == {each.op: why for each in some}
 
 
 def assert_judges_all(run, least, lenient=()):
@@ -74,6 +124,7 @@ def assert_judges_all(run, least, lenient=()):
     ops = {op for each in result.skips for op in each.ops}
     passed = [each.op for each in computing(run) if each.call not in blamed and each.op not in ops]
     assert sorted(passed) == sorted(lenient)
+    assert_skips_what_it_does_not_know(run, ops)
 
 
 def computing(run):
@@ -156,6 +207,14 @@ def test_onnx_runtime(tmp_path, shell):
         assert reproduced(shell, run, "--op", op) < (0.01 if op == "QGemm" else 1e-6)
 
 
+def test_where_onnx_runtime_departs_from_the_specification(tmp_path):
+    need_package("onnxruntime")
+    result = check(recorded(tmp_path, sys.executable, PROGRAMS / "onnx_replay.py", "faulty"))
+    assert [each.record.op for each in result.faults] == ["MultiHeadAttention"] and result.checked == 2
+    (skip,) = result.skips
+    assert skip.ops == {"MaxPool": 1} and "does not give the recorded shape" in skip.why
+
+
 def test_onnx_runtime_saturates(tmp_path):
     """It cannot be told to do without VNNI, so the run gets the outputs of an emulated CPU that has none."""
     need_package("onnxruntime")
@@ -175,7 +234,28 @@ def test_onnx_runtime_saturates(tmp_path):
 
 
 def test_ggml_operators(tmp_path, build, llama):
-    assert_judges_all(recorded(tmp_path, build("ggml_replay.cc", *llama)), 72)
+    assert_judges_all(run := recorded(tmp_path, build("ggml_replay.cc", *llama)), 72)
+    # This release aborts at a negative expert, which a later one takes for none.
+    indexed = [each for each in run.graph if each.op in ("MUL_MAT_ID", "ADD_ID")]
+    chosen = {each.inputs[2].record for each in indexed}
+    records = [dataclasses.replace(each, min=-1) if each.seq in chosen else each for each in run]
+    (skip,) = check(dataclasses.replace(run, records=records)).skips
+    assert sum(skip.ops.values()) == len(indexed) and "a negative index" in skip.why
+
+
+def test_ggml_nodes_of_a_later_release(tmp_path, build, llama):
+    run = recorded(tmp_path, build("ggml_replay.cc", *llama), "later")
+    assert [each.op for each in run.graph if each.function] == ["NEG"]
+    result = check(run)
+    assert (result.verdict, result.checked) == ("inconclusive", 1)
+    parts = {
+        op: re.search(r"does not know its (\w+ \w+)", each.why)[1] for each in result.skips for op in each.ops
+    }
+    assert parts == {
+        **dict.fromkeys(("ROPE", "L2_NORM", "SWIGLU"), "argument op_params"),
+        "MUL_MAT": "argument prec",
+        "FLASH_ATTN_EXT": "input src5",
+    }
 
 
 @pytest.mark.parametrize(("tokens", "mode"), [(5, "plain"), (40, "list-unfused")])

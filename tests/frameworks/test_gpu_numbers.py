@@ -123,7 +123,7 @@ def test_no_seed_is_advised_across_devices(runs):
 
 def replayed(op, kind, arguments, outputs, **tensors):
     case = SimpleNamespace(
-        op=op, arguments=arguments, operator=SimpleNamespace(kind=kind), outputs=[None] * outputs
+        op=op, arguments=arguments, parts=(), operator=SimpleNamespace(kind=kind), outputs=[None] * outputs
     )
     return aten_cuda.computation(case).compute(
         {name: each.numpy(force=True) for name, each in tensors.items()}

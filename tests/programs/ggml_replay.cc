@@ -1,11 +1,12 @@
 // Many unconnected operators, each on its own values.
+// With an argument, a few that have words and sources which only a later release would set.
 #include <ggml-cpu.h>
 #include <ggml.h>
 
 #include <random>
 #include <vector>
 
-int main() {
+int main(int count, char**) {
   ggml_context* c = ggml_init({64 << 20});
   ggml_cgraph* graph = ggml_new_graph(c);
   std::mt19937 random;
@@ -25,6 +26,21 @@ int main() {
   };
   auto add = [&](ggml_tensor* node) { ggml_build_forward_expand(graph, node); };
 
+  if (count > 1) {
+    auto with_word = [&](ggml_tensor* node, int word, int value) {
+      node->op_params[word] = value;
+      add(node);
+    };
+    with_word(ggml_rope(c, f(32, 2, 4), counting(4, 1, 9, 99), 32, 0), 3, 1);
+    with_word(ggml_l2_norm(c, f(8, 2), 0.1), 1, 1);
+    with_word(ggml_swiglu(c, f(8, 2)), 1, 256);
+    with_word(ggml_mul_mat(c, f(8, 2), f(8, 2)), 0, 40);
+    ggml_tensor* attention = ggml_flash_attn_ext(c, f(32, 1, 2), f(32, 8, 2), f(32, 8, 2), nullptr, 0.2, 0, 0);
+    attention->src[5] = counting(8, 1, 3, 8);
+    add(attention);
+    add(ggml_neg(c, f(8)));
+    return ggml_graph_compute_with_ctx(c, graph, 1);
+  }
   for (ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K}) {
     add(ggml_mul_mat(c, of(type, {256, 8, 2}), f(256, 3, 4)));
     add(ggml_get_rows(c, of(type, {256, 5}), counting(3, 1, 2, 5)));

@@ -1,4 +1,7 @@
-"""One graph of many unconnected nodes. With `saturating`, its int8 weights have all 8 bits instead of 7."""
+"""Graphs of many unconnected nodes. With `saturating`, the int8 weights have all 8 bits instead of 7.
+
+With `faulty` it runs only nodes in which ONNX Runtime departs from the exact result.
+"""
 
 import sys
 from pathlib import Path
@@ -43,6 +46,37 @@ def node(op, *inputs, outputs=1, **attributes):
     made = [f"out{len(nodes)}_{slot}" for slot in range(outputs)]
     nodes.append(helper.make_node(op, names, made, **attributes))
     return made[0]
+
+
+def run(opset, is_optimised="saturating" not in sys.argv):
+    """Runs the nodes so far. If it is not optimised, each node's output is one of the graph's."""
+    read = {name for each in nodes for name in each.input}
+    fed = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
+        for n, v in feed.items()
+    ]
+    made = [
+        helper.make_empty_tensor_value_info(name)
+        for each in nodes
+        for name in each.output
+        if name not in read
+    ]
+    graph = helper.make_graph(nodes, "many", fed, made, weights)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
+    if not is_optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(model, options).run(None, feed)
+    Path("model.onnx").write_bytes(model)
+    np.savez("feed.npz", **feed)
+    forget()
+
+
+def forget():
+    for each in (nodes, weights, feed):
+        each.clear()
 
 
 scale, zero, none = np.float32(0.02), np.uint8(120), np.int8(0)
@@ -128,23 +162,25 @@ for op in ("QLinearAdd", "QLinearMul"):
 for op in ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool"):
     node(op, u8(1, 8, 3, 3), scale, zero, np.float32(0.01), zero, **MS)
 
-read = {name for each in nodes for name in each.input}
-graph = helper.make_graph(
-    nodes,
-    "many",
-    [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
-        for n, v in feed.items()
-    ],
-    [helper.make_empty_tensor_value_info(name) for each in nodes for name in each.output if name not in read],
-    weights,
-)
-opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 1
-model = helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
-if "saturating" in sys.argv:  # so that each node's output is one of the graph's
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-onnxruntime.InferenceSession(model, options).run(None, feed)
-Path("model.onnx").write_bytes(model)
-np.savez("feed.npz", **feed)
+
+if "faulty" in sys.argv:
+    forget()
+    # The last query sees every key, and the others only those up to their own place.
+    node("MultiHeadAttention", f(1, 3, 8), f(1, 5, 8), f(1, 5, 8), num_heads=2, unidirectional=1, **MS)
+    node("MaxPool", image, kernel_shape=[3, 3], dilations=[2, 2], auto_pad="SAME_UPPER")  # pads too little
+    node("Range", np.float32(0), np.float32(300), np.float32(0.1))  # drifts, as the function body does
+    run(17)
+elif "saturating" in sys.argv:
+    run(17)
+else:
+    node("TopK", f(4, 64), np.array([8]), outputs=2, sorted=0)
+    node("Hardmax", image, axis=1)
+    for aligns in (0, 1):
+        node("GridSample", image, f(2, 4, 5, 2), mode="bicubic", padding_mode="border", align_corners=aligns)
+    parts = f(1, 9, 32), f(1, 9, 16), f(1, 9, 16), None, None, i32([8]), i32(9)
+    node("GroupQueryAttention", *parts, outputs=3, num_heads=4, kv_num_heads=2, local_window_size=4, **MS)
+    run(17)
+    node("Hardmax", image, axis=1)
+    run(11)
+    node("Cast", node("Cast", f(64) * 400, to=TensorProto.FLOAT8E4M3FN), to=TensorProto.FLOAT)
+    run(19, is_optimised=False)

@@ -10,7 +10,8 @@ from dbgext.support.errors import DbgextError
 
 NOT_COMPUTED = ("allocation", "random")
 ORDERS = {"sort": 1, "argsort": 0, "topk": 1}  # the slot that has the indices
-TOLERANCES = {"int8": 0.05, "bfloat16": 0.03, "float16": 0.005}  # of the largest value; 1e-5 for other types
+# Of the largest value; 1e-5 for other types.
+TOLERANCES = {"float8_e4m3fn": 0.07, "int8": 0.05, "bfloat16": 0.03, "float16": 0.005}
 FLOAT32_ROUNDINGS = 2.0**-19  # sixteen of them
 
 

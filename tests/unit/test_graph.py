@@ -129,7 +129,7 @@ def test_no_line_is_too_long_to_read(tmp_path):
     run = open_run(tmp_path / "run")
     (operator,) = run.graph
     assert run.complete and (len(operator.inputs), operator.outputs) == (60_000, (1,))
-    assert operator.arguments == {"dim": 0}
+    assert operator.arguments == {"dim": 0, "others": "<unreadable>"}
 
 
 class Machine:

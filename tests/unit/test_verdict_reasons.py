@@ -68,6 +68,25 @@ def test_another_constant(compared):
     assert first_of(result) == ("layer/div", "its constant is 8, and 12 in the reference")
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reason", "remarks"),
+    [
+        ({"mode": 1}, {"mode": 1}, "its inputs, weights and arguments are the reference's", ()),
+        ({"mode": 2}, {"mode": 1}, "mode is 2, and 1 in the reference", ()),
+        ({"others": "<unreadable>"}, {"others": "<unreadable>"}, None, ("others",)),
+        ({"mode": "<unreadable>"}, {"mode": 1}, None, ("mode",)),
+        ({"mode": 2, "novel": 1}, {"mode": 1}, None, ("novel",)),
+    ],
+)
+def test_arguments_are_said_to_agree_or_explain_only_if_all_were_compared(
+    compared, ours, theirs, reason, remarks
+):
+    actual = layer("warp", "resampling", lambda x, **_: x + x**2 / 9, **ours)
+    first = compared(actual, layer("warp", "resampling", lambda x, **_: x + 1e-3, **theirs), "one").first
+    assert (first.actual, first.reason and first.reason.text) == ("layer/warp", reason)
+    assert tuple(first.remarks) == tuple(f"these arguments could not be compared: {each}" for each in remarks)
+
+
 def test_a_bias_that_is_lacking(compared):
     reference = layer("linear", "matmul", lambda x, weight, bias: x @ weight + bias, WEIGHT, BIAS)
     result = compared(layer("Gemm", "matmul", np.matmul, WEIGHT), reference)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Optional
 
+from dbgext.operators.functions import is_placeholder
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
@@ -75,6 +76,26 @@ class Case:
     def arguments(self) -> dict[str, Any]:
         return self.operator.arguments
 
+    @property
+    def parts(self) -> list[str]:
+        """The names of its inputs and arguments."""
+        return [*self.inputs, *self.arguments]
+
+    def refusal_of(self, part: str) -> Skipped:
+        """Return the reason to skip it for an input or an argument that replay cannot account for."""
+        if part not in self.arguments:
+            return unknown(f"replay does not know its input {part:.40}")
+        if is_placeholder(value := self.arguments[part]):
+            return Skipped(Reason.NO_VALUES, f"its argument '{part:.40}' was not recorded")
+        return unknown(f"replay does not know its argument {part:.40}={value!s:.60}")
+
+    def require_known(self, computation: Computation) -> None:
+        """Raise Skipped if the computation would pass over an input or an argument."""
+        for part in self.parts:
+            is_missing = is_placeholder(self.arguments.get(part)) and self.operator.function is None
+            if is_missing or part not in computation.knows:
+                raise self.refusal_of(part)
+
     @staticmethod
     def of(run: Run, operator: Operator, records: Mapping[int, Record]) -> Case:
         """`records` are the run's, by seq. Raises Skipped for compiled code, or if values are missing."""
@@ -115,6 +136,7 @@ class Computation:
     compute: Compute
     kind: Kind
     is_backward: bool = False
+    knows: Collection[str] = ()  # the inputs and arguments that it uses, or that cannot change its result
     split: Split | None = None
     is_linear_in_each: bool = False  # a product, so that moving one factor shows the sensitivity to both
     fixed: frozenset[str] = frozenset()  # float inputs that are never rounded, such as a scale for a shape

@@ -19,6 +19,9 @@ from dbgext.tensor.decode import Array
 
 _ATTENTION = "scaled_dot_product_attention"
 _PADDLE = ("dropout", "pd_op.dropout", "dropout_grad", "pd_op.dropout_grad")
+# The parts of PyTorch's and Paddle's dropouts, and of an attention.
+_DROPOUT_PARTS = "input self x out_grad mask made p train is_test mode seed fix_seed seed_tensor"
+_ATTENTION_PARTS = "query key value attn_mask kept dropout_p is_causal scale enable_gqa"
 _SELU_SATURATION = 1.7580993408473766  # SELU's alpha times its scale
 _LEAST_CHANCE = 1e-12  # of a share of dropped values that is still put down to luck
 _TRANSFORMS = ("dropout", "rrelu", "gumbel_softmax")
@@ -57,9 +60,8 @@ def _dropout(case: Case, source: str, rate: float, scale: float, shift: float, d
         return [np.where(is_dropped, dropped, np.where(np.isfinite(kept), kept, np.nan))]
 
     split = Split(dict.fromkeys((source, "made"), 0), 0) if by_feature else None
-    return Computation(
-        compute, Kind.OTHER if shift else Kind.ELEMENTWISE, split=split, fixed=frozenset(["made"])
-    )
+    kind = Kind.OTHER if shift else Kind.ELEMENTWISE
+    return Computation(compute, kind, knows=_DROPOUT_PARTS.split(), split=split, fixed=frozenset(["made"]))
 
 
 def _torch_dropout(case: Case, rate: float) -> Computation:
@@ -96,7 +98,9 @@ def _attention(case: Case, rate: float) -> Computation:
         "its output is not what the dropout mask of its backward pass gives",
         "check it with a dropout rate of 0",
     )
-    return Computation(compute, Kind.ATTENTION, fixed=frozenset(["kept"]), doubt=doubt)
+    return Computation(
+        compute, Kind.ATTENTION, knows=_ATTENTION_PARTS.split(), fixed=frozenset(["kept"]), doubt=doubt
+    )
 
 
 def saved_masks(graph: Graph, records: Mapping[int, Record]) -> dict[int, Record]:
@@ -130,4 +134,5 @@ def given_its_mask(case: Case, saved_mask: Record | None) -> tuple[Case, Computa
         build, more = _torch_dropout, {"made": Given(made, None, None)}
     else:
         return None
-    return replace(case, inputs={**case.inputs, **more}), build(case, rate)
+    case.require_known(computation := build(case, rate))
+    return replace(case, inputs={**case.inputs, **more}), computation

@@ -54,6 +54,8 @@ def _grouped(shared: Array, like: Array) -> Array:
 
 def _by_expert(input: Array, weight: Array, chosen: Array) -> Array:
     """Each row takes the matrix that is chosen for it. A row for which none is, is NaN."""
+    if (chosen < 0).any():
+        raise ValueError("it chooses a negative expert")
     check_size([chosen.size, max(weight.shape[-2:])])
     rows = np.broadcast_to(input, (*chosen.shape, input.shape[-1]))
     result = np.full((*chosen.shape, weight.shape[-1]), np.nan)

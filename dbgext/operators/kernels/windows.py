@@ -190,7 +190,7 @@ def _pooling(
     return pooling(x, window, made, is_max, counts_padding).reshape(*input.shape[:-rank], *made)
 
 
-def _cubic(distance: Array) -> Array:
+def cubic_weight(distance: Array) -> Array:
     a, d = -0.75, np.abs(distance)
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a)
 
@@ -222,7 +222,7 @@ def _resize(
         total: Any = 0
         for tap in {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
             source = np.floor(places) + tap
-            weights = _cubic(source - places) if mode == "cubic" else 1 - np.abs(source - places)
+            weights = cubic_weight(source - places) if mode == "cubic" else 1 - np.abs(source - places)
             total += input.take(source.astype(np.intp), axis, mode="clip") * weights.reshape(
                 -1, *[1] * (-1 - axis)
             )

@@ -11,23 +11,28 @@ from typing import Optional
 
 from dbgext.operators.functions import Described, Shaped
 from dbgext.operators.readers import aten, ggml, onednn, onnx, paddle, written
-from dbgext.operators.reading import Meaning, Reading
+from dbgext.operators.reading import Meaning, Reading, UnknownPart
 from dbgext.support.runtime_folders import supplied
 
-_Read = Callable[[Described, Sequence[Shaped]], Optional[tuple[Reading, Meaning]]]
+Read = Callable[[Described, Sequence[Shaped]], Optional[tuple[Reading, Meaning]]]
 
 
 @functools.cache
-def _readers() -> tuple[_Read, ...]:
+def _readers() -> tuple[Read, ...]:
     own = (each.read for each in supplied("reader").values())
     return aten.read, onnx.read, ggml.read, paddle.read, *own, onednn.read, written.read
 
 
-def understood(read: _Read, operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meaning] | None:
-    """Returns what one runtime's reader makes of an operator, if it understands all of it."""
+def understood(read: Read, operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meaning] | None:
+    """Return what one runtime's reader makes of an operator, if it understands all of it.
+
+    Raises UnknownPart if the reader can name what it does not understand.
+    """
     try:
         found = read(operator, outputs)
         return found and (found[0], found[0].finish(found[1]))
+    except UnknownPart:
+        raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError):
         return None  # the arguments may come from a file, and two runtimes may share a name
 
@@ -36,7 +41,11 @@ def normalize(operator: Described, outputs: Sequence[Shaped]) -> None:
     """Fills in `function`, `normalized` and the roles, or leaves all out if anything is not understood."""
     # A function that `--at` hooks has no kind, and may have any name.
     for read in (written.read,) if operator.kind == "other" else _readers():
-        if found := understood(read, operator, outputs):
+        try:
+            found = understood(read, operator, outputs)
+        except UnknownPart:
+            continue
+        if found:
             reading, (operator.function, operator.normalized) = found
             for name, given in reading.inputs.items():
                 given.role = reading.roles[name]

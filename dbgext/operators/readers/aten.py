@@ -218,7 +218,8 @@ def _along(function: str, role: str = "input", **names: str) -> Reader:
 
 def _ordered(function: str, **names: str) -> Reader:
     def read(op: Reading) -> Meaning:
-        op.ignore("stable sorted")  # they only settle which of the right orders it is
+        op.ignore("stable")  # it only settles which of the right orders it is
+        op.expect(sorted=True)
         return _along(function, **names)(op)
 
     return read

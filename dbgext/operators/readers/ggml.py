@@ -26,6 +26,7 @@ from dbgext.operators.reading import (
 )
 
 _CONVENTIONS = {0: "interleaved", 2: "halves"}  # by ROPE's mode
+_PRECISIONS = 0, 10  # the default, and float32
 _POINTWISE: dict[str, Meaning] = {
     **{
         name.upper(): (name, {})
@@ -55,12 +56,13 @@ def _glu(op: Reading) -> Meaning:
 
 
 def _product(op: Reading) -> Meaning:
-    op.ignore("prec hint")
+    op.allow("prec", *_PRECISIONS)
+    op.allow("hint", 0, 1)  # 1 says that the weight is a Hadamard matrix
     return "matmul", {"transposed": ["input" if op.op == "OUT_PROD" else "weight"]}
 
 
 def _attention(op: Reading) -> Meaning:
-    op.ignore("prec")
+    op.allow("prec", *_PRECISIONS)
     extras = when_set(softcap=op.take("logit_softcap"), max_bias=op.take("max_bias"))
     return "attention", {"scale": op.take("scale"), **extras, "heads_last": True}
 
@@ -80,7 +82,7 @@ def _rope(op: Reading) -> Meaning:
     yarn = [op.take(name) for name in ("ext_factor", "n_ctx_orig", "beta_fast", "beta_slow")]
     arguments = op.renamed(width="n_dims", base="freq_base", scale="freq_scale", amplitude="attn_factor")
     return "rope", {
-        "convention": _CONVENTIONS[op.take("mode")],
+        "convention": _CONVENTIONS[op.allow("mode", *_CONVENTIONS)],
         **arguments,
         **when_set(yarn=yarn[0] and yarn, reversed="BACK" in op.op),
     }
@@ -115,7 +117,9 @@ def _transposed_convolution(op: Reading) -> Meaning:
 def _pooling(op: Reading) -> Meaning:
     rank = 2 if "2D" in op.op else 1
     size = [op.take(f"k{n}") for n in reversed(range(rank))]
-    return pooling(("max", "mean")[op.take("op")], size, rank == 2, False, window(rank, *_taps(op, rank)))
+    return pooling(
+        ("max", "mean")[op.allow("op", 0, 1)], size, rank == 2, False, window(rank, *_taps(op, rank))
+    )
 
 
 def _pad(op: Reading) -> Meaning:
@@ -143,7 +147,8 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "SCALE": ("input", lambda op: scaled(op.take("s"), op.take("b"))),
         "CLAMP": ("input", lambda op: clamp(op.take("min"), op.take("max"))),
         "LEAKY_RELU": ("input", lambda op: leaky_relu(op.take("negative_slope"))),
-        "MUL_MAT MUL_MAT_ID OUT_PROD": ("weight input indices", _product),
+        "MUL_MAT OUT_PROD": ("weight input", _product),
+        "MUL_MAT_ID": ("weight input indices", _product),
         "CONV_2D CONV_2D_DW": ("weight input", _convolution),
         "CONV_TRANSPOSE_1D CONV_TRANSPOSE_2D": ("weight input", _transposed_convolution),
         "POOL_1D POOL_2D": ("input", _pooling),
@@ -157,9 +162,10 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "MEAN": ("input", plain("mean", axes=[-1])),
         "CUMSUM": ("input", plain("cumsum")),
         "ARGMAX": ("input", plain("argmax")),
-        "ARGSORT": ("input", lambda op: ("argsort", {"descending": bool(op.take("order"))})),
+        "ARGSORT": ("input", lambda op: ("argsort", {"descending": bool(op.allow("order", 0, 1))})),
         "GET_ROWS": ("table indices", _get_rows),
-        "DUP CPY CONT SET_ROWS": ("input shape", _copy),
+        "DUP CONT": ("input", _copy),
+        "CPY SET_ROWS": ("input shape", _copy),
         "CONCAT": ("part part", lambda op: ("concatenate", {"axis": -1 - op.take("dim")})),
         "REPEAT": ("input", plain("tile")),
         "PAD PAD_REFLECT_1D": ("input", _pad),

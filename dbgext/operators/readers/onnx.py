@@ -30,7 +30,13 @@ from dbgext.operators.reading import (
 )
 
 _STANDARD, _MICROSOFT, _BLOCKED = ("", "ai.onnx"), "com.microsoft", "com.microsoft.nchwc"
-_HARMLESS = "domain opset keepdims stash_type saturate round_mode storage_order"
+_HARMLESS = "domain opset keepdims stash_type storage_order"
+_LARGEST_FLOAT8 = {
+    "float8_e4m3fn": 448,
+    "float8_e4m3fnuz": 240,
+    "float8_e5m2": 57344,
+    "float8_e5m2fnuz": 57344,
+}
 
 
 def _constant(op: Reading, slot: int) -> Any:
@@ -221,7 +227,8 @@ def _cumsum(op: Reading) -> Meaning:
 
 
 def _topk(op: Reading) -> Meaning:
-    op.ignore("k sorted")
+    op.ignore("k")
+    op.expect(sorted=1)
     axis = op.axis(op.take("axis", -1))
     count = (op.outputs[0].shape or ())[axis]
     return "topk", {"axis": axis, "k": count, "descending": bool(op.take("largest", 1))}
@@ -254,6 +261,19 @@ def _pad(op: Reading) -> Meaning:
 
 def _triangle(op: Reading) -> Meaning:
     return "triangle", {"upper": bool(op.take("upper", 1)), "diagonal": _argument(op, 1, "k", 0) + 0}
+
+
+def saturation(op: Reading) -> int | None:
+    """Return the size at which a conversion to float8 stops, if it does."""
+    dtype, saturates = op.outputs[0].dtype or "", op.take("saturate", 1)
+    return _LARGEST_FLOAT8[dtype] if saturates and dtype.startswith("float8") else None
+
+
+def _cast(op: Reading) -> Meaning:
+    op.ignore("to round_mode")  # only a cast to e8m0 has a rounding mode
+    require(op.outputs[0].dtype != "float8_e8m0fnu")
+    (function, arguments), end = op.cast(), saturation(op)
+    return function, {**arguments, **(fused(clamp(-end, end)) if end and function == "cast" else {})}
 
 
 def _reordered(op: Reading) -> Meaning:
@@ -332,7 +352,7 @@ _READERS: dict[str, tuple[str, Reader]] = by_name(
         "GatherElements": ("table indices", _along("gather_elements", 0, "table")),
         "GatherND": ("table indices", lambda op: op.expect(batch_dims=0) or ("index", {})),
         "ScatterND ScatterElements": ("table indices input", _scatter),
-        "Cast CastLike": ("input shape", ignoring("to", Reading.cast)),
+        "Cast CastLike": ("input shape", _cast),
         "Identity MemcpyFromHost MemcpyToHost Dropout": (
             "input shape",
             ignoring("ratio seed", plain("copy")),

@@ -46,9 +46,13 @@ _ROLES = by_name(
 _HARMLESS = re.compile(
     r"use_(mkldnn|onednn|cudnn|addto|quantizer)|\w+_data_type|exhaustive_search|workspace_size_mb|is_test|op_\w+"
     r"|force_fp32_output|fuse_residual_connection|support_int8|with_quant_attr|\w*out_threshold|keep_?dims?"
-    r"|([xy]_)?data_format|struct_name"
+    r"|([xy]_)?data_format|struct_name|place"
 )
 _FOR_INT8 = re.compile(r"scale_(in|in_eltwise|out|weights|x|y)")
+_IDLE_WHEN_OFF = re.compile(
+    r"fuse_\w+|fused_(reshape|transpose|unsqueeze)\w+|epmap|expand_times|force_cpu|head_number|height_sections"
+    r"|padding_weights|slot|table_names|trainer_id|activation(_type)?|(in|out)_dtype|dtype|sparse"
+)
 # Attributes that are understood only with these values, which hardly any program changes.
 _USUAL = {
     "relu6": {"threshold": 6},
@@ -308,14 +312,15 @@ def read(operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meani
     # The newer programs pass some attributes as tensors, whose values are among the arguments too. A legacy
     # tensor such as `Min` overrides the attribute `min`, and so must not pass for it.
     op.roles = {
-        key: "shape" if given.parameter in operator.arguments else _ROLES[name]
+        key: "shape" if given.parameter in operator.arguments else _ROLES.get(name, "-")
         for (key, given), name in zip(op.inputs.items(), names)
     }
     require(not any("int8" in (each.dtype or "") for each in (*operator.inputs, outputs[0])))
     op.expect(**_USUAL.get(plain_name(op.op), {}))
     function, arguments = _READERS[plain_name(op.op)](op)
     require(not arguments.keys() & (folded := _folded_in(op)).keys())
-    for name, value in op.arguments.items():  # an option that is off has no effect
-        if not value or _HARMLESS.fullmatch(name) or (_FOR_INT8.fullmatch(name) and value in (1, [1])):
+    for name, value in op.arguments.items():
+        is_off = not value and _IDLE_WHEN_OFF.fullmatch(name)
+        if is_off or _HARMLESS.fullmatch(name) or (_FOR_INT8.fullmatch(name) and value in (0, 1, [], [1])):
             op.ignore(name)
     return op, (function, {**arguments, **folded})

@@ -228,7 +228,7 @@ class Graph:
         if op in FLOAT16_TABLES:
             return "float16"
         sources = (self._node(node.sources[number]) for number in ROUNDS_LIKE.get(op, ()))
-        types = {_FLOAT_TYPES.get(self._type(each), "int8") for each in sources}
+        types = {_FLOAT_TYPES.get(name, "int8") for name in map(self._type, sources) if name}
         return next((each for each in ("int8", "bfloat16", "float16") if each in types), None)
 
     def _rounds_on_a_device(self, nodes: list[Node]) -> str | None:

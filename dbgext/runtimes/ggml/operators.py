@@ -34,7 +34,7 @@ _OPERATORS = {
 }
 KINDS = {op: kind for kind, names in _OPERATORS.items() for op in names.split()}
 
-# Each field is an int32 unless a struct code follows its name. "_" is one that holds nothing.
+# Each field is an int32 unless a struct code follows its name. "_" is one that holds 0, and "*" is left out.
 _PARAMETERS = {
     "ACC SET": "nb1 nb2 nb3 offset inplace:?3x",
     "ADD_REL_POS": "inplace:?3x",
@@ -57,7 +57,7 @@ _PARAMETERS = {
     "IM2COL IM2COL_BACK": "s0 s1 p0 p1 d0 d1 is_2D:?3x",
     "IM2COL_3D": "s0 s1 s2 p0 p1 p2 d0 d1 d2 IC",
     "LEAKY_RELU": "negative_slope:f",
-    "MAP_CUSTOM1 MAP_CUSTOM2 MAP_CUSTOM3 CUSTOM": "_:Q n_tasks _ _:Q",  # addresses differ from run to run
+    "MAP_CUSTOM1 MAP_CUSTOM2 MAP_CUSTOM3 CUSTOM": "*:Q n_tasks * *:Q",  # addresses differ from run to run
     "MUL_MAT": "prec hint",
     "NORM RMS_NORM RMS_NORM_BACK L2_NORM": "eps:f",
     "PAD": "lp0 rp0 lp1 rp1 lp2 rp2 lp3 rp3 circular:?3x",
@@ -65,21 +65,21 @@ _PARAMETERS = {
     "PERMUTE": "axes:4i",
     "POOL_1D": "op k0 s0 p0",
     "POOL_2D POOL_2D_BACK": "op k0 k1 s0 s1 p0 p1",
-    "REGLU GEGLU SWIGLU GEGLU_ERF GEGLU_QUICK": "_ swapped:?3x",
+    "REGLU GEGLU SWIGLU GEGLU_ERF GEGLU_QUICK": "* swapped:?3x",
     "ROLL": "shift0 shift1 shift2 shift3",
     "ROPE ROPE_BACK": """_ n_dims mode _ n_ctx_orig freq_base:f freq_scale:f ext_factor:f attn_factor:f
         beta_fast:f beta_slow:f sections:4i n_offs""",
     "SCALE": "s:f b:f",
     "SOFT_MAX SOFT_MAX_BACK": "scale:f max_bias:f",
     "SSM_SCAN GATED_DELTA_NET": "K",
-    "SWIGLU_OAI": "_ swapped:?3x alpha:f limit:f",
+    "SWIGLU_OAI": "* swapped:?3x alpha:f limit:f",
     "TIMESTEP_EMBEDDING": "dim max_period",
     "TRI": "type",
     "UPSCALE": "mode",
     "VIEW": "offset:Q",
     "WIN_PART": "npx npy w",
     "WIN_UNPART": "w",
-    "XIELU": "_ alpha_n:f alpha_p:f beta:f eps:f",
+    "XIELU": "* alpha_n:f alpha_p:f beta:f eps:f",
 }
 _FIELDS = {
     op: [
@@ -107,12 +107,12 @@ def arguments_of(op: str, family: str, parameters: bytes) -> dict[str, Any]:
     If a later release sets a word that the table does not know, all the words are given as `op_params`.
     """
     found: dict[str, Any] = {FAMILIES[family]: op} if family in FAMILIES else {}
-    position = 0
+    known = b""  # the words that the named values stand for
     for name, layout in _FIELDS.get(op, ()):
-        values = layout.unpack_from(parameters, position)
-        position += layout.size
-        if name != "_":
+        values = layout.unpack_from(parameters, len(known))
+        known += bytes(layout.size) if name == "_" else layout.pack(*values)
+        if name not in ("_", "*"):
             found[name] = values[0] if len(values) == 1 else list(values)
-    if any(parameters[position or 4 * (family in FAMILIES) :]):
+    if (known or parameters[: 4 * (family in FAMILIES)]).ljust(len(parameters), b"\0") != parameters:
         found["op_params"] = [word for (word,) in struct.iter_unpack("<i", parameters)]
     return found

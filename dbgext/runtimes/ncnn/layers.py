@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.process import Process
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import ncnn
 from dbgext.runtimes.ncnn.net import Layout
@@ -76,6 +77,10 @@ _MEMBERS = {
     "BinaryOp": "op_type with_scalar b",
     "UnaryOp": "op_type",
 }
+_PARTLY_READ = ("Gemm",)
+# They have no parameters, or the shapes of their blobs tell them.
+_PLAIN = """AbsVal BNLL DeepCopy Erf ExpandDims Flatten Input Mish Noop Packing Sigmoid Softplus Split
+    Squeeze Swish TanH"""
 _FLOATS = frozenset(("alpha", "b", "beta", "eps", "max", "min", "pad_value", "slope"))
 
 
@@ -125,10 +130,13 @@ def _read(process: Process, layout: Layout, place: int, names: list[str]) -> Mem
 
 
 def members(process: Process, layout: Layout, address: int, layer_type: str) -> Members:
-    """Nothing for a class that is not ncnn's own, or whose Mats are not where they should be."""
+    """They are unreadable in a class that is not ncnn's own, or whose Mats are not where they should be."""
     name = process.class_at(address) or ""
     is_own = name.partition("_")[0] == f"ncnn::{layer_type}" and not name.endswith("_vulkan")
+    found = Members({}, {})
     with contextlib.suppress(DbgextError):
         if is_own and layer_type in _MEMBERS:
-            return _read(process, layout, address + layout.layer_size, _MEMBERS[layer_type].split())
-    return Members({}, {})
+            found = _read(process, layout, address + layout.layer_size, _MEMBERS[layer_type].split())
+    if layer_type in _PARTLY_READ or not (found.arguments or layer_type in _PLAIN.split()):
+        found.arguments["others"] = UNREADABLE
+    return found

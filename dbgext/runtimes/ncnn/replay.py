@@ -7,6 +7,7 @@ from dataclasses import replace
 from dbgext.check.replay.backends import vocabulary
 from dbgext.check.replay.case import Case, Computation, unknown
 from dbgext.runs.kinds import Kind
+from dbgext.runtimes.ncnn import reader
 
 
 def computation(case: Case) -> Computation:
@@ -14,5 +15,6 @@ def computation(case: Case) -> Computation:
         raise unknown()
     if case.operator.kind not in (Kind.ACTIVATION, Kind.ELEMENTWISE, Kind.DECISION):
         raise unknown("of ncnn, replay knows only the activations, UnaryOp and BinaryOp")
+    vocabulary.require_understood(case, reader.read)
     found = vocabulary.computation(case)
     return replace(found, kind=Kind.ACTIVATION) if case.operator.function == "tanh" else found

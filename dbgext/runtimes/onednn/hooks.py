@@ -17,6 +17,7 @@ from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.debugger.values.adapter import NotAllocated
 from dbgext.native.process import Module
 from dbgext.native.stack import argument, places_from
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes import onednn
 from dbgext.runtimes.onednn.enums import MULTIPLE_SOURCES, Version, argument_name
@@ -30,6 +31,8 @@ _RESULT_GRADIENTS = range(145, 148)
 _GRADIENTS = (*range(129, 133), *range(161, 165), 169, 255, 256)
 _DESTINATION, _STATISTICS, _AFFINE = 17, (49, 50), (51, 52)
 _FIRST_ATTRIBUTE, _DROPOUT_MASK = 507, 509
+_WORKSPACE, _SCRATCHPAD = 64, 80
+_PARTLY_READ = ("concat", "sum", "rnn")  # the axis, the scales and the cell
 _WEIGHTS = re.compile(r"weights(_\d)?|bias|scale|shift")
 _KINDS = {
     "convolution": Kind.CONVOLUTION, "deconvolution": Kind.CONVOLUTION, "inner_product": Kind.MATMUL,
@@ -63,6 +66,19 @@ def _kind(primitive: Primitive, inputs: list[Operand], outputs: list[Operand]) -
     return _ALGORITHM_KINDS.get(primitive.arguments.get("alg_kind", "")) or _KINDS.get(
         primitive.name or "", Kind.OTHER
     )
+
+
+def _is_known(argument_id: int) -> bool:
+    groups = (
+        _SOURCES,
+        _RESULTS,
+        _RESULT_GRADIENTS,
+        _GRADIENTS,
+        _STATISTICS,
+        _AFFINE,
+        (_WORKSPACE, _SCRATCHPAD),
+    )
+    return argument_id >= _FIRST_ATTRIBUTE or any(argument_id in each for each in groups)
 
 
 def _read_and_written(primitive: Primitive, ids: list[int], is_backward: bool) -> tuple[list[int], list[int]]:
@@ -152,7 +168,8 @@ class Hooks(RuntimeHooks):
         )
         call = Call(op, thread.id, origin, lambda: inputs, lambda: outputs, lambda: fresh)
         call.implementation = implementation
-        call.arguments = {**described.arguments, **({} if described.is_complete else {"incomplete": True})}
+        is_whole = described.is_complete and op not in _PARTLY_READ and all(map(_is_known, memories))
+        call.arguments = {**described.arguments, **({} if is_whole else {"others": UNREADABLE})}
         call.kind = _kind(described, inputs, outputs)
         call.has_outputs_on_entry, call.written_as = True, lying_alike(inputs, outputs)
         return self.feed.follow(thread, call, caller) or stop

@@ -122,8 +122,13 @@ class Primitives:
     def _post_op(self, entry: int) -> dict[str, Any]:
         kind = self._named(self.version.primitives, self._memory.integer(entry, 4))
         if kind == "sum":
-            scale, zero_point = self._memory.unpack("fi", entry + 8)
-            return {"kind": kind, "scale": scale, "zero_point": zero_point}
+            scale, zero_point, data_type = self._memory.unpack("fii", entry + 8)
+            return {
+                "kind": kind,
+                "scale": scale,
+                "zero_point": zero_point,
+                **({"data_type": data_type} if data_type else {}),
+            }
         if kind not in ("eltwise", "binary"):
             return {"kind": kind}
         algorithm, scale, alpha, beta = self._memory.unpack("ifff", entry + 8)

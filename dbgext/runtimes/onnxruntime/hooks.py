@@ -20,6 +20,7 @@ from dbgext.debugger.host.base import Breakpoint, Thread
 from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import onnxruntime
 from dbgext.runtimes.onnxruntime import LAUNCH_STEP, nchwc
@@ -270,7 +271,7 @@ class _Library:
             return graph.arguments_of(node)
         except DbgextError:
             self._remark_once("the attributes of some nodes cannot be read in this build of ONNX Runtime")
-            return {}
+            return {"others": UNREADABLE}
 
     @functools.cached_property
     def _block_size(self) -> int:

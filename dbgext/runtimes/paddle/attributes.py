@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import STRING_SIZE, read_string, vector_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes import paddle
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import ViewTensor
@@ -62,7 +64,11 @@ def variant_type(process: Process, address: int, alternatives: tuple[str, ...]) 
 
 
 def dtype_name(process: Process, code: int) -> str:
-    return facts_for(process, paddle.SCHEMA).names("phi::DataType").get(code, "UNDEFINED")
+    return (
+        facts_for(process, paddle.SCHEMA)
+        .names("phi::DataType")
+        .get(code, UNREADABLE if code else "UNDEFINED")
+    )
 
 
 def _tensor_values(process: Process, tensor: int) -> list[Any]:
@@ -70,6 +76,15 @@ def _tensor_values(process: Process, tensor: int) -> list[Any]:
     if view.size > _MOST_ITEMS:
         raise DbgextError("the attribute is too long")
     return list(ViewTensor(view, process.memory).read().ravel().tolist())
+
+
+def note_value(arguments: dict[str, Any], name: str, kind: str, read: Callable[[], Any]) -> None:
+    """Add an attribute to the arguments, even if it cannot be read. A place does not change a result."""
+    if kind != "Place":
+        try:
+            arguments[name] = read()
+        except DbgextError:
+            arguments[name] = UNREADABLE
 
 
 def read_value(process: Process, kind: str, address: int) -> Any:

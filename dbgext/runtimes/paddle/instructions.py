@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import struct
 from typing import Any
@@ -12,6 +13,7 @@ from dbgext.native.facts import facts_for
 from dbgext.native.process import Process
 from dbgext.native.rtti import member_getters
 from dbgext.native.stl import read_string, vector_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes.paddle.attributes import (
     ATTRIBUTES,
     INPUT_RANGES,
@@ -21,6 +23,7 @@ from dbgext.runtimes.paddle.attributes import (
     OUTPUT_RANGES,
     OUTPUTS,
     VARIANT_SIZE,
+    note_value,
     read_value,
     variant_type,
 )
@@ -100,13 +103,12 @@ def _attributes(
     process: Process, context: _Context, signature: Signature
 ) -> tuple[dict[str, Any], list[Port]]:
     """Their values, and the tensors of those that other operators computed, such as a shape."""
-    memory, values, ports = process.memory, {}, []
+    memory, values, ports = process.memory, dict[str, Any](), []
     for name, address in zip(signature.attributes, context.attributes()):
         kind = variant_type(process, address, KERNEL_VARIANT)
-        with contextlib.suppress(DbgextError):
-            value = read_value(process, kind, address)
-            is_number = kind == "TensorRef" and name in signature.scalars and len(value) == 1
-            values[name] = value[0] if is_number else value
+        note_value(values, name, kind, functools.partial(read_value, process, kind, address))
+        if kind == "TensorRef" and name in signature.scalars and len(values[name]) == 1:
+            (values[name],) = values[name]
         if kind.startswith("TensorRef"):
             places = vector_items(memory, address, 8) if kind.endswith("[]") else [address]
             ports += [Port(memory.pointer(each), name, Role.COMPUTED) for each in places]
@@ -126,6 +128,7 @@ def instruction_operator(process: Process, instruction: int) -> Operator:
     read, written = context.tensors(INPUTS, INPUT_RANGES), context.tensors(OUTPUTS, OUTPUT_RANGES)
     signature = signature_of(name, len(read), len(context.attributes()), len(written))
     arguments, computed = _attributes(process, context, signature) if signature else ({}, [])
+    is_whole = not name.startswith("onednn") if signature else not context.attributes()
     sources: dict[str | None, list[Source]] = {}
     fetched: dict[tuple[int, int], list[Label]] = {}
     with contextlib.suppress(DbgextError):  # tensors are worth having without their roles
@@ -133,7 +136,11 @@ def instruction_operator(process: Process, instruction: int) -> Operator:
         fetched = operation.fetched()
         if signature:
             sources = dict(zip(signature.operands, operation.sources()))
-            arguments.update(operation.attributes(*signature.extras) if name.startswith("onednn") else {})
+            if not is_whole:  # it lists the attributes that its kernel gets through the context
+                listed = operation.attributes("extra_args").get("extra_args", ())
+                arguments.update(operation.attributes(*dict.fromkeys([*signature.extras, *listed])))
+                is_whole = True
+    arguments.update({} if is_whole else {"others": UNREADABLE})
 
     inputs = []
     for number, tensors in enumerate(read):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import struct
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.process import Process
 from dbgext.native.stack import argument
 from dbgext.native.stl import vector_items
-from dbgext.runtimes.paddle.attributes import NUMBERS, dtype_name, read_value, type_of
+from dbgext.operators.functions import UNREADABLE
+from dbgext.runtimes.paddle.attributes import NUMBERS, dtype_name, note_value, read_value, type_of
 from dbgext.runtimes.paddle.ports import Operator, Port
 from dbgext.runtimes.paddle.signatures import signature_of
-from dbgext.support.errors import DbgextError
 
 _OPTIONAL_VALUE = 16  # paddle::optional aligns its storage for any type
 
@@ -78,9 +77,8 @@ def kernel_operator(process: Process, thread: Thread, op: str, cxx_signature: st
             for address in _tensors(process, thread, each)
         ]
 
-    arguments = {}
+    arguments = {"others": UNREADABLE} if attributes and not signature else {}
     for name, each in zip(signature.attributes if signature else (), attributes):
-        with contextlib.suppress(DbgextError):
-            arguments[name] = _value(process, thread, each)
+        note_value(arguments, name, each.kind, functools.partial(_value, process, thread, each))
     written = ports(outputs, signature.outputs if signature else None)
     return Operator(op, ports(inputs, signature.inputs if signature else None), lambda: written, arguments)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from typing import Any
 
 from dbgext.native.process import Process
 from dbgext.native.stl import MAP_SIZE, STRING_SIZE, map_items, read_string, unordered_map_items, vector_items
-from dbgext.runtimes.paddle.attributes import LEGACY_VARIANT, read_value, variant_type
+from dbgext.operators.functions import UNREADABLE
+from dbgext.runtimes.paddle.attributes import LEGACY_VARIANT, note_value, read_value, variant_type
 from dbgext.runtimes.paddle.ports import Operator, Port, Role
 from dbgext.support.errors import DbgextError
 
@@ -31,17 +33,19 @@ def operator_type(process: Process, operator: int) -> str:
 
 
 def _attributes(process: Process, operator: int) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for table in (operator + _ATTRIBUTES + _HASH_MAP_SIZE, operator + _ATTRIBUTES):
-        with contextlib.suppress(DbgextError):
+        try:
             for item in unordered_map_items(process.memory, table):
                 name, value = (
                     read_string(process.memory, item + _NODE_PADDING),
                     item + _NODE_PADDING + STRING_SIZE,
                 )
                 if name not in _BOOKKEEPING and not name.startswith("@"):
-                    with contextlib.suppress(DbgextError):
-                        found[name] = read_value(process, variant_type(process, value, LEGACY_VARIANT), value)
+                    kind = variant_type(process, value, LEGACY_VARIANT)
+                    note_value(found, name, kind, functools.partial(read_value, process, kind, value))
+        except DbgextError:
+            found["others"] = UNREADABLE
     return dict(sorted(found.items()))
 
 

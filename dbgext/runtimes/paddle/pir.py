@@ -9,6 +9,7 @@ from dbgext.capture.calls import Label
 from dbgext.native.facts import Schema, facts_for
 from dbgext.native.process import Process
 from dbgext.native.stl import STRING_SIZE, read_string, unordered_map_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.graph import OUTPUT
 from dbgext.runtimes import paddle
 from dbgext.runtimes.paddle.ports import Role
@@ -67,15 +68,15 @@ class Operation:
             return memory.read(data if size > 8 else storage + 8, size).decode("utf-8", "replace")
         if kind == "Array" and size <= 4096:
             return [self._attribute_value(each) for each in (memory.unpack(f"{size}Q", data) if size else ())]
-        return None
+        return UNREADABLE
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Those of the names that it has, and that can be read."""
+        """Those of the names that it has."""
         memory, found = self._memory, {}
         for item in unordered_map_items(memory, self._address + self._facts[_ATTRIBUTES]) if names else ():
             if (name := read_string(memory, item)) in names:
                 found[name] = self._attribute_value(memory.pointer(item + STRING_SIZE))
-        return {name: found[name] for name in names if found.get(name) is not None}
+        return {name: found[name] for name in names if name in found}
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from dbgext.debugger.host.base import Thread
 from dbgext.native.arguments import REGISTERS, Passing, assign_words, parameter_types
 from dbgext.native.process import Process
 from dbgext.native.stl import vector_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes.torch.boxed import listed_tensors
 from dbgext.runtimes.torch.calls import Dispatch, Tensors
 from dbgext.runtimes.torch.enums import device_name, enum_name
@@ -186,7 +187,6 @@ def _tensors(process: Process, saved: SavedArguments, parameter: Parameter) -> l
 
 
 def unboxed(process: Process, saved: SavedArguments, signature: Signature) -> Dispatch:
-    """An argument that cannot be read is left out."""
     memory, failure = process.memory, None
     arguments: dict[str, Any] = {}
     inputs: list[tuple[str, int | None]] = []
@@ -201,9 +201,13 @@ def unboxed(process: Process, saved: SavedArguments, signature: Signature) -> Di
                 arguments[name] = _plain_value(memory, saved, parameter)
             elif parameter.type in _BY_ADDRESS:
                 arguments[name] = _addressed_value(saved, parameter)
+            else:
+                raise DbgextError(f"an argument has the unknown type {parameter.type}")
         except DbgextError as error:
             logger(__name__).info("%s of %s: %s", name, signature.schema.op, error.cause)
             failure = error.cause if is_tensor else failure
+            if not (is_tensor or parameter.declared.type.startswith("Generator")):
+                arguments[name] = UNREADABLE
 
     def results(thread: Thread) -> Tensors:
         found: Tensors = []

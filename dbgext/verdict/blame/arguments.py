@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dbgext.operators import LAYOUT_ARGUMENTS
+from dbgext.operators.functions import is_placeholder
 from dbgext.runs.record import Record
 from dbgext.verdict.blame.replaying import Edit
 from dbgext.verdict.blame.stretches import Half, Stretch
@@ -91,8 +92,18 @@ def own_differences(
 ) -> Iterator[Difference]:
     first, second = own_arguments(ours, one), own_arguments(theirs, other)
     for name in (each for each in first if each in second):
-        if not are_equal(first[name], second[name], precision):
-            yield Difference(one, other, name, first[name], second[name])
+        values = first[name], second[name]
+        if not (any(map(is_placeholder, values)) or are_equal(*values, precision)):
+            yield Difference(one, other, name, *values)
+
+
+def uncompared(ours: Side, theirs: Side, one: Record, other: Record) -> list[str]:
+    """Return the arguments that were not read, or that only one of two like operators has."""
+    if (ours.function(one) and theirs.function(other)) or not is_one_operator(ours, theirs, one, other):
+        return []
+    first, second = own_arguments(ours, one), own_arguments(theirs, other)
+    unread = {name for each in (first, second) for name, value in each.items() if is_placeholder(value)}
+    return sorted(unread | first.keys() ^ second.keys())
 
 
 def differences(

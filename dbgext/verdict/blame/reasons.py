@@ -44,7 +44,8 @@ def _argument(inquiry: Inquiry) -> Iterator[Finding]:
                 is_one_operator and inquiry.reads_the_same and (inquiry.stretch.is_alike or inquiry.is_direct)
             )
             is_plain = is_same_code and (inquiry.is_whole or ours.computes(first.ours))
-            holds = some == found and (is_plain or (inquiry.is_direct and first.is_smooth))
+            is_all = some == found and not arguments.uncompared(ours, theirs, first.ours, first.theirs)
+            holds = is_all and (is_plain or (inquiry.is_direct and first.is_smooth))
         if holds:
             if is_one_operator and not first.is_smooth:  # users know axes by the runtime's own names
                 some = list(arguments.own_differences(ours, theirs, first.ours, first.theirs)) or some
@@ -158,6 +159,10 @@ def _inexact_kernel(inquiry: Inquiry) -> Iterator[Finding]:
             yield Finding(_of_a_kernel(ours, record, text), record)
 
 
+def _uncompared(inquiry: Inquiry) -> list[str]:
+    return arguments.uncompared(inquiry.ours, inquiry.theirs, inquiry.judged.ours, inquiry.judged.theirs)
+
+
 def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
     judged, ours = inquiry.judged, inquiry.ours
     kind = ours.kind(judged.ours)
@@ -170,7 +175,9 @@ def _same_inputs(inquiry: Inquiry) -> Iterator[Finding]:
                 unseen = ", or it was given other numbers" if has_no_numbers else ""
                 text = f"its inputs are the reference's, so its code differs or is wrong{unseen}"
                 yield Finding(_of_a_kernel(ours, judged.ours, text))
-        elif arguments.own_arguments(ours, judged.ours) == wanted and not inquiry.replay:
+        elif arguments.own_arguments(ours, judged.ours) == wanted and not (
+            inquiry.replay or _uncompared(inquiry)
+        ):
             text = "its inputs, weights and arguments are the reference's"
             yield Finding(_of_a_kernel(ours, judged.ours, text))
 
@@ -231,6 +238,11 @@ def find_reason(inquiry: Inquiry) -> Finding:
     kinds -= {Kind.ELEMENTWISE, Kind.ACTIVATION}
     if len(unpaired) == 1 and ours.kind(unpaired[0]) in kinds and ours.kind(end) not in kinds:
         return Finding(None, unpaired[0])  # what follows a product in one runtime is a part of it in another
-    names = first_few(list(dict.fromkeys(f"'{each.name}'" for each in reversed(unpaired))))
-    remark = f"the fault may lie just before it, in the unpaired {names}"
-    return Finding(None, remarks=(remark,) if unpaired else ())
+    unknowns = {
+        "the fault may lie just before it, in the unpaired": [
+            f"'{each.name}'" for each in reversed(unpaired)
+        ],
+        "these arguments could not be compared:": _uncompared(inquiry),
+    }
+    remarks = (f"{text} {first_few(list(dict.fromkeys(names)))}" for text, names in unknowns.items() if names)
+    return Finding(None, remarks=tuple(remarks))

@@ -24,7 +24,7 @@ _BACKENDS: list[tuple[str, Callable[[Case], Computation]]] = [
 
 
 def computation_for(case: Case) -> tuple[str, Computation]:
-    """And the name of the runtime whose operator it is. A process may have loaded several."""
+    """Return the operator's runtime, of the several that a process may have loaded, and its computation."""
     if case.operator.kind is Kind.RANDOM:
         raise Skipped(Reason.RANDOM, "it is random")
     loaded = case.run.info.get("runtimes")
@@ -34,7 +34,8 @@ def computation_for(case: Case) -> tuple[str, Computation]:
         if isinstance(loaded, list) and runtime not in loaded:
             continue
         try:
-            return runtime, backend(case)
+            case.require_known(found := backend(case))
+            return runtime, found
         except Skipped as refusal:
             refusals.append(refusal)
         except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -23,6 +23,7 @@ from dbgext.check.replay.case import (
     unknown,
 )
 from dbgext.check.replay.sample import dtype_of
+from dbgext.operators.functions import UNREADABLE
 from dbgext.operators.kernels.products import matmul, offset_matmul
 from dbgext.runs.aten_kinds import DROPOUTS, listed_kind
 from dbgext.runs.graph import Graph
@@ -130,12 +131,10 @@ def recorded_arguments(case: Case, overload: Any) -> dict[str, Any]:
             arguments[name] = Loaded(name)
         elif kind in ("Optional[Tensor]", "Optional[Generator]"):
             arguments[name] = None
-        elif name in case.arguments:
+        elif case.arguments.get(name, UNREADABLE) != UNREADABLE:
             arguments[name] = None if name == "pin_memory" else _plain_argument(kind, case.arguments[name])
         else:
             raise Skipped(Reason.NO_VALUES, f"its argument '{name}' was not recorded")
-    if not {name.partition("[")[0] for name in case.inputs} <= arguments.keys():
-        raise unknown()  # another runtime's operator of the same name
     return arguments
 
 
@@ -267,7 +266,7 @@ def _alternative(case: Case, overload: Any, arguments: dict[str, Any]) -> Comput
     return None
 
 
-def _product_of_int8(case: Case) -> Computation:
+def _product_of_int8(case: Case, knows: list[str]) -> Computation:
     """In NumPy, since torch has no wider kernel for these."""
 
     def compute(values: Values, saturates: bool = False) -> list[Array]:
@@ -276,7 +275,7 @@ def _product_of_int8(case: Case) -> Computation:
         return [matmul(values["self"], values["mat2"].T) * values["scales"]]
 
     saturating = functools.partial(compute, saturates=True) if case.op == "_int_mm" else None
-    return Computation(compute, Kind.MATMUL, saturating=saturating)
+    return Computation(compute, Kind.MATMUL, knows=knows, saturating=saturating)
 
 
 def computation(case: Case) -> Computation:
@@ -284,8 +283,10 @@ def computation(case: Case) -> Computation:
         raise unknown(_NO_SCALES)
     overload = overload_of(case)
     arguments, kind = recorded_arguments(case, overload), case.operator.kind
+    # The installed release's schema may lack what the recorded one had.
+    knows = [part for part in case.parts if part.partition("[")[0] in arguments]
     if case.op in _ON_INT8:
-        return _product_of_int8(case)
+        return _product_of_int8(case, knows)
     if _may_read_codes(case):
         raise unknown(_NO_SCALES)
     rate = arguments.get("p" if listed_kind(case.op)[1] in DROPOUTS else "dropout")
@@ -302,6 +303,7 @@ def computation(case: Case) -> Computation:
         functools.partial(_call, case, overload, wide),
         kind,
         is_backward,
+        knows,
         _split(case),
         is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION) and not is_backward,
         fixed=frozenset(name for name in case.inputs if name in case.arguments),  # Python's numbers

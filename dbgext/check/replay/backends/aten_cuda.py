@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 
 from dbgext.check.replay.backends.aten import imported_torch
+from dbgext.check.replay.backends.ordering import ordered
 from dbgext.check.replay.case import Case, Computation, Reason, Skipped, Values, unknown
 from dbgext.operators.kernels.rows import softmax
 from dbgext.runs.kinds import Kind
@@ -118,53 +119,57 @@ def _rnn_backward(case: Case, values: Values) -> list[Array | None]:
 def _scaled_product(case: Case, values: Values) -> list[Array]:
     left, right = (values[name].astype(np.float64) for name in ("self", "mat2"))
     scales = values["scale_a"].reshape(-1, 1), values["scale_b"].reshape(1, -1)
-    if (
-        "scale_result" in values
-        or scales[0].size not in (1, len(left))
-        or scales[1].size not in (1, right.shape[1])
-    ):
+    if scales[0].size not in (1, len(left)) or scales[1].size not in (1, right.shape[1]):
         raise unknown("replay knows only scales for whole tensors and for rows")
     return [left @ right * scales[0] * scales[1] + values.get("bias", 0)]
 
 
 def _ordering(case: Case, values: Values) -> list[Array]:
-    """Equal values may come in any order, and so may all of an unsorted top-k. The run's is tried first."""
-    source, arguments, made = values["self"], case.arguments, case.run.load(case.outputs[-1])
-    axis, is_descending = arguments["dim"], arguments.get("descending", arguments.get("largest"))
-    order = np.argsort(source, axis, kind="stable")
-    order = (np.flip(order, axis) if is_descending else order).take(range(made.shape[axis]), axis)
-    is_a_choice = (
-        np.diff(np.sort(made, axis), axis=axis).all() and ((made >= 0) & (made < source.shape[axis])).all()
+    arguments = case.arguments
+    is_descending, is_sorted = (
+        arguments.get("descending", arguments.get("largest")),
+        arguments.get("sorted", True),
     )
-    if is_a_choice:
-        chosen, due = (np.take_along_axis(source, each, axis) for each in (made, order))
-        if arguments.get("sorted") is False:
-            chosen, due = np.sort(chosen, axis), np.sort(due, axis)
-        order = np.where(
-            ((chosen == due) | (chosen != chosen) & (due != due)).all(axis, keepdims=True), made, order
-        )
-    return [np.take_along_axis(source, order, axis), order][-len(case.outputs) :]
+    return ordered(case, values["self"], arguments["dim"], bool(is_descending), is_sorted)
 
 
-_DEFINITIONS: dict[str, Callable[[Case, Values], Sequence[Array | None]]] = {
-    r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?": _attention,
-    "cudnn_batch_norm_backward": _batch_norm_backward,
-    "_fused_rms_norm_backward": _rms_norm_backward,
-    "cudnn_grid_sampler_backward": _grid_sampler_backward,
-    "_cudnn_rnn_backward": _rnn_backward,
-    "_scaled_mm": _scaled_product,
-    "_?pin_memory": lambda case, values: [values["self"]],
+_Definition = tuple[Callable[[Case, Values], Sequence[Optional[Array]]], str]  # with the parts that it knows
+_DEFINITIONS: dict[str, _Definition] = {
+    r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?": (
+        _attention,
+        """query key value attn_bias is_causal scale dropout_p grad_out grad_out_ out logsumexp cum_seq_q
+        cum_seq_k max_q max_k philox_seed philox_offset return_debug_mask compute_log_sumexp
+        grad_input_mask""",
+    ),
+    "cudnn_batch_norm_backward": (
+        _batch_norm_backward,
+        "input grad_output weight running_mean running_var save_mean save_var epsilon reserveSpace",
+    ),
+    "_fused_rms_norm_backward": (
+        _rms_norm_backward,
+        "grad_out input normalized_shape rstd weight output_mask",
+    ),
+    "cudnn_grid_sampler_backward": (_grid_sampler_backward, "self grid grad_output"),
+    "_cudnn_rnn_backward": (
+        _rnn_backward,
+        """input weight weight_stride0 weight_buf hx cx output grad_output grad_hy grad_cy mode hidden_size
+        proj_size num_layers batch_first dropout train bidirectional batch_sizes dropout_state reserve
+        output_mask""",
+    ),
+    "_scaled_mm": (_scaled_product, "self mat2 scale_a scale_b bias out_dtype use_fast_accum"),
+    "_?pin_memory": (lambda case, values: [values["self"]], "self device"),
 }
 
 
 def computation(case: Case) -> Computation:
     """Raises Skipped for any other operator."""
-    define = next((each for names, each in _DEFINITIONS.items() if re.fullmatch(names, case.op)), None)
+    found = next((each for names, each in _DEFINITIONS.items() if re.fullmatch(names, case.op)), None)
     is_unstable = re.fullmatch(r"topk|(arg)?sort(\.stable)?", case.op) and not case.arguments.get("stable")
     if is_unstable and case.outputs[0].device and case.outputs[0].shape:
-        define = _ordering
-    if define is None:
+        found = _ordering, "self dim k descending largest sorted stable"
+    if found is None:
         raise unknown()
+    define, known = found
     arguments, kind = case.arguments, case.operator.kind
     drops_between_layers = kind is Kind.RECURRENT and arguments["dropout"] and arguments["num_layers"] > 1
     if arguments.get("dropout_p") or drops_between_layers:
@@ -173,6 +178,7 @@ def computation(case: Case) -> Computation:
         functools.partial(define, case),
         kind,
         "backward" in case.op,
+        [part for part in case.parts if part.partition("[")[0] in known.split()],
         shifts=frozenset(["grid"]),
         rounds_to="float16" if case.op == "_scaled_mm" else None,  # its sums have few digits
     )

@@ -13,6 +13,7 @@ from dbgext.check.replay.case import Case, Computation, Split, Values, unknown
 from dbgext.check.replay.sample import dtype_of
 from dbgext.operators.kernels import rows, windows
 from dbgext.operators.kernels.pointwise import sigmoid
+from dbgext.operators.readers import ggml as reader
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
 
@@ -129,33 +130,61 @@ def _cross_entropy_back(x: Values, _: object, shape: tuple[int, ...]) -> Array:
     return np.asarray((rows.softmax(x["src1"]) - x["src2"]) * x["src0"] / math.prod(shape[:3]))
 
 
-# Those that the vocabulary lacks in some form, and those whose result is open at a tie.
-_KERNELS: dict[str, _Kernel] = {
-    **dict.fromkeys(("DUP", "CPY", "CONT"), lambda x, *_: x["src0"]),
-    "STEP": lambda x, *_: 1.0 * (x["src0"] > 0),
-    "ADD_ID": lambda x, *_: x["src0"] + x["src1"][0, 0][x["src2"][0, 0]],
-    "SWIGLU_OAI": _swiglu_oai,
-    "CONV_3D": _conv_3d,
-    "SSM_CONV": _ssm_conv,
-    "IM2COL": _im2col,
-    "L2_NORM": lambda x, a, _: x["src0"] / np.linalg.norm(x["src0"], axis=3, keepdims=True).clip(a["eps"]),
-    "SET_ROWS": _set_rows,
-    "DIAG_MASK_INF": lambda x, a, shape: np.where(
-        np.tri(shape[2], shape[3], a["n_past"]), x["src0"], -np.inf
+# Those that the vocabulary lacks in some form. Each has the number of its sources, and its arguments.
+_KERNELS: dict[str, tuple[int, str, _Kernel]] = {
+    **dict.fromkeys(("DUP", "CPY", "CONT"), (1, "", lambda x, *_: x["src0"])),
+    "STEP": (1, "unary_op", lambda x, *_: 1.0 * (x["src0"] > 0)),
+    "ADD_ID": (3, "", lambda x, *_: x["src0"] + x["src1"][0, 0][x["src2"][0, 0]]),
+    "SWIGLU_OAI": (2, "glu_op swapped alpha limit", _swiglu_oai),
+    "CONV_3D": (2, "s0 s1 s2 p0 p1 p2 d0 d1 d2 n_channels n_batch n_channels_out", _conv_3d),
+    "SSM_CONV": (2, "", _ssm_conv),
+    "IM2COL": (2, "s0 s1 p0 p1 d0 d1 is_2D", _im2col),
+    "L2_NORM": (
+        1,
+        "eps",
+        lambda x, a, _: x["src0"] / np.linalg.norm(x["src0"], axis=3, keepdims=True).clip(a["eps"]),
     ),
-    "ACC": lambda x, a, _: _written_into(x, a, adds=True),
-    "SET": lambda x, a, _: _written_into(x, a, adds=False),
+    "SET_ROWS": (3, "", _set_rows),
+    "DIAG_MASK_INF": (
+        1,
+        "n_past",
+        lambda x, a, shape: np.where(np.tri(shape[2], shape[3], a["n_past"]), x["src0"], -np.inf),
+    ),
+    "ACC": (2, "nb1 nb2 nb3 offset inplace", lambda x, a, _: _written_into(x, a, adds=True)),
+    "SET": (2, "nb1 nb2 nb3 offset inplace", lambda x, a, _: _written_into(x, a, adds=False)),
+    "GROUP_NORM": (1, "n_groups eps", _group_norm),
+    "CROSS_ENTROPY_LOSS": (2, "", lambda x, *_: -(rows.log_softmax(x["src0"]) * x["src1"]).sum(3).mean()),
+    "CROSS_ENTROPY_LOSS_BACK": (3, "", _cross_entropy_back),
+    "RMS_NORM_BACK": (2, "eps", _rms_norm_back),
+    "SOFT_MAX_BACK": (2, "scale max_bias", _soft_max_back),
+    "SILU_BACK": (2, "", _silu_back),
+    "REPEAT_BACK": (1, "", _repeat_back),
+    "GET_ROWS_BACK": (2, "", _get_rows_back),
+}
+# The vocabulary has these, but settles their ties.
+_OPEN_AT_TIES: dict[str, _Kernel] = {
     "ARGSORT": lambda x, a, _: _order(-x["src0"] if a["order"] else x["src0"]),
     "ARGMAX": lambda x, *_: _order(x["src0"])[..., -1],
-    "GROUP_NORM": _group_norm,
-    "CROSS_ENTROPY_LOSS": lambda x, *_: -(rows.log_softmax(x["src0"]) * x["src1"]).sum(3).mean(),
-    "CROSS_ENTROPY_LOSS_BACK": _cross_entropy_back,
-    "RMS_NORM_BACK": _rms_norm_back,
-    "SOFT_MAX_BACK": _soft_max_back,
-    "SILU_BACK": _silu_back,
-    "REPEAT_BACK": _repeat_back,
-    "GET_ROWS_BACK": _get_rows_back,
 }
+_INDICES = {
+    "MUL_MAT_ID": "src2",
+    "ADD_ID": "src2",
+    "GET_ROWS": "src1",
+    "GET_ROWS_BACK": "src1",
+    "SET_ROWS": "src1",
+}
+
+
+def _kernel(case: Case) -> tuple[_Kernel | None, list[str]]:
+    """Return its own kernel, or None for the vocabulary's, and the parts that this knows."""
+    if case.op not in _KERNELS:
+        vocabulary.require_understood(case, reader.read)
+        return _OPEN_AT_TIES.get(case.op), case.parts
+    count, arguments, kernel = _KERNELS[case.op]
+    # The recorded inputs are what the views have made.
+    views = [name for name in case.arguments if name.endswith("_views")]
+    own = [*(f"src{number}" for number in range(count)), *arguments.split(), *views]
+    return kernel, own
 
 
 def _in_four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -163,11 +192,11 @@ def _in_four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def computation(case: Case) -> Computation:
-    is_known = case.op in _KERNELS or (case.operator.function and case.op.isupper())
-    is_ggml = "domain" not in case.arguments and all("src" in name for name in case.inputs)
-    if not (is_known and is_ggml) or "op_params" in case.arguments:
+    if "domain" in case.arguments or not all("src" in name for name in case.inputs):
         raise unknown()
-    kernel, kind, output = _KERNELS.get(case.op), case.operator.kind, case.outputs[0]
+    (kernel, knows), kind, output = _kernel(case), case.operator.kind, case.outputs[0]
+    if (indices := case.inputs.get(_INDICES.get(case.op, ""))) and (indices.record.min or 0) < 0:
+        raise unknown("replay does not know what a negative index means")
     shape, split, quantises = output.shape or (), None, {}
     if output.dtype == "q8_0":  # as in a quantised KV cache
         kind, quantises = Kind.QUANTIZE, {"src0": dtype_of(output).group}
@@ -195,6 +224,7 @@ def computation(case: Case) -> Computation:
         compute,
         kind,
         is_backward=case.op.endswith("_BACK"),
+        knows=knows,
         split=split,
         is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION),
         as_floats=frozenset(["src1"] if kind is Kind.ROPE else []),

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dbgext.check.replay.case import Case, Computation, Reason, Skipped, Values, unknown
+from dbgext.check.replay.case import Case, Computation, Values, unknown
 from dbgext.check.replay.sample import dtype_of
 from dbgext.operators.kernels import apply, products, rows, windows
 from dbgext.operators.kernels.pointwise import clipped_to
 from dbgext.operators.readers import onednn as reader
-from dbgext.operators.reading import Meaning
+from dbgext.operators.reading import Meaning, by_name
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
 
@@ -111,6 +111,8 @@ class _Primitive:
     def finished(self, result: Array) -> Array:
         result = result * self._along("output_scales", 1)
         for number, post_op in enumerate(self._arguments.get("post_ops", ())):
+            if "data_type" in post_op:
+                raise unknown("replay does not know a sum that takes its destination as another type")
             if post_op["kind"] == "sum":
                 result = result + post_op["scale"] * (
                     self._values["dst"].astype(float) - post_op["zero_point"]
@@ -129,13 +131,36 @@ _KERNELS: dict[str, Callable[[_Primitive], Array]] = {
     "reorder": _Primitive.reorder,
     "lrn": _Primitive.lrn,
 }
+# The inputs and arguments that each kernel takes. `finished` takes the first for all of them.
+_FINISHING = "src dst post_ops output_scales scales.dst zero_points.dst prop_kind alg_kind fpmath_mode"
+_WINDOW = "strides dilations padding_l padding_r"
+_PARTS = by_name(
+    {
+        " ".join(_PRODUCTS): f"""weights bias scales.src scales.weights zero_points.src zero_points.weights
+            {_WINDOW}""",
+        "reorder": "scales.src zero_points.src",
+        "lrn": "local_size alpha beta k",
+        "eltwise": "alpha beta scales.src",
+        "binary": "src_1 scales.src scales.src_1",
+        "prelu": "weights",
+        "pooling": f"kernel {_WINDOW}",
+        "softmax": "axis scales.src",
+        "batch_normalization": "src_1 scale shift weights mean variance epsilon flags",
+        "layer_normalization group_normalization": """scale shift weights mean variance epsilon flags groups
+            scales.src""",
+    }
+)
+
+
+def _known_parts(case: Case) -> list[str]:
+    names = f"{_FINISHING} {_PARTS[case.op]}".split()
+    operands = [f"post_op_{number}.src_1" for number in range(len(case.arguments.get("post_ops", ())))]
+    return [*names, *(f"{name}.mask" for name in names), *operands]
 
 
 def computation(case: Case) -> Computation:
     if case.op not in _KERNELS or "src" not in case.inputs:
         raise unknown()
-    if case.arguments.get("incomplete"):
-        raise Skipped(Reason.NO_VALUES, "some of its arguments could not be read")
     if any(name.startswith(("diff_", "dropout", "rounding")) for name in case.inputs):
         raise unknown("replay knows only the forward primitives, without dropout")
 
@@ -148,6 +173,7 @@ def computation(case: Case) -> Computation:
     found = Computation(
         compute,
         case.operator.kind,
+        knows=_known_parts(case),
         is_linear_in_each=is_product and not is_integer_product,
         rounds_to=_MATH_MODES.get(case.arguments.get("fpmath_mode", "")),
         saturating=functools.partial(compute, saturates=True) if is_integer_product else None,

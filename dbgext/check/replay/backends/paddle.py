@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dbgext.check.replay.backends import vocabulary
-from dbgext.check.replay.case import Case, Computation, unknown
-from dbgext.operators.readers import paddle, understood
+from dbgext.check.replay.case import Case, Computation
+from dbgext.operators.readers import paddle
 
 
 def computation(case: Case) -> Computation:
-    if not understood(paddle.read, case.operator, case.outputs):
-        raise unknown()
+    vocabulary.require_understood(case, paddle.read)
     return vocabulary.computation(case)

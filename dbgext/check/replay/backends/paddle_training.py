@@ -292,7 +292,10 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "adamw": _adam,
 }
 _NOT_ROUNDED = frozenset(["beta1_pow", "beta2_pow"])  # subtracting them from 1 is exact
-_UNKNOWN_INPUTS = ("master_param", "skip_update")
+# What Paddle's kernels are given and ours do without: tensors of the forward pass, and choices of a method.
+_NOT_NEEDED = """x y out weight bias mean variance total_weight axis keepdim reduce_all reduction num_classes
+    numeric_stable_mode lazy_mode min_row_size_to_use_multithread multi_precision use_global_beta_pow
+    amsgrad"""
 
 
 def _attributes(case: Case) -> dict[str, Any]:
@@ -311,7 +314,7 @@ def _kind(case: Case) -> Kind:
 def computation(case: Case) -> Computation:
     """Raises Skipped for an operator that has no kernel here."""
     name = case.op.rpartition(".")[2].rstrip("_")
-    if name not in _KERNELS or any(each in case.inputs for each in _UNKNOWN_INPUTS):
+    if name not in _KERNELS:
         raise unknown()
     kernel, shapes = _KERNELS[name], {each.slot: each.shape or () for each in case.outputs}
     parameters, known = inspect.signature(kernel).parameters, {**_attributes(case), "shapes": shapes}
@@ -325,4 +328,5 @@ def computation(case: Case) -> Computation:
         result = kernel(**{n: each for n, each in {**known, **values}.items() if n in parameters})
         return result if isinstance(result, list) else [result]
 
-    return Computation(compute, _kind(case), is_backward=name.endswith("_grad"), fixed=_NOT_ROUNDED)
+    knows = {*parameters, *_NOT_NEEDED.split()}
+    return Computation(compute, _kind(case), name.endswith("_grad"), knows, fixed=_NOT_ROUNDED)

@@ -7,6 +7,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes.torch.collectives import reduction_name
 from dbgext.runtimes.torch.enums import device_name, enum_name
 from dbgext.runtimes.torch.schemas import OperatorSchema, parse_schema
@@ -97,8 +98,8 @@ def parse_entry(text: bytes, kernel: str | None = None) -> Entry:
         is_absent = value is None and declared.type == "Tensor?"
         tensors += (found := _tensors_in(declared.name, _UNDEFINED if is_absent else value))
         is_known = value is not _SYMBOLIC and not (isinstance(value, list) and _SYMBOLIC in value)
-        if is_known and not (found or declared.type.startswith("Tensor")):
-            arguments[declared.name] = enum_name(declared.type, value)
+        if not (found or declared.type.startswith("Tensor")):
+            arguments[declared.name] = enum_name(declared.type, value) if is_known else UNREADABLE
     return Entry(schema, arguments, _slots(tensors), demangle_type(node) or "" if node else "")
 
 

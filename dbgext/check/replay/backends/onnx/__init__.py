@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dbgext.check.replay.backends import vocabulary
 from dbgext.check.replay.backends.onnx import floats, integers, reference
 from dbgext.check.replay.backends.onnx.node import Kernel, Node
 from dbgext.check.replay.case import Case, Computation, Split, Values, unknown
+from dbgext.operators.readers import onnx as reader
 from dbgext.runs.kinds import Kind
 from dbgext.tensor.decode import Array
 
@@ -17,15 +19,20 @@ _DOMAINS = (*_STANDARD, "com.microsoft", floats.NCHWC)
 _SET_A_SHAPE = {"Resize": ("1", "2"), "Range": ("0", "1", "2"), "OneHot": ("0", "1")}
 
 
-def _kernel(case: Case) -> Kernel:
+def _kernel(case: Case) -> tuple[Kernel, list[str]]:
+    """Return its kernel, and the parts that this knows."""
     op, domain = case.op, case.arguments.get("domain")
     if domain not in _DOMAINS:
         raise unknown()
-    own = floats.KERNELS_BY_DOMAIN.get((domain, op)) or floats.KERNELS.get(op) or integers.KERNELS.get(op)
-    if own or (domain in _STANDARD and op in reference.PURE):
-        return own or reference.kernel_for(case)
-    shared = vocabulary.computation(case).compute
-    return lambda node: shared(node.values)
+    is_standard = domain in _STANDARD
+    found = floats.definition_of("" if is_standard else domain, Node(case, {})) or integers.DEFINITIONS.get(
+        op
+    )
+    if found or (is_standard and op in reference.PURE):
+        found = found or reference.definition_of(case)
+        return found.kernel, found.known_parts(case)
+    vocabulary.require_understood(case, reader.read)
+    return lambda node: vocabulary.computed(case, node.values), case.parts
 
 
 def _split(case: Case) -> Split | None:
@@ -37,17 +44,18 @@ def _split(case: Case) -> Split | None:
 
 
 def computation(case: Case) -> Computation:
-    kernel, kind = _kernel(case), case.operator.kind
+    (kernel, knows), kind = _kernel(case), case.operator.kind
 
     def compute(values: Values, saturates: bool = False) -> Sequence[Array | None]:
         result = kernel(Node(case, values, saturates))
         return result if isinstance(result, (list, tuple)) else [result]  # type: ignore[list-item]
 
     rounds_in_blocks = case.op == "MatMulNBits" and case.outputs[0].rounds_to == "int8"
-    is_float_product = kind in (Kind.MATMUL, Kind.CONVOLUTION) and case.op not in integers.KERNELS
-    return Computation(
+    is_float_product = kind in (Kind.MATMUL, Kind.CONVOLUTION) and case.op not in integers.DEFINITIONS
+    found = Computation(
         compute,
         kind,
+        knows=knows,
         split=_split(case),
         is_linear_in_each=is_float_product,
         fixed=frozenset(_SET_A_SHAPE.get(case.op, ())),
@@ -55,3 +63,7 @@ def computation(case: Case) -> Computation:
         shifts=frozenset(["1"] if case.op == "GridSample" else []),
         saturating=functools.partial(compute, saturates=True) if case.op in integers.PRODUCTS else None,
     )
+    if case.op == "Range" and case.outputs[0].dtype in ("float32", "float64"):
+        summed = replace(found, compute=lambda values: [floats.summed_range(Node(case, values))])
+        return replace(found, alternative=summed)
+    return found

@@ -1,15 +1,16 @@
-"""ONNX Runtime's operators on floats that the vocabulary lacks."""
+"""Operators on floats that neither the vocabulary nor onnx.reference computes."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from dbgext.check.replay.backends.onnx.node import Kernel, Node
+from dbgext.check.replay.backends.onnx.node import Definition, Node
+from dbgext.check.replay.backends.ordering import ordered
 from dbgext.check.replay.case import unknown
-from dbgext.operators.kernels import products, rows
+from dbgext.operators.kernels import products, rows, windows
 from dbgext.tensor.decode import Array
 
-NCHWC = "com.microsoft.nchwc"
+_MICROSOFT, NCHWC = "com.microsoft", "com.microsoft.nchwc"
 
 
 def _embed_layer_norm(node: Node) -> list[Array | None]:
@@ -38,7 +39,6 @@ def _attended(node: Node, parts: list[Array], mask: Array | None, bias: Array | 
 
 
 def _attention(node: Node) -> Array:
-    node.refuse("do_rotary", 4)
     projected = products.matmul(node[0], node[1]) + node.optional(2, 0)
     sizes = node.attribute("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
     parts = np.split(projected, np.cumsum(sizes[:2]), 2)
@@ -47,7 +47,6 @@ def _attention(node: Node) -> Array:
 
 
 def _multi_head_attention(node: Node) -> list[Array]:
-    node.refuse(8, 9)
     parts = [node[0], node[1], node[2]]
     if (bias := node.optional(3)) is not None:
         biases = np.split(bias, [parts[0].shape[2], 2 * parts[0].shape[2]])
@@ -58,10 +57,16 @@ def _multi_head_attention(node: Node) -> list[Array]:
     return [_attended(node, parts, node.optional(4), node.optional(5)), *parts[1:]]
 
 
+def _reach(node: Node) -> float:
+    """Return how many tokens a query sees. Before release 1.24 the window did not count the query's own."""
+    if (size := node.attribute("local_window_size", -1)) < 0:
+        return np.inf
+    if node.release is None:
+        raise unknown("its window depends on ONNX Runtime's release, which the run does not name")
+    return float(size + (node.release < (1, 24)))
+
+
 def _group_query_attention(node: Node) -> Array:
-    node.refuse("sliding_window_cache", *range(9, 16))
-    if node.attribute("smooth_softmax", 0) > 0 or not node.attribute("causal", 1):
-        raise unknown("replay knows only its causal form, with a plain softmax")
     heads, shared = node.attribute("num_heads"), node.attribute("kv_num_heads")
     if node.optional(1) is None:
         query, key, value = np.split(
@@ -82,8 +87,8 @@ def _group_query_attention(node: Node) -> Array:
             q, k = (rows.rotated(each, node[7][places], node[8][places], is_interleaved) for each in (q, k))
         if past:
             k, v = (np.concatenate([node[slot][sample, :, :past], new], 1) for slot, new in ((3, k), (4, v)))
-        distances, reach = places[:, None] - np.arange(past + count), node.attribute("local_window_size", -1)
-        is_seen = (distances >= 0) & ((distances < reach) | (reach < 0))
+        distances = places[:, None] - np.arange(past + count)
+        is_seen = (distances >= 0) & (distances < _reach(node))
         scale, softcap = node.attribute("scale") or q.shape[2] ** -0.5, node.attribute("softcap", 0)
         result = products.attention(q, k, v, scale, np.where(is_seen, 0, -np.inf), softcap=softcap)
         result[:, places > last] = np.nan  # padding, for which any value will do
@@ -102,23 +107,89 @@ def _rotary_embedding(node: Node) -> Array:
 
 
 def _blocked_upsample(node: Node) -> Array:
-    if node.attribute("mode", "nearest") != "nearest":
-        raise unknown("replay does not know its mode")
     return node[0].repeat(node.attribute("scales")[2], 2).repeat(node.attribute("scales")[3], 3)
 
 
-KERNELS: dict[str, Kernel] = {
-    "EmbedLayerNormalization": _embed_layer_norm,
-    "LRN": lambda node: rows.local_response_norm(
-        node[0],
-        *(node.attribute(*each) for each in (("size",), ("alpha", 1e-4), ("beta", 0.75), ("bias", 1))),
+def _local_response_norm(node: Node) -> Array:
+    defaults = {"size": None, "alpha": 1e-4, "beta": 0.75, "bias": 1}
+    return rows.local_response_norm(node[0], *(node.attribute(*each) for each in defaults.items()))
+
+
+def _hardmax(node: Node) -> Array:
+    """Before opset 13 it spans every axis from `axis` on."""
+    axis = node.attribute("axis", 1 if node.opset < 13 else -1) % node[0].ndim
+    x = node[0].reshape(*node[0].shape[:axis], -1) if node.opset < 13 else node[0]
+    return np.asarray(np.indices(x.shape, sparse=True)[axis] == x.argmax(axis, keepdims=True), float).reshape(
+        node[0].shape
+    )
+
+
+def _top_k(node: Node) -> list[Array]:
+    axis, is_descending, is_sorted = (
+        node.attribute(*each) for each in (("axis", -1), ("largest", 1), ("sorted", 1))
+    )
+    return ordered(node.case, node[0], axis, is_descending, is_sorted)
+
+
+def _cubic_samples_at_border(node: Node) -> Array:
+    """Each of a point's neighbours is moved to the border. onnx.reference moves the point too."""
+    x, places, weights = node[0], [], []
+    for size, share in zip(x.shape[2:], np.moveaxis(node[1][..., ::-1] + 1, -1, 0) / 2):
+        point = (share * (size - 1) if node.attribute("align_corners") else share * size - 0.5)[..., None]
+        neighbours = np.floor(point) + np.arange(-1, 3)
+        places.append(neighbours.clip(0, size - 1).astype(int))
+        weights.append(windows.cubic_weight(point - neighbours))
+    samples, (lines, columns) = np.arange(len(x)).reshape(-1, 1, 1, 1, 1), places
+    return np.asarray(
+        np.einsum("nhwijc,nhwi,nhwj->nchw", x[samples, :, lines[..., None], columns[..., None, :]], *weights)
+    )
+
+
+def summed_range(node: Node) -> Array:
+    """As the specification's function body has it, which sums the steps in the output's type."""
+    steps = np.full(node.output_shape, node[2].item(), node.output_type)
+    steps[:1] = node[0].item()
+    return steps.cumsum(dtype=steps.dtype).astype(np.float64)
+
+
+_ATTENDING = "num_heads scale mask_filter_value unidirectional"
+# By domain and name. They are for the operators that onnx.reference lacks or gets wrong.
+_DEFINITIONS = {
+    ("", "Hardmax"): Definition(_hardmax, [0], "axis"),
+    ("", "LRN"): Definition(_local_response_norm, [0], "size alpha beta bias"),
+    (_MICROSOFT, "EmbedLayerNormalization"): Definition(
+        _embed_layer_norm, range(9), "epsilon mask_index_type"
     ),
-    "MultiHeadAttention": _multi_head_attention,
-    "GroupQueryAttention": _group_query_attention,
+    (_MICROSOFT, "Attention"): Definition(
+        _attention, [0, 1, 2, 3, 5], f"{_ATTENDING} qkv_hidden_sizes do_rotary=0 past_present_share_buffer=0"
+    ),
+    (_MICROSOFT, "MultiHeadAttention"): Definition(_multi_head_attention, range(8), _ATTENDING),
+    (_MICROSOFT, "GroupQueryAttention"): Definition(
+        _group_query_attention,
+        range(9),
+        """num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved qk_output
+        qk_norm_epsilon causal=1 smooth_softmax=-1 smooth_softmax=0 sliding_window_cache=0 k_quant_type=NONE
+        v_quant_type=NONE""",
+    ),
+    (_MICROSOFT, "RotaryEmbedding"): Definition(
+        _rotary_embedding,
+        range(4),
+        "num_heads rotary_embedding_dim interleaved is_packed_batching=0 scale=1.0",
+    ),
+    (NCHWC, "Upsample"): Definition(
+        _blocked_upsample, [0], "scales mode=nearest coordinate_transformation_mode=asymmetric"
+    ),
 }
-# These have a standard namesake that differs.
-KERNELS_BY_DOMAIN: dict[tuple[str, str], Kernel] = {
-    ("com.microsoft", "Attention"): _attention,
-    ("com.microsoft", "RotaryEmbedding"): _rotary_embedding,
-    (NCHWC, "Upsample"): _blocked_upsample,
-}
+
+
+def definition_of(domain: str, node: Node) -> Definition | None:
+    op = "" if domain else node.case.op
+    if op == "TopK" and not node.attribute("sorted", 1):
+        return Definition(_top_k, [0, 1], "axis largest sorted")
+    if (
+        op == "GridSample"
+        and node.attribute("mode") in ("cubic", "bicubic")
+        and node.attribute("padding_mode") == "border"
+    ):
+        return Definition(_cubic_samples_at_border, [0, 1], "mode padding_mode align_corners")
+    return _DEFINITIONS.get((domain, node.case.op))

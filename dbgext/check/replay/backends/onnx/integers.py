@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 import numpy as np
 
-from dbgext.check.replay.backends.onnx.node import Kernel, Node
+from dbgext.check.replay.backends.onnx.node import Definition, Kernel, Node
 from dbgext.operators.kernels import apply, products, windows
 from dbgext.operators.kernels.pointwise import clipped_to, dequantized, sigmoid
-from dbgext.operators.readers.onnx import read_pooling, window_arguments
+from dbgext.operators.readers.onnx import read_pooling, saturation, window_arguments
 from dbgext.tensor.decode import Array
 
 
@@ -35,7 +36,8 @@ def _along_axis(node: Node, parameter: Array | int) -> Array:
 
 def _quantize(node: Node) -> Array:
     scale, zero = _along_axis(node, node[1]), _along_axis(node, node.optional(2, 0))
-    return clipped_to(node[0] / scale + zero, node.output_type)
+    codes, end = clipped_to(node[0] / scale + zero, node.output_type), saturation(node.reading())
+    return codes.clip(-end, end) if end else codes
 
 
 def _dequantize(node: Node) -> Array:
@@ -95,7 +97,6 @@ def _unpacked(packed: Array, bits: int, count: int) -> Array:
 
 
 def _matmul_n_bits(node: Node) -> Array:
-    node.refuse(4)
     bits, made, block = node.attribute("bits", 4), node.attribute("N"), node.attribute("block_size")
     scales, zeros = node[2].reshape(made, -1, 1), node.optional(3, 1 << bits - 1)
     if isinstance(zeros, np.ndarray):
@@ -129,6 +130,10 @@ def _unary(function: Callable[[Node, Array], Array]) -> Kernel:
     return lambda node: _codes(node, function(node, _real(node, 0)), 3)
 
 
+def _leaky_relu(node: Node, x: Array) -> Array:
+    return np.where(x > 0, x, x * node.attribute("alpha", 0.01))
+
+
 def _pooled(node: Node, x: Array) -> Array:
     function, arguments = read_pooling(node.reading())
     return np.asarray(apply(function, {**arguments, "input": x}, [node.output_shape])[0])
@@ -139,27 +144,33 @@ def _concatenated(node: Node) -> Array:
     return _codes(node, np.concatenate(parts, node.attribute("axis")), 0)
 
 
+_WINDOW = "auto_pad pads strides dilations kernel_shape"
+_SCALES = "axis block_size output_dtype"
 # Those that multiply 8-bit integers in pairs.
-PRODUCTS: dict[str, Kernel] = {
-    "MatMulInteger": _matmul_integer,
-    "QLinearMatMul": _linear_matmul,
-    "QGemm": _gemm,
-    "MatMulIntegerToFloat": _matmul_to_float,
-    "DynamicQuantizeMatMul": _dynamic_matmul,
-    "ConvInteger": _conv_integer,
-    "QLinearConv": _linear_conv,
+PRODUCTS = {
+    "MatMulInteger": Definition(_matmul_integer, range(4)),
+    "QLinearMatMul": Definition(_linear_matmul, range(8)),
+    "QGemm": Definition(_gemm, range(9), "transA transB alpha"),
+    "MatMulIntegerToFloat": Definition(_matmul_to_float, range(7)),
+    "DynamicQuantizeMatMul": Definition(_dynamic_matmul, range(5)),
+    "ConvInteger": Definition(_conv_integer, range(4), f"{_WINDOW} group"),
+    "QLinearConv": Definition(_linear_conv, range(9), f"{_WINDOW} group channels_last"),
 }
-KERNELS: dict[str, Kernel] = {
+DEFINITIONS = {
     **PRODUCTS,
-    "QuantizeLinear": _quantize,
-    "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": lambda node: _dynamic_codes(node[0]),
-    "MatMulNBits": _matmul_n_bits,
-    "QLinearAdd": lambda node: _codes(node, _real(node, 0) + _real(node, 3), 6),
-    "QLinearMul": lambda node: _codes(node, _real(node, 0) * _real(node, 3), 6),
-    "QLinearConcat": _concatenated,
-    "QLinearSigmoid": _unary(lambda _, x: sigmoid(x)),
-    "QLinearLeakyRelu": _unary(lambda node, x: np.where(x > 0, x, x * node.attribute("alpha", 0.01))),
-    "QLinearAveragePool": _unary(_pooled),
-    "QLinearGlobalAveragePool": _unary(_pooled),
+    "QuantizeLinear": Definition(_quantize, range(3), f"{_SCALES} saturate precision=0"),
+    "DequantizeLinear": Definition(_dequantize, range(3), _SCALES),
+    "DynamicQuantizeLinear": Definition(lambda node: _dynamic_codes(node[0]), [0]),
+    "MatMulNBits": Definition(
+        _matmul_n_bits, [0, 1, 2, 3, 5], "K N bits block_size accuracy_level weight_prepacked=0"
+    ),
+    "QLinearAdd": Definition(lambda node: _codes(node, _real(node, 0) + _real(node, 3), 6), range(8)),
+    "QLinearMul": Definition(lambda node: _codes(node, _real(node, 0) * _real(node, 3), 6), range(8)),
+    "QLinearConcat": Definition(_concatenated, range(sys.maxsize), "axis"),
+    "QLinearSigmoid": Definition(_unary(lambda _, x: sigmoid(x)), range(5)),
+    "QLinearLeakyRelu": Definition(_unary(_leaky_relu), range(5), "alpha"),
+    "QLinearAveragePool": Definition(
+        _unary(_pooled), range(5), f"{_WINDOW} ceil_mode count_include_pad channels_last"
+    ),
+    "QLinearGlobalAveragePool": Definition(_unary(_pooled), range(5), "channels_last"),
 }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Optional, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from dbgext.check.replay.case import Case, Values, unknown
 from dbgext.operators.reading import Reading
@@ -34,6 +35,14 @@ class Node:
         return version
 
     @property
+    def release(self) -> tuple[int, ...] | None:
+        """The first two numbers of ONNX Runtime's version, if the run has it."""
+        libraries = self.case.run.info.get("environment", {}).get("libraries", {})
+        versions = (str(each["version"]) for name, each in libraries.items() if "onnxruntime" in name)
+        found = next(filter(None, (re.match(r"(\d+)\.(\d+)", each) for each in versions)), None)
+        return tuple(map(int, found.groups())) if found else None
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return self.case.outputs[0].shape or ()
 
@@ -47,11 +56,20 @@ class Node:
         op.assign(input="0")
         return op
 
-    def refuse(self, *features: int | str) -> None:
-        """Raises Skipped if it has an input in one of these slots, or one of these attributes is set."""
-        for each in features:
-            if self.attribute(each) if isinstance(each, str) else str(each) in self.values:
-                raise unknown(f"replay does not know its {'input ' * isinstance(each, int)}{each}")
-
 
 Kernel = Callable[[Node], Union[Array, Sequence[Optional[Array]]]]
+
+
+class Definition(NamedTuple):
+    """A kernel, with all that it knows of a node."""
+
+    kernel: Kernel
+    slots: Sequence[int]
+    attributes: str = ""  # `name=value` is one that it knows only with this value
+
+    def known_parts(self, case: Case) -> list[str]:
+        listed = self.attributes.split()
+        attributes = [
+            name for name, value in case.arguments.items() if name in listed or f"{name}={value}" in listed
+        ]
+        return [*(name for name in case.inputs if int(name) in self.slots), *attributes, "domain", "opset"]

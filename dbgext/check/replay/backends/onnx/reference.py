@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dbgext.check.replay.backends.onnx.node import Kernel, Node
+from dbgext.check.replay.backends.onnx.node import Definition, Node
 from dbgext.check.replay.case import Case, missing_framework, unknown
 from dbgext.tensor.decode import Array
 
@@ -15,7 +15,7 @@ _PURE_NAMES = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention BitShift BitwiseAnd BitwiseNot
     BitwiseOr BitwiseXor Ceil Celu Clip Compress Concat Cos Cosh CumSum DepthToSpace Det Div Einsum Elu
     Equal Exp Expand EyeLike Floor Gather GatherElements GatherND Greater GreaterOrEqual GridSample
-    HardSigmoid HardSwish Hardmax Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log LpNormalization Max
+    HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log LpNormalization Max
     Mean Min Mish Mod Mul Neg NonZero Not OneHot Or PRelu Pad Pow Range Reciprocal ReduceL1 ReduceL2
     ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu
     Resize ReverseSequence RotaryEmbedding Round ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign
@@ -64,8 +64,12 @@ def node_proto(case: Case) -> Any:
     return node
 
 
-def kernel_for(case: Case) -> Kernel:
+def definition_of(case: Case) -> Definition:
     proto, opsets = node_proto(case), {"": Node(case, {}).opset}
+    defs = onnx_module("onnx.defs")
+    schema = defs.get_schema(case.op, opsets[""]) if defs.has(case.op, opsets[""]) else None
+    if schema is None or schema.since_version != opsets[""]:
+        raise unknown("this release of onnx does not have this version of it")
     evaluator = onnx_module("onnx.reference").ReferenceEvaluator
 
     def kernel(node: Node) -> list[Array | None]:
@@ -74,4 +78,4 @@ def kernel_for(case: Case) -> Kernel:
         results = dict(zip(wanted, evaluator(proto, opsets=opsets).run(wanted, feed)))
         return [results.get(name) for name in proto.output]
 
-    return kernel
+    return Definition(kernel, range(schema.max_input), " ".join(schema.attributes))
