@@ -14,7 +14,7 @@ from dbgext.capture.sources.shim import hub
 from dbgext.capture.sources.shim.session import Session, open_session
 from dbgext.cli.events import say, show_progress
 from dbgext.cli.lifeline import ENDING_SIGNALS
-from dbgext.cli.program import FAILED, HeldProgram, end_like
+from dbgext.cli.program import FAILED, HeldProgram, end_like, next_signal
 from dbgext.cli.run_summary import FINDING, report
 from dbgext.support.errors import one_line
 from dbgext.support.log import logger
@@ -41,9 +41,8 @@ def _become_hub(session: Session, made: hub.Hub, lifeline: int) -> NoReturn:
 
 def _wait_for(program: HeldProgram) -> int:
     while (status := program.poll()) is None:
-        received = signal.sigtimedwait(_AWAITED, 0.5)
-        if received and received.si_signo != signal.SIGCHLD:
-            program.pass_on(received.si_signo)
+        if (number := next_signal(_AWAITED)) and number != signal.SIGCHLD:
+            program.pass_on(number)
     return status
 
 
@@ -54,7 +53,6 @@ def record_in_process(arguments: argparse.Namespace, command: list[str]) -> int:
         variables = session.variables()
         mask = {int(each) for each in signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)}
         program = HeldProgram(command, mask, variables)
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or the writers' threads would spin beside the program's
         job = hub.Job(command, program.pid, options, arguments.trace, arguments.children, say, show_progress)
         made = hub.Hub(session, job)
         program.watch_group()

@@ -7,10 +7,11 @@ import ctypes
 import os
 import resource
 import signal
+import struct
 import subprocess
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dbgext.cli.debuggers import become
 from dbgext.cli.events import say
@@ -121,6 +122,14 @@ def _run_when_released(wait: int, command: list[str], signal_mask: set[int]) -> 
         say(f"cannot run {command[0]}: {error.strerror}")
     finally:
         os._exit(FAILED)
+
+
+def next_signal(blocked: Iterable[int]) -> int | None:
+    """Take one of these signals, or return None after half a second."""
+    # Python's sigtimedwait returns an unset struct if the process is stopped until its time is up.
+    wanted = struct.pack("Q120x", sum(1 << number - 1 for number in blocked))
+    number: int = ctypes.CDLL(None).sigtimedwait(wanted, None, struct.pack("ll", 0, 500_000_000))
+    return number if number > 0 else None
 
 
 def end_like(status: int) -> int:

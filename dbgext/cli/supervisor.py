@@ -17,7 +17,7 @@ from dbgext.cli.debuggers import start_unattended
 from dbgext.cli.events import channel, listen, say, show_progress, tell
 from dbgext.cli.follower import FollowerProcess
 from dbgext.cli.lifeline import ENDING_SIGNALS, HUNG, patience
-from dbgext.cli.program import FAILED, HeldProgram, end_like
+from dbgext.cli.program import FAILED, HeldProgram, end_like, next_signal
 from dbgext.cli.recorder_choice import explain_afterwards
 from dbgext.cli.run_summary import FINDING, report
 from dbgext.native.rescue import remove_breakpoints, undo_stop
@@ -110,9 +110,8 @@ def _wait(
             remove_breakpoints(pid)
             undo_stop(pid)
             debugger.kill()
-        received = signal.sigtimedwait(_AWAITED, 0.5)
-        if received and received.si_signo in ENDING_SIGNALS:
-            program.pass_on(received.si_signo) if program else control.close()
+        if (number := next_signal(_AWAITED)) and number != signal.SIGCHLD:
+            program.pass_on(number) if program else control.close()
 
 
 def supervise(name: str, arguments: argparse.Namespace, command: list[str]) -> int:

@@ -52,6 +52,16 @@ def test_each_signal_comes_once_whether_sent_to_dbgext_or_to_its_group(run, sign
     assert open_run("run").complete
 
 
+def test_a_suspended_dbgext_goes_on_and_sends_no_signal_of_its_own(run, signals):
+    with started(*DBGEXT, *run, *FILL, "--", signals, "serve") as process:
+        wait_until(has_records)
+        for number in (signal.SIGUSR1, signal.SIGSTOP, signal.SIGCONT):
+            time.sleep(0.7)  # longer than it waits for a signal
+            os.kill(process.pid, number)
+        time.sleep(0.2)
+        assert last_words(process) == ([f"result signal {signal.SIGUSR1:d} came 1 times", "result done"], 0)
+
+
 def test_the_programs_own_sigtraps_reach_its_handler(run, signals):
     done = dbgext(*run, *FILL, "--", signals, "sigtrap")
     assert results(done.stdout) == ["result signal 5 came 3 times", "result done"]
