@@ -37,6 +37,7 @@ FAULTS = [
     ("triple", "plain", "forward", 0, "means", "every gradient is 3 times the reference's"),
     ("old_batch+halves", "plain", "forward", 1, "unwritten", "8 samples are not the reference's"),
     ("eps+autocast", "plain", "forward", 0, "eps", "eps is 0.01, and 1e-5 in the reference"),
+    ("attends+autocast", "masks+autocast", "forward", 0, "masks", "the reference has a mask here"),
     ("small_eps+halves", "plain", "forward", 0, "eps", "eps is 1e-6, and 1e-5 in the reference"),
     ("stays_in_autocast+autocast", "plain", "forward", 1, "head", "a copy of head.weight from before"),
     ("masters+bfloat16+not_copied", "masters+bfloat16", "forward", 1, "unwritten", "was not copied back"),

@@ -42,6 +42,9 @@ class Block(nn.Module):
         if "old_copy" in words:
             self.cached = self.down.weight.double() if self.cached is None else self.cached
             return x + F.linear(inner.double(), self.cached).float()  # old_copy
+        if {"masks", "attends"} & {*words}:
+            mask = torch.ones(6, 6, dtype=torch.bool).tril(4) if "masks" in words else None
+            x = x + F.scaled_dot_product_attention(x / 8, x / 8, x, mask)  # masks
         return x + F.dropout(self.down(inner), 0.2, self.training and "dropout" in words)  # dropout
 
 

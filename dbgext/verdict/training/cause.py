@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dbgext.check.training.finding import line_of
 from dbgext.runs.record import Record
 from dbgext.verdict.result import Pair, Reason
+from dbgext.verdict.results.rule import Outcome
 
 _NEAR = 1e-5
 
@@ -18,6 +19,7 @@ class Cause(NamedTuple):
     reason: Reason | None
     rank: int | None = None
     pair: Pair | None = None  # if a comparison of operators found it
+    wrong_outputs: tuple[Outcome, ...] = ()  # of a model that was given the same samples
 
 
 def short_line(record: Record) -> str:

@@ -133,7 +133,8 @@ class Inquiry:
         """Return an operator that is proven wrong, although the gradients pass."""
         cause = self._in_the_forward_pass()
         is_tested = cause and cause.reason and cause.reason.kind in _TESTED
-        if cause and is_tested and (cause.record.scope or "loss" in cause.record.op):
+        is_in_the_model = cause and (cause.record.scope or "loss" in cause.record.op)
+        if cause and (cause.wrong_outputs or (is_tested and is_in_the_model)):
             return cause
         return self._in_the_backward_pass() if self._is_unusual else None
 

@@ -19,7 +19,8 @@ from dbgext.tensor.decode import Array
 from dbgext.verdict.kinks import KINKS, error_from_kinks
 from dbgext.verdict.measuring import MARGIN
 from dbgext.verdict.options import Options
-from dbgext.verdict.result import Pair, Reason
+from dbgext.verdict.result import Comparison, Pair, Reason
+from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.runs import compare_records
 from dbgext.verdict.side import dtype_of
 from dbgext.verdict.training.cause import Cause, number_text
@@ -77,13 +78,34 @@ def part_of(span: Span, calls: Sequence[Call], results: Iterable[Result]) -> Run
     return Run(span.run.path, records, span.run.opener, info, graph=graph)
 
 
-def first_wrong(ours: Run, theirs: Run) -> Pair | None:
-    """Return what a comparison operator by operator blames."""
+def _compared(ours: Run, theirs: Run) -> Comparison | None:
     try:
-        first = compare_records(ours, theirs, Options(is_partial=True)).first
+        return compare_records(ours, theirs, Options(is_partial=True))
     except DbgextError:
         return None
+
+
+def _blamed(found: Comparison | None) -> Pair | None:
+    first = None if found is None else found.first
     return first if first and first.basis != "absent" else None
+
+
+def first_wrong(ours: Run, theirs: Run) -> Pair | None:
+    """Return what a comparison operator by operator blames."""
+    return _blamed(_compared(ours, theirs))
+
+
+def _wrong_outputs(found: Comparison, ours: Run, theirs: Run) -> Iterator[Outcome]:
+    """Yield the outputs that differ for equal samples. A loss does not count, as it may be weighted later."""
+    own, other = (
+        {each.step: each.checksum for each in reversed(run.records) if each.op == "input"}
+        for run in (ours, theirs)
+    )
+    if own == other and any(own.values()):
+        tensors = {each.name for each in ours if elements(each) > 1}
+        yield from (
+            one for one in found.results if one.kind == OUTPUT and one.tensor in tensors and not one.agree
+        )
 
 
 def _training_part(span: Span, with_backward: bool) -> Run:
@@ -102,9 +124,12 @@ def wrong_operator(ours: Spans, theirs: Spans, with_backward: bool) -> Cause | N
     for rank, span in ours.items():
         other = theirs.get(rank) or next(iter(theirs.values()))
         parts = [_training_part(each, with_backward) for each in (span, other) if each.passes]
-        if pair := first_wrong(*parts) if len(parts) == 2 else None:
+        found = _compared(*parts) if len(parts) == 2 else None
+        if found is not None and (pair := _blamed(found)):
             record = span.records.get(pair.actual_record.seq, pair.actual_record)
-            return Cause(BACKWARD if record.phase == "backward" else FORWARD, record, pair.reason, rank, pair)
+            stage = BACKWARD if record.phase == "backward" else FORWARD
+            outputs = tuple(each._replace(step=record.step) for each in _wrong_outputs(found, *parts))
+            return Cause(stage, record, pair.reason, rank, pair, outputs)
     return None
 
 
@@ -235,10 +260,7 @@ def expected_of_kinks(ours: Spans, theirs: Spans) -> float:
     spans = [next(iter(each.values())) for each in (ours, theirs)]
     if not all(each.passes for each in spans):
         return 0.0
-    try:
-        found = compare_records(
-            _training_part(spans[0], False), _training_part(spans[1], False), Options(is_partial=True)
-        )
-    except DbgextError:
+    found = _compared(*(_training_part(each, False) for each in spans))
+    if found is None or found.first:
         return 0.0
-    return 0.0 if found.first else error_from_kinks((each.actual_record, each.error) for each in found.pairs)
+    return error_from_kinks((each.actual_record, each.error) for each in found.pairs)

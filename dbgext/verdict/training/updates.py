@@ -170,6 +170,7 @@ class _Comparer:
         if not cause or (is_met and not apart):
             result.results += update_results(rows, inquiry.step.step, number)
         if cause:
+            result.results += cause.wrong_outputs if is_met else ()
             worst = max(gradients, key=lambda each: (not each[0].agree, each[0].error or 0), default=None)
             self._blame(cause, worst[1] if worst else None, number)
         elif wrong := [each for each in rows if not each.update_passes]:
