@@ -105,6 +105,8 @@ class DataFlow:
 
     def first_holder(self, found: Operand, memory: Memory) -> int | None:
         """Return `holder` for the tensor as it was before any operator that only passed it on."""
+        if found.identity is not None:
+            return self.holder(found, memory)
         if (region := _region(found)) is None:
             return None
         makers = self.history.first_makers(region, self.history.buffer_of(region, found.memory or memory))

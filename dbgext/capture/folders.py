@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from dbgext.runs.folder import UNSETTLED
 from dbgext.runs.gaps import Gap, GapCode
+from dbgext.runs.operators import STEPS
 from dbgext.runs.record import MANIFEST, RUN_INFO
 from dbgext.runs.writer import RunWriter, already_a_run, own_files
 from dbgext.support.files import write_error, write_text
@@ -146,6 +147,11 @@ class _Part:
         self.rank = Rank(self.info["rank"], self.info["world_size"]) if "rank" in self.info else None
         self.has_records = (path / MANIFEST).exists() and (path / MANIFEST).stat().st_size > 0
 
+    def has_called_a_model(self) -> bool:
+        with contextlib.suppress(OSError, ValueError), open(self.path / STEPS) as lines:
+            return any(json.loads(line).get("outputs") for line in lines)
+        return False
+
     def missing(self) -> list[Gap]:
         """What the others must own up to, if this one is dropped for having no records."""
         if self.info.get(DATA_WORKER):
@@ -186,6 +192,16 @@ def _names(parts: list[_Part], outer: Rank | None) -> list[str]:
     return [named.get(part) or f"process_{next(numbers)}" for part in parts]
 
 
+def _helpers(parts: list[_Part]) -> list[_Part]:
+    """Return the runs of runtimes that called no model, in a process where another runtime did.
+
+    That is how a program uses PyTorch to load the weights of a model that is written in something else.
+    """
+    with_models = {part.info.get("pid") for part in parts if part.has_called_a_model()} - {None}
+    others = (part for part in parts if part.info.get("pid") in with_models and not part.has_called_a_model())
+    return [part for part in others if not part.info.get("finding")]
+
+
 def settle(folder: Path, gaps: list[Gap]) -> bool:
     """If one process ran a model, the folder becomes its run. Several get rank_N or process_N in it.
 
@@ -195,6 +211,11 @@ def settle(folder: Path, gaps: list[Gap]) -> bool:
     names.sort(key=lambda name: [int(number) for number in name.split("_")[1:]])
     first, *children = (_Part(folder / name) for name in ("", *names))
     kept = [part for part in (first, *children) if part.has_records] or [first]
+    helpers = _helpers(kept) if len({str(part.info.get("runtimes")) for part in kept}) > 1 else []
+    kept = [part for part in kept if part not in helpers]
+    for name in dict.fromkeys(name for part in helpers for name in part.info["runtimes"]):
+        note = f"{name} called no model, so its operators are left out; --trace {name} records them"
+        kept[0].info.setdefault("notes", []).append(note)
     for part in (first, *children):
         if part not in kept:
             gaps = [*gaps, *part.missing()]

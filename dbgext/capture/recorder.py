@@ -154,6 +154,16 @@ class Recorder:
         """Return whether a call is being recorded and has yet to leave."""
         return call.number in self._open
 
+    def add_model_inputs(self, program: Program, call: Call) -> tuple[list[_Written], bool]:
+        """Record a call's `model_inputs`. Return them, and whether they made the NaN scan's finding."""
+        memory, found_now = program.memory, False
+        given = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
+        for found, record, tensor in given:
+            if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
+                found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
+            self.flow.model_input(found, record.seq, memory)
+        return given, found_now
+
     def entered(self, program: Program, call: Call) -> bool:
         if call.origin.in_data_worker and not self.recording.count and is_childs(self.recording.path):
             self.recording.info[DATA_WORKER] = True
@@ -163,12 +173,8 @@ class Recorder:
                 self.updates.close()
         if not self._options.has_step(call.step):
             return False
-        memory, found_now = program.memory, False
-        given = self._record(program, call, "input", call.model_inputs(), is_model_input=True)
-        for found, record, tensor in given:
-            if tensor is not None and (record.nan or record.inf) and self.hunt.is_on:
-                found_now |= self.hunt.model_input(record, tensor, self.flow.edge(found, memory))
-            self.flow.model_input(found, record.seq, memory)
+        memory = program.memory
+        given, found_now = self.add_model_inputs(program, call)
         if not self._is_recorded(call):
             return found_now
         try:

@@ -14,7 +14,9 @@ from dbgext.capture.calls import Call, matches
 from dbgext.capture.extremes import Extremes, peak_near_limit
 from dbgext.capture.held import Input
 from dbgext.capture.traps import TrapCount
+from dbgext.runs.graph import COMPILED_RESULT
 from dbgext.runs.kinds import Kind
+from dbgext.runs.miscompiled import compilers_fault, is_beyond_rounding
 from dbgext.runs.nonfinite import LABELS, Finding, describe_record
 from dbgext.runs.record import Record
 from dbgext.support.errors import UnreadableMemory
@@ -222,6 +224,9 @@ class Scanner:
                 suspects.append(described[-1])
         finding.details += described
         finding.reason = "; ".join((suspects or described)[:2]) or None
+        if origin == "made" and record.op == COMPILED_RESULT and is_beyond_rounding(running.call.arguments):
+            finding.reason = compilers_fault(running.call.arguments)
+            finding.details.append(finding.reason)
         traps = {each.first.pc: f"trap: {each.first}" for each in reversed(running.traps)}
         finding.details += list(traps.values())[::-1][:3]
         return finding

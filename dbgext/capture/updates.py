@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Optional
 
@@ -122,6 +122,9 @@ class Updates:
         self._shapes: set[tuple[int, ...]] = set()  # of the parameters that an optimiser is updating
         self._latest: dict[str, Parameter] = {}
         self._carried = _CarriedGradients()
+        # A runtime whose tensors never change sets these two before each call.
+        self.replacements: dict[Hashable, str] = {}  # the parameter that an output becomes, by its identity
+        self.is_in_optimiser = False
 
     def begin(self, call: Call, memory: Memory, copy: _Copy) -> None:
         """Take in the parameters as an optimiser finds them. `copy` gives a tensor a record of its own."""
@@ -197,6 +200,8 @@ class Updates:
 
     def is_temporary(self, call: Call, inputs: Sequence[Input], output: Operand) -> bool:
         """Return whether an output is an optimiser's state, or a stage on the way to a new weight."""
+        if output.identity in self.replacements or self.is_in_optimiser:
+            return output.identity not in self.replacements
         is_outside = call.origin.phase == "forward" and not call.origin.scope
         if not (output.view and output.view.shape in self._shapes and (is_outside or call.trained)):
             return False
@@ -223,6 +228,10 @@ class Updates:
             self.count_backward(call)
         if call.written_as:
             self._carried.written(call, operator, [record for _, record in outputs], bool(self._open))
+        for found, record in outputs if self.replacements else ():
+            if opened := self._open.get(self.replacements.get(found.identity, "")):
+                opened.line.is_written, opened.line.after = True, record.seq
+                opened.line.checksum = record.checksum
         if not self._by_address or call.origin.phase == "setup":
             return
         for found, record in outputs if call.written_as else ():

@@ -12,6 +12,7 @@ from dbgext.capture.sources.shim.shims import shims
 from dbgext.capture.sources.shim.survey import Survey
 from dbgext.cli.debuggers import installed_debuggers
 from dbgext.cli.events import say
+from dbgext.native.runtimes import runtimes as known_runtimes
 from dbgext.runs.record import RUN_INFO
 from dbgext.support.errors import DbgextError
 
@@ -78,7 +79,10 @@ def records_in_process(arguments: argparse.Namespace, program: list[str]) -> boo
     try:
         if flag:
             raise DbgextError(f"{flag} needs one")
-        if len(runtimes) > 1:  # only the debugger can put them all in one run
+        is_bound = runtimes <= set(shims()) and any(
+            known_runtimes()[each].needs_its_shim for each in runtimes
+        )
+        if len(runtimes) > 1 and not is_bound:  # only the debugger can put them all in one run
             raise DbgextError(f"the program may use both {' and '.join(sorted(runtimes)[:2])}")
         _prepare(survey, arguments.trace)
     except DbgextError as error:

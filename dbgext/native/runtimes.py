@@ -33,6 +33,7 @@ class Runtime(NamedTuple):
     python_packages: str | None = None  # a pattern for how the packages' names begin that bring it with them
     python_files: str | None = None  # a pattern for its own Python files, whose lines are not the user's
     namespaces: tuple[str, ...] = ()  # of its C++ functions, if a program may have them linked in
+    needs_its_shim: bool = False  # no debugger can trace it
 
     def is_traced_in(self, module: Module) -> bool:
         """Return whether a library or a program holds code that its hooks are installed in."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 LAYOUT_ARGUMENTS = frozenset(
     {
         "transposed", "rows_first", "weight_shape", "channels_last", "flattens", "trailing_axes", "heads",
-        "heads_last", "blocked", "batched", "dtype",
+        "heads_last", "blocked", "batched", "dtype", "weight_axes",
     }
 )  # fmt: skip
 # The values of these inputs are not needed: `normalized` and the recorded shapes say all that they do.
@@ -65,7 +65,7 @@ def _takes(roles: str, **defaults: Any) -> Function:
 
 
 UNARY = """neg abs sqrt rsqrt reciprocal exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh
-    erf sign floor ceil round trunc is_nan is_inf logical_not"""
+    erf erfc sign floor ceil round trunc is_nan is_inf logical_not"""
 COMMUTATIVE = "add mul maximum minimum equal not_equal logical_and logical_or logical_xor"
 COMPARISONS = {
     "equal": "equal", "not_equal": "not_equal", "less": "greater", "less_equal": "greater_equal",

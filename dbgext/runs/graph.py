@@ -12,6 +12,7 @@ from dbgext.runs.record import Record
 
 OUTPUT, VALUE, GRADIENT, STATE, UPDATE = "output", "value", "gradient", "state", "update"
 RESULT_COPY = "result"  # the op of a record that holds a result which no operator's record does
+COMPILED_RESULT = "compiled_result"  # its input is what the function's operators give one by one
 WRITE = "write"  # the operator for a change that something made past the dispatcher
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from dbgext.runs.graph import OUTPUT
+from dbgext.runs.miscompiled import faults_of_compiler
 from dbgext.runs.precision import TFLOAT32
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
@@ -193,6 +195,10 @@ def compare_records(actual: Run, reference: Run, options: Options) -> Comparison
     ]
     result.remarks = [*precision_differences(actual.info, reference.info), *remarks_on_devices(budget)]
     result.remarks += [*remarks_on(budget, dropped), *dict.fromkeys(counterparts.remarks)]
+    for label, run in (("actual", actual), ("reference", reference)):
+        for _, text in itertools.islice(faults_of_compiler(run), 1):
+            is_told = result.first and result.first.reason and text in result.first.reason.text
+            result.remarks[:0] = [] if is_told else [f"in the {label} run, {text}"]
     result.notes = [*notes_on(ours, pairing, blame.pairs, budget.precision.widened), *notes]
     result.unmatched = list(unmatched(ours, theirs, links, pairing))
     result.is_across_runtimes, result.sides = not share_a_runtime(ours, theirs), {None: (ours, theirs)}

@@ -26,7 +26,7 @@ from dbgext.check.replay.result import Check, Fault, Loss, Skip
 from dbgext.check.replay.sample import Sample
 from dbgext.check.replay.trial import tried
 from dbgext.check.training.findings import findings_in
-from dbgext.runs.graph import RESULT_COPY
+from dbgext.runs.graph import COMPILED_RESULT, RESULT_COPY
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Operator
 from dbgext.runs.record import Record
@@ -34,6 +34,7 @@ from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 
 DEFAULT_MEMORY = 1800 << 20
+_PASSED_ON = ("lift_fresh", RESULT_COPY, COMPILED_RESULT)  # the recorder has judged the last
 _ADVICE = {
     Reason.RANDOM: "check the model in evaluation mode, or with a dropout rate of 0",
     Reason.UNKNOWN: "compare it with a good run by `dbgext diff`",
@@ -72,7 +73,7 @@ class _Memory:
 
 def computes(operator: Operator) -> bool:
     """Views, allocations and data that comes from outside have nothing to recompute."""
-    is_idle = operator.kind in (Kind.VIEW, Kind.ALLOCATION) or operator.op in ("lift_fresh", RESULT_COPY)
+    is_idle = operator.kind in (Kind.VIEW, Kind.ALLOCATION) or operator.op in _PASSED_ON
     return bool(operator.outputs) and not is_idle and not operator.displays
 
 

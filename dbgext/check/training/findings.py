@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dbgext.check.training.finding import Finding
+from dbgext.check.training.finding import Finding, line_of
 from dbgext.check.training.parameters import parameter_findings
 from dbgext.check.training.ranks import drifted_ranks
 from dbgext.check.training.recomputed import recomputed_differently
@@ -12,6 +12,7 @@ from dbgext.check.training.spans import Span, spans_of
 from dbgext.check.training.stale import stale_weight
 from dbgext.check.training.unwritten import unwritten_memory
 from dbgext.runs.kinds import Kind
+from dbgext.runs.miscompiled import faults_of_compiler
 from dbgext.runs.results import results_of
 from dbgext.runs.run import Run
 
@@ -19,6 +20,9 @@ from dbgext.runs.run import Run
 def _of_process(run: Run, spans: Sequence[Span]) -> Iterator[Finding]:
     records = spans[0].records
     yield from unwritten_memory(run, records, [records[each.record] for each in results_of(run)])
+    for record, text in faults_of_compiler(run):
+        name = str(record.scope or record.name)
+        yield Finding("miscompiled", text, name, record.step, line_of(record), True, record)
     for found in (map(stale_weight, spans[1:], spans), map(recomputed_differently, spans)):
         yield from filter(None, [next(filter(None, found), None)])
     if run.updates and not run.has_missed_operators:

@@ -45,6 +45,8 @@ def _laid_out(given: dict[str, Any]) -> None:
     """Brings the operands to the layout that the kernels take."""
     if "weight_shape" in given and "weight" in given:
         given["weight"] = given["weight"].reshape(given["weight_shape"])
+    if "weight_axes" in given and "weight" in given:
+        given["weight"] = given["weight"].transpose(given["weight_axes"])
     for role in given.get("rows_first", ()):
         given[role] = np.moveaxis(given[role], 0, -2)
     for role in given.keys() & given.get("transposed", ()):

@@ -32,6 +32,13 @@ def erf(x: Array) -> Array:
     return np.asarray(np.copysign(_erf_table()[entry.astype(np.intp)] + slope * series, x))
 
 
+def erfc(x: Array) -> Array:
+    """Where it is small, 1 - erf(x) would have few digits."""
+    result, is_small = np.array(1 - erf(x)), x > 2
+    result[is_small] = [math.erfc(each) for each in np.asarray(x)[is_small].tolist()]
+    return result
+
+
 def sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
@@ -178,7 +185,8 @@ _NUMPY_NAMES = {
 
 
 def _function(name: str) -> Any:
-    return {"rsqrt": lambda x: x**-0.5, "erf": erf}.get(name) or getattr(np, _NUMPY_NAMES.get(name, name))
+    own = {"rsqrt": lambda x: x**-0.5, "erf": erf, "erfc": erfc}
+    return own.get(name) or getattr(np, _NUMPY_NAMES.get(name, name))
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dbgext.runs.kinds import Kind
+from dbgext.runs.miscompiled import compilers_fault, is_miscompiled
 from dbgext.runs.operators import Input
 from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
@@ -50,6 +51,18 @@ def values_text(name: str, judged: Judged) -> str:
     others = f"; {count:,} of its {metrics.size:,} elements differ" if count > 1 else ""
     actual, wanted = map(arguments.value_text, values)
     return f"{name}{f'[{index}]' if index else ''} is {actual}, and {wanted} in the reference{others}"
+
+
+def miscompiled(inquiry: Inquiry) -> Iterator[Finding]:
+    """A compiled function whose operators, run one by one, give something else than it does."""
+    judged = inquiry.judged
+    for side, record, whose in (
+        (inquiry.ours, judged.ours, ""),
+        (inquiry.theirs, judged.theirs, "in the reference, "),
+    ):
+        operator = side.operator(record)
+        if operator and is_miscompiled(operator):
+            yield Finding(Reason("kernel", whose + compilers_fault(operator.arguments)), judged.ours)
 
 
 def returned_tensor(inquiry: Inquiry) -> Iterator[Finding]:

@@ -201,6 +201,7 @@ def magnified_rounding(inquiry: Inquiry) -> Reason | None:
 
 # What the operator was given comes before what it does with it.
 _QUESTIONS = (
+    operands.miscompiled,
     operands.returned_tensor,
     operands.model_input,
     operands.unwritten_memory,

@@ -20,6 +20,7 @@ from dbgext.native.runtimes import runtimes
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.support.errors import DbgextError
 from dbgext.support.procfs import birth_of, own_processes_since, read_proc, state_of
+from dbgext.support.runtime_folders import RUNTIMES
 
 _SESSION_VARIABLE = "DBGEXT_RECORDER"
 _LONGEST_FOLDER = 64  # a socket's path is short
@@ -54,6 +55,7 @@ class Session:
         self._began = birth_of(os.getpid())
         self._log = folder / "log"
         self._log.touch()
+        (folder / "runtimes").symlink_to(RUNTIMES)  # for a trigger that loads Python code
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(str(folder / "socket"))
         self.listener.listen(socket.SOMAXCONN)

@@ -162,7 +162,7 @@ class Survey:
         for file in (each for folder in installed for each in folder.glob(f"{name}[-_]*.dist-info/METADATA")):
             for required, condition in _REQUIREMENT.findall(_text_of(file)):
                 # A package such as transformers is of no use without torch, but has it as an extra.
-                if "extra" not in condition or required == "torch":
+                if "extra" not in condition or (required == "torch" and not _runtime_of(name)):
                     found.add(_runtime_of(required))
         for runtime in filter(None, found):
             self.runtimes.add(runtime)

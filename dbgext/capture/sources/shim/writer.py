@@ -64,7 +64,7 @@ class Writer(OperatorSink):
         self.process = ServedProcess(greeting.pid, self.channel)
         self.channel.take_wake_up()
         self.process.memory.show({}, is_waiting=True)
-        info = {**self._described(), "runtimes": [self._runtime]}
+        info = {**self._described(), "runtimes": [self._runtime], "pid": greeting.pid}
         self.recorder = Recorder(assignment.folder, options, info, Activity(), assignment.say)
         self.lines = Lines(self.recorder, self.channel.queue)
 

@@ -21,6 +21,7 @@
 #include "session.h"
 
 void (*dbgext_on_exit)(int status);
+void (*dbgext_on_load)(const char* path);
 
 const char* session_folder(void) {
   static char folder[sizeof(((struct sockaddr_un*)0)->sun_path) - 16];
@@ -50,6 +51,7 @@ static int note_if_it_holds(struct dl_phdr_info* file, size_t size, void* addres
       char program[PATH_MAX] = "";
       if (!file->dlpi_name[0]) (void)!readlink("/proc/self/exe", program, sizeof program - 1);
       note("loaded", getpid(), program[0] ? program : file->dlpi_name);
+      if (dbgext_on_load) dbgext_on_load(file->dlpi_name);
       return 1;
     }
   }
@@ -82,7 +84,7 @@ int dbgext_connect(const char* runtime, const char* library, char* shim, unsigne
   return -1;
 }
 
-static void start_shim(const char* runtime, const char* library) {
+void dbgext_start_shim(const char* runtime, const char* library) {
   char path[PATH_MAX];
   int connection = dbgext_connect(runtime, library, path, sizeof path);
   if (connection < 0) return;
@@ -105,7 +107,7 @@ void* dbgext_trigger(const char* runtime, const char* soname, const char* symbol
   Dl_info where;
   if (!*original && !is_inside && dladdr(found, &where)) {
     is_inside = 1;
-    start_shim(runtime, where.dli_fname);
+    dbgext_start_shim(runtime, where.dli_fname);
     is_inside = 0;
     __atomic_store_n(original, found, __ATOMIC_RELEASE);
   }
