@@ -32,6 +32,7 @@ class Runtime(NamedTuple):
     is_linked_into: Callable[[Module], bool] | None = None  # asked of a program, for a static library
     python_packages: str | None = None  # a pattern for how the packages' names begin that bring it with them
     python_files: str | None = None  # a pattern for its own Python files, whose lines are not the user's
+    converts_in: str | None = None  # a pattern for the files that run another's model only to convert it
     namespaces: tuple[str, ...] = ()  # of its C++ functions, if a program may have them linked in
     needs_its_shim: bool = False  # no debugger can trace it
 

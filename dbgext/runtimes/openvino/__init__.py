@@ -22,5 +22,6 @@ RUNTIME = Runtime(
     traced_in=f"{CORE}|{CPU_PLUGIN}",
     python_packages="openvino",
     python_files=r"/openvino/(_ov_api|runtime/ie_api|utils/\S*)\.py$",
+    converts_in="/openvino/(tools/ovc|frontend)/",
     namespaces=("ov::",),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from dbgext.debugger.footprints.numbers import Number
 from dbgext.native.rtti import bases_of
 from dbgext.native.stl import map_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes.openvino.library import Library, Unrecognised
 from dbgext.runtimes.openvino.paper import Paper
 
-UNREAD = "<not read>"
 _SLOTS = 48
 _NUMBERS = {
-    "bool": "?", "float": "f", "double": "d", "int": "i", "unsigned int": "I", "long": "q", "unsigned long": "Q",
+    "bool": "?", "float": "f", "double": "d", "int": "i", "unsigned int": "I", "long": "q",
+    "unsigned long": "Q",
 }  # fmt: skip
 _LISTS = {"ov::Strides": "Q", "ov::Shape": "Q", "ov::AxisVector": "Q", "ov::CoordinateDiff": "q"}
 # These are part of the public ABI. Any other enumeration is given by its number.
@@ -70,8 +72,8 @@ class _Visit:
         classes = [each for each, _ in bases_of(self._library.memory, type_info, 0)]
         held = re.fullmatch(r"ov::AttributeAdapter<(.*?) ?>", classes[0])
         is_enumeration = any("EnumAttributeAdapterBase" in each for each in classes)
-        value = self._value(held[1], paper.load(adapter + 8), is_enumeration) if held else UNREAD
-        self.found[name] = UNREAD if name in self.found else value
+        value = self._value(held[1], paper.load(adapter + 8), is_enumeration) if held else UNREADABLE
+        self.found[name] = UNREADABLE if name in self.found else value
         if name == self._last:
             raise _Done
         return None
@@ -96,16 +98,14 @@ class _Visit:
         item = re.match(r"std::vector<([\w ]+),", held)
         if code := _LISTS.get(held) or (item and item[1] != "bool" and _NUMBERS.get(item[1])):
             items = range(self.paper.load(address), self.paper.load(address + 8), struct.calcsize(code))
-            return [self._number(code, each) for each in items] if len(items) <= _LONGEST_LIST else UNREAD
-        return UNREAD
+            return [self._number(code, each) for each in items] if len(items) <= _LONGEST_LIST else UNREADABLE
+        return UNREADABLE
 
 
 def attributes_of(library: Library, operation: int, last: str | None = None) -> dict[str, Any]:
     """Return an ov::Node's attributes, up to the one called `last`. Raises DbgextError."""
     slot = _slot_of(library, "_ZTVN2ov4NodeE", r"_ZN2ov4Node16visit_attributes\w+")
     visit = _Visit(library, last)
-    try:
+    with contextlib.suppress(_Done):
         visit.paper.run(library.method(operation, slot), operation, visit.visitor)
-    except _Done:
-        pass
     return visit.found

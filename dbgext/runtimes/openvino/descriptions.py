@@ -1,7 +1,8 @@
 """What a node computes: its arguments, and the operations and constants that were fused into it.
 
 Each fused operation lists its `inputs`: a number is the node's input in that slot, and "#2" is the result of
-operation 2. A node's own operation is #0, before its `post_ops`. A Subgraph has only a `body`.
+operation 2. A node's own operation is #0, or #0 and #1 for a MulAdd, and its `post_ops` follow.
+A Subgraph has only a `body`.
 """
 
 from __future__ import annotations
@@ -9,17 +10,19 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runs.kinds import Kind
-from dbgext.runtimes.openvino.attributes import UNREAD
-from dbgext.runtimes.openvino.graph import RESULT, Node
+from dbgext.runtimes.openvino.graph import READS_STATE, RESULT, Node
 from dbgext.runtimes.openvino.kinds import kind_of
 from dbgext.runtimes.openvino.library import Unrecognised
 from dbgext.runtimes.openvino.model import Model, Operation
 from dbgext.support.errors import DbgextError
+from dbgext.support.log import logger
 
 _MODULE = re.compile(r"__module\.([^/]+)/")  # as PyTorch's front end names a layer
 _MULTIPLY_AND_ADD = "MulAdd"
 _TAKE_A_BIAS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
+_ADDED_BY_THE_PLUGIN = ("Convert", "Reshape")
 _MERGED_TRANSPOSE = "_fake"  # ends the name of a Reorder that stands for a Transpose
 
 
@@ -32,13 +35,6 @@ class Description(NamedTuple):
 def module_of(node: Node) -> str | None:
     found = next(filter(None, map(_MODULE.match, (node.name, *node.layers))), None)
     return found and found[1]
-
-
-def _converted(operation: Operation) -> Operation:
-    """Return what an operation only converts or reshapes, or else itself."""
-    while operation.op in ("Convert", "Reshape", "Unsqueeze"):
-        operation = operation.inputs[0]
-    return operation
 
 
 class _Describer:
@@ -89,13 +85,15 @@ class _Describer:
     def _post_ops(self, own_ports: int, has_edges: bool) -> list[dict[str, Any]]:
         """`has_edges` says that their constants became inputs of the node, as in an elementwise one."""
         self._next_port, steps = own_ports, list[dict[str, Any]]()
+        previous = len(self._layers_of(self._node)) - 1
         for name in (each for fused in self._node.fused for each in self._layers_of(fused)):
             operation = self._model.by_name[name]
-            inputs = [self._source(each, len(steps), has_edges) for each in operation.inputs]
-            if inputs.count(f"#{len(steps)}") != 1:
+            inputs = [self._source(each, previous, has_edges) for each in operation.inputs]
+            if inputs.count(f"#{previous}") != 1:
                 raise Unrecognised("order of a node's post-operations")
             steps.append({"op": operation.op, "inputs": inputs, **operation.attributes})
             self._explained.add(name)
+            previous += 1
         return steps
 
     def _has_bias(self) -> bool:
@@ -108,26 +106,17 @@ class _Describer:
         self._explained.add(added.name)
         return True
 
-    def _reads_transposed(self, operation: Operation) -> bool:
-        """Whether a product has taken over the Transpose of its weights."""
-        theirs, ours = _converted(operation.inputs[1]), self._node.inputs[1].parent
-        while ours.name != theirs.name and len(ours.inputs) == 1:
-            ours = ours.inputs[0].parent
-        return theirs.op == "Transpose" and ours.name != theirs.name
-
     def plain(self, operation: Operation) -> dict[str, Any]:
         node = self._node
         is_sum = node.op == _MULTIPLY_AND_ADD
         arguments = {} if is_sum else dict(operation.attributes)
         own_ports = len(operation.inputs) + (is_sum or self._has_bias())
-        if node.op.startswith("FullyConnected") and self._reads_transposed(operation):
-            arguments["weights_transposed"] = True
         has_edges = self._model.library.bases(node.address).keys() & {"ov::intel_cpu::node::Eltwise"}
         if steps := self._post_ops(own_ports, bool(has_edges)):
             arguments["post_ops"] = steps
         others = [self._model.by_name.get(each) for each in node.layers if each not in self._explained]
         if others or self._next_port != len(node.inputs):
-            arguments["also_fused"] = [each.op if each else UNREAD for each in others]
+            arguments["also_fused"] = [each.op if each else UNREADABLE for each in others]
         return arguments
 
 
@@ -144,12 +133,13 @@ def describe(model: Model, node: Node) -> Description:
             return Description(
                 kind_of([each["op"] for each in arguments["body"]]), arguments, describer.constants
             )
-        if node.op in ("Convert", "Reshape", "ReadValue") and node.name not in model.by_name:
-            arguments = {}  # the plugin has added it
+        if node.op == READS_STATE or (node.op in _ADDED_BY_THE_PLUGIN and node.name not in model.by_name):
+            arguments = {}
         else:
             arguments = describer.plain(model.by_name[node.name])
     except (DbgextError, KeyError):
-        return Description(kind_of([node.op]), {"attributes": UNREAD}, [])
+        logger(__name__).exception("%s was not understood", node.name)
+        return Description(kind_of([node.op]), {"others": UNREADABLE}, [])
     kind = kind_of([node.op])
     if kind in (Kind.ELEMENTWISE, Kind.ACTIVATION):
         kind = kind_of([node.op, *(each.op for each in node.fused)])

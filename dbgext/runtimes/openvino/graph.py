@@ -13,6 +13,7 @@ from dbgext.support.errors import DbgextError
 
 NODE = "ov::intel_cpu::Node"
 CONSTANT, PARAMETER, RESULT = "Constant", "Parameter", "Result"
+READS_STATE, WRITES_STATE = "ReadValue", "Assign"
 _EDGE_OWNER = "std::_Sp_counted_ptr_inplace<ov::intel_cpu::Edge,"
 _NODE_SIZE, _EDGE_SIZE, _GRAPH_SIZE, _MODEL_SIZE = 1536, 128, 320, 1024
 _VECTOR = 24

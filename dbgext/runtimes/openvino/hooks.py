@@ -20,8 +20,8 @@ from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import argument
 from dbgext.runtimes import openvino
-from dbgext.runtimes.openvino.graph import CONSTANT, PARAMETER, RESULT, Graph, Node
-from dbgext.runtimes.openvino.inference import READS_STATE, Compiled, Inference, States
+from dbgext.runtimes.openvino.graph import CONSTANT, PARAMETER, READS_STATE, RESULT, Graph, Node
+from dbgext.runtimes.openvino.inference import Compiled, Inference, States
 from dbgext.runtimes.openvino.library import FIRST_METHOD, Library, Unrecognised
 from dbgext.runtimes.openvino.model import Model
 from dbgext.support.errors import DbgextError
@@ -37,7 +37,7 @@ _DOES_NOTHING = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf3?\xc3")  # the linker may s
 
 
 def _executing_slots(module: Module) -> tuple[int, int]:
-    """Return the slots of `execute` and `executeDynamicImpl`: the only neighbours that nearly all override."""
+    """Return the slots of `execute` and `executeDynamicImpl`, two neighbours that nearly all override."""
     columns = itertools.zip_longest(*vtables(module, _NODE, _NODE_SLOTS).values())
     counts = [len(set(each)) for each in columns][FIRST_METHOD:]
     own = [slot for slot, count in enumerate(counts, FIRST_METHOD) if count >= _NEARLY_ALL * max(counts)]

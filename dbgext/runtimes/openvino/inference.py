@@ -6,18 +6,29 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from dbgext.capture.calls import Call, Label, Operand, Origin, operand
 from dbgext.runs.graph import OUTPUT
-from dbgext.runtimes.openvino.descriptions import Description, describe, module_of
-from dbgext.runtimes.openvino.graph import CONSTANT, PARAMETER, RESULT, Edge, Graph, Node, nodes_by_stream
+from dbgext.runtimes.openvino.descriptions import describe, module_of
+from dbgext.runtimes.openvino.graph import (
+    CONSTANT,
+    PARAMETER,
+    READS_STATE,
+    RESULT,
+    WRITES_STATE,
+    Edge,
+    Graph,
+    Node,
+    nodes_by_stream,
+)
 from dbgext.runtimes.openvino.kinds import MOVES
 from dbgext.runtimes.openvino.library import Library, Unrecognised
 from dbgext.runtimes.openvino.memories import Memories
 from dbgext.runtimes.openvino.model import Model, Operation
+from dbgext.support.errors import DbgextError
 from dbgext.tensor.view import TensorView
 
-READS_STATE, _WRITES_STATE = "ReadValue", "Assign"
 _NUMBERS = {"int32": "i", "int64": "q"}
 _MOST_NUMBERS = 16  # in a list of axes or sizes
 _inferences = itertools.count()
@@ -65,7 +76,7 @@ def _overlap(one: TensorView, other: TensorView) -> bool:
 
 
 class Inference:
-    """A node that works in place, such as most reshapes, never runs. It is reported when its output is read."""
+    """A node that works in place, as most reshapes do, never runs. It is reported when it is read."""
 
     def __init__(self, compiled: Compiled, graph: Graph, thread: int, origin: Origin, states: States) -> None:
         """`states` are the request's, and are brought up to date."""
@@ -91,8 +102,28 @@ class Inference:
             )
         return self._constant[node]
 
+    def _view(self, edge: Edge) -> TensorView:
+        """A Transpose that a product takes over moves nothing, although its output claims to be plain."""
+        view, maker = self.compiled.memories.view(self._memory(edge)), edge.parent
+        if (
+            maker.op == "Transpose"
+            and view.size
+            and (given := self._view(maker.inputs[0])).address == view.address
+        ):
+            order = self._integers(self._view(maker.inputs[1])) or range(len(view.shape))[::-1]
+            if any(given.blocking) or view.shape != tuple(given.shape[axis] for axis in order):
+                raise DbgextError(
+                    "OpenVINO has left out its Transpose, so the order of its values is not known"
+                )
+            return replace(view, strides=tuple(given.strides[axis] for axis in order))
+        return view
+
+    def _integers(self, view: TensorView) -> list[int]:
+        code = f"{view.size}{_NUMBERS[view.dtype.name]}"
+        return list(self.compiled.library.memory.unpack(code, view.address)) if view.size else []
+
     def _operand(self, edge: Edge, slot: int) -> Operand:
-        found = operand(slot, functools.partial(self.compiled.memories.view, self._memory(edge)))
+        found = operand(slot, functools.partial(self._view, edge))
         if self._is_constant(edge.parent):
             return found._replace(is_weight=True, weight_name=_weight_name(edge.parent))
         return found._replace(identity=("openvino", self._number, edge.parent.address, edge.parent_port))
@@ -103,9 +134,9 @@ class Inference:
         named = sorted((self.compiled.inputs[each], each.outputs[0]) for each in fed if each.outputs)
         return [self._operand(edge, place)._replace(name=name) for (place, name), edge in named]
 
-    def _inputs(self, node: Node, description: Description) -> list[Operand]:
+    def _inputs(self, node: Node, constants: list[Operation]) -> list[Operand]:
         found = [self._operand(each, each.child_port) for each in self._tensors(node.inputs)]
-        for slot, constant in enumerate(description.constants, len(node.inputs)):
+        for slot, constant in enumerate(constants, len(node.inputs)):
             name = constant.name.removeprefix("self.")
             found.append(Operand(slot, constant.constant, is_weight=True, weight_name=name))
         return [each._replace(parameter=f"port{each.slot}") for each in found]
@@ -116,7 +147,7 @@ class Inference:
             readers = [each.child for each in node.outputs if each.parent_port == port]
             labels = tuple(self.compiled.labels[each] for each in readers if each in self.compiled.labels)
             made = self._operand(edge, port)._replace(labels=labels, alias=labels[0].name if labels else None)
-            for each in (one for one in readers if one.op == _WRITES_STATE):
+            for each in (one for one in readers if one.op == WRITES_STATE):
                 self._states[each.name] = self._digest(made), made.identity
             found.append(made)
         return found
@@ -129,19 +160,19 @@ class Inference:
         return found.view.shape, found.view.strides, hashlib.blake2b(data).digest()
 
     def _state(self, node: Node) -> list[Operand]:
-        """Return what an earlier inference wrote, if a variable still holds just that."""
+        """Return what an earlier inference wrote or else the initial value, if a variable holds just that."""
         for held in self._outputs(node)[:1]:
             digest = self._digest(held)
             for written, identity in self._earlier_states:
                 if written == digest:
                     return [Operand(0, held.view, identity=identity, parameter="port0")]
+            return [each for each in self._inputs(node, []) if self._digest(each) == digest]
         return []
 
     def _numbers(self, inputs: list[Operand]) -> dict[str, list[int]]:
         """Return the values of short constant lists of integers, such as axes."""
-        memory = self.compiled.library.memory
         return {
-            str(each.slot): list(memory.unpack(f"{view.size}{_NUMBERS[view.dtype.name]}", view.address))
+            str(each.slot): self._integers(view)
             for each in inputs
             if each.is_weight and (view := each.view) and view.dtype.name in _NUMBERS and view.is_dense
             and len(view.shape) < 2 and 0 < view.size <= _MOST_NUMBERS
@@ -152,7 +183,7 @@ class Inference:
         self.reported.add(node)
         self._constant[node] = False
         description = self.compiled.describe(node)
-        inputs = (node.op == READS_STATE and self._state(node)) or self._inputs(node, description)
+        inputs = self._state(node) if node.op == READS_STATE else self._inputs(node, description.constants)
         numbers = self._numbers(inputs)
         return Call(
             node.op,

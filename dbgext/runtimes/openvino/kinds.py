@@ -22,11 +22,11 @@ _OPERATIONS = {
     Kind.ROPE: "RoPE",
     Kind.RESAMPLING: "Interpolate GridSample ROIAlign",
     Kind.REDUCTION: "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 CumSum",
-    Kind.ELEMENTWISE: """Add Subtract Multiply Divide MulAdd Power PowerStatic SquaredDifference Negative Abs Sqrt
-        Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Minimum Maximum Clamp""",
+    Kind.ELEMENTWISE: """Add Subtract Multiply Divide MulAdd Power PowerStatic SquaredDifference Negative
+        Abs Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Minimum Maximum Clamp""",
     Kind.DECISION: """Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalXor
-        LogicalNot BitwiseAnd BitwiseOr BitwiseXor BitwiseNot IsNaN IsInf IsFinite TopK Sign Floor Ceiling Round
-        Mod FloorMod NonZero NonMaxSuppression Unique Bucketize ReduceLogicalAnd ReduceLogicalOr""",
+        LogicalNot BitwiseAnd BitwiseOr BitwiseXor BitwiseNot IsNaN IsInf IsFinite TopK Sign Floor Ceiling
+        Round Mod FloorMod NonZero NonMaxSuppression Unique Bucketize ReduceLogicalAnd ReduceLogicalOr""",
     Kind.QUANTIZE: "FakeQuantize",
     Kind.CAST: "Convert ConvertSaturation ConvertTruncation",
     Kind.GATHER: """Gather GatherCompressed GatherElements GatherND ScatterUpdate ScatterElementsUpdate

@@ -93,7 +93,7 @@ class Library:
         return self.memory.unpack(f"{len(items)}{code}", items.start) if items else ()
 
     def bases(self, instance: int) -> dict[str, int]:
-        """Return where an object's class and each of its bases begin, from `instance`. Empty if it has none."""
+        """Return where an object's class and each of its bases begin, or nothing if it is no object."""
         try:
             if instance not in _POINTERS or (table := self.memory.pointer(instance)) not in _POINTERS:
                 return {}
@@ -142,6 +142,13 @@ class Library:
                         yield found
             except DbgextError:
                 continue
+
+    @functools.cached_property
+    def friendly_name(self) -> int:
+        """Its offset in an ov::Node, which the getter tells for a made-up one whose strings are not empty."""
+        paper = Paper(self.process)
+        node = paper.made_up(*[paper.made_up(1, 1, 1) - _OLD_STRING_LENGTH] * 64)
+        return paper.result(self.export(r"_ZNK2ov4Node17get_friendly_name(B5cxx11)?Ev"), node) - node
 
     def _bits(self, number: int) -> int:
         paper = Paper(self.process)

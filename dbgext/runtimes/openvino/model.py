@@ -1,4 +1,4 @@
-"""The ov::Model that a graph was made from, after the plugin's transformations. It has what nodes do not keep."""
+"""The ov::Model that a graph was made from, after the plugin's transformations. It has the attributes."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from collections import Counter
 from typing import Any
 
 from dbgext.native.stl import unordered_map_items
-from dbgext.runtimes.openvino.attributes import UNREAD, attributes_of
+from dbgext.operators.functions import UNREADABLE
+from dbgext.runtimes.openvino.attributes import attributes_of
 from dbgext.runtimes.openvino.library import Library, Unrecognised
 from dbgext.support.errors import DbgextError
+from dbgext.support.log import logger
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.tensor.view import TensorView
 
 MODEL = "ov::Model"
 _MODEL_SIZE, _OWNER_SIZE = 320, 1024
+_CHOSEN_TYPES = ("type_relax", "input_data_types", "output_data_types")  # the tensors show those
 _NAMES = r"_ZNK2ov10descriptor6Tensor9get_names(B5cxx11)?Ev"
 
 
@@ -29,8 +32,10 @@ class Operation:
 
     @functools.cached_property
     def name(self) -> str:
+        """Its friendly name, or else the generated one that follows it."""
         library = self._library
-        return library.string(library.call(r"_ZNK2ov4Node17get_friendly_name(B5cxx11)?Ev", self.address))
+        friendly = self.address + library.friendly_name
+        return library.string(friendly) or library.string(friendly + library.string_size)
 
     @functools.cached_property
     def inputs(self) -> list[Operation]:
@@ -45,9 +50,11 @@ class Operation:
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
         try:
-            return attributes_of(self._library, self.address)
+            found = attributes_of(self._library, self.address)
+            return {name: value for name, value in found.items() if name not in _CHOSEN_TYPES}
         except DbgextError:
-            return {"attributes": UNREAD}
+            logger(__name__).exception("the attributes of a %s were not read", self.op)
+            return {"others": UNREADABLE}
 
     @functools.cached_property
     def tensor_name(self) -> str | None:

@@ -31,8 +31,8 @@ from dbgext.operators.reading import (
 _SAME_NAMES = "Abs Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Sign Floor Tanh Sigmoid Relu Mish"
 _BINARY = {
     "Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div", "Power": "pow", "Maximum": "maximum",
-    "Minimum": "minimum", "Equal": "equal", "NotEqual": "not_equal", "Less": "less", "LessEqual": "less_equal",
-    "Greater": "greater", "GreaterEqual": "greater_equal",
+    "Minimum": "minimum", "Equal": "equal", "NotEqual": "not_equal", "Less": "less",
+    "LessEqual": "less_equal", "Greater": "greater", "GreaterEqual": "greater_equal",
 }  # fmt: skip
 
 
@@ -84,6 +84,9 @@ def steps_of(op: str, arguments: dict[str, Any], slots: Sequence[int]) -> list[S
         taken = {source for each in listed for source in each["inputs"]}
         sources = [slot for slot in slots if slot not in taken]
         listed.insert(0, {**own, "op": op, "inputs": sources})
+        if op == "MulAdd":
+            listed[0].update(op="Multiply", inputs=sources[:2])
+            listed.insert(1, {"op": "Add", "inputs": ["#0", *sources[2:]]})
     steps = []
     for each in map(dict, listed):
         name, inputs = each.pop("op"), each.pop("inputs")
@@ -133,8 +136,9 @@ def _swish(op: Reading) -> Meaning:
 
 def _fully_connected(op: Reading) -> Meaning:
     op.ignore("out-type output_type out-rank")
-    require(len(op.shape("weight")) == 2 and all(is_float(each.dtype) for each in op.inputs.values()))
-    return "matmul", when_set(transposed=not op.take("weights_transposed", False) and ["weight"])
+    require(math.prod(op.shape("weight")[:-2]) == 1)
+    require(all(is_float(each.dtype) for each in op.inputs.values()))
+    return "matmul", {"transposed": ["weight"]}
 
 
 def _matmul(op: Reading) -> Meaning:
@@ -216,6 +220,11 @@ def _reshape(op: Reading) -> Meaning:
     return "reshape", {}
 
 
+def _broadcast(op: Reading) -> Meaning:
+    op.allow("mode", "numpy", "bidirectional")
+    return "expand", {}
+
+
 def _split(op: Reading) -> Meaning:
     op.ignore("num_splits")
     (axis,) = _numbers(op, 1)
@@ -258,10 +267,11 @@ READERS: dict[str, tuple[str, Reader]] = by_name(
         "ScaledDotProductAttention": ("query key value mask constant", _attention),
         "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd": ("input constant", _reduction),
         "Gather": ("table indices constant", _gather),
+        "Broadcast": ("input shape constant", _broadcast),
         "Transpose": ("input constant", lambda op: transposition(_numbers(op, 1))),
         "Concat": ("part", lambda op: ("concatenate", {"axis": op.output_axis(op.take("axis"))})),
         "Split VariadicSplit": ("input constant shape", _split),
         "Reshape Squeeze Unsqueeze": ("input shape", _reshape),
-        "Convert Reorder ConvertSaturation ConvertTruncation": ("input", _cast),
+        "Convert Reorder ReadValue ConvertSaturation ConvertTruncation": ("input", _cast),
     }
 )

@@ -13,6 +13,7 @@ from dbgext.capture.sources.python.origins import GENERATED_FILE, is_framework_f
 from dbgext.capture.weight_names import WeightNames
 from dbgext.native.elf import ElfFile
 from dbgext.native.python import Python, PythonFrame
+from dbgext.native.runtimes import runtimes
 from dbgext.runs.kinds import Kind
 from dbgext.runtimes.torch.compiled.graph import Graph, Index, Node, parse_graph
 from dbgext.runtimes.torch.compiled.lineage import Lineage
@@ -50,11 +51,12 @@ _UNSEEN = "the generated kernels of {} cannot be seen"
 
 @functools.lru_cache(maxsize=4096)
 def _is_the_compilers(file: str, function: str) -> bool:
-    return _COMPILER.search(f"{file}:{function}") is not None
+    patterns = (_COMPILER.pattern, *(each.converts_in for each in runtimes().values()))
+    return any(re.search(pattern, f"{file}:{function}") for pattern in patterns if pattern)
 
 
 def is_compiling(stack: list[PythonFrame]) -> bool:
-    """Whether an operator only serves the compiler, as those on fake tensors and in autotuning do."""
+    """Whether an operator only serves a compiler or converter, as in autotuning or tracing a model."""
     return any(_is_the_compilers(each.code.file, each.code.name) for each in stack)
 
 
