@@ -13,6 +13,11 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
 LLAMA = ROOT / ".deps/llama"
+SECONDS_FOR_A_COMMAND = 300
+
+
+class Failure(Exception):
+    """A command crashed or took too long."""
 
 
 def installed(name, *requirements):
@@ -22,6 +27,11 @@ def installed(name, *requirements):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
         subprocess.run([*pip, "--target", packages, *requirements], check=True)
     return packages
+
+
+def released(releases):
+    """A folder for each of these releases, without what they depend on."""
+    return [installed(each.replace("==", "-"), "--no-deps", each) for each in releases]
 
 
 class Report(NamedTuple):
@@ -38,8 +48,7 @@ class Trial:
 
     def __init__(self, report, folder):
         self.report, self.folder = report, folder
-        self.paths = [installed(each.replace("==", "-"), "--no-deps", each) for each in report.releases]
-        if report.program == "exported" and not (folder / "x.npy").exists():
+        if report.program in ("exported", "openvino_models") and not (folder / "x.npy").exists():
             self.call(*self.program("prepare"))
         if report.program == "ggml_graphs" and not (folder.parent / "ggml_graphs").exists():
             linking = [f"-L{LLAMA}/lib", f"-Wl,-rpath,{LLAMA}/lib", "-lggml", "-lggml-base", "-lggml-cpu"]
@@ -52,10 +61,15 @@ class Trial:
             return ["../ggml_graphs", self.report.name, variant]
         return [sys.executable, PROGRAMS / f"{self.report.program}.py", self.report.name, variant]
 
-    def call(self, *command, allowed=(0,), paths=()):
-        search = os.pathsep.join(map(str, [*self.paths, os.environ["PYTHONPATH"], *paths]))
+    def packages(self, variant):
+        """The folders that this variant imports from, before all others."""
+        return released(self.report.releases)
+
+    def call(self, *command, variant="bad", allowed=(0,), paths=()):
+        search = os.pathsep.join(map(str, [*self.packages(variant), os.environ["PYTHONPATH"], *paths]))
         done = subprocess.run(
-            command,
+            # Unlike Python's own limit, this one also ends the command's children.
+            ["timeout", "--verbose", "--kill-after=10", str(SECONDS_FOR_A_COMMAND), *command],
             cwd=self.folder,
             env={**os.environ, "PYTHONPATH": search},
             stdin=subprocess.DEVNULL,
@@ -64,7 +78,8 @@ class Trial:
             errors="replace",
         )
         if done.returncode not in allowed:
-            sys.exit(f"{' '.join(map(str, command))} exited with {done.returncode}:\n{done.stderr[-4000:]}")
+            words = " ".join(map(str, command))
+            raise Failure(f"{words} exited with {done.returncode}:\n{done.stderr[-4000:]}")
         return done
 
     def prove(self):
@@ -76,7 +91,7 @@ class Trial:
         return f"relative L2 error {error:.2g}", error > 1e-3
 
     def _result(self, variant):
-        self.call(*self.program(variant))
+        self.call(*self.program(variant), variant=variant)
         if self.report.program == "ggml_graphs":
             return np.fromfile(self.folder / f"{variant}.f32", "f4")
         return np.load(self.folder / f"{variant}.npy")
@@ -100,24 +115,27 @@ class Trial:
         return answer, not (result.get("first") or result.get("finding"))
 
     def _answer(self, variant):
-        """Its leading line, and its JSON. `said-VARIANT.txt` gets the whole text."""
+        """Its leading line, and its JSON. `said-VARIANT.txt` and `said-VARIANT.json` keep them whole."""
         if self.report.command == "diff":
-            words = ["diff", self._record(variant), self._record("good")]
+            reference = self._record("good")
+            words = ["diff", self._record(variant), reference]
         elif self.report.command == "check":
             words = ["check", self._record(variant, "--inputs")]
         else:
             words = ["show", self._record(variant, "--stop-on", "nan")]
-        text = self._dbgext(*words)
+        text = self._dbgext(variant, *words)
         (self.folder / f"said-{variant}.txt").write_text(text.stdout + text.stderr)
         lines = (text.stdout or text.stderr).splitlines()
         leading = lines[-1] if self.report.command == "nan" else lines[0]
-        result = json.loads(self._dbgext(*words, "--json").stdout or "{}")
-        return next((line for line in lines if line.startswith("NaN")), leading), result
+        result = self._dbgext(variant, *words, "--json").stdout or "{}"
+        (self.folder / f"said-{variant}.json").write_text(result)
+        return next((line for line in lines if line.startswith("NaN")), leading), json.loads(result)
 
     def _record(self, variant, *flags):
         if not (self.folder / variant / "run.json").exists():
-            self._dbgext("run", "-o", variant, *flags, "--", *self.program(variant))
+            done = self._dbgext(variant, "run", "-o", variant, *flags, "--", *self.program(variant))
+            (self.folder / f"recording-{variant}.txt").write_text(done.stdout + done.stderr)
         return variant
 
-    def _dbgext(self, *words):
-        return self.call(sys.executable, "-m", "dbgext", *words, allowed=(0, 1, 2, 66))
+    def _dbgext(self, variant, *words):
+        return self.call(sys.executable, "-m", "dbgext", *words, variant=variant, allowed=(0, 1, 2, 66))
