@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dbgext.debugger.control.debuggee import Debuggee
+from dbgext.debugger.values.adapter import Adapter
 from dbgext.native.process import Module
 from dbgext.native.runtimes import Runtime, version_in
+from dbgext.tensor.view import TensorView
 
 CORE = r"libopenvino\.so"
 CPU_PLUGIN = r"libopenvino_intel_cpu_plugin\.so"
@@ -16,6 +19,13 @@ def version(module: Module) -> str | None:
     return found or module.name.partition(".so.")[2] or None
 
 
+def _view(process: Debuggee, address: int) -> TensorView:
+    from dbgext.runtimes.openvino.tensors import view  # every start imports this file
+
+    return view(process, address)
+
+
+ADAPTER = Adapter(("ov::Tensor",), _view)
 RUNTIME = Runtime(
     libraries=f"{CORE}|{CPU_PLUGIN}",
     version=version,

@@ -21,8 +21,8 @@ from dbgext.support.log import logger
 
 _MODULE = re.compile(r"__module\.([^/]+)/")  # as PyTorch's front end names a layer
 _MULTIPLY_AND_ADD = "MulAdd"
-_TAKE_A_BIAS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
-_ADDED_BY_THE_PLUGIN = ("Convert", "Reshape")
+_TAKE_A_BIAS = (Kind.CONVOLUTION, Kind.MATMUL)
+_ADDED_BY_THE_PLUGIN = ("Convert", "Reshape", "Unsqueeze")
 _MERGED_TRANSPOSE = "_fake"  # ends the name of a Reorder that stands for a Transpose
 
 
@@ -97,11 +97,16 @@ class _Describer:
         return steps
 
     def _has_bias(self) -> bool:
-        """Whether the Add behind a convolution became its third input, which leaves only a layer's name."""
+        """Whether the Add behind a product became its third input, which leaves only a layer's name."""
         node = self._node
         fused = {name for each in node.fused for name in each.layers}
         added = self._model.by_name.get(next(iter(node.layers[1:]), ""))
-        if node.op not in _TAKE_A_BIAS or added is None or added.op != "Add" or added.name in fused:
+        if (
+            kind_of([node.op]) not in _TAKE_A_BIAS
+            or added is None
+            or added.op != "Add"
+            or added.name in fused
+        ):
             return False
         self._explained.add(added.name)
         return True

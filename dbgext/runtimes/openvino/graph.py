@@ -14,6 +14,7 @@ from dbgext.support.errors import DbgextError
 NODE = "ov::intel_cpu::Node"
 CONSTANT, PARAMETER, RESULT = "Constant", "Parameter", "Result"
 READS_STATE, WRITES_STATE = "ReadValue", "Assign"
+_CACHE = "ov::intel_cpu::node::MemoryInputSDPA"
 _EDGE_OWNER = "std::_Sp_counted_ptr_inplace<ov::intel_cpu::Edge,"
 _NODE_SIZE, _EDGE_SIZE, _GRAPH_SIZE, _MODEL_SIZE = 1536, 128, 320, 1024
 _VECTOR = 24
@@ -35,11 +36,13 @@ class Node:
     op: str
     layers: tuple[str, ...]  # of the model
     fused: list[Node]  # which run as its post-operations
+    is_a_cache: bool  # a variable that attention keeps itself, so that its output has only a shape
     inputs: list[Edge] = field(default_factory=list)  # in the order of their ports
     outputs: list[Edge] = field(default_factory=list)
 
 
 class _Layout(NamedTuple):
+    fused: int
     layers: int
     parents: int
     name: int
@@ -74,7 +77,14 @@ def _find_layout(library: Library, nodes: Sequence[int]) -> _Layout:
                 if _is_a_list_of_edges(library, node + parents):
                     (edge,) = library.objects(node + parents)
                     layers = max(at for at in strings if at < parents)
-                    return _Layout(layers, parents, name, library.member(edge, _EDGE_SIZE, MEMORY)[0])
+                    shapes, _ = next(library.words(node + 8, layers))  # its input's, before the outputs'
+                    return _Layout(
+                        8 + shapes + 2 * _VECTOR,
+                        layers,
+                        parents,
+                        name,
+                        library.member(edge, _EDGE_SIZE, MEMORY)[0],
+                    )
     raise Unrecognised("layout of a node")
 
 
@@ -83,7 +93,6 @@ class Graph:
 
     def __init__(self, library: Library, addresses: Sequence[int]) -> None:
         self._library = library
-        self.latest_run: object = None  # threads that infer synchronously take turns with one graph
         key = ("openvino layout",)
         if key not in library.process.cache:
             library.process.cache[key] = _find_layout(library, addresses)
@@ -106,9 +115,18 @@ class Graph:
             library.string(address + at)
             for at in (layout.name, layout.name + library.string_size, layout.layers)
         )
-        fused = next(library.lists(address, layout.layers, NODE), ())
+        fused = library.objects(address + layout.fused)
+        if not all(NODE in library.bases(each) for each in fused):
+            raise Unrecognised("place for a node's post-operations")
         named = dict.fromkeys(filter(None, [layers] if layers == name else layers.split(",")))
-        return Node(address, name, op, tuple(named), [self._node(each) for each in fused])
+        return Node(
+            address,
+            name,
+            op,
+            tuple(named),
+            [self._node(each) for each in fused],
+            _CACHE in library.bases(address),
+        )
 
     def _edge(self, address: int, child: Node) -> Edge:
         parent, _, owner, _, parent_port, child_port = self._library.memory.unpack("4Qii", address)

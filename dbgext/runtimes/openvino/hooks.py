@@ -18,7 +18,7 @@ from dbgext.debugger.hooks.feed import OperatorFeed, RuntimeHooks
 from dbgext.debugger.host.base import Thread
 from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
-from dbgext.native.stack import argument
+from dbgext.native.stack import Frame, argument, innermost_frame
 from dbgext.runtimes import openvino
 from dbgext.runtimes.openvino.graph import CONSTANT, PARAMETER, READS_STATE, RESULT, Graph, Node
 from dbgext.runtimes.openvino.inference import Compiled, Inference, States
@@ -53,6 +53,7 @@ class _Step:
     number: int
     origin: Origin
     states: States
+    caller: Frame
     inference: Inference | None = None  # from the first node on, which tells the stream's graph
     node: Node | None = None  # that is running
 
@@ -138,17 +139,23 @@ class Hooks(RuntimeHooks):
         request = argument(self.process, thread, 0)
         if (compiled := self._compiled_for(request)) is None:
             return False
+        self.feed.on_leave(thread, caller := self.feed.caller(thread), self._inferred)
+        assert caller
         self.sink.run_entered()
         stop = self.feed.begin_step(thread)
         origin, states = self._started_at.pop(request, Origin()), self._states.setdefault(request, {})
-        self._steps[thread.id] = _Step(compiled, self.feed.step, origin, states)
-        self.feed.on_leave(thread, self.feed.caller(thread), self._inferred)
+        self._steps[thread.id] = _Step(compiled, self.feed.step, origin, states, caller)
         return stop
 
     def _begin(self, thread: Thread, step: _Step, graph: Graph) -> Inference:
-        step.inference = Inference(step.compiled, graph, thread.id, step.origin, step.states)
-        graph.latest_run = step
-        return step.inference
+        """Finish when the graph returns to the request, since another thread may take it soon after."""
+        step.inference = inference = Inference(step.compiled, graph, thread.id, step.origin, step.states)
+        frames = innermost_frame(self.process, thread).outward()
+        *_, request = itertools.takewhile(lambda each: each.sp < step.caller.sp, frames)
+        self.feed.on_leave(
+            thread, request, lambda at, returned: returned and self._finish(at, step, inference)
+        )
+        return inference
 
     def _report(self, thread: Thread, step: _Step, inference: Inference, node: Node) -> bool:
         call = inference.call(node)
@@ -174,7 +181,7 @@ class Hooks(RuntimeHooks):
                 self.sink.remark(text)
             return False
         graph = next((each for each in step.compiled.graphs if address in each.nodes), None)
-        if graph is None or not (node := graph.nodes[address]).outputs:
+        if graph is None or not (node := graph.nodes[address]).outputs or node.is_a_cache:
             return False
         inference = step.inference or self._begin(thread, step, graph)
         stop = self._catch_up(thread, step, inference, node)
@@ -190,25 +197,24 @@ class Hooks(RuntimeHooks):
         step.node = node
         return (call is not None and self.feed.enter(thread, call, step.number)) or stop
 
-    def _finish(self, thread: Thread, step: _Step) -> bool:
+    def _finish(self, thread: Thread, step: _Step, inference: Inference) -> bool:
         """Report the nodes that lead from the last ones that ran to the outputs and variables."""
-        if step.inference is None and len(step.compiled.graphs) > 1:
-            self.sink.missed("OpenVINO ran a model that computes nothing, on one of several streams")
-            return False
-        inference, stop = step.inference or self._begin(thread, step, step.compiled.graphs[0]), False
+        stop = False
         for last in (each for each in inference.graph.nodes.values() if not each.outputs):
-            if inference.graph.latest_run is step:
-                stop |= self._catch_up(thread, step, inference, last)
-            elif any(inference.unreported_before(last)):
-                self.sink.missed("another thread ran OpenVINO's model before its last outputs were read")
-                return stop
+            stop |= self._catch_up(thread, step, inference, last)
         if results := inference.unmade_results():
             self.sink.results_seen(thread, step.number, results)
         return stop
 
     def _inferred(self, thread: Thread, returned: bool) -> bool:
-        step = self._steps.pop(thread.id)
-        try:
-            return returned and self._finish(thread, step)
-        finally:
-            self.sink.run_left()
+        step, stop = self._steps.pop(thread.id), False
+        if returned and step.inference is None:
+            graph, *others = step.compiled.graphs
+            if others or any(each.compiled is step.compiled for each in self._steps.values()):
+                self.sink.missed("OpenVINO ran a model that computes nothing, on several streams or threads")
+            else:
+                stop = self._finish(
+                    thread, step, Inference(step.compiled, graph, thread.id, step.origin, step.states)
+                )
+        self.sink.run_left()
+        return stop

@@ -92,7 +92,8 @@ class Inference:
         return self.compiled.library.memory.pointer(edge.memory_pointer)
 
     def _tensors(self, edges: list[Edge]) -> list[Edge]:
-        return [each for each in edges if self.compiled.memories.is_a_tensor(self._memory(each))]
+        is_a_tensor = self.compiled.memories.is_a_tensor
+        return [each for each in edges if not each.parent.is_a_cache and is_a_tensor(self._memory(each))]
 
     def _is_constant(self, node: Node) -> bool:
         if node not in self._constant:
@@ -204,7 +205,8 @@ class Inference:
         for parent in (each.parent for each in node.inputs):
             if not (parent in self.reported or parent.op == PARAMETER or self._is_constant(parent)):
                 yield from self.unreported_before(parent)
-                yield parent
+                if not parent.is_a_cache:
+                    yield parent
 
     def needs_no_running(self, node: Node) -> bool:
         """Return whether a node's outputs are empty, or lie in its inputs' memory."""

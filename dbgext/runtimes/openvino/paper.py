@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable
 
 from dbgext.debugger.control.debuggee import Debuggee
-from dbgext.debugger.footprints.decoding import RAX, RDI, RDX, REGISTERS, RSI, RSP
+from dbgext.debugger.footprints.decoding import RAX, RDI, RDX, REGISTERS, RSI, RSP, Decoded, Operand
+from dbgext.debugger.footprints.instructions import Action
 from dbgext.debugger.footprints.libraries import DeadEnd, Libraries
 from dbgext.debugger.footprints.loops import Endless, Irregular
 from dbgext.debugger.footprints.machine import UNKNOWN_FLAGS, Machine
@@ -33,18 +34,32 @@ def _share_text(paper: Paper) -> Number:
 # A string of the old ABI is a pointer to its text, so the literal itself will do.
 _LIBRARY_FUNCTIONS: dict[str, StandIn] = {
     r"strlen": lambda paper: len(paper.text(paper.argument(0))),
+    r"__tls_get_addr": lambda paper: paper.made_up(),
+    r"pthread_once": lambda paper: 0,
     r"_ZNSsC[12]EPKcRKSaIcE": _share_text,
     r"_ZNSsD[12]Ev|_ZNSs4_Rep10_M_(destroy|dispose)ERKSaIcE": lambda paper: None,
 }
 
 
+def _swap_if_equal(machine: Machine, target: Operand, source: Operand) -> None:
+    """On paper no other thread comes between, so the swap that counts a reference always succeeds."""
+    machine.put(target, machine.get(source))
+    machine.flags = 0, 0
+
+
 class _Code(Code):
-    """Has stand-ins for made-up addresses, and for the string functions of the system's libraries."""
+    """Has stand-ins for made-up addresses, and for a few functions of the system's libraries."""
 
     def __init__(self, process: Debuggee) -> None:
         super().__init__(process)
-        self.paper: Paper
+        self.papers: list[Paper] = []  # a stand-in may follow a call of its own
         self._imported: dict[int, StandIn | None] = {}
+
+    def read(self, pc: int) -> tuple[Decoded, Action | None]:
+        found, _ = super().read(pc)
+        if found.mnemonic == "cmpxchg":
+            self.instructions[pc] = found, _swap_if_equal
+        return self.instructions[pc]
 
     def _import_at(self, slot: int) -> StandIn | None:
         if slot not in self._imported:
@@ -55,7 +70,7 @@ class _Code(Code):
         return self._imported[slot]
 
     def callee(self, address: int, is_slot: bool) -> Callable[[Libraries], Number] | int | None:
-        paper = self.paper
+        paper = self.papers[-1]
         stand_in = self._import_at(address) if is_slot else paper.stand_ins.get(address)
         return (lambda _: stand_in(paper)) if stand_in else super().callee(address, is_slot)
 
@@ -106,7 +121,7 @@ class Paper:
         if key not in self._process.cache:
             self._process.cache[key] = _Code(self._process)
         code = self._process.cache[key]
-        code.paper = self
+        code.papers.append(self)
         code.tops.clear()  # no loop here is long enough to be worth a forecast
         for register, value in zip(_ARGUMENTS, arguments):
             machine.registers[register] = machine.roots.tagged(Root(value)) if value >> 22 else value
@@ -114,6 +129,8 @@ class Paper:
             Walk(self._process, code, machine, _MOST_STEPS).run(function)
         except (DeadEnd, Endless, Irregular):
             raise CannotFollow("it does not return") from None
+        finally:
+            code.papers.pop()
 
     def result(self, function: int, *arguments: int) -> int:
         """Return what a function returns, if no branch on the way had to be guessed."""

@@ -35,6 +35,8 @@ _NEED_A_SHAPE = (
 
 
 def _steps(case: Case) -> list[Step]:
+    if "others" in case.arguments:
+        raise case.refusal_of("others")
     steps = steps_of(case.op, case.arguments, [each.slot for each in case.operator.inputs])
     for step in steps:
         if step.op not in READERS or (len(steps) > 1 and step.op in _NEED_A_SHAPE):

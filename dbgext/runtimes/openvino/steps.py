@@ -128,6 +128,11 @@ def _leaky_relu(op: Reading) -> Meaning:
     return leaky_relu(op.take("negative_slope"))
 
 
+def _prelu(op: Reading) -> Meaning:
+    is_by_channel = op.shape("weight") == op.shape()[1:2] != ()
+    return "leaky_relu", when_set(axis=is_by_channel and op.axis(1))
+
+
 def _swish(op: Reading) -> Meaning:
     slope = _scalar(op, 1) if len(op.inputs) > 1 else 1
     require(slope is not None)
@@ -254,10 +259,11 @@ READERS: dict[str, tuple[str, Reader]] = by_name(
         "Swish": ("input constant", _swish),
         "SwishCPU": ("input", renamed("silu", slope="alpha")),
         "LeakyRelu": ("input", _leaky_relu),
+        "PRelu": ("input weight", _prelu),
         "PowerStatic": ("input", _power),
         "Select": ("condition input other", plain("where")),
         "FullyConnected": ("input weight bias", _fully_connected),
-        "MatMul": ("input weight", _matmul),
+        "MatMul": ("input weight bias", _matmul),
         "Convolution GroupConvolution": ("input weight bias", _convolution),
         "MaxPool AvgPool": ("input", _pooling),
         "MVN": ("input constant", _mvn),
