@@ -67,10 +67,10 @@ def test_debug_info_that_gives_every_call_the_first_row(debugger, build):
         np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(), 1e-5)
 
 
-def test_a_line_in_an_unrolled_loop_is_never_called_complete_without_all_its_turns(debugger, build):
+def test_a_line_in_an_unrolled_loop_has_all_its_turns(debugger, build):
     program = build("inlined.cc", "-O2", "-funroll-loops", compiler=clang())
     run = trace(debugger, program, f"--at {AFTER_ADD} --out x --shape 4")
-    assert [value for _, value in firsts(run)] == [1, 2, 3] or not run.complete
+    assert [value for _, value in firsts(run)] == [1, 2, 3] and run.complete
 
 
 def test_templates_and_globs(debugger, build, tmp_path):
@@ -107,8 +107,7 @@ def assert_as_in_numpy(run, folder):
     reference = open_run(folder / "reference")
     assert [(each.name, each.step) for each in outputs(run)] == [(each.name, each.step) for each in reference]
     for ours, theirs in zip(outputs(run), reference):
-        if not ours.error:
-            np.testing.assert_allclose(run.load(ours), reference.load(theirs), atol=1e-5)
+        np.testing.assert_allclose(run.load(ours), reference.load(theirs), atol=1e-5)
 
 
 def test_the_transformer_against_numpy(example, tmp_path):
@@ -124,5 +123,4 @@ def test_the_transformer_against_numpy(example, tmp_path):
 def test_the_transformer_with_every_kernel_inlined_has_no_wrong_value(example, tmp_path):
     run = example("-DKERNEL=static inline __attribute__((always_inline))")
     assert_as_in_numpy(run, tmp_path)
-    assert sum(not each.error for each in outputs(run)) > 64
-    assert run.complete or "-fno-inline" in run.gaps[0]
+    assert run.complete and len(outputs(run)) > 64, run.gaps

@@ -164,8 +164,8 @@ def test_avx512_masks(debugger, traps):
         pytest.skip("this CPU has no AVX-512")
     out = debugger.run([traps, "avx512"], ["fpe-trap on", "run", "continue"])
     # LLDB cannot read zmm or mask registers on Linux.
-    undecoded = debugger.name == "lldb" and "could not be decoded" in out
-    assert undecoded or re.findall(r"lane \d.*", out["run"]) == ["lane 13: 0.0 / 0.0"]
+    expected = {"gdb": "lane 13: 0.0 / 0.0", "lldb": "could not be decoded"}[debugger.name]
+    assert re.findall(r"lane \d.*|could not be decoded", out["run"]) == [expected]
     assert_results_unchanged(out, traps, "avx512")
 
 

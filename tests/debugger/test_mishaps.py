@@ -60,7 +60,7 @@ def test_an_attached_process_outlives_dbgext_at_any_moment(run, custom, name, se
             debugger = children(process.pid)[0]
             time.sleep(random.Random(seed).uniform(0, 1.5))
             process.send_signal(signal.Signals[name])
-            assert process.wait(TIMEOUT) in (0, -signal.SIGKILL)
+            assert process.wait(TIMEOUT) == {"SIGINT": 0, "SIGKILL": -signal.SIGKILL}[name]
         wait_until(lambda: not is_running(debugger))
         assert is_untouched(server)
 

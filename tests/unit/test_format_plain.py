@@ -68,12 +68,8 @@ def test_a_flat_file_takes_the_shape_of_the_other_side(shell):
     np.savetxt("a.txt", VALUES.ravel(), "%.9g")
     assert shell("diff", "a.txt", "reference.npy")[1].startswith("same: a.txt equals")
     assert shell("diff", "reference.npy", "a.bin", "--dtype", "f32")[0] == 0
-    assert shell.json("diff", "a.bin", "reference.npy", "--dtype", "f32", "--shape", "4x-1")["first"][
-        "cause"
-    ] in (
-        "shape",
-        "layout",
-    )
+    reshaped = shell.json("diff", "a.bin", "reference.npy", "--dtype", "f32", "--shape", "4x-1")
+    assert reshaped["first"]["cause"] == "shape"
     VALUES[:, ::-1].tofile("a.bin")
     assert shell.json("diff", "a.bin", "reference.npy", "--dtype", "f32")["first"]["cause"] == "channel-order"
 

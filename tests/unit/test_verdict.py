@@ -424,10 +424,8 @@ def test_a_wrong_rope_is_no_false_pair_in_a_narrow_type(recorded, reference):
 
 def test_a_wrong_channel_order_is_followed_to_its_source(recorded, reference):
     order = np.arange(WIDTH).reshape(HEADS, 2, -1).swapaxes(1, 2).ravel()
-    assert blamed(dbgext.compare(recorded(port, weights={"v": WEIGHTS["v"][:, order]}), reference))[0] in (
-        "qkv/MUL",
-        "v/VIEW",
-    )
+    result = dbgext.compare(recorded(port, weights={"v": WEIGHTS["v"][:, order]}), reference)
+    assert blamed(result)[0] == "qkv/MUL"
 
 
 def test_a_square_weight_that_another_runtime_reads_transposed(recorded):
