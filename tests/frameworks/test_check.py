@@ -11,7 +11,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, TIMEOUT, dbgext, line_of, need_debugger, need_package, need_program
+from harness import (
+    PROGRAMS,
+    TIMEOUT,
+    dbgext,
+    line_of,
+    need_debugger,
+    need_package,
+    need_program,
+    need_release,
+)
 from llama_file import write_llama
 from shell import shell_fixture  # noqa: F401
 from tracing import record
@@ -307,12 +316,12 @@ def test_onednn_saturates_and_diff_says_which_side_is_right(tmp_path, build, one
 
 
 def test_ncnn(tmp_path):
-    need_package("ncnn")
+    need_release("ncnn", ">=1.0.20261020", "older ones take a reciprocal root to 14 bits, which is found")
     assert_judges_all(recorded(tmp_path, sys.executable, PROGRAMS / "ncnn_replay.py"), 45)
 
 
 def test_ncnn_layers_that_only_the_vocabulary_knows(tmp_path):
-    need_package("ncnn")
+    need_release("ncnn", ">=1.0.20261020", "older ones take a reciprocal root to 14 bits, which is found")
     run = recorded(tmp_path, sys.executable, PROGRAMS / "ncnn_replay.py", "others")
     mismatches, functions, unread = survey(run)
     assert not mismatches, "\n".join(mismatches)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, TIMEOUT, need_dependency, need_package
+from harness import ROOT, TIMEOUT, need_dependency, need_package, need_release
 
 import dbgext
 from dbgext.cli import main
@@ -88,7 +88,7 @@ def test_the_walk_throughs_of_ports_work_as_printed(tmp_path, monkeypatch):
 
 
 def test_the_walk_through_of_torch_compile_works_as_printed(tmp_path, monkeypatch):
-    need_package("torch")
+    need_release("torch", "==2.13.0", "the page shows a bug of that release")
     monkeypatch.setitem(ENVIRONMENT, "TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares it some trial compilations
     shutil.copy(ROOT / "examples/shift.py", tmp_path)
     follow("compiled.md", tmp_path, 4)

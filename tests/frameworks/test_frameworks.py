@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from adapters import IN_MAIN, check_refusals, corrupting, dump_all, prints
-from harness import Debugger, clang, linking, need_dependency, need_package
+from harness import Debugger, clang, linking, need_dependency, need_package, need_release
 
 
 def in_main(debugger):
@@ -118,6 +118,7 @@ def test_onednn_in_a_core_file_and_over_gdbserver(debugger, build, onednn2):
 
 
 def test_ggml(debugger, build, llama):
+    need_release("ggml", ">=0.12", "the program makes NVFP4 and Q1_0")
     cases = {name: name for name in ("q4_0", "q8_0", "q4_K", "q6_K", "iq4_nl", "bf16")}
     cases.update(nvfp4="nvfp4", q1_0="q1_0", q8_K="q8_K", q8_1="q8_0")
     cases["transposed"] = lambda load: load("bf16").T

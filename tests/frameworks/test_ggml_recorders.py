@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pytest
-from harness import assert_same_bits, dbgext, results
+from harness import assert_same_bits, dbgext, need_release, results
 from llama_file import write_llama
 from tracing import bare, outputs, with_both
 
@@ -51,6 +51,7 @@ def test_weights_that_change_past_ggml(build, llama):
 
 
 def test_the_program_finishes_a_graph_that_the_recording_leaves(tmp_path, build, llama):
+    need_release("ggml", ">=0.12", "the third operator is a product only if the norm is fused")
     write_llama("model.gguf")
     program = [build("llama_session.cc", *llama), "model.gguf", 40]
     done = dbgext("run", "-o", "run", "--max-ops", 3, "--", *program)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from adapters import corrupting
-from harness import PROGRAMS, assert_same_bits, dbgext, line_of, need_package
+from harness import PROGRAMS, assert_same_bits, dbgext, has_release, line_of, need_package, need_release
 from tracing import bare, outputs, record, record_in_both
 
 from dbgext import open_run
@@ -56,20 +56,24 @@ def check_graph(run, folder):
 
 
 def test_trace(tmp_path):
-    untraced = bare(tmp_path, *MODEL, "bf16", "save")
-    run, printed = record_in_both(tmp_path, [*MODEL, "bf16"])
+    # In older releases, a net's results in bf16 depend on what it has computed before.
+    storage, dtype = ("bf16", "bfloat16") if has_release("ncnn", ">=1.0.20260526") else ("fp32", "float32")
+    untraced = bare(tmp_path, *MODEL, storage, "save")
+    run, printed = record_in_both(tmp_path, [*MODEL, storage])
     assert printed == untraced
     check_blobs(run, tmp_path)
     check_graph(run, tmp_path)
     first = {each.name: each for each in outputs(run, step=0)}
     assert [first[name].op for name in ("conv", "slice:2", "custom")] == ["Convolution", "Slice", "Doubling"]
-    assert (first["relu"].dtype, first["custom"].dtype) == ("bfloat16", "float32")
+    assert (first["relu"].dtype, first["custom"].dtype) == (dtype, "float32")
     assert first["slice:1"].layout == "pack4"
     assert first["conv"].source.endswith(line_of("ncnn_model.py", "the run"))
 
 
 @pytest.mark.parametrize(("storage", "flags"), [("fp16", ["--inputs"]), ("batch", ["--depth", 1])])
 def test_other_storage(tmp_path, storage, flags):
+    since = {"fp16": "1.0.20260526", "batch": "1.0.20261020"}[storage]
+    need_release("ncnn", f">={since}", f"the layers of older ones do not take {storage} storage")
     untraced = bare(tmp_path, *MODEL, storage, "save")
     run, printed = record(tmp_path, [*MODEL, storage], *flags)
     assert run.complete and printed == untraced
@@ -93,6 +97,7 @@ def test_stop_on_nan(tmp_path):
 
 @pytest.mark.parametrize("operand", ["mat", "$rdi --as ncnn"])
 def test_mats(debugger, build, tmp_path, operand):
+    need_release("ncnn", ">=1.0.20261020", "the look-alike Mat has a batch")
     library = build("ncnn_lookalike.cc", "-shared", "-fPIC", *([] if operand == "mat" else ["-g0"]))
     names = ["plain", "line", "rows", "volume", "f16", "bf16", "batch"]
     commands = ["break inspect", "run", "tensor-print $sp --as ncnn", "tensor-print $rsi"]

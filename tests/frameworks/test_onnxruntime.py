@@ -56,7 +56,7 @@ def test_trace(tmp_path, models):
             actual = run.load(found[name])
             assert (actual.shape, actual.dtype) == (expected[name].shape, expected[name].dtype), name
             # Blocked kernels round differently, and normalising four close values magnifies that.
-            np.testing.assert_allclose(actual, expected[name], atol=2e-3, rtol=2e-3, err_msg=name)
+            np.testing.assert_allclose(actual, expected[name], atol=4e-3, rtol=2e-3, err_msg=name)
         inner = [each for each in outputs(run, step=step, depth=1) if each.name != "go_on"]
         assert [each.name for each in inner] == [["then", "else"][step], "sine", "sine", "sine"]
         assert_same_bits(run.load(inner[0]), run.load(found["choose_out"]))

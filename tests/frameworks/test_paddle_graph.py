@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, line_of, need_package
+from harness import PROGRAMS, ROOT, line_of, need_package, need_release
 from tracing import record
 from vocabulary import survey
 
@@ -60,6 +60,7 @@ def assert_replays(run):
 
 
 def test_dygraph_and_the_default_executor(debugger):
+    need_release("paddlepaddle", ">=3.3", "in older ones `repr` runs operators and takes a value")
     flags = ["--inputs"] if debugger.name == "gdb" else []
     run, _ = record(debugger.folder, PROGRAM, *flags, debugger=debugger.name)
     if flags:
@@ -88,6 +89,7 @@ def test_a_legacy_predictor(tmp_path):
 
 
 def test_the_table_of_signatures_is_the_installed_release_s():
+    need_release("paddlepaddle", "==3.3.1", "the table is of that release")
     script = [sys.executable, ROOT / "scripts/paddle_signatures.py"]
     printed = subprocess.run(script, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert printed == (ROOT / "dbgext/runtimes/paddle/signatures.txt").read_text()

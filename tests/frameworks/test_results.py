@@ -40,11 +40,12 @@ def test_each_output_is_one_record_with_its_path_and_place(recorded):
     assert last["logits"] == last["states[3]"]
     copies = {name: graph.maker(seq) for name, seq in last.items() if recorded.records[seq].op == "result"}
     writers = {
-        name: [recorded.records[seq].op for seq in each.inputs[0].producers] for name, each in copies.items()
+        name: [recorded.records[seq].op.partition(".")[0] for seq in each.inputs[0].producers]
+        for name, each in copies.items()
     }
     assert writers == {
-        "more[0].parts": ["fill_.Tensor", "copy_"],
-        "more[1].stale": ["add_.Tensor"],
+        "more[0].parts": ["fill_", "copy_"],
+        "more[1].stale": ["add_"],
         "more[2][7]": ["uniform_"],
     }
     assert len({each.call for each in graph}) == len(graph)

@@ -2,9 +2,8 @@
 
 import shutil
 
-import numpy as np
 import pytest
-from harness import ROOT, assert_same_bits, dbgext, line_of
+from harness import ROOT, assert_same_bits, dbgext, has_release, line_of
 from llama_file import write_llama
 from tracing import bare, outputs, record, record_in_both
 
@@ -35,14 +34,15 @@ def test_llama(tmp_path, decode, tokens):
     bare(tmp_path, *program, "save")
     run, printed = record_in_both(tmp_path, program)
     assert printed == bare(tmp_path, *program)
-    compared = [each for each in outputs(run) if each.dtype == "float32"]
-    for each in compared:
-        expected = np.load(tmp_path / f"expected_{each.step}_{each.name}_{each.op.split('+')[-1]}.npy")
-        assert_same_bits(run.load(each), expected)
+    floats = (each for each in outputs(run) if each.dtype == "float32")
+    # Of two nodes with one name, the program keeps the last.
+    compared = {f"expected_{each.step}_{each.name}_{each.op.split('+')[-1]}.npy": each for each in floats}
+    for file, each in compared.items():
+        assert_same_bits(run.load(each), tmp_path / file)
     assert len(compared) > 60 and any(each.implementation == "blas" for each in run) == (tokens == 40)
     assert run.load("inp_tokens").tolist() == [number * 7 % 64 for number in range(tokens)]
     found = outputs(run, name="ffn_norm-1", step=1)[0]
-    assert (found.op, found.scope) == ("RMS_NORM+MUL", "blk.1")
+    assert (found.op, found.scope) == ("RMS_NORM+MUL" if has_release("ggml", ">=0.12") else "MUL", "blk.1")
     assert found.source.endswith(line_of("llama_model.cc", "the decode call"))
 
 

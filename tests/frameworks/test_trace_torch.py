@@ -7,7 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import DBGEXT, PROGRAMS, ROOT, TIMEOUT, assert_same_bits, dbgext, line_of, need_package
+from harness import (
+    DBGEXT,
+    PROGRAMS,
+    ROOT,
+    TIMEOUT,
+    assert_same_bits,
+    dbgext,
+    has_release,
+    line_of,
+    need_package,
+    need_release,
+)
 from tracing import assert_same_run, bare, outputs, record, record_in_both, without_symbols
 
 from dbgext import open_run
@@ -82,7 +93,8 @@ def test_partly_written_memory_checkpoints_and_scripted_modules(tmp_path):
         (0, "forward", "block.1"),
         (0, "backward", "block.1"),
     ]
-    assert [each.step for each in outputs(run, op="input", role="input")] == [0, 1, 2]
+    steps = [0, 1, 2] if has_release("torch", "<2.16") else [0]  # which has no TorchScript
+    assert [each.step for each in outputs(run, op="input", role="input")] == steps
 
 
 def test_libtorch_program(tmp_path, build, libtorch):
@@ -97,6 +109,7 @@ def test_libtorch_program(tmp_path, build, libtorch):
 
 
 def test_stripped_python_without_a_compiler(tmp_path, torch):
+    need_release("torch", "==2.13.0", "without a compiler, field offsets are known only for that release")
     python = Path(f"/usr/bin/python{sysconfig.get_python_version()}")
     if not python.exists():
         pytest.skip("the system's Python is not the version that torch is installed for")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PROGRAMS, assert_same_bits, line_of, missing, need_dependency, results
+from harness import PROGRAMS, assert_same_bits, line_of, missing, need_dependency, need_release, results
 from llama_file import write_llama
 from tracing import assert_same_run, bare, outputs, record
 
@@ -18,6 +18,7 @@ LAVAPIPE = "/usr/share/vulkan/icd.d"
 @pytest.fixture(scope="module")
 def vulkan():
     """The variables that put the model on lavapipe, whose compiler is much quicker without its optimiser."""
+    need_release("ggml", ">=0.12", "conda-forge's older builds for the CPU have no Vulkan back end")
     driver = next(Path(LAVAPIPE).glob("lvp_icd*.json"), None) or missing("mesa-vulkan-drivers")
     return {"VK_ICD_FILENAMES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0", "GALLIVM_PERF": "nopt"}
 

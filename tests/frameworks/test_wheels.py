@@ -5,7 +5,16 @@ import re
 import sys
 
 import pytest
-from harness import PROGRAMS, ROOT, assert_same_bits, clang, cold_cache, need_dependency, need_package
+from harness import (
+    PROGRAMS,
+    ROOT,
+    assert_same_bits,
+    clang,
+    cold_cache,
+    need_dependency,
+    need_package,
+    need_release,
+)
 
 from dbgext.native import facts
 from dbgext.runtimes import ggml, paddle, torch
@@ -83,6 +92,8 @@ RELEASES = {
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_known_releases_equal_their_headers(release, monkeypatch):
+    name, version = re.split("[- ]", release)[0], release.split()[1]
+    need_release(name.replace("paddle", "paddlepaddle"), f"=={version}", "the table is of that release")
     schema, root = RELEASES[release]
     known = json.loads((ROOT / "dbgext/native/known_releases.json").read_text())[release]
     assert facts.compile_facts(schema, root() / "include") == known
@@ -92,6 +103,7 @@ def test_known_releases_equal_their_headers(release, monkeypatch):
 
 
 def test_without_a_compiler(debugger, build, llama, tmp_path):
+    need_release("ggml", ">=0.12", "the program makes NVFP4 and Q1_0")
     program = build("ggml_tensors.cc", "-g0", *llama)
     commands = ["break ggml_transpose", "run", "tensor-dump $rsi --as ggml bf16.npy"]
     out = debugger.run(program, commands, env={"PATH": "", **cold_cache(tmp_path)})

@@ -31,7 +31,8 @@ def shapes_of_results():
     expect("_foreach_exp_", *pair)
     expect("tanh", torch.ops.aten.tanh(x))
     expect("topk", *torch.ops.aten.topk(x, 2))
-    expect("sin", torch.jit.trace(torch.exp, x, check_trace=False)(x).sin())
+    if hasattr(torch.jit, "trace"):
+        expect("sin", torch.jit.trace(torch.exp, x, check_trace=False)(x).sin())
     torch.ones(2, device="meta")
     assert x.sum().item() and not x.equal(x + 1)
     with contextlib.suppress(RuntimeError):
@@ -57,8 +58,9 @@ def checkpointed_and_scripted():
 
     net, x = Net(), torch.ones(3, requires_grad=True)
     net(x).sum().backward()
-    scripted = torch.jit.script(net.block)
-    scripted(x), scripted(x)
+    if hasattr(torch.jit, "script"):
+        scripted = torch.jit.script(net.block)
+        scripted(x), scripted(x)
 
 
 def threads():

@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import PROGRAMS, PYTHONPATH, linking, need_dependency, need_package, need_program
+from harness import PROGRAMS, PYTHONPATH, linking, missing, need_dependency, need_package, need_program
 
 SOURCES = PROGRAMS / "cuda_standin"
 CACHE = Path(tempfile.gettempdir()) / f"dbgext-cuda-standin-{os.getuid()}"
@@ -62,6 +62,8 @@ def driver_environment() -> dict[str, str]:
 def torch_environment() -> dict[str, str]:
     """Return the variables with which `import torch_cuda_standin` gives a program `cuda` devices."""
     root, variables = need_package("torch").resolve(), driver_environment()
+    if (root / "lib/libtorch_cuda.so").exists():
+        missing("a build of torch for the CPU alone, whose CUDA library the stand-in can be,")
     release = hashlib.sha256((root / "version.py").read_bytes()).hexdigest()
     flags = [f"-isystem{root}/include", f"-DRELEASE={release}", *linking(root / "lib", "torch_cpu", "c10")]
     library = _library("libtorch_cuda.so", SOURCES / "torch_cuda.cc", *flags)

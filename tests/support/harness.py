@@ -1,6 +1,7 @@
 """Builds test programs and drives real debuggers."""
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from dbgext.cli.debuggers import find_debugger, load_command
 from dbgext.support.errors import DbgextError
@@ -61,6 +63,22 @@ def need_package(name):
 
 def need_dependency(name):
     return ROOT / ".deps" / name if (ROOT / ".deps" / name).is_dir() else missing(name)
+
+
+def has_release(package, specifier):
+    """Whether a Python package, or llama.cpp's ggml, is of these releases."""
+    if package == "ggml":
+        version = (need_dependency("llama") / "lib/libggml-base.so").resolve().name.partition(".so.")[2]
+    else:
+        need_package(package.replace("paddlepaddle", "paddle"))
+        version = importlib.metadata.version(package)
+    return version in SpecifierSet(specifier)
+
+
+def need_release(package, specifier, why):
+    """For `scripts/releases`. CI's own releases must fit."""
+    if not has_release(package, specifier):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {package}{specifier}: {why}")
 
 
 def interpreted_triton():

@@ -17,6 +17,7 @@ from dbgext.native.arguments import Passing, assign_words, parameter_types
 from dbgext.native.process import Module, Process
 from dbgext.native.stack import Frame, argument
 from dbgext.native.stl import vector_items
+from dbgext.operators.functions import UNREADABLE
 from dbgext.runtimes.torch.calls import Dispatch
 from dbgext.runtimes.torch.collectives import reduction_name
 from dbgext.runtimes.torch.python_side import is_no_operator
@@ -57,6 +58,10 @@ def _read_call(process: Process, thread: Thread, schema: OperatorSchema, types: 
             arguments[name] = reduction_name(memory.integer(memory.pointer(value) + _REDUCTION_AT, 1))
         elif kind in ("int", "bool"):
             arguments[name] = bool(value & 0xFF) if kind == "bool" else value - (value >> 63 << 64)
+        elif cxx.startswith("std::optional<c10::Dict"):
+            arguments[name] = "object" if memory.integer(value + 8, 1) else None
+        else:
+            arguments[name] = UNREADABLE
     return Dispatch(schema, arguments, inputs, lambda thread: [])
 
 

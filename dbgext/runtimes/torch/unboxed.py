@@ -206,7 +206,7 @@ def unboxed(process: Process, saved: SavedArguments, signature: Signature) -> Di
         except DbgextError as error:
             logger(__name__).info("%s of %s: %s", name, signature.schema.op, error.cause)
             failure = error.cause if is_tensor else failure
-            if not (is_tensor or parameter.declared.type.startswith("Generator")):
+            if not is_tensor:
                 arguments[name] = UNREADABLE
 
     def results(thread: Thread) -> Tensors:

@@ -93,7 +93,7 @@ def run(seed):
     for scenario in scenarios:
         config = inference.Config(f"model{scenario['file']}.json", f"model{scenario['file']}.pdiparams")
         config.disable_glog_info()
-        config.enable_onednn() if scenario["onednn"] else config.disable_onednn()
+        config.enable_mkldnn() if scenario["onednn"] else config.disable_mkldnn()
         predictor = inference.create_predictor(config)
         predictor.get_input_handle(predictor.get_input_names()[0]).copy_from_cpu(image)
         predictor.run()
