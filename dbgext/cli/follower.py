@@ -22,10 +22,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dbgext.capture.folders import child_folder
-from dbgext.cli.debuggers import start_unattended
+from dbgext.cli.debuggers import CUDA_GDB, find_debugger, start_unattended
 from dbgext.cli.events import channel, receive, say, tell
 from dbgext.cli.lifeline import patience
 from dbgext.debugger.host import ptrace
+from dbgext.debugger.values.cuda import CUDA_DRIVER
 from dbgext.native.callin import MESSAGE_BYTES, Answerer, Caller, Occasion, Planter, caller_of, is_c_library
 from dbgext.native.process import Module, local_modules
 from dbgext.native.rescue import remove_breakpoints
@@ -115,6 +116,7 @@ class _Follower:
         self._executing: set[int] = set()  # threads that we trace, just to see them through an exec
         self._silent: set[_Identity] = set()  # at the last sweep, when they may have been about to call
         self._unheard: dict[_Identity, str] = {}  # those with a model that never called
+        self._barred: dict[_Identity, str] = {}  # forks that the debugger would hang, until they exec
 
     def _gap(self, who: str, reason: str) -> None:
         tell(self._pipes[0], gap=f"{who} could not be followed: {reason}")
@@ -143,6 +145,8 @@ class _Follower:
     def _finish(self) -> None:
         for name in self._unheard.values():
             self._gap(name, "it was started in a way that dbgext cannot see")
+        for name in self._barred.values():
+            self._gap(name, "cuda-gdb cannot attach to a fork of a CUDA program; install GDB")
         deadline = time.monotonic() + 1.5 * patience()
         while self._debuggers:
             for debugger, pid in self._debuggers.items() if time.monotonic() > deadline else ():
@@ -152,7 +156,7 @@ class _Follower:
             self._reap()
 
     def _sweep(self) -> None:
-        others = set(map(_identity, descendants_of(self._program))) - self._debugged
+        others = set(map(_identity, descendants_of(self._program))) - self._debugged - set(self._barred)
         silent = {who for who in others if any(map(self._interest.has_model, local_modules(who[0])))}
         self._unheard.update({who: _name(who[0]) for who in silent & self._silent})
         self._silent = silent
@@ -197,14 +201,23 @@ class _Follower:
         if is_debugged and status_field(pid, "TracerPid") and not is_ours:
             return  # its debugger sees to it
         if caller.occasion == Occasion.EXECUTING:
+            self._barred.pop(_identity(pid), None)
             if not is_ours:
                 self._follow_exec(pid, caller)
             return
         modules = local_modules(pid)
-        if not is_debugged and any(map(self._interest, modules)):
+        is_wanted = not is_debugged and any(map(self._interest, modules))
+        if is_wanted and caller.occasion == Occasion.FORKED and self._would_hang(modules):
+            self._barred[_identity(pid)] = _name(pid)
+        if is_wanted and _identity(pid) not in self._barred:
             self._start_debugger(pid, caller, connection)
         else:
             self._plant(pid, modules, at_loads=caller.occasion == Occasion.FORKED)
+
+    def _would_hang(self, modules: list[Module]) -> bool:
+        """On attaching, cuda-gdb calls into CUDA's driver, which waits for the locks that a fork holds."""
+        has_driver = any(re.match(CUDA_DRIVER, each.name) for each in modules)
+        return has_driver and os.path.basename(find_debugger(self._debugger)) == CUDA_GDB
 
     def _plant(self, pid: int, modules: list[Module], at_loads: bool) -> None:
         with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:

@@ -103,6 +103,15 @@ def test_at_records_no_call_that_is_only_captured(program, tmp_path):
     assert results(done.stdout) == ["result 0 0 0"]
 
 
+@pytest.mark.parametrize(("mode", "gaps"), [("helper", 0), ("worker", 1)])
+def test_cuda_gdb_stays_out_of_forks_and_one_that_never_execs_is_a_gap(program, tmp_path, mode, gaps):
+    chosen = {"DBGEXT_GDB": str(need_dependency("cuda-gdb") / "bin/cuda-gdb")}
+    run, _ = traced(tmp_path, program, mode, *LAYER, env=chosen)
+    assert (
+        len(outputs(run)) == 3 and ["cannot attach to a fork" in each for each in run.gaps] == [True] * gaps
+    )
+
+
 def test_cuda_gdb_is_taken_where_it_is_the_only_debugger(program, tmp_path):
     (folder := tmp_path / "bin").mkdir()
     (folder / "cuda-gdb").symlink_to(need_dependency("cuda-gdb") / "bin/cuda-gdb")

@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
@@ -14,10 +14,10 @@ from dbgext import open_run
 
 MEMORIES = ("plain", "pooled", "managed")
 INPUT = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
-# Nothing can be installed for cuda-gdb's Python, so it borrows this one's NumPy.
+# Nothing can be installed for cuda-gdb's Python, so it borrows this one's packages.
 VARIABLES = {
     "DBGEXT_GDB": "cuda-gdb",
-    "PYTHONPATH": f"{PYTHONPATH}{os.pathsep}{Path(np.__file__).parents[1]}",
+    "PYTHONPATH": os.pathsep.join([PYTHONPATH, *sys.path]),
 }
 
 pytestmark = pytest.mark.skipif(

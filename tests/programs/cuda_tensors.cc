@@ -1,4 +1,5 @@
 // An engine on the stand-in for CUDA's driver. Its kernels are slow, so a read that does not wait sees old values.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -130,6 +131,10 @@ int main(int, char** words) {
   cuMemcpy(input, values, sizeof values);
   cuCtxSynchronize();
   std::string mode = words[1];
+  if (mode == "helper" || mode == "worker") {  // the driver starts a helper under cuda-gdb
+    if (!fork()) _exit(mode == "helper" ? execl("/bin/true", "true", nullptr) : 0);
+    wait(nullptr);
+  }
   double result = mode == "stops"     ? stops()
                   : mode == "capture" ? captured(CU_STREAM_NON_BLOCKING, false, [] { layer(input, hidden, kCount, 2); })
                                       : layers(mode == "nan" ? NAN : 3);
