@@ -21,6 +21,7 @@ from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_IDENTITIES = 1 << 16
+_MOST_COPIED = 256 << 10  # bytes from a GPU, as in send.h
 _DESCRIPTION = ("hash", "min", "max", "mean", "norm", "projections", "rounded_to", "rounding_error")
 
 
@@ -31,6 +32,10 @@ def _measure_number(raw: bytes, dtype: DType) -> Input:
 
 def _region(found: Operand) -> Region | None:
     return Region(found.view) if found.view is not None and found.view.size else None
+
+
+def _is_cheap_to_copy(region: Region | None) -> bool:
+    return region is None or region.high - region.low <= _MOST_COPIED
 
 
 class DataFlow:
@@ -147,6 +152,8 @@ class DataFlow:
         given.strides = None if view.is_dense or view.blocking else view.strides
         if (self._is_a_watch and not found.is_foreign) or view.is_vast or found.is_gone:
             return given
+        if call.origin.phase == "backward" and found.device is not None and not _is_cheap_to_copy(region):
+            return given  # a forward operator saved it, and describing it would take seconds in each step
         is_setup, producer = call.origin.phase == "setup", given.producer
         is_in_use = (given.is_weight or is_from_setup) and not is_setup
         if found.uninitialized or not (is_in_use or producer is None or producer < self.kept_from):

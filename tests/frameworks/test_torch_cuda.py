@@ -18,7 +18,7 @@ PROGRAM = [sys.executable, PROGRAMS / FILE]
 WITH_VALUES = """train+cpu train+cuda streams+cuda streams+cuda+race prefetch+cuda prefetch+cuda+race
     graph+cpu graph+cuda graph+cuda+stale graph+cuda+warm+reloaded
     kernels+cpu kernels+cuda kernels+cuda+wrong fault+cuda odd_tensors+cuda"""
-WITH_SKETCHES = "train+cuda large_batches+cuda in_parts+cuda"
+WITH_SKETCHES = "train+cuda large_batches+cuda large_loss+cuda in_parts+cuda"
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,14 @@ def test_only_weights_are_copied_for_a_run_of_sketches(recorded):
     run, _ = recorded("large_batches cuda", "--stats-only")
     assert run.complete
     assert all(given.hash for each in run.graph if each.op == "linear" for given in each.inputs[1:])
+
+
+def test_of_what_a_loss_saves_only_its_count_is_copied(recorded):
+    run, _ = recorded("large_loss cuda", "--stats-only")
+    saved = {
+        given.parameter: given for each in run.graph if "loss_backward" in each.op for given in each.inputs
+    }
+    assert run.complete and saved["self"].hash is None and saved["total_weight"].max == 8
 
 
 def test_a_result_is_judged_in_the_order_of_the_operators(recorded):

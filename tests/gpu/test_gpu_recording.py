@@ -96,7 +96,7 @@ def test_inductors_kernels_have_lines_and_autotuning_is_left_out(tasks, recordin
     kernels = [each for each in run.graph if each.kind == "compiled"]
     assert kernels and all(each.op.startswith("triton_") for each in kernels)
     assert any("var_mean" in each.arguments["fused"] for each in kernels)
-    assert all("gpu_" in each.source for each in outputs(run) if each.source)
+    assert all("gpu_" in each.source for each in outputs(run) if each.source and each.phase != "backward")
     lines = {each.source for each in outputs(run) if each.op.startswith("triton_")}
     assert sum("gpu_models.py" in (line or "") for line in lines) >= 4
     assert max(np.prod(each.shape) for each in outputs(run) if each.shape) < 1 << 20  # no flush of the cache

@@ -156,6 +156,14 @@ def large_batches():
     show(scores)
 
 
+def large_loss():
+    """The loss saves its log-probabilities, which are too many to copy."""
+    net, x = nn.Linear(8, 1 << 14).to(device), torch.randn(8, 8).to(device)
+    loss = nn.functional.cross_entropy(net(x), torch.arange(8).to(device))
+    loss.backward()
+    show(loss)
+
+
 @torch.no_grad()
 def in_parts():
     """The model's result is written part by part, and returned before the GPU has done that."""

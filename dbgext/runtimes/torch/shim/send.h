@@ -175,6 +175,12 @@ bool is_new_to_the_writer(const Seen& seen, Storage& storage) {
   return storage.shown.insert(view).second;
 }
 
+// The backward pass reads what forward operators saved: large tensors, and the seeds of attention's dropout.
+// Showing those on a GPU would make the program wait in each layer.
+bool is_worth_showing(const Seen& seen, const Report& report) {
+  return !seen.is_on_a_gpu() || report.node < 0 || (seen.span <= most_sent && c10::isFloatingType(seen.type));
+}
+
 void send_entry(Thread& thread, Report& report, Call& call) {
   uint64_t treatment = report.treatment, modes = state->settings().modes;
   auto& tensors = report.description.tensors;
@@ -191,7 +197,7 @@ void send_entry(Thread& thread, Report& report, Call& call) {
     call.storages.push_back(seen.data);
     Storage& storage = storage_of(seen);
     thread.reported[n].epoch = storage.epoch;
-    shows |= describes && !must_wait && is_new_to_the_writer(seen, storage);
+    shows |= describes && !must_wait && is_worth_showing(seen, report) && is_new_to_the_writer(seen, storage);
     bool is_hunted = treatment & Recorded && modes & Hunts && seen.may_be_written && !seen.is_out_of_reach;
     if (!is_hunted || seen.is_on_a_gpu() || !seen.is_plain()) continue;
     if (copied + seen.span > most_copied) {
