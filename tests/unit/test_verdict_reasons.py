@@ -103,6 +103,23 @@ def test_a_bias_that_a_later_operator_adds_is_not_lacking(compared):
     assert place == "layer/matmul" and "lacks" not in (reason or "")
 
 
+def test_a_product_whose_bias_a_wrong_kernel_adds_is_not_blamed(compared):
+    def normalised(x, eps):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+    def compiled(run):
+        product = run.linear("net", run.input(X), WEIGHT, "mm")
+        ending(
+            run, run("net/kernel", "compiled", lambda x, bias: normalised(x + bias / 8, 0.1), product, BIAS)
+        )
+
+    def eager(run):
+        whole = run("layer/linear", "matmul", lambda x, w, bias: x @ w + bias / 8, run.input(X), WEIGHT, BIAS)
+        ending(run, run("norm/rms_norm", "normalization", normalised, whole, eps=0.0))
+
+    assert first_of(compared(compiled, eager, "one")) == ("net/kernel", None)
+
+
 def test_an_output_does_not_agree_through_a_tensor_that_it_was_made_from(compared):
     def patched(function, op, kind):
         def model(run):

@@ -237,7 +237,11 @@ def find_reason(inquiry: Inquiry) -> Finding:
         return Finding(None, write)
     kinds = set(map(inquiry.theirs.kind, inquiry.stretch.theirs.records))
     kinds -= {Kind.ELEMENTWISE, Kind.ACTIVATION}
-    if len(unpaired) == 1 and ours.kind(unpaired[0]) in kinds and ours.kind(end) not in kinds:
+    if (
+        len(unpaired) == 1
+        and ours.kind(unpaired[0]) in kinds
+        and ours.kind(end) not in {*kinds, Kind.COMPILED}
+    ):
         return Finding(None, unpaired[0])  # what follows a product in one runtime is a part of it in another
     unknowns = {
         "the fault may lie just before it, in the unpaired": [

@@ -52,6 +52,18 @@ def _ends_its_line(side: Side, record: Record) -> bool:
     return side.kind(record) is Kind.COMPILED or not (goes_on or side.kind(record) is Kind.VIEW)
 
 
+def _reads_later(side: Side, record: Record, other: Side, whole: Record) -> bool:
+    """Return whether a weight of `whole` comes in only after `record`, as a bias that is added afterwards."""
+
+    def weights(of: Side, *records: Record) -> set[str]:
+        return {each.hash for one in records for each in of.outside(one) if each.hash and each.is_weight}
+
+    if side.kind(record) not in _PRODUCTS or len(other.given(whole)) <= len(side.given(record)):
+        return False
+    readers, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
+    return bool((weights(other, whole) - weights(side, record)) & weights(side, *readers))
+
+
 def _products_before(side: Side, end: Record, paired: Collection[int]) -> int:
     _, between = walk(end, side.parents, lambda each: each.seq in paired, _MOST_UNPAIRED)
     return sum(_PRODUCTS.get(side.kind(each), 0) for each in (end, *between))
@@ -241,6 +253,11 @@ class EdgePairer:
             if all(side.kind(each) is Kind.ELEMENTWISE for each in side.children(term)):
                 return None
         if likeness.distance > TWIN and self._lies_elsewhere(ours, theirs):
+            return None
+        sides = (self._ours, ours), (self._theirs, theirs)
+        if likeness.distance > _EQUAL and any(
+            _reads_later(*one, *other) for one, other in (sides, sides[::-1])
+        ):
             return None
         is_same_name = is_same_op and ours.name == theirs.name
         is_related = likeness.distance < RELATED and likeness.is_telling
