@@ -33,7 +33,7 @@ TF32 = DEFAULTS | Setting.MATMUL_TF32
 def runs(tmp_path_factory):
     need_package("torch")
     folder, found = tmp_path_factory.mktemp("gpu_numbers"), {}
-    for name in ("cpu", "gpu", "gpu wrong", "gpu scanned"):
+    for name in ("cpu", "gpu", "gpu wrong", "gpu scanned", "gpu adam"):
         flag = "--stop-on=nonfinite" if "scanned" in name else "--inputs"
         program = [sys.executable, PROGRAMS / "torch_gpu_numbers.py", *name.split()]
         done = dbgext("run", flag, "-o", folder / name, "--", *program)
@@ -93,6 +93,11 @@ def test_check_replays_cudas_own_operators(runs):
     assert healthy.verdict == "sound" and not healthy.remarks
     blamed = {(each.record.op, each.record.slot) for each in wrong.faults}
     assert blamed == {("_scaled_dot_product_efficient_attention_backward", 1)}
+
+
+def test_fused_adam_may_round_its_betas(runs):
+    assert "_fused_adamw_" in {each.op for each in runs["gpu adam"]}
+    assert check(runs["gpu adam"]).verdict == "sound"
 
 
 def test_a_kernels_scratch_memory_is_not_read(runs):

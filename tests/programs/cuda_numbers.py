@@ -55,6 +55,13 @@ def use_atomics(seed):
     _wrap(aten.index_add.default, index_add)
 
 
+def use_float32_betas():
+    def step(kernel, *given, beta1, beta2, **named):
+        return kernel(*given, beta1=torch.tensor(beta1).item(), beta2=torch.tensor(beta2).item(), **named)
+
+    _wrap(aten._fused_adamw_.default, step)
+
+
 def use_other_orders():
     """For equal keys in a sort, and for an unsorted top-k."""
 

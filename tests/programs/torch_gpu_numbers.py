@@ -1,4 +1,4 @@
-"""torch_gpu_numbers.py [gpu] [wrong|scanned]: trains a small model, as a GPU would or as the CPU does."""
+"""torch_gpu_numbers.py [gpu] [wrong|scanned|adam]: trains a small model, as a GPU or the CPU would."""
 
 import sys
 
@@ -14,6 +14,7 @@ if "gpu" in sys.argv:
     cuda_numbers.use_cudnn()
     cuda_numbers.use_atomics(seed=1)
     cuda_numbers.use_other_orders()
+    cuda_numbers.use_float32_betas()
 torch.manual_seed(0)
 
 if "scanned" in sys.argv:  # as compiled code calls it
@@ -43,6 +44,8 @@ class Net(nn.Module):
 net, pictures = Net(), torch.randn(4, 3, 12, 12)
 pictures = pictures.to("cpu", copy="gpu" in sys.argv)
 optimiser = torch.optim.SGD(net.parameters(), 0.01, foreach="gpu" in sys.argv)
+if "adam" in sys.argv:
+    optimiser = torch.optim.AdamW(net.parameters(), fused=True)
 for _ in range(2):
     F.cross_entropy(net(pictures), torch.arange(4)).backward()
     optimiser.step()

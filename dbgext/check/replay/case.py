@@ -144,6 +144,8 @@ class Computation:
     # What the runtime is known to do by design.
     quantises: Mapping[str, int] = field(default_factory=dict)  # inputs that become int8, by block length
     shifts: frozenset[str] = frozenset()  # inputs to which it adds 1, such as coordinates from -1 to 1
+    # Float arguments that it rounds, each with its value and relative error. A probe passes them on.
+    inexact: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     rounds_to: str | None = None  # a narrower type for its operands, where the record does not say so
     accumulator: str | None = None  # a type narrower than float32
     alternative: Computation | None = None  # as right as this one, for all that the run says

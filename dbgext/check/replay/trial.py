@@ -94,6 +94,8 @@ class Trial:
                 noise *= step
                 noise += 1
                 moved[name] = np.asarray(values * noise)
+        for name, (value, error) in computation.inexact.items():
+            moved[name] = np.asarray(value * (1 + self._random.standard_normal() * error))
         return moved
 
     def movement(self, record: Record, step: float, places: Array | slice = slice(None)) -> Array:

@@ -220,6 +220,7 @@ def _call(
         else made(value, name in written)
         for name, value in arguments.items()
     }
+    given.update((name, float(values[name])) for name in values.keys() - case.inputs.keys())
     declared = overload._schema.arguments
     result = overload(
         *(given[each.name] for each in declared if not each.kwarg_only),
@@ -266,6 +267,15 @@ def _alternative(case: Case, overload: Any, arguments: dict[str, Any]) -> Comput
     return None
 
 
+def _inexact_on_a_gpu(arguments: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """Fused Adam takes its betas and their powers from 1 in float32. The powers scale the learning rate."""
+    if not all(isinstance(arguments.get(name), float) for name in ("beta1", "beta2", "lr")):
+        return {}
+    rounding = DTYPES["float32"].eps / 4
+    errors = {"beta1": rounding, "beta2": rounding, "lr": rounding / max(1 - arguments["beta2"], 1e-5)}
+    return {name: (arguments[name], error) for name, error in errors.items()}
+
+
 def _product_of_int8(case: Case, knows: list[str]) -> Computation:
     """In NumPy, since torch has no wider kernel for these."""
 
@@ -308,6 +318,7 @@ def computation(case: Case) -> Computation:
         is_linear_in_each=kind in (Kind.MATMUL, Kind.CONVOLUTION) and not is_backward,
         fixed=frozenset(name for name in case.inputs if name in case.arguments),  # Python's numbers
         shifts=frozenset(["grid"]),
+        inexact=_inexact_on_a_gpu(case.arguments) if case.outputs[0].device else {},
         as_recorded=functools.partial(_call, case, overload, arguments, keeps_types=True),
         with_strides=functools.partial(_call, case, overload, wide, keeps_strides=True),
     )
