@@ -21,7 +21,9 @@ from dbgext.support.reading import PathLike
 from dbgext.support.wording import counted
 from dbgext.tensor.source import ArrayTensor
 from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
+from dbgext.vendors.llama_log.digits import compare_digits
 from dbgext.vendors.onednn.kernels import compare_kernels
+from dbgext.verdict.checkpoints.comparing import are_checkpoints, compare_checkpoints
 from dbgext.verdict.long_runs import compare_long_runs
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
@@ -130,10 +132,14 @@ def compare_runs(actual: Run, reference: Run, options: Options) -> Comparison:
 def _compare_operators(actual: Run, reference: Run, options: Options) -> Comparison:
     if "onednn" in (tool_of(actual), tool_of(reference)):
         result = compare_kernels(actual, reference)
+    elif "llama_log" in (tool_of(actual), tool_of(reference)):
+        result = compare_digits(actual, reference, options)
     elif _is_by_rank(actual, reference):
         result = compare_ranks(actual, reference, options)
     elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
         result = _compare_lone_tensors(actual, reference, options)
+    elif are_checkpoints(actual, reference):
+        result = compare_checkpoints(actual, reference, options)
     else:
         actual, reference = _sole_rank(actual), _sole_rank(reference, True)
         result = compare_dumps(actual, reference, options)
@@ -142,7 +148,9 @@ def _compare_operators(actual: Run, reference: Run, options: Options) -> Compari
     if result.pairs:
         return result
     if result.incomplete:
-        raise DbgextError(f"nothing was compared: {result.incomplete[0]}", "record it again")
+        are_files = result.is_by_weight or "llama_log" in (tool_of(actual), tool_of(reference))
+        advice = "pair tensors by hand with --map" if are_files else "record it again"
+        raise DbgextError(f"nothing was compared: {result.incomplete[0]}", advice)
     for run in (actual, reference):
         if not (run.records or run.ranks):
             raise DbgextError(

@@ -18,8 +18,6 @@ from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import PathLike
 
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".pdparams", ".ckpt")
-
 
 @functools.cache
 def readers() -> list[ModuleType]:
@@ -49,10 +47,6 @@ def _open(path: Path, hints: Hints, depth: int = 0) -> Run:
         raise DbgextError(f"{path} is a pipe or a device", "save its contents to a file first")
     if path.is_dir() and is_run_folder(path):
         return read_run_folder(path)
-    if path.is_file() and path.suffix.lower() in _PICKLES:
-        raise DbgextError(
-            f"{path} is a pickle, and loading one can run code", "save it as .safetensors or .npz"
-        )
     run = _read_foreign(path, hints, fallback=False)
     if run is None and path.is_dir() and depth < 2:  # a rank may have several processes
         run = _open_ranks(path, hints, depth)

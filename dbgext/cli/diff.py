@@ -1,7 +1,8 @@
 """Say whether two runs or files have the same results, and if not, which operator is wrong and why.
 
-Each side is a recorded run, a folder of .npy files, a .npy, .npz, .safetensors, raw or text file,
-a dump of InfiniTrain, PyPTO, MindSpore or NNIE, or a oneDNN verbose log.
+Each side is a recorded run, a folder of .npy files, a .npy, .npz, .pt, .pb, raw or text file, a model
+(.safetensors, .pt, .onnx or .gguf), a dump of msprobe, Polygraphy, InfiniTrain, PyPTO, MindSpore or NNIE,
+or a log of oneDNN or of llama.cpp's eval-callback. Two models are compared weight by weight.
 With no flags, the tolerance follows each tensor's type and scale and the error of its inputs.
 Two training runs are compared by their gradients and updates, whatever operators lead to those.
 
@@ -11,6 +12,7 @@ examples:
   dbgext diff bf16/ float32/ --noise healthy_bf16/
   dbgext diff actual/ reference/ --explain layers.3.mlp/linear
   dbgext diff int8/ float/ --cosine 0.99 --tolerance 'softmax*:atol=0.02'
+  dbgext diff model.gguf model.safetensors
   dbgext diff mapper_quant/ caffe/ --prototxt deploy.prototxt
   dbgext diff verify_20260101/            each PyPTO pass against tensor_graph
   dbgext diff --dir1 A --dir2 B           the verdicts of InfiniTrain's precision_compare.py
@@ -37,6 +39,7 @@ from dbgext.report.explanation import explanation_text
 from dbgext.report.file_by_file import verdict_lines
 from dbgext.report.source import wants_colour
 from dbgext.runs.folder import is_run_folder
+from dbgext.runs.formats import polygraphy
 from dbgext.support.errors import DbgextError
 from dbgext.support.files import write_text
 from dbgext.vendors.infinitrain.file_by_file import compare_folders
@@ -128,6 +131,8 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
     if arguments.reference is None:
         if not Path(arguments.actual).exists() or is_run_folder(Path(arguments.actual)):
             raise DbgextError("REFERENCE is required", "give two runs: `dbgext diff ACTUAL REFERENCE`")
+        if polygraphy.recognises(path := Path(arguments.actual)):
+            return compare_runs(*polygraphy.two_runners(open_with(path, hints_from(arguments))), options)
         return compare_passes(Path(arguments.actual), options)
     if not (arguments.csv or arguments.noise):  # a table has a row for each pair
         by_steps = compare_long_runs(Path(arguments.actual), Path(arguments.reference), options)

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--debugger", choices=NAMES, help="set up only this one")
     which.add_argument("--abi", metavar="TAG", help="set up the Python that an error message names")
+    parser.add_argument("--onnx", action="store_true", help="add the onnx package, for .onnx and .pb files")
 
 
 def _missing(python: dict[str, Any]) -> list[str]:
@@ -33,16 +34,16 @@ def _lender(python: dict[str, Any]) -> str | None:
     return next((folder for folder in environment_folders() if folder in homes), None)
 
 
-def _set_up(name: str) -> None:
+def _set_up(name: str, more: list[str]) -> None:
     python = ask(name, "describe_python")
     lender = _lender(python)
-    if _missing(python) or lender:
-        packages = ", ".join(REQUIREMENTS.values())
+    if _missing(python) or lender or more:
+        packages = ", ".join([*REQUIREMENTS.values(), *more])
         print(f"{name}: installing {packages} for its Python {python['version']}", flush=True)
         try:
-            install_packages(python["abi"], sys.executable)
+            install_packages(python["abi"], sys.executable, more)
         except DbgextError as error:
-            if _missing(python) or not lender:
+            if _missing(python) or more or not lender:
                 raise
             print(f"{name}: {error.cause}, so every checkout will use those in {lender}")
             link = Path(lent_folder(python["abi"]))
@@ -56,12 +57,13 @@ def _set_up(name: str) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    more = ["onnx"] * arguments.onnx
     if arguments.abi:
-        install_packages(arguments.abi, sys.executable)
+        install_packages(arguments.abi, sys.executable, more)
         print(f"ready, with the packages in {private_folder(arguments.abi)}; a running debugger can go on")
         return 0
     names = [name for name, found in installed_debuggers().items() if isinstance(found, str)]
     for name in [arguments.debugger] if arguments.debugger else names or NAMES:
         find_debugger(name)
-        _set_up(name)
+        _set_up(name, more)
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from difflib import SequenceMatcher
 
+from dbgext.report.checkpoints import checkpoint_headline, checkpoint_text
 from dbgext.report.kernels import kernel_headline, kernel_rows
 from dbgext.report.layers import layer_lines
 from dbgext.report.more_values import lines_for_values
@@ -62,6 +63,18 @@ def reason_rows(pair: Pair) -> list[tuple[str, str]]:
     return [("reason", pair.reason.text)] if pair.reason else []
 
 
+def _summary_in(pair: Pair) -> str | None:
+    """Return what another tool kept in place of a tensor's values."""
+    if pair.basis == "statistics" and not pair.actual_record.sketch:
+        return "statistics"
+    return "digits and sums" if pair.basis == "digits" else None
+
+
+def _summaries_in(result: Comparison) -> str | None:
+    kinds = set(map(_summary_in, result.pairs))
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def results_text(result: Comparison) -> str:
     """Return a sentence on the result that is furthest off, and on how many agree."""
     worst, count = result.worst_result, len(result.results) + result.unlisted.results
@@ -71,6 +84,8 @@ def results_text(result: Comparison) -> str:
         name = f"the {worst.kind} of {worst.name} in update {worst.update}"
     elif worst.step:
         name += f" in step {worst.step}"
+    if worst.error is not None and (shown := _summaries_in(result)):  # they give no error of the whole
+        return f"the {shown} of {name} {'agree' if worst.agree else 'differ'}"
     allowed = f", where rounding allows {error_text(worst.allowed)}" if worst.allowed else ""
     if worst.agree:
         subject = f"all {count:,} agree" if count > 1 else f"{name} agrees"
@@ -96,6 +111,8 @@ def stage_text(training: Training) -> str:
 
 
 def headline(result: Comparison) -> str:
+    if result.is_by_weight:
+        return checkpoint_headline(result)
     if result.pairs[0].basis == "kernel":
         return kernel_headline(result)
     if result.first and result.first.basis == "absent":
@@ -114,6 +131,8 @@ def headline(result: Comparison) -> str:
     if result.training:
         return f"same: the gradients and steps of {counted(len(result.training.updates), 'update')} agree"
     pairs = counted(len(result.pairs) + result.unlisted.pairs, "pair")
+    if result.pairs[0].basis == "digits":
+        return f"same: as far as the log's digits and sums show, in {pairs}"
     if any(pair.basis == "statistics" and not pair.actual_record.sketch for pair in result.pairs):
         return f"same: as far as statistics show, in {pairs}"
     if any(pair.basis == "hash" and (pair.actual_record.hash or "").startswith(MD5) for pair in result.pairs):
@@ -125,11 +144,15 @@ def headline(result: Comparison) -> str:
 def _error_text(pair: Pair) -> str:
     """Return how large the error is, and what is known of the inputs."""
     own = f"relative L2 {error_text(pair.error)}" if math.isfinite(pair.error) else ""
+    if (shown := _summary_in(pair)) and own:
+        own = f"{error_text(pair.error)} of the size of its {shown}"
     own += f", from token {pair.token} on" if pair.token else ""
     before = error_text(pair.error_before)
     if pair.actual_record.role == "input":
         is_placed = pair.reason and pair.reason.kind in ("race", "untraced")
         inputs = "" if is_placed else "it came in from outside: check preprocessing and weights"
+    elif pair.inputs_agreed and shown:
+        inputs = f"its inputs' {shown} agreed"
     elif pair.inputs_agreed:
         inputs = f"its inputs agreed, to {before}" if pair.error_before else "its inputs agreed"
     elif pair.error_before:
@@ -200,7 +223,8 @@ def passing_tolerance(result: Comparison) -> tuple[float | None, float | None]:
         if pair.error == math.inf and (metrics is None or metrics.nonfinite_mismatches or metrics.identical):
             return None, None
         if metrics:
-            if metrics.mask is not None or (pair.basis == "sketch" and pair.error):  # not all were measured
+            is_estimate = pair.basis in ("sketch", "digits") and pair.error
+            if metrics.mask is not None or is_estimate:  # not all were measured
                 return None, None
             atol, rtol = max(atol, metrics.abs_error), max(rtol, metrics.rel_error)
             has_rtol &= pair.basis == "values" and not metrics.differs_at_zero
@@ -230,6 +254,7 @@ def _listed(label: str, texts: list[str], most: int = MOST_LISTED) -> list[tuple
 def _origin_text(pair: Pair) -> str:
     share = f"{pair.share:.0%} of the error" if (pair.share or 0) >= _LEAST_SHARE else None
     size = share or f"relative L2 {error_text(pair.error_before)} to {error_text(pair.error)}"
+    size = f"by its {shown}" if (shown := _summary_in(pair)) else size
     return f"{place_text(pair)}: " + "; ".join(
         filter(None, (size, pair.reason.text if pair.reason else pair.cause))
     )
@@ -297,6 +322,8 @@ def overview_rows(result: Comparison, is_brief: bool = False) -> list[tuple[str,
 def comparison_text(result: Comparison, is_coloured: bool = False, is_verbose: bool = False) -> str:
     if result.is_lone_pair:
         return pair_text(result.pairs[0].result, result.actual_path, result.reference_path)
+    if result.is_by_weight:
+        return checkpoint_text(result, is_verbose)
     is_brief, first = not is_verbose and result.pairs[0].basis != "kernel", result.first
     rows = (
         [row for row in suspect_rows(first, result, is_brief) if row[0] != "would pass with"] if first else []

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
+from dbgext.tensor.source import Tensor
 from dbgext.tensor.view import check_shape
 
 
@@ -41,6 +43,12 @@ class Dump(Run):
     shapeless: set[int] = field(default_factory=set, repr=False)  # flat only because no shape was saved
     padding: dict[int, tuple[int, ...]] = field(default_factory=dict, repr=False)  # each axis's block length
     quantised: set[int] = field(default_factory=set, repr=False)
+    for_values: str = ""  # how to make the tool keep the values that it left out
+
+    def tensor(self, record: Record) -> Tensor:
+        if self.for_values and not (record.has_values or record.error):
+            raise DbgextError(f"{self.path} holds only a summary of '{record.name}'", self.for_values)
+        return super().tensor(record)
 
 
 def tool_of(run: Run) -> str:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
 RUN_INFO = "run.json"
+UNCOUNTED = "nonfinite_uncounted"  # in `extra`: `nan` and `inf` say only whether there are any
 
 _ALWAYS_WRITTEN = (
     "seq", "name", "op", "role", "slot", "step", "shape", "dtype", "min", "max", "mean", "nan", "inf",

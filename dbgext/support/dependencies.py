@@ -21,10 +21,10 @@ REQUIREMENTS = {
     "pygments": "pygments",
     "gguf": "gguf",
     "PIL": "pillow",
-    "charset_normalizer": "charset-normalizer",
     "jinja2": "jinja2",
 }
-_MODULES = frozenset((*REQUIREMENTS, "yaml", "tqdm", "markupsafe"))  # and what those import
+# With the optional onnx, and what all of those import.
+_MODULES = frozenset((*REQUIREMENTS, "onnx", "google", "typing_extensions", "yaml", "tqdm", "markupsafe"))
 
 
 def private_folder(abi: str) -> str:

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dbgext.support.dependencies import REQUIREMENTS, private_folder
 from dbgext.support.errors import DbgextError
@@ -30,7 +30,7 @@ def _installers(own_python: str | None) -> Iterator[list[str]]:
         yield [pip, "install", "--no-compile"]
 
 
-def install_packages(abi: str, own_python: str | None) -> None:
+def install_packages(abi: str, own_python: str | None, more: Sequence[str] = ()) -> None:
     """`own_python` is the program of the running Python, which a debugger's does not have."""
     found = re.fullmatch(r"cpython-(3)(\d+)[\w-]*", abi)
     if found is None:
@@ -43,7 +43,7 @@ def install_packages(abi: str, own_python: str | None) -> None:
     with tempfile.TemporaryDirectory(dir=os.path.dirname(folder)) as scratch:
         fresh = os.path.join(scratch, "new")
         options = ["--target", fresh, "--python-version", version, "--only-binary", ":all:"]
-        output = _output([*installer, *options, *REQUIREMENTS.values()])
+        output = _output([*installer, *options, *REQUIREMENTS.values(), *more])
         # Not the exit status, which GDB may reap first.
         if not all(os.path.exists(os.path.join(fresh, name)) for name in REQUIREMENTS):
             reason = (output.strip().splitlines() or ["no output"])[-1]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
-import re
 import stat
 from typing import BinaryIO, Union
 
@@ -38,27 +38,9 @@ def read_bytes(path: PathLike, limit: int, may_be_pipe: bool = False) -> bytes:
     raise DbgextError(f"{path} is above the limit of {limit >> 20:,} MiB", "check that it is the right file")
 
 
-def _other_encoding(data: bytes) -> str:
-    """Of text that is not UTF-8."""
-    from charset_normalizer import from_bytes
-
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Chinese has runs of high bytes. In a short file, the library takes a lone "ü" for half a character.
-    is_possible = re.search(rb"[\x80-\xff]{2}", data)
-    best = from_bytes(data, cp_isolation=["gb18030", "cp1252"]).best() if is_possible else None
-    return best.encoding if best else "cp1252"
-
-
 def decoded(data: bytes) -> str:
-    """Text as Windows, editors and spreadsheets may have saved it again."""
-    try:  # left to the library, a short UTF-8 text such as "µs °C" comes back as Chinese
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode(_other_encoding(data), "replace")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.rstrip("\x1a")
+    """Return UTF-8 or UTF-16 text with plain line ends. Any other byte becomes an escape, as in `\\xfc`."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "backslashreplace").read()
 
 
 def read_text(path: PathLike, limit: int = MAX_DATA_BYTES) -> str:

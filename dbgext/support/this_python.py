@@ -19,11 +19,17 @@ def abi_tag() -> str:
     return EXTENSION_SUFFIXES[0].split(".")[1]
 
 
-def setup_advice() -> str:
-    """Commands that give this very Python its packages, even if dbgext was never installed."""
+def is_in_a_debugger() -> bool:
+    return "_gdb" in sys.modules or "lldb" in sys.modules
+
+
+def setup_command() -> str:
+    """Return the command that gives this very Python its packages, even if dbgext was never installed."""
     import shlex
 
-    loader = shlex.quote(os.path.join(PACKAGE_PARENT, "dbgext.py"))
-    advice = f"run `python3 {loader} setup --abi {abi_tag()}` in a shell"
-    in_a_debugger = "_gdb" in sys.modules or "lldb" in sys.modules
-    return f"{advice}, or type `dbgext setup` in the debugger" if in_a_debugger else advice
+    return f"python3 {shlex.quote(os.path.join(PACKAGE_PARENT, 'dbgext.py'))} setup --abi {abi_tag()}"
+
+
+def setup_advice() -> str:
+    advice = f"run `{setup_command()}` in a shell"
+    return f"{advice}, or type `dbgext setup` in the debugger" if is_in_a_debugger() else advice

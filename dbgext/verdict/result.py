@@ -58,7 +58,7 @@ class Pair:
     reference_record: Record
     result: PairResult = field(repr=False)
     open: Callable[[], tuple[Tensor, Tensor]] = field(repr=False)  # the values, brought to one shape
-    basis: str = "values"  # or "sketch", "statistics", "hash" or "kernel"; "absent" if only one run has it
+    basis: str = "values"  # or "sketch", "statistics", "digits", "hash", "kernel", or "absent" from a run
     status: str = SAME
     rank: int | None = None
     error_before: float = 0.0  # the relative L2 error that had reached this operator
@@ -173,6 +173,7 @@ class Comparison:
     environment: list[Difference] = field(default_factory=list)
     is_lone_pair: bool = False  # two files of one tensor each
     is_by_layer: bool = False  # a quantised run, whose readers expect each layer's cosine
+    is_by_weight: bool = False  # two checkpoints
     is_across_runtimes: bool = False
     unlisted: Unlisted = field(default_factory=Unlisted)
     needs_values: bool = False  # sketches could not judge a result

@@ -10,7 +10,7 @@ from dataclasses import replace
 from dbgext.numerics.causes.suspect import Diagnosis
 from dbgext.numerics.metrics import Extreme, Metrics
 from dbgext.numerics.tolerance import Tolerance
-from dbgext.runs.record import Record
+from dbgext.runs.record import UNCOUNTED, Record
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
@@ -19,6 +19,7 @@ from dbgext.tensor.stats import statistics_of
 _MASK = 1e9  # an attention mask is at least this far below 0
 _SWAMPED = 1e-4  # of the mask; values below that are lost in min and mean
 _SUMMING = 1e-13  # how far the order of summing the same values can move their mean
+_SQUARING = 2.0**-28  # for each element, how far PyTorch's float32 sum of squares can move a norm
 _SAME_FACTOR = 1e-3
 
 
@@ -45,6 +46,10 @@ def described(run: Run, record: Record) -> Record:
 def _statistics(ours: Record, theirs: Record) -> dict[str, tuple[float, float]]:
     both = {name: (getattr(ours, name), getattr(theirs, name)) for name in ("min", "max", "mean")}
     known = {name: values for name, values in both.items() if None not in values}
+    if UNCOUNTED in ours.extra and UNCOUNTED in theirs.extra and ours.norm and theirs.norm:
+        size = math.prod(theirs.shape or ())
+        if abs(ours.norm / theirs.norm - 1) > size * _SQUARING:
+            known["root mean square"] = ours.norm / math.sqrt(size), theirs.norm / math.sqrt(size)
     if "min" in known and "max" in known:
         lowest, highest = max(known["min"]), max(map(abs, known["max"]))
         if lowest <= -_MASK and highest < _SWAMPED * -lowest:
@@ -55,7 +60,10 @@ def _statistics(ours: Record, theirs: Record) -> dict[str, tuple[float, float]]:
 def measure_statistics(ours: Record, theirs: Record) -> Metrics:
     """Return metrics from the largest gap between two statistics, which is a lower bound on the error."""
     metrics = Metrics(math.prod(theirs.shape or ()), counted=1, nonzero=1)
-    if ours.nan is not None and theirs.nan is not None:
+    if any(UNCOUNTED in each.extra for each in (ours, theirs)):
+        has_nan, has_inf = zip(*((bool(e.nan), bool(e.inf and not e.nan)) for e in (ours, theirs)))
+        metrics.nan_mismatches, metrics.inf_mismatches = len(set(has_nan)) - 1, len(set(has_inf)) - 1
+    elif ours.nan is not None and theirs.nan is not None:
         metrics.nan_mismatches = abs(ours.nan - theirs.nan)
         metrics.inf_mismatches = abs((ours.inf or 0) - (theirs.inf or 0))
         if ours.call is not None and theirs.call is not None:  # other tools' logs do not count the signs

@@ -20,14 +20,8 @@ VALUES = np.float32([[1, -2.5], [0.375, 4]])
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("卷积层1,conv1\n全连接,fc\n", "gbk"),
-        ("卷积,conv1\n", "gbk"),
-        ("größe,fc1\n", "cp1252"),
-        ("Zuordnung für Schichten\n", "cp1252"),
-        ("\N{LEFT DOUBLE QUOTATION MARK}a,b\n", "cp1252"),
         ("\N{MINUS SIGN}1,2\n", "utf-8"),
-        ("# µs °C\n1 2\n", "utf-8"),  # charset_normalizer alone takes these two for Chinese
-        ("# µs °C\n1 2\n", "cp1252"),
+        ("# µs °C\n1 2\n", "utf-8"),
         ("卷积,b\n", "utf-8-sig"),
         ("卷积,b\n", "utf-16"),
         ("1,2\n", "utf-16"),
@@ -35,6 +29,11 @@ VALUES = np.float32([[1, -2.5], [0.375, 4]])
 )
 def test_encodings(text, encoding):
     assert decoded(text.encode(encoding)) == text
+    assert decoded(text.replace("\n", "\r\n").encode(encoding)) == text
+
+
+def test_bytes_of_another_encoding_are_escaped():
+    assert decoded("für 1".encode("cp1252")) == r"f\xfcr 1"
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])

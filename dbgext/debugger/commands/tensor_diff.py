@@ -45,9 +45,20 @@ from dbgext.tensor.memory import BufferMemory
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView
 
-_FILE_SUFFIXES = (".npy", ".npz", ".safetensors", ".linear.hex", ".linear.float")
+_FILE_SUFFIXES = (".npy", ".npz", ".safetensors", ".gguf", ".onnx", ".linear.hex", ".linear.float")
 # These could end an expression too, so they count only if the file exists.
-_LIKELY_SUFFIXES = (*RAW_SUFFIXES, *TEXT_SUFFIXES, ".data", ".float")
+_LIKELY_SUFFIXES = (
+    *RAW_SUFFIXES,
+    *TEXT_SUFFIXES,
+    ".data",
+    ".float",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".pb",
+    ".json",
+    ".log",
+)
 
 
 def _is_file(word: str, path: str) -> bool:

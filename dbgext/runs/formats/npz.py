@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dbgext.runs.dump import Hints
-from dbgext.runs.parsing.files import Entry, run_of
+from dbgext.runs.parsing.files import Entry, run_of, start_of_member
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DType
@@ -20,7 +20,6 @@ from dbgext.tensor.view import TensorView
 
 DESCRIPTION = "a .npz file"
 
-_LOCAL_HEADER_BYTES = 30
 _LARGER_DISK = "point TMPDIR at a larger disk"
 # NumPy writes only these. zipfile unpacks the others without any bound, even to read a header.
 _MOST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -66,9 +65,8 @@ class _Archive:
         (view, is_native), info = self._header(file), self.zip.getinfo(file)
         if info.compress_type != zipfile.ZIP_STORED or not is_native:
             return self._unpacked(file)
-        memory, name_start = FileMemory(self.path), info.header_offset + _LOCAL_HEADER_BYTES
-        start = name_start + sum(memory.unpack("HH", name_start - 4))  # past the name and the extra field
-        return ViewTensor(replace(view, address=start + view.address), memory)
+        memory = FileMemory(self.path)
+        return ViewTensor(replace(view, address=start_of_member(memory, info) + view.address), memory)
 
     def _unpacked(self, file: str) -> Tensor:
         """Through a temporary file, which gives random access in bounded memory."""

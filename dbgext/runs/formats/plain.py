@@ -8,6 +8,7 @@ from pathlib import Path
 from dbgext.runs.dump import Dump, Hints
 from dbgext.runs.parsing.files import fitted_shape, raw_tensor
 from dbgext.runs.parsing.printed import read_numbers
+from dbgext.runs.parsing.refusals import refuse_known_file
 from dbgext.runs.parsing.text import head_text
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
@@ -55,6 +56,7 @@ def _is_text(path: Path) -> bool:
 
 
 def read(path: Path, hints: Hints) -> Run:
+    refuse_known_file(path)
     notes: list[str] = []
     tensor = read_numbers(path, hints, notes) if _is_text(path) else _read_raw(path, hints)
     record = Record(0, path.stem, path.stem, shape=tensor.shape, dtype=tensor.dtype.name, file=path.name)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dbgext.runs.checked_json import parse_object
+from dbgext.runs.checkpoints import FORMAT
 from dbgext.runs.dump import Hints
 from dbgext.runs.parsing.files import Entry, natural_key, run_of
+from dbgext.runs.parsing.refusals import refuse_known_contents
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, dtype_named
@@ -42,8 +44,9 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         try:
             header = parse_object(file.read(length).decode() if length <= _MAX_HEADER_BYTES else "")
         except ValueError:
+            refuse_known_contents(path)
             raise DbgextError(
-                f"{path} is not a .safetensors file", "it may be cut short, or a Git LFS pointer"
+                f"{path} is not a .safetensors file", "it may be cut short, so copy it again"
             ) from None
     header.pop("__metadata__", None)
     return header, 8 + length
@@ -74,4 +77,6 @@ def read(path: Path, hints: Hints) -> Run:
 
     # Writers sort the entries by type and name, so the file keeps no execution order.
     entries = [Entry(name, name) for name in sorted(header, key=natural_key)]
-    return run_of(path, entries, "name", lambda name: ViewTensor(view_of(name), memory))
+    run = run_of(path, entries, "name", lambda name: ViewTensor(view_of(name), memory))
+    run.info[FORMAT] = "safetensors"
+    return run

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Union
+from zipfile import ZipInfo
 
 from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.record import Record
@@ -15,12 +16,14 @@ from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
 from dbgext.support.reading import open_input
 from dbgext.tensor.dtypes import DType
-from dbgext.tensor.memory import FileMemory
+from dbgext.tensor.memory import FileMemory, Memory
 from dbgext.tensor.npy import HoldsText, checked_shape
 from dbgext.tensor.source import Tensor, ViewTensor
 from dbgext.tensor.view import TensorView, shape_text
 
 Described = Union[Tensor, TensorView]  # either has a shape and a type
+
+_ZIP_HEADER_BYTES = 30
 
 
 class Entry(NamedTuple):
@@ -33,9 +36,19 @@ def natural_key(name: str) -> list[int | str]:
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def has_magic(path: Path, magic: bytes) -> bool:
+def head_bytes(path: Path, length: int) -> bytes:
     with open_input(path) as file:
-        return file.read(len(magic)) == magic
+        return file.read(length)
+
+
+def has_magic(path: Path, magic: bytes) -> bool:
+    return head_bytes(path, len(magic)) == magic
+
+
+def start_of_member(memory: Memory, member: ZipInfo) -> int:
+    """Return where a zip archive has a member's bytes: past its header, its name and its extra field."""
+    name_start = member.header_offset + _ZIP_HEADER_BYTES
+    return name_start + int(sum(memory.unpack("HH", name_start - 4)))
 
 
 def visible(folder: Path, pattern: str = "") -> list[Path]:

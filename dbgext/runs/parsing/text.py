@@ -8,8 +8,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from dbgext.runs.parsing.files import head_bytes
 from dbgext.support.errors import DbgextError
-from dbgext.support.reading import decoded, open_input, read_text
+from dbgext.support.reading import decoded, read_text
 
 MAX_LINE = 4096  # characters that a pattern which backtracks may be tried on
 
@@ -17,9 +18,8 @@ _HEAD_BYTES = 1 << 20
 _MOST_DIGITS = 20
 
 
-def head_text(path: Path) -> str:
-    with open_input(path) as file:
-        return decoded(file.read(_HEAD_BYTES))
+def head_text(path: Path, length: int = _HEAD_BYTES) -> str:
+    return decoded(head_bytes(path, length))
 
 
 def integers_in(text: str) -> tuple[int, ...]:
