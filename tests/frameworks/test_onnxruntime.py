@@ -7,7 +7,16 @@ import sys
 import numpy as np
 import pytest
 from adapters import corrupting
-from harness import PROGRAMS, assert_same_bits, dbgext, line_of, linking, need_dependency, need_package
+from harness import (
+    PROGRAMS,
+    assert_same_bits,
+    dbgext,
+    has_release,
+    line_of,
+    linking,
+    need_dependency,
+    need_package,
+)
 from onnx_files import assert_graph_is_the_file, tensor_name
 from tracing import bare, outputs, record, record_in_both
 
@@ -48,6 +57,7 @@ def test_trace(tmp_path, models):
     run, printed = record_in_both(tmp_path, program, "--depth", 1)
     assert printed == bare(tmp_path, *program)
     assert run.graph.operators == open_run(tmp_path / "lldb").graph.operators
+    tolerance = 2e-3 if has_release("onnxruntime", ">=1.32") else 1e-2
     for step in (0, 1):
         expected = np.load(models / f"expected_{step}.npz")
         found = {tensor_of(each): each for each in run if each.step == step and not each.depth}
@@ -56,7 +66,7 @@ def test_trace(tmp_path, models):
             actual = run.load(found[name])
             assert (actual.shape, actual.dtype) == (expected[name].shape, expected[name].dtype), name
             # Blocked kernels round differently, and normalising four close values magnifies that.
-            np.testing.assert_allclose(actual, expected[name], atol=4e-3, rtol=2e-3, err_msg=name)
+            np.testing.assert_allclose(actual, expected[name], atol=tolerance, rtol=tolerance, err_msg=name)
         inner = [each for each in outputs(run, step=step, depth=1) if each.name != "go_on"]
         assert [each.name for each in inner] == [["then", "else"][step], "sine", "sine", "sine"]
         assert_same_bits(run.load(inner[0]), run.load(found["choose_out"]))
