@@ -32,6 +32,7 @@ _STARTS = r"_ZN2ov(12|18IAsync)InferRequest(5infer|11start_async)Ev"
 # These plugins pass a request on to another device's.
 _DELEGATES = re.compile(r"ov::(auto_plugin|autobatch_plugin|hetero|proxy)::")
 _NODE_SLOTS, _REQUEST_SIZE = 96, 512
+_HAVE_BODIES = ("If", "Loop", "TensorIterator")
 _NEARLY_ALL = 0.75
 _DOES_NOTHING = re.compile(rb"(\xf3\x0f\x1e\xfa)?\xf3?\xc3")  # the linker may share it with any function
 
@@ -71,11 +72,11 @@ class Hooks(RuntimeHooks):
         self._steps: dict[int, _Step] = {}  # by thread
         self._said: set[str] = set()
 
-    def _unsupported(self, error: DbgextError) -> DbgextError:
+    def _unsupported(self, module: Module, error: DbgextError) -> DbgextError:
         lacking = (
             f"known {error.cause}" if isinstance(error, Unrecognised) else f"known layout ({error.cause})"
         )
-        return self.unsupported("OpenVINO", openvino.version(Library.of(self.process).core), lacking)
+        return self.unsupported("OpenVINO", openvino.version(module), lacking)
 
     def install(self, module: Module) -> None:
         if re.match(openvino.CORE, module.name):
@@ -89,7 +90,7 @@ class Hooks(RuntimeHooks):
                 raise Unrecognised("RTTI for its requests")
             self._slots = _executing_slots(module)
         except Unrecognised as error:
-            raise self._unsupported(error) from None
+            raise self._unsupported(module, error) from None
         self._hooked = set()
         self.feed.break_at(request[FIRST_METHOD], self._inferring)
 
@@ -124,7 +125,7 @@ class Hooks(RuntimeHooks):
         except DbgextError as error:
             logger(__name__).exception("a compiled model was not understood")
             if self._is_new(error.cause):
-                self.sink.refused(self._unsupported(error))
+                self.sink.refused(self._unsupported(library.core, error))
             return None
 
     def _hook_nodes(self, library: Library, graph: Graph) -> None:
@@ -161,9 +162,9 @@ class Hooks(RuntimeHooks):
         call = inference.call(node)
         return self.feed.enter(thread, call, step.number) | self.feed.leave(thread, call)
 
-    def _catch_up(self, thread: Thread, step: _Step, inference: Inference, reader: Node) -> bool:
+    def _catch_up(self, thread: Thread, step: _Step, inference: Inference, reached: Node | None) -> bool:
         stop = False
-        for node in inference.unreported_before(reader):
+        for node in inference.passed_over(reached):
             if not inference.needs_no_running(node):
                 self.sink.missed(f"a {node.op} node of OpenVINO was not seen to run")
                 inference.reported.add(node)
@@ -173,16 +174,13 @@ class Hooks(RuntimeHooks):
 
     def _executing(self, thread: Thread) -> bool:
         step, address = self._steps.get(thread.id), argument(self.process, thread, 0)
-        if step is None:  # constants are computed while a model compiles
-            return False
-        if step.node:
-            text = "the nodes inside OpenVINO's If, Loop and TensorIterator are left out"
-            if step.node.op in ("If", "Loop", "TensorIterator") and self._is_new(text):
-                self.sink.remark(text)
+        if step is None or step.node:  # the first is a constant's, while a model compiles
             return False
         graph = next((each for each in step.compiled.graphs if address in each.nodes), None)
         if graph is None or not (node := graph.nodes[address]).outputs or node.is_a_cache:
             return False
+        if node.op in _HAVE_BODIES:
+            self.sink.remark(f"the nodes inside OpenVINO's {node.op} are left out")
         inference = step.inference or self._begin(thread, step, graph)
         stop = self._catch_up(thread, step, inference, node)
         call = None if node.op == READS_STATE else inference.call(node)
@@ -199,9 +197,7 @@ class Hooks(RuntimeHooks):
 
     def _finish(self, thread: Thread, step: _Step, inference: Inference) -> bool:
         """Report the nodes that lead from the last ones that ran to the outputs and variables."""
-        stop = False
-        for last in (each for each in inference.graph.nodes.values() if not each.outputs):
-            stop |= self._catch_up(thread, step, inference, last)
+        stop = self._catch_up(thread, step, inference, None)
         if results := inference.unmade_results():
             self.sink.results_seen(thread, step.number, results)
         return stop

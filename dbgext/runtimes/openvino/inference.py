@@ -76,7 +76,7 @@ def _overlap(one: TensorView, other: TensorView) -> bool:
 
 
 class Inference:
-    """A node that works in place, as most reshapes do, never runs. It is reported when it is read."""
+    """A node that works in place, as most reshapes do, never runs. It is reported before the next."""
 
     def __init__(self, compiled: Compiled, graph: Graph, thread: int, origin: Origin, states: States) -> None:
         """`states` are the request's, and are brought up to date."""
@@ -84,6 +84,7 @@ class Inference:
         self._thread, self._origin, self._states = thread, origin, states
         self._earlier_states = list(states.values())
         self._number = next(_inferences)
+        self._waiting = iter(graph.nodes.values())
         self.reported: set[Node] = set()
         self._constant: dict[Node, bool] = {}
         self._has_inputs = False
@@ -200,13 +201,15 @@ class Inference:
             rounds_to=_rounding(node, inputs),
         )
 
-    def unreported_before(self, node: Node) -> Iterator[Node]:
-        """Yield the nodes that lead to a node and did not run, each after those that it reads."""
-        for parent in (each.parent for each in node.inputs):
-            if not (parent in self.reported or parent.op == PARAMETER or self._is_constant(parent)):
-                yield from self.unreported_before(parent)
-                if not parent.is_a_cache:
-                    yield parent
+    def passed_over(self, reached: Node | None) -> Iterator[Node]:
+        """Yield the nodes whose turn went by without their running, up to a node or else to the end."""
+        for node in self._waiting:
+            if node is reached:
+                return
+            if node.outputs and not (node.op == PARAMETER or node.is_a_cache or self._is_constant(node)):
+                yield node
+        if reached:
+            raise DbgextError(f"a {reached.op} node of OpenVINO ran out of its turn")
 
     def needs_no_running(self, node: Node) -> bool:
         """Return whether a node's outputs are empty, or lie in its inputs' memory."""

@@ -60,7 +60,7 @@ class Memories:
         return library.memory.pointer(memory + self._offsets[key])
 
     def is_a_tensor(self, memory: int) -> bool:
-        """Return False for a placeholder: an absent bias, or the memory of a variable that is being written."""
+        """Return False for a placeholder, such as an absent bias."""
         library = self._library
         if not memory or library.class_of(memory).endswith("MemoryStub"):
             return False

@@ -72,7 +72,7 @@ class Operation:
         found = attributes_of(self._library, self.address, last="shape")
         address = self._library.call("_ZNK2ov2op2v08Constant12get_data_ptrEv", self.address)
         dtype = DTYPES.get(found["element_type"])
-        return dtype and TensorView(address, found["shape"], dtype)
+        return TensorView(address, found["shape"], dtype) if dtype else None
 
     @functools.cached_property
     def body(self) -> Model:

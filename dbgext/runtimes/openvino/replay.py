@@ -14,6 +14,7 @@ from dbgext.operators.kernels import apply, operands_of
 from dbgext.operators.kernels.pointwise import dequantized
 from dbgext.operators.reading import UnknownPart, is_float
 from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import Input
 from dbgext.runtimes.openvino import reader
 from dbgext.runtimes.openvino.kinds import kind_of
 from dbgext.runtimes.openvino.steps import READERS, Between, Step, steps_of
@@ -48,7 +49,7 @@ def _steps(case: Case) -> list[Step]:
 
 def _results(case: Case, values: Values) -> Iterator[Array]:
     """Yield what each operation gives."""
-    recorded = {each.slot: each for each in case.operator.inputs}
+    recorded: dict[int | str, Input] = {each.slot: each for each in case.operator.inputs}
     arrays: dict[int | str, Array] = {slot: values[f"port{slot}"] for slot in recorded}
     for number, step in enumerate(_steps(case)):
         inputs = [
