@@ -37,6 +37,8 @@ from dbgext.support.procfs import birth_of, descendants_of, has_ended, read_proc
 
 _SWEEP_SECONDS = 0.5
 _SYSTEM_FILE = re.compile(r"/(usr/(?!local/|src/)|s?bin/|lib(64)?/)")
+# The driver starts one for cuda-gdb. A cuda-gdb on the agent would have it start another, without end.
+_CUDA_GDBS_AGENTS = ("NvDebugAgent", "cudbgprocess")
 _LONGEST_FOLDER = 60  # a socket's path has at most 107 bytes
 _Identity = tuple[int, int]  # a process's id and time of birth, since ids are reused
 
@@ -242,7 +244,7 @@ class _Follower:
             return  # it is searching the PATH
         if mode & (stat.S_ISUID | stat.S_ISGID) and os.geteuid():
             self._gap(name, "it would lose its privileges")
-        elif stat.S_ISREG(mode) and mode & 0o111:
+        elif stat.S_ISREG(mode) and mode & 0o111 and os.path.basename(name) not in _CUDA_GDBS_AGENTS:
             ptrace.trace_until_exec(thread)
             self._executing.add(thread)
 
