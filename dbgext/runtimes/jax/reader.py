@@ -25,11 +25,12 @@ from dbgext.operators.reading import (
 
 # These say where a result lies or what its type is, which its record shows.
 PLACEMENT = "sharding out_sharding weak_type preferred_element_type"
-_UNARY = "neg abs sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh erf erfc sign floor ceil"
+_UNARY = """neg abs sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh erf erfc sign
+    floor ceil"""
 _BINARY = {
-    "add": "add", "add_any": "add", "sub": "sub", "mul": "mul", "max": "maximum", "min": "minimum", "pow": "pow",
-    "atan2": "atan2", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
-    "ge": "greater_equal",
+    "add": "add", "add_any": "add", "sub": "sub", "mul": "mul", "max": "maximum", "min": "minimum",
+    "pow": "pow", "atan2": "atan2", "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal",
+    "gt": "greater", "ge": "greater_equal",
 }  # fmt: skip
 _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "max", "min": "min", "and": "all", "or": "any"}
 

@@ -178,6 +178,7 @@ _KERNELS: dict[str, tuple[Callable[..., Any], str]] = {
     "select_n": (_plain(lambda which, *cases: np.choose(which.astype(np.int64), cases)), ""),
     "clamp": (_plain(lambda low, values, high: np.minimum(np.maximum(values, low), high)), ""),
     "rem": (_plain(np.fmod), ""),
+    "one_minus_square": (_plain(lambda values: (1 - values) * (1 + values)), ""),
     "is_finite": (_plain(np.isfinite), ""),
 }
 

@@ -46,20 +46,17 @@ class _Detours:
         self._budget, self._ours, self._results = budget, budget.ours, {each.ours.seq for each in results}
         self._places = {each: place for place, each in enumerate(budget.judged)}
 
-    def _readers(self, judged: Judged) -> list[Judged]:
-        records = self._budget.stretches.after(judged.ours)
-        return [each for record in records for each in self._budget.by_ours[record.seq]]
-
     def _along_edges(self, origin: Judged) -> list[Judged]:
         has_wrong_inputs = any(each.is_tainted for each, _ in origin.sources)
         level_before = _STEADY * origin.allowed.error_before if has_wrong_inputs else 0
         reached = [origin]
         least = {origin: origin}  # the pair with the least error on the way; more may be another origin's
         for judged in reached:
-            if judged.ours.seq in self._results or len(reached) > _MOST_FOLLOWED:
+            readers = self._budget.stretches.after(judged.ours)
+            if readers is None or judged.ours.seq in self._results or len(reached) > _MOST_FOLLOWED:
                 return []
             wrong = least[judged]
-            for later in self._readers(judged):
+            for later in (each for record in readers for each in self._budget.by_ours[record.seq]):
                 error = later.measured.error
                 has_ended = later.is_close or error <= level_before or _has_shrunk(later, wrong)
                 if has_ended and _is_varied(later):

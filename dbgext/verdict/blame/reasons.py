@@ -64,9 +64,14 @@ def _number_in_another_form(inquiry: Inquiry) -> Iterator[Finding]:
     """One run has a fused operator's argument where the other, which writes it out, has a constant."""
     trials = itertools.product(_numbers(inquiry.stretch.ours), _numbers(inquiry.stretch.theirs))
     for (one, name, value), (other, their_name, wanted) in itertools.islice(trials, _MOST_TRIALS):
-        found = arguments.Difference(one, other, their_name, value, wanted)
+        divides = inquiry.ours.function(one) == "div", inquiry.theirs.function(other) == "div"
+        is_inverse = value and wanted and divides[0] != divides[1] and "scale" in (name, their_name)
+        found = arguments.Difference(one, other, their_name, 1 / value if is_inverse else value, wanted)
         edit = arguments.edit_for(inquiry.theirs, [found])
-        if not arguments.are_equal(value, wanted) and inquiry.is_explained_by(edit):
+        if not arguments.are_equal(found.actual, wanted) and inquiry.is_explained_by(edit):
+            if is_inverse:  # both are told as the factor
+                value, wanted = (1 / value, wanted) if divides[0] else (value, 1 / wanted)
+                found = found._replace(actual=value, reference=wanted)
             found = found if name == "constant" else found._replace(name=name)
             yield Finding(Reason("argument", found.text, found.name, value, wanted), one)
 

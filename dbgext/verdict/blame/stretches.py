@@ -123,7 +123,9 @@ class Stretches:
         is_open |= any(each.op != "input" and side.operator(each) is None for each in ours.records)
         return Stretch(ours, theirs, is_open)
 
-    def after(self, record: Record) -> list[Record]:
-        """Return the actual run's nearest paired tensors that are computed from one."""
-        ends, _ = walk(record, self._ours.children, lambda one: one.seq in self._our_paired, _MOST_OPERATORS)
-        return ends
+    def after(self, record: Record) -> list[Record] | None:
+        """Return the actual run's nearest paired tensors that are computed from one. None if they are far."""
+        ends, way = walk(
+            record, self._ours.children, lambda one: one.seq in self._our_paired, _MOST_OPERATORS
+        )
+        return ends if len(way) < _MOST_OPERATORS else None

@@ -31,10 +31,26 @@ class _Option(NamedTuple):
     likeness: Likeness
 
 
+def _is_a_softmax(side: Side, record: Record) -> bool:
+    """It may be written out, as exponentials over their sum."""
+    terms = map(side.original, side.parents(record) if side.function(record) == "div" else ())
+    return side.kind(record) is Kind.SOFTMAX or [side.function(each) for each in terms] == ["exp", "sum"]
+
+
+def _biased_product(side: Side, record: Record) -> Record | None:
+    """Return the product to which it adds a weight, if it is all that reads that product."""
+    sources = side.parents(record) if side.function(record) == "add" else ()
+    sources = [each for each in sources if size_of(each) == size_of(record)]
+    product = side.original(sources[0]) if len(sources) == 1 else None
+    has_a_bias = any(each.is_weight for each in side.given(record))
+    is_its_own = product and side.kind(product) in _PRODUCTS and len(side.children(product)) == 1
+    return product if has_a_bias and is_its_own else None
+
+
 def _ends_an_attention(side: Side, record: Record) -> bool:
     """Whether it multiplies a softmax by other computed values."""
     sources = side.parents(record) if side.kind(record) is Kind.MATMUL else ()
-    return len(sources) > 1 and any(side.kind(side.original(each)) is Kind.SOFTMAX for each in sources)
+    return len(sources) > 1 and any(_is_a_softmax(side, side.original(each)) for each in sources)
 
 
 def _is_assembled(side: Side, record: Record, paired: Collection[int]) -> bool:
@@ -177,6 +193,10 @@ class EdgePairer:
             return None  # the reference's product holds this one and what follows, such as its bias
         last = max((other.seq for _, other in partners), default=math.inf)  # its own partner comes earlier
         options = filter(None, (self._option(record, each) for each in candidates if each.seq < last))
+        if any(_reads_later(ours, record, self._theirs, each) for each in candidates):
+            options = filter(
+                lambda each: each.likeness.distance <= _EQUAL, options
+            )  # no later product will do
         ahead = [each for each in ahead if each.seq in self._wanted and not ours.moves(each)]
         for option in sorted(options, key=lambda each: -each.score):
             if not any(self._is_better(later, option) for later in ahead):
@@ -222,6 +242,9 @@ class EdgePairer:
         """What a tensor stands for in a run that fuses or splits its operators otherwise."""
         if _ends_an_attention(side, record):
             return Kind.ATTENTION
+        product = None if self._is_one_runtime else _biased_product(side, record)
+        if product and product.seq not in paired:
+            return side.kind(product)
         if not self._is_one_runtime and side.moves(record) and side.parents(record):
             whole = side.original(side.parents(record)[0])
             is_slice = size_of(record) < size_of(whole) and whole.seq not in paired

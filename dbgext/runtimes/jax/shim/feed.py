@@ -106,12 +106,7 @@ class ShimFeed:
         self._writer.missed(message["reason"])
 
     def _on_step(self, message: _Message) -> None:
-        """A function that is given gradients, and takes none itself, ends the step that took them."""
-        self._is_in_a_step = message["is_certain"] or not any(
-            map(self._training.is_gradient, message["given"])
-        )
-        if not self._is_in_a_step:
-            return
+        self._is_in_a_step = True
         self._step, self._has_stepped = _Step(self._step.number + self._has_stepped), True
         self._writer.new_step(self._step.number)
         inputs = self._operands(message["inputs"])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import api, core, pjit, source_info_util, traceback_util
+from jax._src import api, api_util, core, pjit, source_info_util, traceback_util
 from jax._src.interpreters import pxla
 
 from . import takings
@@ -79,7 +79,9 @@ def _shadowed(jaxpr: Any, name: str, inputs: list[Value], real: Sequence[Any] | 
             remember(value._replace(array=array))
         else:
             result = remember(new_value(array))
-            report("compiled_result", {"name": name, **gap._asdict()}, [value], [result], site)
+            is_sound = gap.allowed is None or gap.error <= gap.allowed  # then it is its last operator's
+            place = shadow.sites.get(value.number, site) if is_sound else site
+            report("compiled_result", {"name": name, **gap._asdict()}, [value], [result], place)
 
 
 def _record(jaxpr: Any, name: str, inputs: list[Value], real: Sequence[Any] | None, site: Site) -> None:
@@ -136,7 +138,7 @@ def _around(
     jaxpr: Any,
     record: Callable[[list[Value], Sequence[Any] | None, Site], None],
 ) -> Any:
-    """Return what `execute` does, which is a list of results or starts with one, and record it."""
+    """Return what `execute` does, and record it. With a jaxpr, the results are the first part of that."""
     inputs = None
     with guarded("a call"), unchecked():
         site, plan = current_site(), jaxpr and plan_of(jaxpr)
@@ -151,10 +153,8 @@ def _around(
         returned = execute()
         real = returned[0] if jaxpr else returned
         return returned
-    except FloatingPointError:
-        raise
     except BaseException as error:
-        inputs = inputs if "FloatingPoint" in type(error).__name__ else None
+        inputs = inputs if isinstance(error, api_util.InternalFloatingPointError) else None
         raise
     finally:
         if inputs is not None:

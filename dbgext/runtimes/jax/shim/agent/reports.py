@@ -60,6 +60,10 @@ def report(
 
 
 class ReportedShadow(Shadow):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: dict[int, Site] = {}  # where each value was made, by its number
+
     def report(
         self,
         op: str,
@@ -69,5 +73,6 @@ class ReportedShadow(Shadow):
         site: Site,
     ) -> None:
         report(op, parameters, inputs, outputs, site)
+        self.sites.update((each.number, site) for each in outputs)
         if link.reply != WANTED:
             raise Ended

@@ -1,7 +1,7 @@
 """Whether rounding explains the gap between a compiled function's results and the shadow's.
 
 A compiler may fuse, reorder and widen, so no fixed bound fits every program. The shadow runs again with noise
-of the size of rounding at each operator, and the gap is a fault only if it is far beyond what all such runs show.
+of the size of rounding at each operator. The gap is a fault only if it is far beyond what all such runs show.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ _MARGIN = 3
 _PLAIN_EPSILONS, _LARGEST_PLAIN = 64, 0.03  # a smaller relative gap needs no trial
 _TFLOAT32_EPS = 2.0**-10
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-_EXACT = frozenset(
-    ["reshape", "broadcast_in_dim", "squeeze", "transpose", "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "concatenate", "stack", "unstack", "split", "tile", "pad", "rev", "copy", "stop_gradient", "select_n", "neg", "abs", "sign", "floor", "ceil", "round", "max", "min", "clamp", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "argmax", "argmin", "sort", "top_k", "eq", "ne", "lt", "le", "gt", "ge", "is_finite", "iota", "bitcast_convert_type"]
-)
+_EXACT = """reshape broadcast_in_dim squeeze transpose slice dynamic_slice dynamic_update_slice gather scatter
+    concatenate stack unstack split tile pad rev copy stop_gradient select_n neg abs sign floor ceil round
+    max min clamp reduce_max reduce_min reduce_window_max reduce_window_min sort top_k iota
+    bitcast_convert_type"""
 
 
 class Gap(NamedTuple):
@@ -83,7 +84,7 @@ class _NoisyShadow(Shadow):
         name = eqn.primitive.name
         types = [each.aval.dtype for each in eqn.outvars if hasattr(each.aval, "dtype")]
         epsilons = [float(dtypes.finfo(each).eps) for each in types if dtypes.issubdtype(each, np.inexact)]
-        if name in _EXACT or not epsilons:
+        if name in _EXACT.split() or not epsilons:
             return super().compute(eqn, arrays)
         eps = max(epsilons)
         if (

@@ -68,7 +68,7 @@ def _scan_counts(eqn: Any) -> tuple[int, int]:
 
 
 def constant_value(array: Any) -> Value:
-    """Return the Value of an array that a function closes over. Unless it is known, it is taken for a weight."""
+    """Return the Value of an array that a function closes over. An unknown one is taken for a weight."""
     is_new, value = known(array) is None, value_of(array)
     return remember(value._replace(name="")) if is_new and np.ndim(array) else value
 

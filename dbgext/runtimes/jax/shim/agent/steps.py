@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
 import sys
 import threading
@@ -89,15 +90,23 @@ class Outermost:
         self._inputs: list[Leaf] = []
         self._weights: list[tuple[Keys, str]] = []
         self._given: list[Any] = []
+        self._trees: list[set[Keys]] = []
         for place, (name, tree) in enumerate(arguments.items()):
             found = list(leaves(tree))
             self._given += [each.array for each in found]
             depth = max((len(each.keys) for each in found), default=0)
             is_in_their_place = (place == 0 and len(arguments) > 1) or _NAME_OF_WEIGHTS.search(name)
+            self._trees += [{each.keys for each in found}] if depth else []
             if has_weights and (depth > 1 or (depth and is_in_their_place)):
                 self._weights += name_weights(found, (name,) if self._weights else ()).items()
             else:
                 self._inputs += [Leaf((name, *keys), array) for keys, array in found]
+
+    def _takes_gradients(self) -> bool:
+        """Return whether one argument has the form of another, or of a part, as gradients do of weights."""
+        ends = [{keys[at:] for keys in tree for at in range(len(keys))} for tree in self._trees]
+        pairs = itertools.permutations(zip(self._trees, ends), 2)
+        return any(one <= within for (one, _), (_, within) in pairs)
 
     def begin(self, plan: Plan | None) -> None:
         """Tell the writer of the step, if this is one. `plan` is that of its first compiled call."""
@@ -105,14 +114,14 @@ class Outermost:
             return
         self._has_begun = True
         is_certain = self._is_a_step or bool(plan and (plan.has_model or plan.has_backward))
-        if is_certain or self._weights or "flax" not in sys.modules:
+        may_be_a_model = self._weights or "flax" not in sys.modules
+        if is_certain or (may_be_a_model and not self._takes_gradients()):
             held: list[Any] = []
             values = [value_of(each.array) for each in self._inputs]
             inputs = described(values, held)
             for tensor in inputs:
                 tensor["name"] = _path(self._inputs[tensor["slot"]].keys)
-            given = [each.number for each in map(known, self._given) if each]
-            send("step", inputs=inputs, given=given, is_certain=is_certain)
+            send("step", inputs=inputs)
 
     def _weight_at(self, keys: Keys) -> str | None:
         """Return the name of the weight whose place in its tree a result has in its own."""

@@ -74,7 +74,7 @@ _jitted = functools.lru_cache(maxsize=4096)(lambda function: jax.jit(lambda *arr
 def privately(function: Callable[..., Any], *arrays: Any) -> Any:
     """Run a function compiled, in a cache entry of its own.
 
-    An entry that we shared with the program could be the very one that is under way, or take it past the hooks.
+    One that the program shared could be the very one that is under way, or let it call past the hooks.
     """
     this_thread.is_private = True
     try:
