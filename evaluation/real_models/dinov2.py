@@ -25,6 +25,6 @@ def prepare(folder: Path) -> Model:
             Case("gelu", "Fault: one GELU by tanh, fused into its product", converted("float32", "gelu"),
                  f"{LAYER}.3.mlp.fc1/*", ["precision"]),
             Case("swapped", "Fault: two rows of a matrix swapped", converted("float32", "swapped"),
-                 f"{LAYER}.8.attention.v_proj/*", ["channel-order"]),
+                 f"{LAYER}.8.attention.v_proj/*", ["channel-order", "layout"]),
         ],
     )  # fmt: skip

@@ -179,7 +179,7 @@ class Hooks(RuntimeHooks):
         graph = next((each for each in step.compiled.graphs if address in each.nodes), None)
         if graph is None or not (node := graph.nodes[address]).outputs or node.is_a_cache:
             return False
-        if node.op in _HAVE_BODIES:
+        if node.op in _HAVE_BODIES and self._is_new(node.op):
             self.sink.remark(f"the nodes inside OpenVINO's {node.op} are left out")
         inference = step.inference or self._begin(thread, step, graph)
         stop = self._catch_up(thread, step, inference, node)

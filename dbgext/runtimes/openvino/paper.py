@@ -125,6 +125,7 @@ class Paper:
         code.tops.clear()  # no loop here is long enough to be worth a forecast
         for register, value in zip(_ARGUMENTS, arguments):
             machine.registers[register] = machine.roots.tagged(Root(value)) if value >> 22 else value
+        machine.push(None)  # the return address
         try:
             Walk(self._process, code, machine, _MOST_STEPS).run(function)
         except (DeadEnd, Endless, Irregular):
