@@ -94,7 +94,7 @@ def ask(name: str, function: str) -> Any:
         lines = (done.stderr or done.stdout).strip().splitlines() or ["no output"]
         advice = f"it needs Python 3.9 or later, as in Debian's {_PACKAGES[name]}"
         if os.path.basename(command[0]) == CUDA_GDB:
-            advice = "it needs a build with Python and that Python's libpython; see docs/cuda-gdb.md"
+            advice = "it needs a build with Python and that Python's libpython; see docs/devices.md"
         raise DbgextError(f"{command[0]} cannot load dbgext ({lines[-1][:200]})", advice)
     return json.loads(answer[1])
 

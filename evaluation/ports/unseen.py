@@ -1,6 +1,6 @@
 """Architectures and kinds of fault that the verdict was not designed on.
 
-Each place was written down before `dbgext diff` first ran on its case. docs/ports.md has that first score.
+Each place was written down before `dbgext diff` first ran on its case. docs/scores.md has that first score.
 """
 
 from ports.case import Case, Port, preparing, runs

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/check.md: how often `dbgext check` blames operators that should be right."""
+"""Prints how often `dbgext check` blames operators that should be right."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def test_described_types(debugger, program):
 
 
 def test_python_adapters_and_the_manuals_example(debugger, build, tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-types.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tensors.md").read_text(), re.DOTALL)[1]
     (tmp_path / "mine.py").write_text(example + ADAPTERS)
     load = "source mine.py" if debugger.name == "gdb" else "command script import mine.py"
     refusals = {"other": "mine.py:7 (KeyError: 'kOther')", "too_small": "allocation of 96"}

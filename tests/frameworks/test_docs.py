@@ -25,8 +25,11 @@ ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ
 SHELL_COMMANDS = [name for name in main._COMMANDS if name not in ("gdb", "lldb", "cuda-gdb")]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[ROOT / "docs" / page], re.DOTALL)
+def blocks(page, language, sections=()):
+    """The code blocks of a page, or of those of its sections."""
+    parts = PAGES[ROOT / "docs" / page].split("\n## ")
+    text = "\n".join(part for part in parts if not sections or part.partition("\n")[0] in sections)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def examples(text, commands):
@@ -43,9 +46,9 @@ def module_and_parser(name):
     return module, parser
 
 
-def follow(page, folder, fewest_steps):
+def follow(page, folder, fewest_steps, *sections):
     """Runs a page's console blocks, and gives the last process."""
-    steps = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]
+    steps = re.split(r"^\$ ", "".join(blocks(page, "console", sections)), flags=re.MULTILINE)[1:]
     assert len(steps) >= fewest_steps
     for command, *expected in map(str.splitlines, steps):
         done = subprocess.run(
@@ -84,14 +87,14 @@ def test_the_walk_throughs_of_ports_work_as_printed(tmp_path, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, "PATH", f"{ENVIRONMENT['PATH']}:{need_dependency('llama') / 'bin'}")
     for name in ("export.py", "llama.py"):
         shutil.copy(ROOT / "examples" / name, tmp_path)
-    follow("porting.md", tmp_path, 14)
+    follow("porting.md", tmp_path, 14, "An ONNX export", "A llama.cpp conversion")
 
 
 def test_the_walk_through_of_torch_compile_works_as_printed(tmp_path, monkeypatch):
     need_release("torch", "==2.13.0", "the page shows a bug of that release")
     monkeypatch.setitem(ENVIRONMENT, "TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares it some trial compilations
     shutil.copy(ROOT / "examples/shift.py", tmp_path)
-    follow("compiled.md", tmp_path, 4)
+    follow("porting.md", tmp_path, 4, "torch.compile")
 
 
 def test_the_guide_works_as_printed(tmp_path):
@@ -148,7 +151,7 @@ def test_python_examples(tmp_path, monkeypatch, capsys):
 def test_the_reference_has_every_command_and_name():
     names = [*(f"dbgext {name}" for name in main._COMMANDS), *COMMANDS]
     for name in [*names, *(f"dbgext.{name}" for name in dbgext.__all__)]:
-        assert f"`{name}`" in PAGES[ROOT / "docs/commands.md"]
+        assert f"`{name}`" in PAGES[ROOT / "docs/guide.md"]
 
 
 def test_links_lead_somewhere():
