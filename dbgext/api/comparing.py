@@ -12,6 +12,7 @@ from dbgext.api.opening import open_run
 from dbgext.api.ranks import compare_ranks
 from dbgext.numerics.pair import compare_under
 from dbgext.numerics.tolerance import Override
+from dbgext.runs.checkpoints import are_checkpoints
 from dbgext.runs.dump import tool_of
 from dbgext.runs.graph import VALUE
 from dbgext.runs.record import Record
@@ -23,7 +24,6 @@ from dbgext.tensor.source import ArrayTensor
 from dbgext.vendors.common_terms import compare_dumps, fit_lone_tensors
 from dbgext.vendors.llama_log.digits import compare_digits
 from dbgext.vendors.onednn.kernels import compare_kernels
-from dbgext.verdict.checkpoints.comparing import are_checkpoints, compare_checkpoints
 from dbgext.verdict.long_runs import compare_long_runs
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import NameMap, read_rules
@@ -139,6 +139,8 @@ def _compare_operators(actual: Run, reference: Run, options: Options) -> Compari
     elif _is_lone_tensor(actual) and _is_lone_tensor(reference):
         result = _compare_lone_tensors(actual, reference, options)
     elif are_checkpoints(actual, reference):
+        from dbgext.verdict.checkpoints.comparing import compare_checkpoints  # slow to import
+
         result = compare_checkpoints(actual, reference, options)
     else:
         actual, reference = _sole_rank(actual), _sole_rank(reference, True)

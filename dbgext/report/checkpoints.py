@@ -5,7 +5,6 @@ from __future__ import annotations
 from dbgext.report.pair import rows_text
 from dbgext.support.errors import printable
 from dbgext.support.wording import counted
-from dbgext.verdict.checkpoints.comparing import MISSING
 from dbgext.verdict.result import Comparison, Pair
 
 _MOST_IN_BRIEF = 8
@@ -26,7 +25,7 @@ def checkpoint_headline(result: Comparison) -> str:
 
 def _fault_text(pair: Pair) -> str:
     name = pair.actual + f" (for {pair.reference})" * (pair.actual != pair.reference)
-    return f"{name}: {pair.reason.text}" if pair.reason and pair.reason.text != MISSING else name
+    return f"{name}: {pair.reason.text}" if pair.reason and pair.reason.kind != "missing" else name
 
 
 def checkpoint_text(result: Comparison, is_verbose: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,23 @@ FORMAT = "format"  # in a run's info: "safetensors", "torch", "gguf" or "onnx"
 INCIDENTAL = "incidental"  # in a record's extra: no part of the model, so a converter may drop it
 
 Found = Union[Tensor, DbgextError]  # a tensor, or why it cannot be read
+
+_WEIGHT_NAME = re.compile(
+    r"(^|[./_])(weight|bias|kernel|gamma|beta|embedding|running_(mean|var)|[wb]_0)(:0)?$"
+)
+
+
+def _holds_weights(run: Run) -> bool:
+    names = [each.name for each in run if INCIDENTAL not in each.extra]
+    is_named_so = 2 * sum(_WEIGHT_NAME.search(name) is not None for name in names) > len(names)
+    return run.info.get(FORMAT) in ("gguf", "onnx") or is_named_so
+
+
+def are_checkpoints(actual: Run, reference: Run) -> bool:
+    """Return whether two runs are plain collections of tensors, and either holds a model's weights."""
+    runs = actual, reference
+    are_plain = all(FORMAT in run.info or (type(run) is Run and "order" in run.info) for run in runs)
+    return are_plain and any(FORMAT in run.info for run in runs) and any(map(_holds_weights, runs))
 
 
 def run_of_tensors(path: Path, tensors: Mapping[str, Found], order: str, file_format: str) -> Run:

@@ -8,7 +8,6 @@ from harness import need_package
 from shell import shell_fixture  # noqa: F401
 
 from dbgext import compare
-from dbgext.verdict.checkpoints import weights as weights_module
 
 WIDTH, HIDDEN, HEAD, LAYERS = 32, 64, 8, 3
 MATRICES = {
@@ -156,9 +155,10 @@ def test_the_rows_of_q_and_k_follow_the_architecture(diff):
     assert diff(as_gguf("F16", None, np.array, "gemma")).startswith("different: 7 of 30")
 
 
-@pytest.mark.parametrize("loaded", [0, 1 << 20])
+@pytest.mark.parametrize("loaded", [300, 1 << 20])
 def test_other_names_and_transposed_kernels(diff, monkeypatch, loaded):
-    monkeypatch.setattr(weights_module, "_LOADED_ELEMENTS", loaded)
+    for module in ("forms", "weights"):
+        monkeypatch.setattr(f"dbgext.verdict.checkpoints.{module}.SLAB_ELEMENTS", loaded)
     monkeypatch.setattr("dbgext.numerics.metrics.TILE_ELEMENTS", 200)
     text = diff(as_flax())
     assert text.startswith("same: 30 weights, with equal values") and "21 weights are transposed" in text
@@ -228,6 +228,9 @@ def test_what_only_one_file_has(diff):
     assert diff(llama(), "--accept", "pooler*", reference=more).startswith("same")
     buffers = {"ids": np.arange(9)[None], "mask": np.tril(np.ones((9, 9))), "rope.inv_freq": rng.random(4)}
     assert diff(llama(), reference={**llama(), **buffers}).startswith("same")
+    table = rng.normal(size=(601, 6))
+    cut = {**llama(), "first": table[:1], "rest": table[1:]}
+    assert diff(cut, reference={**llama(), "positions.weight": table}).startswith("same")
     padded = llama()
     change("lm_head.weight", lambda values: np.pad(values, ((0, 32), (0, 0))))(padded)
     assert "lacks 1,024 of the 4,096 values of lm_head.weight, at its end" in diff(padded)
@@ -246,6 +249,9 @@ def test_kernels_and_a_lone_square_matrix(diff):
     for axes, verdict in (((2, 3, 1, 0), "same"), ((3, 2, 1, 0), "different")):
         actual = {name: values.transpose(axes) for name, values in convolutions.items()}
         assert diff(actual, reference=convolutions).startswith(verdict)
+    square = {"stem.weight": rng.normal(size=(8, 4, 3)), "conv.weight": rng.normal(size=(8, 8, 3))}
+    swapped = {**square, "conv.weight": square["conv.weight"].swapaxes(0, 1)}
+    assert "conv.weight: its axes are in the order (1, 0, 2)" in diff(swapped, reference=square)
     layer = {"fc.weight": rng.normal(size=(8, 8)), "fc.bias": rng.normal(size=8)}
     turned = {**layer, "fc.weight": layer["fc.weight"].T}
     assert diff(turned, reference=layer).startswith("inconclusive: fc.weight is transposed")

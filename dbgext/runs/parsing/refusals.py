@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 from dbgext.runs.parsing.files import head_bytes
+from dbgext.runs.parsing.text import head_text
 from dbgext.support.errors import DbgextError
 
 
@@ -71,8 +72,16 @@ def refuse_known_file(path: Path) -> None:
             raise DbgextError(f"{path} is {what}", advice)
     head, suffix = head_bytes(path, 4), path.suffix.lower()
     if head == b"PK\3\4":
-        what, advice = _ARCHIVE if zipfile.is_zipfile(path) else ("cut short", _AGAIN)
-        raise DbgextError(f"{path} is {what}", advice)
+        try:
+            zipfile.ZipFile(path).close()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            raise DbgextError(f"{path} is cut short or damaged", _AGAIN) from None
+        raise DbgextError(f"{path} is {_ARCHIVE[0]}", _ARCHIVE[1])
+    if re.match(r'\s*\{\s*"', head_text(path, 512)):
+        raise DbgextError(
+            f"{path} is JSON of an unknown kind",
+            "give Polygraphy's outputs, msprobe's dump.json or an index of shards, as it was written",
+        )
     if suffix in (".pt", ".pth", ".ckpt") and head.startswith(b"\x80"):
         raise DbgextError(f"{path} is {_PICKLE[0]}", _PICKLE[1])
     if suffix == ".ckpt":

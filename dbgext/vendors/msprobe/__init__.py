@@ -11,6 +11,7 @@ from typing import Any
 
 from dbgext.runs.dump import Dump, Hints, SourceLine
 from dbgext.runs.formats import torch_save
+from dbgext.runs.gaps import Gap, GapCode
 from dbgext.runs.parsing.files import describe_files, visible
 from dbgext.runs.parsing.text import head_text
 from dbgext.runs.record import UNCOUNTED, Record, slot_suffix
@@ -44,7 +45,8 @@ def recognises(path: Path) -> bool:
     if path.is_dir():
         return bool(_dumps(path))
     head = head_text(path, 4096)
-    return head.lstrip().startswith("{") and '"task"' in head and '"dump_data_dir"' in head
+    marks = '"dump_data_dir"', '"input_args"'
+    return path.name == _DUMP or (head.lstrip().startswith("{") and any(each in head for each in marks))
 
 
 def _tensors_in(value: Any) -> Iterator[dict[str, Any]]:
@@ -152,6 +154,8 @@ def _read_rank(path: Path, files: list[Path]) -> Run:
             _add_calls(run, file, step)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
             raise DbgextError(f"{file} is cut short or damaged", "dump it again") from None
+    if unread := next((each for each in run if each.error), None):
+        run.gaps.append(Gap(f"'{unread.name}' cannot be read: {unread.error}", GapCode.UNREADABLE))
     run.gaps += describe_files(run.records, _open)
     return run
 

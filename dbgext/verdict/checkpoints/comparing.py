@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dbgext.numerics.pair import PairResult
-from dbgext.runs.checkpoints import FORMAT, INCIDENTAL
 from dbgext.runs.run import Run
 from dbgext.support.wording import counted, first_few
 from dbgext.tensor.dtypes import DType
@@ -29,24 +30,6 @@ from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason, Unmatched
 from dbgext.verdict.results.rule import Outcome
 
 WEIGHT = "weight"
-MISSING = "no weight of the actual file has its name or its values"
-
-_WEIGHT_NAME = re.compile(
-    r"(^|[./_])(weight|bias|kernel|gamma|beta|embedding|running_(mean|var)|[wb]_0)(:0)?$"
-)
-
-
-def _holds_weights(run: Run) -> bool:
-    names = [each.name for each in run if INCIDENTAL not in each.extra]
-    is_named_so = 2 * sum(_WEIGHT_NAME.search(name) is not None for name in names) > len(names)
-    return run.info.get(FORMAT) in ("gguf", "onnx") or is_named_so
-
-
-def are_checkpoints(actual: Run, reference: Run) -> bool:
-    """Return whether two runs are plain collections of tensors, and either holds a model's weights."""
-    runs = actual, reference
-    are_plain = all(FORMAT in run.info or (type(run) is Run and "order" in run.info) for run in runs)
-    return are_plain and any(FORMAT in run.info for run in runs) and any(map(_holds_weights, runs))
 
 
 def _undecoded(side: Sequence[Weight], other: Sequence[Weight]) -> list[Weight]:
@@ -63,14 +46,15 @@ def _undecoded(side: Sequence[Weight], other: Sequence[Weight]) -> list[Weight]:
     return [each for each in learned if is_codes(each) and (each.name, each.dtype) not in theirs]
 
 
-def _alone(weight: Weight, other: Weight, text: str) -> Pair:
+def _alone(weight: Weight, other: Weight, text: str = "") -> Pair:
     """Return a pair that has no values to compare."""
     result = PairResult(False, weight.shape, other.shape, weight.dtype, other.dtype)
 
     def opened() -> tuple[Tensor, Tensor]:
         return weight.open(), other.open()
 
-    basis, kind = ("absent", "missing") if weight is other else ("values", WEIGHT)
+    basis, kind = "absent" if weight is other else "values", WEIGHT if text else "missing"
+    text = text or "no weight of the actual file has its name or its values"
     return Pair(weight.record, other.record, result, opened, basis, ORIGIN, reason=Reason(kind, text, WEIGHT))
 
 
@@ -176,10 +160,10 @@ class _Comparer:
         result.unmatched += [Unmatched("actual", each.record) for each in extra]
         result.unmatched += [Unmatched("reference", each.record) for each in missing]
         for weight in (each for each in missing if not each.is_incidental and self._is_all_read):
-            yield _alone(weight, weight, MISSING), [weight]
+            yield _alone(weight, weight), [weight]
         if names := [each.name for each in extra if not (each.is_incidental or self._is_accepted(each))]:
             only = f"only the actual file has {counted(len(names), 'weight')}: {first_few(names)}"
-            result.incomplete += [only] * self._is_all_read
+            result.incomplete += [f"{only}; if that is meant, use --accept"] * self._is_all_read
         if names := [each.name for each in (*missing, *extra) if each.is_incidental]:
             what = "indices, masks, settings and an optimiser's state"
             result.notes.append(f"left out {what} that only one file has: {len(names):,}, such as {names[0]}")
@@ -210,4 +194,5 @@ class _Comparer:
 
 
 def compare_checkpoints(actual: Run, reference: Run, options: Options) -> Comparison:
-    return _Comparer(actual, reference, options).compare()
+    with np.errstate(all="ignore"):  # a weight may hold anything
+        return _Comparer(actual, reference, options).compare()

@@ -105,6 +105,19 @@ def _unlike_other_matrices(matches: Sequence[Match]) -> Iterator[Fault]:
             yield match, "it is transposed, but no linear weight is"
 
 
+def _unlike_other_kernels(matches: Sequence[Match]) -> Iterator[Fault]:
+    """Axes of equal length can change places and still load. Kernels with more lengths show the order."""
+    kernels = [each for each in matches if len(each.form.shape) > 2 and not each.form.part]
+    for group in _grouped(kernels, [(len(each.form.shape), each.formed is each.ours) for each in kernels]):
+        votes: Counter[tuple[int, ...]] = Counter()
+        for form in (each.form for each in group):
+            votes[tuple(sorted(form.axes)) if form.shape == form.split else form.axes] += len(set(form.shape))
+        usual = votes.most_common(1)[0][0]
+        for match in (each for each in group if each.form.axes != usual):
+            if match.form.shape == tuple(match.form.split[axis] for axis in usual):
+                yield match, f"its axes are in the order {match.form.axes}, where {usual} was to be expected"
+
+
 def _mirrored_kernel(match: Match) -> bool:
     """Return whether a square kernel's height and width have changed places."""
     split, axes = match.form.split, match.form.axes
@@ -177,7 +190,13 @@ def broken_conventions(matches: Sequence[Match]) -> dict[Match, str]:
             faults[match] = "the height and the width of its kernel have changed places"
         elif text := _wrong_rotation(match):
             faults[match] = text
-    for rule in (_unlike_siblings, _out_of_order, _unlike_other_matrices, _unlike_partner):
+    for rule in (
+        _unlike_siblings,
+        _out_of_order,
+        _unlike_other_matrices,
+        _unlike_other_kernels,
+        _unlike_partner,
+    ):
         faults.update(list(rule([each for each in matches if not (each.is_symmetric or each in faults)])))
     return faults
 

@@ -83,9 +83,7 @@ def _fold_batch_norms(side: list[Weight], other: Sequence[Weight]) -> int:
 
 def fold_like(side: list[Weight], other: Sequence[Weight]) -> Iterator[str]:
     """Change one side's weights as the other's converter has, and yield a note on each change."""
-    with np.errstate(all="ignore"):
-        count = _fold_batch_norms(side, other)
-    if count:
+    if count := _fold_batch_norms(side, other):
         yield f"one file has {counted(count, 'batch norm')} folded into the layer before each"
     is_gemma = bool(other) and other[0].run.info.get("architecture") in ("gemma", "gemma2", "gemma3")
     if is_gemma and side and side[0].run.info.get(FORMAT) != "gguf":

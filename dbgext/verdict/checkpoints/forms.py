@@ -17,9 +17,11 @@ from dbgext.tensor.view import Box, box_shape, dense_strides
 
 Shape = tuple[int, ...]
 
+SLAB_ELEMENTS = 1 << 23  # of one weight that are held in memory
+
 _MOST_PERMUTED_AXES = 5
 _HEAD_SIZES = range(4, 513, 2)
-_MOST_PARTS = 512
+_MOST_PARTS, _SMALLEST_PART = 512, 4
 
 
 class Form(NamedTuple):
@@ -92,11 +94,11 @@ def part_forms(shape: Shape, wanted: Collection[Shape]) -> Iterator[Form]:
         noun = "elements" if not rest else "columns" if axis else "rows"
         sizes = {math.prod(each) for each in wanted if set(rest) <= set(each)}
         for length in sorted(size // math.prod(rest) for size in sizes if size % math.prod(rest) == 0):
-            if not 0 < length < whole:
+            if length >= whole or length * math.prod(rest) < _SMALLEST_PART:
                 continue
             taken, step = squeezed((*shape[:axis], length, *shape[axis + 1 :])), math.gcd(whole, length)
-            starts = range(0, whole - length + 1, step) if whole // step <= _MOST_PARTS else [0]
-            for start in starts:
+            starts = range(0, whole - length + 1, step)
+            for start in starts if len(starts) <= _MOST_PARTS else (0, whole - length):
                 text = f"{noun} {start} to {start + length - 1}"
                 yield from _part(shape, axis, slice(start, start + length), taken, text)
             if whole == 3 * length and len(shape) <= 2:  # GPT-NeoX and BLOOM fuse Q, K and V head by head
@@ -131,15 +133,23 @@ class _Reshaped(Tensor):
 
 
 class _Picked(Tensor):
+    """It keeps a slab of rows, since a few rows of a transposed matrix are scattered all over its file."""
+
     def __init__(self, base: Tensor, form: Form) -> None:
         self.shape = tuple(box_shape(form.box)[axis] for axis in form.axes)
         self.dtype, self._base, self._form = base.dtype, base, form
+        self._rows, self._slab = range(0), np.empty(0)
 
     def read(self, box: Box | None = None) -> Array:
-        inner = list(self._form.box)
-        for part, axis in zip(box or (), self._form.axes):
-            inner[axis] = slice(inner[axis].start + part.start, inner[axis].start + part.stop)
-        return np.ascontiguousarray(self._base.read(tuple(inner)).transpose(self._form.axes))
+        rows, *rest = box or whole_box(self.shape)
+        if rows.start < self._rows.start or rows.stop > self._rows.stop:
+            stop = max(rows.stop, rows.start + SLAB_ELEMENTS * self.shape[0] // self.size)
+            self._rows, inner = range(rows.start, min(stop, self.shape[0])), list(self._form.box)
+            first = inner[axis := self._form.axes[0]].start
+            inner[axis] = slice(first + self._rows.start, first + self._rows.stop)
+            self._slab = self._base.read(tuple(inner)).transpose(self._form.axes)
+        inside = slice(rows.start - self._rows.start, rows.stop - self._rows.start)
+        return np.ascontiguousarray(self._slab[(inside, *rest)])
 
 
 def in_form(tensor: Tensor, form: Form, shape: Shape) -> Tensor:

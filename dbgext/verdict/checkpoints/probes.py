@@ -17,7 +17,7 @@ from dbgext.verdict.checkpoints.weights import Match, Weight
 _ELEMENTS = 256
 _FEWEST_TO_CORRELATE = 32
 _NEAR, _NEAR_IF_QUANTISED = 0.08, 0.65  # only to choose what is compared in full
-_CORRELATED = 0.8
+_CORRELATED, _SCALED = 0.8, 0.98
 _TIE = 1e-6
 _ALWAYS_KEPT = 4
 
@@ -125,6 +125,8 @@ class Probes:
 
         nearest = min(matches, key=lambda each: each.distance)
         if not is_near(nearest):
+            # Neighbouring rows can be alike, so reordering them may fit a little better by chance.
+            matches = [e for e in matches if not e.form.head_size or abs(e.correlation) > _SCALED] or matches
             nearest = max(matches, key=lambda each: abs(each.correlation))
             if not is_related(nearest):
                 return min(matches, key=effort)

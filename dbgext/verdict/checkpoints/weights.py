@@ -12,9 +12,8 @@ from dbgext.runs.record import Record
 from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS, DType
 from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
-from dbgext.verdict.checkpoints.forms import Form, Shape, in_form, is_regrouping, squeezed
+from dbgext.verdict.checkpoints.forms import SLAB_ELEMENTS, Form, Shape, in_form, is_regrouping, squeezed
 
-_LOADED_ELEMENTS = 1 << 23
 _COMPUTED = re.compile(r"(inv_freq|rope_freqs\.weight|masked_bias)$")
 
 
@@ -66,7 +65,7 @@ class Weight:
 
     def open(self) -> Tensor:
         tensor = self.stored()
-        return ArrayTensor(tensor.read(), tensor.dtype) if self.size <= _LOADED_ELEMENTS else tensor
+        return ArrayTensor(tensor.read(), tensor.dtype) if self.size <= SLAB_ELEMENTS else tensor
 
 
 @dataclass(eq=False)

@@ -63,7 +63,10 @@ def read(path: Path, hints: Hints) -> Run:
     refuse_known_contents(path)
     model = parse(path, "ModelProto")
     if model is not None and model.ir_version and model.HasField("graph"):
-        return read_model(path, model.graph)
+        try:
+            return read_model(path, model.graph)
+        except TypeError:  # protobuf gives bytes for a name that is not UTF-8
+            raise DbgextError(f"{path} is damaged", "copy it again") from None
     if path.suffix.lower() == ".onnx":
         raise DbgextError(f"{path} is not a whole ONNX model", "it may be cut short, so copy it again")
     tensor = _tensor_in(path)

@@ -148,6 +148,7 @@ def read_model(path: Path, graph: Any) -> Run:
             record.op = node.op_type + " with transB" * bool(_numbers(node).get("transB"))
         if _MADE_UP.match(record.name) or (record.name in model.constants and "." not in record.name):
             record.scope = _place(node, given) if node else ""
-        if not node or (record.scope is not None and math.prod(record.shape or ()) <= _MOST_SETTINGS):
+        is_unnamed = record.scope is not None or "." not in record.name
+        if not node or (is_unnamed and math.prod(record.shape or ()) <= _MOST_SETTINGS):
             record.extra[INCIDENTAL] = True
     return run
