@@ -196,6 +196,9 @@ def test_a_converted_model_is_recorded_without_its_tracing(tmp_path, env):
     assert run.complete, done.stderr
     assert [each.op for each in outputs(run) if each.scope] == ["FullyConnected"] * 2
     assert json.loads(dbgext("diff", "run", "inprocess", "--json", cwd=tmp_path).stdout)["verdict"] == "same"
+    dbgext("run", "-o", "both", "--", *script, "torch", "openvino", "wrong", cwd=tmp_path, env=env)
+    text = dbgext("diff", "both", "inprocess", cwd=tmp_path).stdout
+    assert text.startswith("inconclusive") and "--trace openvino" in text
 
 
 def test_a_cxx_program(debugger, build, wheel):

@@ -6,10 +6,8 @@ from dbgext.debugger.control.debuggee import Debuggee
 from dbgext.debugger.values.adapter import Adapter
 from dbgext.native.process import Module
 from dbgext.native.runtimes import Runtime, version_in
+from dbgext.runtimes.openvino.files import CORE, CPU_PLUGIN
 from dbgext.tensor.view import TensorView
-
-CORE = r"libopenvino\.so"
-CPU_PLUGIN = r"libopenvino_intel_cpu_plugin\.so"
 
 
 def version(module: Module) -> str | None:

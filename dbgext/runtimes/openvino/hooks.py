@@ -20,6 +20,7 @@ from dbgext.native.process import Module
 from dbgext.native.rtti import vtables
 from dbgext.native.stack import Frame, argument, innermost_frame
 from dbgext.runtimes import openvino
+from dbgext.runtimes.openvino.files import CORE
 from dbgext.runtimes.openvino.graph import CONSTANT, PARAMETER, READS_STATE, RESULT, Graph, Node
 from dbgext.runtimes.openvino.inference import Compiled, Inference, States
 from dbgext.runtimes.openvino.library import FIRST_METHOD, Library, Unrecognised
@@ -79,7 +80,7 @@ class Hooks(RuntimeHooks):
         return self.unsupported("OpenVINO", openvino.version(module), lacking)
 
     def install(self, module: Module) -> None:
-        if re.match(openvino.CORE, module.name):
+        if re.match(CORE, module.name):
             for symbol in module.matching(_STARTS):
                 is_handle = "IAsync" not in symbol.name
                 self.feed.break_at(symbol.address, functools.partial(self._starting, is_handle))

@@ -10,7 +10,7 @@ from dbgext.debugger.values.adapter import NotDense
 from dbgext.native.process import Module
 from dbgext.native.rtti import bases_of
 from dbgext.native.stl import STRING_SIZE, vector_items
-from dbgext.runtimes.openvino import CORE
+from dbgext.runtimes.openvino.files import CORE
 from dbgext.runtimes.openvino.paper import Paper
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.dtypes import DTYPES, DType

@@ -309,7 +309,12 @@ class Counterparts:
             between = [each for each in extra if min(answered, default=0) < each < max(answered, default=0)]
             count, example = counted(len(extra), "step"), (between or extra)[0]
             text = f"the reference has nothing like {count} of the actual run, such as step {example}"
-            (self.doubts if between and self._is_one_framework else self.remarks).append(text)
+            used, shared = (set(side.run.info.get("runtimes") or ()) for side in (ours, theirs))
+            if shared and used > shared:  # the compared steps may only be the reference's code again
+                other = min(used - shared)
+                self.doubts.append(f"{text}; to compare what {other} ran, record with --trace {other}")
+            else:
+                (self.doubts if between and self._is_one_framework else self.remarks).append(text)
         if self._is_one_framework and not (placed or self._is_sharded):
             yield from self._values({own: step for step, some in steps.items() for own in some})
         elif not self._is_sharded and (not placed or covers_the_input(self._pairing.placements)):
