@@ -111,7 +111,8 @@ class Hooks(RuntimeHooks):
         elif _DELEGATES.match(name):
             self._passed_on = origin if is_handle else self._passed_on
         elif name and self._is_new(name):
-            self.sink.missed(f"OpenVINO ran a model on another device than the CPU, through {name}")
+            cause = f"OpenVINO ran a model on another device than the CPU, through {name}"
+            self.sink.refused(DbgextError(cause, "compile it for CPU to record it"))
         return False
 
     def _compiled_for(self, request: int) -> Compiled | None:
@@ -175,7 +176,7 @@ class Hooks(RuntimeHooks):
 
     def _executing(self, thread: Thread) -> bool:
         step, address = self._steps.get(thread.id), argument(self.process, thread, 0)
-        if step is None or step.node:  # the first is a constant's, while a model compiles
+        if step is None or step.node:  # a constant is being computed, or one node runs another
             return False
         graph = next((each for each in step.compiled.graphs if address in each.nodes), None)
         if graph is None or not (node := graph.nodes[address]).outputs or node.is_a_cache:

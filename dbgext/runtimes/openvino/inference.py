@@ -58,9 +58,10 @@ class Compiled:
         if len(named) < len(operations):
             raise Unrecognised(f"way to tell apart two {op} layers of the same name")
         # The plugin adds a Result for each output that nothing reads.
-        return (
-            (each, named[each.name]) for each in graph.nodes.values() if each.op == op and each.name in named
-        )
+        nodes = [each for each in graph.nodes.values() if each.op == op and each.name in named]
+        if len(nodes) != len(named):
+            raise Unrecognised(f"node for each {op} of a model")
+        return ((each, named[each.name]) for each in nodes)
 
 
 def _weight_name(node: Node) -> str:
