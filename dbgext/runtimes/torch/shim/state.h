@@ -3,8 +3,8 @@
 
 #include <ATen/record_function.h>
 #include <pthread.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <unwind.h>
 
 #include <mutex>
 
@@ -16,6 +16,10 @@
 #include "python_stack.h"
 #include "storages.h"
 #include "works.h"
+
+#pragma GCC visibility push(default)
+extern const char gloo_loop[] asm("_ZN4c10d16ProcessGroupGloo7runLoopEi") __attribute__((weak));
+#pragma GCC visibility pop
 
 namespace dbgext {
 namespace {
@@ -126,10 +130,15 @@ struct Capture {
   std::shared_ptr<Graph> reports;
 };
 
+// By its stack, since not every release names these threads.
 bool is_gloos_thread() {
-  char name[16] = "";
-  prctl(PR_GET_NAME, name);
-  return !strncmp(name, "pt_gloo", 7);
+  bool is_found = false;
+  auto look = [](_Unwind_Context* frame, void* found) {
+    *(bool*)found |= gloo_loop && _Unwind_GetRegionStart(frame) == uintptr_t(gloo_loop);
+    return _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(look, &is_found);
+  return is_found;
 }
 
 struct Thread {
