@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from dbgext.runs.folder import UNSETTLED
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.operators import STEPS
+from dbgext.runs.kinds import Kind
+from dbgext.runs.operators import OPERATORS, STEPS
 from dbgext.runs.record import MANIFEST, RUN_INFO
 from dbgext.runs.writer import RunWriter, already_a_run, own_files
 from dbgext.support.files import write_error, write_text
@@ -33,6 +34,7 @@ _RANK_VARIABLES = (
 )
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # and above: the batch script, and salloc's shell
 DATA_WORKER = "data_worker"  # in the run.json of a child that only prepares its parent's inputs
+_MOVES = (Kind.VIEW, Kind.COPY, Kind.CAST, Kind.REARRANGE, Kind.CONSTANT, Kind.ALLOCATION)
 _PART = re.compile(rf"(rank|process)_[0-9]+|{UNSETTLED.pattern}")
 
 
@@ -152,6 +154,18 @@ class _Part:
             return any(json.loads(line).get("outputs") for line in lines)
         return False
 
+    def has_computed(self) -> bool:
+        """Return whether it did more than to set up weights, and move or convert them."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(self.path / MANIFEST) as records,
+            open(self.path / OPERATORS) as operators,
+        ):
+            calls = {each.get("call") for each in map(json.loads, records) if each.get("phase") != "setup"}
+            kinds = (each.get("kind") for each in map(json.loads, operators) if each["call"] in calls)
+            return any(each not in _MOVES for each in kinds)
+        return False
+
     def missing(self) -> list[Gap]:
         """What the others must own up to, if this one is dropped for having no records."""
         if self.info.get(DATA_WORKER):
@@ -193,13 +207,19 @@ def _names(parts: list[_Part], outer: Rank | None) -> list[str]:
 
 
 def _helpers(parts: list[_Part]) -> list[_Part]:
-    """Return the runs of runtimes that called no model, in a process where another runtime did.
+    """Return the runs of runtimes that only served another in their process, as in loading its weights.
 
-    That is how a program uses PyTorch to load the weights of a model that is written in something else.
+    They called no model while the other did, or else computed nothing while the other did.
     """
-    with_models = {part.info.get("pid") for part in parts if part.has_called_a_model()} - {None}
-    others = (part for part in parts if part.info.get("pid") in with_models and not part.has_called_a_model())
-    return [part for part in others if not part.info.get("finding")]
+    helpers = []
+    for pid in {part.info.get("pid") for part in parts} - {None}:
+        own = [part for part in parts if part.info.get("pid") == pid]
+        if len({str(part.info["runtimes"]) for part in own}) > 1 and all(
+            part.info["finished"] for part in own
+        ):
+            main = [*filter(_Part.has_called_a_model, own)] or [*filter(_Part.has_computed, own)] or own
+            helpers += [part for part in own if part not in main and not part.info.get("finding")]
+    return helpers
 
 
 def settle(folder: Path, gaps: list[Gap]) -> bool:
@@ -211,7 +231,7 @@ def settle(folder: Path, gaps: list[Gap]) -> bool:
     names.sort(key=lambda name: [int(number) for number in name.split("_")[1:]])
     first, *children = (_Part(folder / name) for name in ("", *names))
     kept = [part for part in (first, *children) if part.has_records] or [first]
-    helpers = _helpers(kept) if len({str(part.info.get("runtimes")) for part in kept}) > 1 else []
+    helpers = _helpers(kept)
     kept = [part for part in kept if part not in helpers]
     for name in dict.fromkeys(name for part in helpers for name in part.info["runtimes"]):
         note = f"{name} called no model, so its operators are left out; --trace {name} records them"

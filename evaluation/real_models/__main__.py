@@ -11,7 +11,7 @@ from pathlib import Path
 from real_models.cases import Model
 from real_models.driver import judge, measure
 
-MODELS = ("resnet18", "distilgpt2", "smollm2", "minilm", "dinov2")
+MODELS = ("resnet18", "distilgpt2", "smollm2", "minilm", "dinov2", "dinov2_flax")
 
 
 def _row(*cells: object) -> str:

@@ -1,4 +1,4 @@
-"""One model in PyTorch, or in Flax with PyTorch's weights. Each fault that is named gets a step of its own."""
+"""One model in PyTorch, or in Flax with PyTorch's weights. Each named fault gets its own step."""
 
 import sys
 

@@ -10,6 +10,6 @@ from dbgext.support.errors import DbgextError
 class Hooks(RuntimeHooks):
     def install(self, module: Module) -> None:
         raise DbgextError(
-            "a debugger cannot trace JAX",
-            "use `dbgext run --recorder inprocess`, or name another runtime with --trace",
+            "JAX can be recorded only by `dbgext run --recorder inprocess`",
+            "use that, or name another runtime with --trace",
         )

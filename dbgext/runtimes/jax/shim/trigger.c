@@ -68,7 +68,8 @@ static void* start_agent(void) {
 }
 
 // Python calls this with its lock held. An error, such as an interrupt, goes on to the program.
-static int audited(const char* event, void* arguments, void* unused) {
+static int audited(const char* event, void* arguments, void* data) {
+  (void)arguments, (void)data;
   static int has_started;
   static void* on_import;
   if (strcmp(event, "import")) return 0;

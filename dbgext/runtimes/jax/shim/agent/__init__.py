@@ -24,7 +24,8 @@ def _is_loaded(name: str) -> bool:
 def on_import() -> None:
     """Install the hooks whose modules have finished loading. `trigger.c` calls it before each import."""
     for name, needed in list(_waiting.items()):
-        if all(map(_is_loaded, needed)) and _waiting.pop(name, None):
+        if name in _waiting and all(map(_is_loaded, needed)):
+            del _waiting[name]
             try:
                 importlib.import_module(f"{__name__}.{name}").install()
             except Exception as error:

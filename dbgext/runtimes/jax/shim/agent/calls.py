@@ -124,7 +124,7 @@ def _copied(value: Value) -> Value:
 
 
 def _has_finished(arrays: Sequence[Any]) -> bool:
-    """Wait for results, with no lock held since a callback may call JAX. The program meets any error later."""
+    """Wait for results, with no lock held since a callback may call JAX. The program meets errors later."""
     with contextlib.suppress(Exception):
         jax.block_until_ready(arrays)
         return True
@@ -142,7 +142,8 @@ def _around(
     inputs = None
     with guarded("a call"), unchecked():
         site, plan = current_site(), jaxpr and plan_of(jaxpr)
-        if (call := outermost()) and site.phase == "forward" and not (plan and plan.is_setup):
+        call = outermost() or (Outermost({}, is_a_step=True) if plan and plan.has_model else None)
+        if call and site.phase == "forward" and not (plan and plan.is_setup):
             _has_finished(arrays)
             call.begin(plan)
         if link.reply == WANTED:
@@ -212,7 +213,7 @@ def _call_jitted(
         return made[0][0]
 
     is_users = False
-    if is_recording() and core.trace_state_clean():
+    if is_recording():
         with guarded("a call"):
             is_users = plan_of(traced.params["jaxpr"]).is_users
     as_outermost(
@@ -226,8 +227,6 @@ def _value_and_grad(original: Callable[..., Any], fun: Any, *options: Any, **nam
 
     @functools.wraps(differentiated)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        if not core.trace_state_clean():
-            return differentiated(*args, **kwargs)
         return as_outermost(
             lambda: Outermost(named_arguments(fun, args, kwargs), True),
             lambda: differentiated(*args, **kwargs),

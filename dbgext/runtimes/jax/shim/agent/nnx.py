@@ -8,7 +8,6 @@ from typing import Any
 
 from flax.nnx.module import Module, ModuleMeta
 from flax.nnx.transforms.compilation import JitWrapped
-from jax._src import core
 
 from .calls import hook
 from .modules import call_module
@@ -47,7 +46,7 @@ def _call(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: An
     )
 
 
-def _follow(kind: type) -> None:
+def _follow(kind: Any) -> None:
     if inspect.isfunction(vars(kind).get("__call__")):
         hook(kind, "__call__", _call)
     for each in kind.__subclasses__():
@@ -70,8 +69,6 @@ def _call_jitted(original: Callable[..., Any], jitted: Any, /, *args: Any, **kwa
     def call() -> Any:
         return original(jitted, *args, **kwargs)
 
-    if not core.trace_state_clean():
-        return call()
     return as_outermost(lambda: Outermost(named_arguments(jitted.fun, args, kwargs), False), call, True)
 
 

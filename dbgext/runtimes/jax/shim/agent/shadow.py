@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ _PASSES_ON = ("convert_element_type", "copy", "stop_gradient")
 _RESHAPES = ("reshape", "broadcast_in_dim", "squeeze")
 
 
-class _Bound(NamedTuple):
+@dataclass(frozen=True)
+class _Bound:
     """A primitive with its parameters. Equal ones share what was compiled."""
 
     primitive: Any

@@ -57,9 +57,9 @@ def name_weights(found: list[Leaf], prefix: Keys = ()) -> dict[Keys, str]:
     """Name the arrays that have no name yet. Return the name of each, by its keys."""
     names = {}
     for keys, array in found:
-        value = known(array) or value_of(array)
-        names[keys] = value.name or _weight_name((*prefix, *keys))
-        remember(value._replace(name=names[keys]))
+        earlier = known(array)
+        names[keys] = (earlier and earlier.name) or _weight_name((*prefix, *keys))
+        remember(value_of(array)._replace(name=names[keys]))
     return names
 
 

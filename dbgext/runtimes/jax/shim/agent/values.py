@@ -110,6 +110,8 @@ def remember(value: Value) -> Value:
     """Have a later call that is given this array know where it came from."""
     data = _data(value.array)
     if isinstance(data, (jax.Array, np.ndarray)):
+        if value.name and isinstance(data, np.ndarray):
+            _names_of(value.number).add(value.name)
         key, forget = id(data), _known.pop
         _known[key] = weakref.ref(data, lambda _: forget(key, None)), value._replace(array=None)
     return value
@@ -119,6 +121,12 @@ def remember(value: Value) -> Value:
 def _number_of(*contents: Hashable) -> int:
     """A NumPy array goes by its contents, since it can change and JAX converts it on the way."""
     return next(_numbers)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _names_of(number: int) -> set[str]:
+    """Those of the weights that were NumPy arrays with these contents."""
+    return set()
 
 
 def value_of(array: Any) -> Value:
@@ -132,7 +140,10 @@ def value_of(array: Any) -> Value:
     if not host.ndim:
         return Value(array, next(_numbers), name, is_literal=host.dtype.kind != "c")
     digest = hashlib.sha256(host.reshape(-1).view("u1")).digest()
-    return Value(array, _number_of(digest, host.shape, host.dtype), name)
+    number = _number_of(digest, host.shape, host.dtype)
+    if name is None and (names := _names_of(number)):
+        name = min(names) if len(names) == 1 else ""
+    return Value(array, number, name)
 
 
 def is_tensor(array: Any) -> bool:
