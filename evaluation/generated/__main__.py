@@ -21,7 +21,12 @@ def _parser() -> argparse.ArgumentParser:
     make.add_argument("--cases", type=int, default=250, metavar="N", help="about how many (default: 250)")
     make.add_argument("--seed", type=int, default=0, help="of the first round over the architectures")
     make.add_argument("--held-out", action="store_true", help="the half that is only for reporting a score")
-    make.add_argument("--only", choices=("inference", "training"), help="these cases (default: both)")
+    which = make.add_mutually_exclusive_group()
+    which.add_argument("--only", choices=("inference", "training"), help="these cases (default: both)")
+    on_request = [name for name, way in WAYS.items() if not way.frequency]
+    which.add_argument(
+        "--way", action="append", default=[], choices=on_request, help="these, which are not drawn"
+    )
     record = commands.add_parser("record", help="record the same cases again, with this Python's dbgext")
     record.add_argument("--way", action="append", choices=[*WAYS, "reference"], help="only these runs")
     score = commands.add_parser("score", help="grade this Python's dbgext; exits with 1 on a miss")
@@ -67,7 +72,7 @@ def main() -> int:
     if given.command == "make":
         from .making import choose  # it imports PyTorch
 
-        choose(folder, given.cases, given.seed, given.held_out, given.architecture, given.only)
+        choose(folder, given.cases, given.seed, given.held_out, given.architecture, given.only, given.way)
         corpus.record(folder)
     else:
         corpus.record(folder, again=True, ways=given.way)

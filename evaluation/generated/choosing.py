@@ -8,6 +8,7 @@ import inspect
 import json
 import random
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from . import architectures, exporting, running, tracing
 from .changes import SORTS, Changes, Drawn, Weights
 from .running import Recipe
 from .truth import truth_of
-from .ways import WAYS, Arrays, distance, is_fault, is_onnx, is_training
+from .ways import WAYS, Arrays, distance, is_exported, is_fault, is_training
 
 WAYS_IN_A_GROUP = 2
 FAULTS_OF_A_TWIN = 2
@@ -67,7 +68,7 @@ def outputs_of(model: Any, inputs: Arrays, way: str) -> Arrays:
 class Group:
     """Writes a folder with a recipe, weights and inputs for each run."""
 
-    def __init__(self, architecture: str, seed: int, folder: Path) -> None:
+    def __init__(self, architecture: str, seed: int, folder: Path, ways: Sequence[str] = ()) -> None:
         self.folder, self.rng = folder, random.Random(f"{architecture} {seed}")
         self.drops: collections.Counter[str] = collections.Counter()
         self.cases: list[dict[str, Any]] = []
@@ -84,7 +85,7 @@ class Group:
         self.weights = {name: values.clone() for name, values in self.model.state_dict().items()}
         self.is_decoder = bool(running.cache_argument(self.model)) and "CausalLM" in type(self.model).__name__
         self.is_decoder |= type(self.model).__name__.endswith("LMHeadModel")
-        self.ways = self._ways()
+        self.ways = self.rng.sample(ways, len(ways)) if ways else self._ways()
         is_single = "padded" in self.ways[:WAYS_IN_A_GROUP]
         self.ways = [way for way in self.ways if way != ("part" if is_single else "padded")]
         self.inputs = architectures.draw_inputs(self.model, 1 if is_single else 2, self.numbers)
@@ -96,7 +97,8 @@ class Group:
     def _ways(self) -> list[str]:
         """Return the ways that fit the model, in a random order that favours the frequent ones."""
         unfit = {"attention": not self.has_sdpa, "cache": not self.is_decoder}
-        keys = {name: self.rng.expovariate(WAYS[name].frequency) for name in WAYS if not is_training(name)}
+        drawn = (name for name, way in WAYS.items() if way.frequency and not is_training(name))
+        keys = {name: self.rng.expovariate(WAYS[name].frequency) for name in drawn}
         return sorted((name for name in keys if not unfit.get(name)), key=keys.__getitem__)
 
     def twin(self, way: str) -> Twin:
@@ -107,7 +109,7 @@ class Group:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "recipe.json").write_text(json.dumps(recipe._asdict()))
         np.savez(folder / "inputs.npz", **inputs)
-        if not is_onnx(recipe.way):
+        if not is_exported(recipe.way):
             torch.save(weights, folder / "weights.pt")
 
     def choose(self) -> None:
@@ -142,8 +144,10 @@ class Twin:
         self.model = running.build(self.recipe, weights)
         self.outputs = outputs = outputs_of(self.model, self.inputs, way)
         self.trace = tracing.trace(self.model, self.inputs, way)
-        if is_onnx(way):
+        if is_exported(way):
             outputs, _, self.node_values = self._exported(copy.deepcopy(self.model), way, list(outputs))
+        elif way == "jax":
+            outputs = self._in_jax(copy.deepcopy(self.model))
         self.error = distance(outputs, group.outputs, way, self.is_left_padded)
         if not self.error <= WAYS[way].near:
             raise Dropped("a healthy twin is not near the reference")
@@ -160,8 +164,19 @@ class Twin:
     def _exported(self, model: Any, name: str, outputs: list[str]) -> tuple[Arrays, list[Any], Arrays]:
         path = self.group.folder / name / "model.onnx"
         path.parent.mkdir(exist_ok=True)
+        if self.way == "openvino":
+            from . import converting
+
+            converting.convert(model, self.inputs, outputs, path.with_suffix(".xml"))
+            return converting.run_layers(path.with_suffix(".xml"), self.inputs)
         exporting.export(model, self.inputs, outputs, self.way, path)
         return exporting.run_nodes(path, self.inputs)
+
+    def _in_jax(self, model: Any) -> Arrays:
+        from . import in_jax
+
+        self.exports += 1
+        return in_jax.run(model, self.inputs)
 
     def _require_a_fault(self, outputs: Arrays) -> None:
         error = distance(outputs, self.group.outputs, self.way, self.is_left_padded)
@@ -200,13 +215,15 @@ class Twin:
             self._require_a_fault(outputs)
             traces = tracing.trace(model, self.inputs, self.way), self.trace, self.group.trace
             truth = self._truth(model, change, traces)
-            if is_onnx(self.way):
+            if is_exported(self.way):
                 self.exports += 1
                 outputs, nodes, values = self._exported(model, name, list(outputs))
                 self._require_a_fault(outputs)
                 eager = (value.tensor.numpy() for operator in self.trace for value in operator.outputs)
                 healthy = [*self.node_values.values(), *eager]
                 truth["nodes"] = exporting.first_wrong_nodes(nodes, values, healthy)
+            elif self.way == "jax":
+                self._require_a_fault(self._in_jax(model))
         truth["has_other_shapes"] |= [v.shape for v in outputs.values()] != [
             v.shape for v in self.outputs.values()
         ]

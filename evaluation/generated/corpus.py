@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from .ways import WAYS, distance, is_fault, is_onnx
+from .ways import WAYS, distance, import_paths, is_exported, is_fault
 
 CASES, DROPS, PLAN = "cases.jsonl", "drops.json", "plan.json"
 CHECKPOINT = "checkpoint.pt"
@@ -32,11 +32,12 @@ def plans(corpus: Path) -> dict[Path, dict[str, Any]]:
     return {path.parent: json.loads(path.read_text()) for path in sorted(corpus.glob(f"*/{PLAN}"))}
 
 
-def _dbgext_run(corpus: Path, output: Path, flags: list[str], program: list[Any]) -> None:
+def _dbgext_run(corpus: Path, output: Path, flags: list[str], program: list[Any], way: str) -> None:
     shutil.rmtree(output, ignore_errors=True)
     command = [sys.executable, "-m", "dbgext", "run", "-o", output, *flags, "--", sys.executable, *program]
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(corpus / "inductor")}
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    environment["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *import_paths(way)])
     with (corpus / "recording.log").open("a") as log:
         subprocess.run(command, cwd=corpus, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
@@ -50,9 +51,10 @@ def _keep(run: Path, folder: Path) -> None:
     run.rename(folder / "run")
 
 
-def _record_in_torch(corpus: Path, folders: list[Path]) -> None:
-    output = corpus / "recording"
-    _dbgext_run(corpus, output, ["--recorder", "inprocess"], ["-m", f"{__package__}.in_torch", *folders])
+def _record_recipes(corpus: Path, folders: list[Path], runtime: str) -> None:
+    output, program = corpus / "recording", ["-m", f"{__package__}.in_torch", *folders]
+    flags, way = (["--trace", "jax"], "jax") if runtime == "JAX" else ([], "again")
+    _dbgext_run(corpus, output, ["--recorder", "inprocess", *flags], program, way)
     runs = [output / f"process_{number}" for number in range(len(folders))] if len(folders) > 1 else [output]
     if len(list(output.glob("**/run.json"))) != len(runs) or not all(map(Path.exists, runs)):
         sys.exit(f"{output} does not hold {len(runs)} runs; see {corpus / 'recording.log'}")
@@ -69,15 +71,20 @@ def record(corpus: Path, again: bool = False, ways: list[str] | None = None) -> 
         for name, way in {"reference": "reference", **runs}.items() if runs else ():
             if (again and (not ways or way in ways)) or not (group / name / "run").exists():
                 waiting[group / name] = way
-    in_torch = [folder for folder, way in waiting.items() if not is_onnx(way)]
+    in_torch = [folder for folder, way in waiting.items() if not is_exported(way) and way != "jax"]
     in_torch.sort(key=lambda folder: waiting[folder] == "compile")  # the slow ones last
-    for start in range(0, len(in_torch), _RUNS_OF_A_SERVER):
-        print(f"recording PyTorch: {start} of {len(in_torch)} runs", flush=True)
-        _record_in_torch(corpus, in_torch[start : start + _RUNS_OF_A_SERVER])
-        write_cases(corpus)  # what is recorded so far can be scored
-    for folder in (folder for folder, way in waiting.items() if is_onnx(way)):
-        print(f"recording ONNX Runtime: {folder.relative_to(corpus)}", flush=True)
-        _dbgext_run(corpus, folder / "recording", [], [Path(__file__).with_name("in_onnxruntime.py"), folder])
+    in_jax = [folder for folder, way in waiting.items() if way == "jax"]
+    for runtime, folders in (("PyTorch", in_torch), ("JAX", in_jax)):
+        for start in range(0, len(folders), _RUNS_OF_A_SERVER):
+            print(f"recording {runtime}: {start} of {len(folders)} runs", flush=True)
+            _record_recipes(corpus, folders[start : start + _RUNS_OF_A_SERVER], runtime)
+            write_cases(corpus)  # what is recorded so far can be scored
+    for folder in (folder for folder, way in waiting.items() if is_exported(way)):
+        print(f"recording {folder.relative_to(corpus)}", flush=True)
+        program = "in_openvino.py" if waiting[folder] == "openvino" else "in_onnxruntime.py"
+        _dbgext_run(
+            corpus, folder / "recording", [], [Path(__file__).with_name(program), folder], waiting[folder]
+        )
         _keep(folder / "recording", folder)
 
 
@@ -110,6 +117,14 @@ def _why_dropped(case: dict[str, Any], error: float | None, twins_error: float |
     return None
 
 
+def _truth(group: Path, case: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a case's truth. Under OpenVINO its nodes are those that fuse the first wrong layers."""
+    if not case["truth"] or case["way"] != "openvino":
+        return case["truth"]
+    layers, wrong = json.loads((group / case["name"] / "layers.json").read_text()), {*case["truth"]["nodes"]}
+    return {**case["truth"], "nodes": [node for node, held in layers.items() if wrong & {node, *held}]}
+
+
 def write_cases(corpus: Path) -> int:
     """Write cases.jsonl and drops.json, and return the number of cases."""
     lines, drops = [], collections.Counter()
@@ -131,7 +146,9 @@ def write_cases(corpus: Path) -> int:
                 "error": errors[name] if np.isfinite(errors[name]) else None,
                 "twins_error": errors[way],
             }
-            lines.append(json.dumps({**fields, "change": case["change"], "truth": case["truth"]}) + "\n")
+            lines.append(
+                json.dumps({**fields, "change": case["change"], "truth": _truth(group, case)}) + "\n"
+            )
     (corpus / CASES).write_text("".join(lines))
     (corpus / DROPS).write_text(json.dumps(dict(drops.most_common()), indent=1) + "\n")
     return len(lines)

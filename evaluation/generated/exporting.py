@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,9 +16,19 @@ from . import running
 from .ways import FLOAT32_NOISE, Arrays
 
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Cast", "Expand", "Identity", "Flatten")
+_MOVES += ("Convert", "Broadcast")  # OpenVINO's names for Cast and Expand
 
 
-class _Exported(torch.nn.Module):
+class Node(NamedTuple):
+    """The fields of an ONNX node that `first_wrong_nodes` reads."""
+
+    name: str
+    op_type: str
+    input: list[str]
+    output: list[str]
+
+
+class Exported(torch.nn.Module):
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
@@ -31,7 +41,7 @@ class _Exported(torch.nn.Module):
 def export(model: Any, inputs: Arrays, outputs: list[str], way: str, path: Path) -> None:
     with torch.no_grad():
         torch.onnx.export(
-            _Exported(model, list(inputs)).eval(),
+            Exported(model, list(inputs)).eval(),
             tuple(map(torch.from_numpy, inputs.values())),
             path,
             input_names=list(inputs),

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from .ways import WAYS, is_onnx, is_training
+from .ways import WAYS, is_exported, is_training
 
 Json = dict[str, Any]
 
@@ -87,7 +87,7 @@ def _argument(reason: Json, case: Json) -> str:
         return FALSE
     # An exporter folds and restates arguments, and a default may be given by its value.
     has_default = any(true[side] is None for true in differences for side in sides)
-    return TO_READ if is_onnx(case["way"]) or has_default or not all(map(_is_number, said)) else FALSE
+    return TO_READ if is_exported(case["way"]) or has_default or not all(map(_is_number, said)) else FALSE
 
 
 def _function_name(name: Any) -> str:
@@ -132,7 +132,7 @@ def _weights(reason: Json, case: Json) -> str:
         is_another = named and not any(known in change["weights"] for known in named)
         return FALSE if is_another else _relation(reason["text"], change)
     reads_another = "mutation" in change and truth["reads_weights"]
-    is_folded = is_onnx(case["way"]) and not named  # constants become weights in an export
+    is_folded = is_exported(case["way"]) and not named  # constants become weights in an export
     return TO_READ if reads_another or is_folded else FALSE
 
 
@@ -151,7 +151,7 @@ def grade_reason(reason: Json | None, case: Json, is_placed: bool) -> str:
     if kind in ("missing", "extra"):
         if truth[kind] and is_placed:
             return RIGHT
-        is_possible = is_code or truth["missing"] or truth["extra"] or is_onnx(case["way"])
+        is_possible = is_code or truth["missing"] or truth["extra"] or is_exported(case["way"])
         return TO_READ if is_possible else FALSE
     if kind == "input":
         return RIGHT if is_code and truth["reads_other_tensors"] and is_placed else TO_READ

@@ -1,4 +1,4 @@
-"""The recorded program for PyTorch: runs each folder's recipe in a process of its own, and saves its outputs.
+"""The recorded program for PyTorch and JAX: runs each folder's recipe in a process, and saves its outputs.
 
 It forks after its imports, which take longer than all the rest.
 """
@@ -31,6 +31,8 @@ def _run(folder: Path, recipe: running.Recipe) -> None:
             model.compile()
         if recipe.training:
             outputs = Trainer(model, recipe, inputs).run(folder.parent / CHECKPOINT)
+        elif recipe.way == "jax":
+            outputs = sys.modules[f"{__package__}.in_jax"].run(model, inputs)
         else:
             outputs = running.run(model, inputs, recipe.way)
         np.savez(folder / "saved.npz", **outputs)
@@ -44,6 +46,8 @@ def main() -> None:
     for folder in map(Path, sys.argv[1:]):
         recipe = running.Recipe(**json.loads((folder / "recipe.json").read_text()))
         model_class(recipe.architecture)
+        if recipe.way == "jax":
+            from . import in_jax  # noqa: F401
         if child := os.fork():
             os.waitpid(child, 0)
             continue

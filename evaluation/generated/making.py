@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import json
@@ -9,7 +10,9 @@ import os
 import random
 import resource
 import shutil
+import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import transformers
@@ -18,6 +21,7 @@ from . import architectures
 from .choosing import Group
 from .choosing_training import TrainingGroup
 from .corpus import PLAN
+from .ways import import_paths
 
 # Some configurations stay huge whatever the recipe does.
 _MOST_SECONDS = 180
@@ -25,7 +29,7 @@ _MOST_BYTES = 8 << 30
 _GROUPS = {"inference": (Group, ""), "training": (TrainingGroup, "-train")}  # with their folders' suffixes
 
 
-def _choose(make: type[Group], architecture: str, seed: int, folder: Path) -> None:
+def _choose(make: Callable[..., Group], architecture: str, seed: int, folder: Path) -> None:
     try:
         group = make(architecture, seed, folder)
     except Exception as error:
@@ -36,7 +40,7 @@ def _choose(make: type[Group], architecture: str, seed: int, folder: Path) -> No
     (folder / PLAN).write_text(json.dumps({"architecture": architecture, **plan}))
 
 
-def _choose_apart(make: type[Group], architecture: str, seed: int, folder: Path) -> None:
+def _choose_apart(make: Callable[..., Group], architecture: str, seed: int, folder: Path) -> None:
     """Choose a group in a child process, so that nothing of one model outlasts it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -58,7 +62,13 @@ def _choose_apart(make: type[Group], architecture: str, seed: int, folder: Path)
 
 
 def choose(
-    corpus: Path, count: int, first_seed: int, is_held_out: bool, only: list[str], task: str | None
+    corpus: Path,
+    count: int,
+    first_seed: int,
+    is_held_out: bool,
+    only: list[str],
+    task: str | None,
+    ways: list[str],
 ) -> None:
     """Choose at least `count` cases, of one task or both. Groups that the corpus has are kept, and count."""
     warnings.simplefilter("ignore")
@@ -69,6 +79,9 @@ def choose(
     architectures.tiny_settings("llama")  # imports what every group needs
     gc.freeze()
     chosen, groups = 0, [_GROUPS[task]] if task else _GROUPS.values()
+    if ways:
+        sys.path += [path for way in ways for path in import_paths(way)]
+        groups = [(functools.partial(Group, ways=ways), "")]
     for seed in itertools.count(first_seed):
         before = chosen
         names = only or sorted(half, key=lambda name: random.Random(f"order {name} {seed}").random())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 from typing import Any, NamedTuple
 
@@ -82,25 +83,23 @@ def _arguments(function: Any, positional: tuple[Any, ...], named: dict[str, Any]
     }
 
 
+@functools.lru_cache(maxsize=1024)
+def scope_of(*modules: Any) -> str:
+    """Return the path of the last of some nested calls. One that only wraps a function has its caller's."""
+    paths = (
+        f"{scope_of(*modules[:depth])}.{path}" if depth > 1 else path
+        for depth in reversed(range(1, len(modules)))
+        for path, child in modules[depth - 1].named_modules()
+        if path and child is modules[-1]
+    )
+    return next(paths, scope_of(*modules[:-1]) if len(modules) > 1 else type(modules[0]).__name__)
+
+
 class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operators: list[Operator] = []
         self._turns: collections.Counter[Any] = collections.Counter()
-        self._scopes: dict[tuple[Any, ...], str] = {}
-
-    def _scope(self, modules: tuple[Any, ...]) -> str:
-        """Return the last module's path. One that only wraps a function has its caller's."""
-        if modules not in self._scopes:
-            paths = (
-                f"{self._scope(modules[:depth])}.{path}" if depth > 1 else path
-                for depth in reversed(range(1, len(modules)))
-                for path, child in modules[depth - 1].named_modules()
-                if path and child is modules[-1]
-            )
-            outer = self._scope(modules[:-1]) if len(modules) > 1 else type(modules[0]).__name__
-            self._scopes[modules] = next(paths, outer)
-        return self._scopes[modules]
 
     def _position(self) -> tuple[str, tuple[Frame, ...]]:
         frames, frame = [], sys._getframe(2)
@@ -111,7 +110,7 @@ class _Tracer(TorchDispatchMode):
         for frame in reversed(frames):
             if frame.f_code is torch.nn.Module._call_impl.__code__:
                 modules.append(frame.f_locals["self"])
-                scope = self._scope(tuple(modules))
+                scope = scope_of(*modules)
             elif "-packages/torch/" not in frame.f_code.co_filename:
                 stack.append(Frame(scope, short_path(frame.f_code.co_filename), frame.f_lineno))
         return scope, tuple(stack)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,13 @@ Arrays = dict[str, np.ndarray]
 
 
 class Way(NamedTuple):
-    frequency: float  # how often it is drawn: less if it is slow, more if few models can take it
+    frequency: (
+        float  # how often it is drawn: less if it is slow, more if few models can take it, 0 on request only
+    )
     near: float = FLOAT32_NOISE  # a healthy twin with a larger relative L2 error is dropped
     dtype: str = "float32"
     flags: tuple[str, ...] = ()  # that `dbgext diff` needs
+    dependencies: tuple[str, ...] = ()  # the folders of .deps that it imports from
 
 
 WAYS = {
@@ -35,6 +39,8 @@ WAYS = {
     "cache": Way(5),
     "padded": Way(2),
     "part": Way(0.7, flags=("--partial",)),
+    "jax": Way(0, dependencies=("jax", "torchax")),
+    "openvino": Way(0, dependencies=("openvino",)),
     "train-again": Way(1, _ADAM_NOISE),
     "train-micro-batches": Way(3, _ADAM_NOISE),
     "train-loss-scale": Way(2, _ADAM_NOISE),
@@ -102,8 +108,13 @@ def is_training(way: str) -> bool:
     return way.startswith(TRAINING)
 
 
-def is_onnx(way: str) -> bool:
-    return way.startswith("onnx")
+def is_exported(way: str) -> bool:
+    return way.startswith("onnx") or way == "openvino"
+
+
+def import_paths(way: str) -> list[str]:
+    """Return the folders that a way adds to Python's path."""
+    return [f"{Path(__file__).parents[2]}/.deps/{name}/site-packages" for name in WAYS[way].dependencies]
 
 
 def _error(actual: np.ndarray, reference: np.ndarray, way: str, is_left_padded: bool) -> float:
