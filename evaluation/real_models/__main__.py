@@ -1,4 +1,4 @@
-"""Prints the tables of docs/real-models.md."""
+"""Checks dbgext on pretrained models, and prints its verdicts and its cost."""
 
 from __future__ import annotations
 
