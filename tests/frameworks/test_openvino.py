@@ -156,6 +156,7 @@ def assert_nodes_replay(recorded):
     }
     summed = recorded.operators(0)["left"]
     assert summed.normalized["activation"] == "clamp"
+    assert recorded.operators(0)["wide"].normalized["activation"] == "silu"
     assert [each.role for each in summed.inputs] == ["input", "weight", "bias", "residual"]
     assert [each.name for each in summed.inputs[1:3]] == ["left.weight", "left.bias"]
     assert summed.inputs[3].producer == recorded.find(0, "right").seq

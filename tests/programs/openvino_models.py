@@ -81,7 +81,7 @@ def convolutions(batch=1):
     )
     scaled = named(op.multiply(op.hswish(named(grouped, "depth")), weight("gain", 1, 20, 1, 1)), "scaled")
     pooled = named(op.max_pool(scaled, [2, 2], [1, 1], [0, 0], [0, 0], [2, 2]), "pool").output(0)
-    halves = named(op.split(convolution(pooled, "wide", 20, 32), 1, 2), "halves")
+    halves = named(op.split(op.swish(convolution(pooled, "wide", 20, 32)), 1, 2), "halves")
     swapped = named(op.concat([op.sigmoid(halves.output(1)), op.abs(halves.output(0))], 1), "swapped")
     mean = named(op.reduce_mean(swapped, [2, 3]), "mean")
     return model_of(

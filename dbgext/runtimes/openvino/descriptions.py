@@ -86,12 +86,13 @@ class _Describer:
         """`has_edges` says that their constants became inputs of the node, as in an elementwise one."""
         self._next_port, steps = own_ports, list[dict[str, Any]]()
         previous = len(self._layers_of(self._node)) - 1
-        for name in (each for fused in self._node.fused for each in self._layers_of(fused)):
+        for node, name in ((fused, each) for fused in self._node.fused for each in self._layers_of(fused)):
             operation = self._model.by_name[name]
+            op = operation.op if node.op == _MULTIPLY_AND_ADD else node.op  # SwishCPU's class is SwishNode
             inputs = [self._source(each, previous, has_edges) for each in operation.inputs]
             if inputs.count(f"#{previous}") != 1:
                 raise Unrecognised("order of a node's post-operations")
-            steps.append({"op": operation.op, "inputs": inputs, **operation.attributes})
+            steps.append({"op": op, "inputs": inputs, **operation.attributes})
             self._explained.add(name)
             previous += 1
         return steps
