@@ -26,10 +26,10 @@ def prepare(folder: Path) -> Model:
             _case("eager", "In Flax, not jitted"),
             _case("bfloat16", "In Flax, with products in bfloat16"),
             _case("gelu", "Fault: Flax's default GELU, which is the approximate one",
-                  "layer_0.mlp/*", "precision", "noise", "unknown", line="nn.gelu"),
+                  "layer_0.mlp/*", "precision", line="nn.gelu"),
             _case("transposed", "Fault: one square kernel is not transposed",
-                  "layer_3.attention.output/*", "unrelated", "unknown", line='name="output"'),
+                  "layer_3.attention.output/*", "unknown", line='name="output"'),
             _case("scale", "Fault: one attention is scaled by the model's width",
-                  "layer_7.attention/*", "scale", "unrelated", "unknown", line="scores / "),
+                  "layer_7.attention/*", "unknown", line="scores / "),
         ],
     )  # fmt: skip

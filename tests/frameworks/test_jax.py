@@ -74,7 +74,7 @@ def test_a_cached_function_of_jax_gets_the_line_of_each_call(features):
 
 
 def test_a_custom_gradient_is_in_the_backward_pass(features):
-    assert {each.phase for each in from_line(features[0], "rounded(v)") if each.op == "cosh"} == {"backward"}
+    assert {each.phase for each in features[0] if each.op == "cosh"} == {"backward"}
 
 
 def test_what_cannot_run_twice_is_one_operator(features):
