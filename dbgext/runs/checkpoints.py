@@ -15,6 +15,7 @@ from dbgext.support.errors import DbgextError
 from dbgext.tensor.source import Tensor
 
 FORMAT = "format"  # in a run's info: "safetensors", "torch", "gguf" or "onnx"
+SETTINGS = "settings"  # in a run's info: the numbers that configure the model, by name and as text
 INCIDENTAL = "incidental"  # in a record's extra: no part of the model, so a converter may drop it
 
 Found = Union[Tensor, DbgextError]  # a tensor, or why it cannot be read

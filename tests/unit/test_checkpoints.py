@@ -1,5 +1,9 @@
 """Two checkpoints, weight by weight: what converters do passes, and what they get wrong is named."""
 
+import os
+import re
+import shlex
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -162,7 +166,6 @@ def test_other_names_and_transposed_kernels(diff, monkeypatch, loaded):
     monkeypatch.setattr("dbgext.numerics.metrics.TILE_ELEMENTS", 200)
     text = diff(as_flax())
     assert text.startswith("same: 30 weights, with equal values") and "21 weights are transposed" in text
-    assert "swapped in every layer may not show" in text
     assert diff(as_gguf("Q4_0")).startswith("same")
     assert diff({k: v.T if "layers" in k else v for k, v in fused().items()}).startswith("same")
 
@@ -185,11 +188,67 @@ def test_faults_under_other_names(diff, tamper, words):
     assert text.startswith("different") and words in text
 
 
+def test_names_must_show_that_weights_of_one_shape_are_in_their_places(diff):
+    rng = np.random.default_rng(4)
+    values = rng.normal(size=(2, LAYERS, WIDTH))
+
+    def named(first, second):
+        return {
+            f"h.{n}.{name}.weight": values[i, n]
+            for i, name in enumerate((first, second))
+            for n in range(LAYERS)
+        }
+
+    for ours, theirs in (
+        (("LayerNorm_0", "LayerNorm_1"), ("norm1", "norm2")),
+        (("selfAttn.ln", "crossAttn.ln"), ("self_attention.norm", "cross_attention.norm")),
+    ):
+        assert diff(named(*ours), reference=named(*theirs)).startswith("same")
+        assert diff(named(*ours[::-1]), reference=named(*theirs)).startswith("inconclusive")
+    reference = named("input_layernorm", "post_attention_layernorm")
+    for ours in (("attention_norm", "ffn_norm"), ("ffn_norm", "attention_norm")):
+        text = diff(named(*ours), reference=reference)
+        assert text.startswith("inconclusive") and "whether they have changed places" in text
+    advice = shlex.split(text[text.index("--accept") :].partition("\n")[0])
+    assert diff(named(*ours), *advice, reference=reference).startswith("same")
+
+
+def test_stacked_layers(diff):
+    def stacked(order=range(LAYERS), turned="_proj"):
+        weights = {name: values for name, values in llama().items() if "_proj" not in name}
+        for name in MATRICES:
+            layers = [llama()[f"model.layers.{each}.{name}.weight"] for each in order]
+            stack = np.stack([each.T if re.search(turned, name) else each for each in layers])
+            weights[f"blocks/{name}/kernel"] = (
+                stack.reshape(LAYERS, WIDTH, -1, HEAD) if "q_" in name else stack
+            )
+        return weights
+
+    assert diff(stacked()).startswith("same: 30 weights")
+    assert diff(stacked(order=(1, 0, 2))).startswith("inconclusive")
+    assert diff(stacked(turned="[^o]_proj")).startswith("different: 3 of 30")
+
+
+def test_two_gguf_files_whose_settings_differ(shell):
+    os.rename(as_gguf("F16"), "first.gguf")
+    gguf.GGUFReader(as_gguf("F16"), "r+").fields["llama.attention.head_count"].parts[-1][0] = 2
+    text = shell("diff", "model.gguf", "first.gguf")[1]
+    assert text.startswith(
+        "inconclusive: the setting llama.attention.head_count is 2, and the reference's is 4"
+    )
+
+
 def test_fused_and_split_weights(diff):
     assert "9 weights are fused in the actual file" in (text := diff(fused())) and text.startswith("same")
     assert "9 weights are split in the actual file" in (text := diff(llama(), reference=fused()))
     assert text.startswith("same")
     assert "not the order in that weight's name" in diff(fused("qvk"))
+    for word, order, verdict in (
+        ("query_key_value", "qkv", "same"),
+        ("c_attn", "qkv", "same"),
+        ("c_attn", "qvk", "inconclusive"),
+    ):
+        assert diff({k.replace("qkv", word): v for k, v in fused(order).items()}).startswith(verdict)
     swap("0.self_attn.qkv", "1.self_attn.qkv")(swapped := fused())
     assert "lies in model.layers.1.self_attn.qkv.weight, and not in model.layers.0" in diff(swapped)
     short = llama()

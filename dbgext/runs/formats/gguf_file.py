@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from dbgext.runs.checkpoints import Found, joined, run_of_tensors
+from dbgext.runs.checkpoints import SETTINGS, Found, joined, run_of_tensors
 from dbgext.runs.dump import Hints
 from dbgext.runs.parsing.files import has_magic
 from dbgext.runs.run import Run
@@ -60,16 +60,19 @@ def _library_reader(path: Path) -> Any:
 
 
 def _settings(reader: Any) -> dict[str, Any]:
-    """Return what decides the order of the rows of Q and K."""
-    found: dict[str, Any] = {}
+    """Return the architecture, its settings and the size of its heads."""
+    import gguf
 
-    def number(key: str) -> int:
-        return int(reader.fields[f"{found['architecture']}.{key}"].contents())
+    found: dict[str, Any] = {}
+    numbers = [[each] for each in gguf.GGUFReader.gguf_scalar_to_np]
 
     with contextlib.suppress(LookupError, TypeError, ValueError, ZeroDivisionError):
-        found["architecture"] = str(reader.fields["general.architecture"].contents())
-        found["head_size"] = number("embedding_length") // number("attention.head_count")
-        found["head_size"] = number("attention.key_length")
+        found["architecture"] = name = str(reader.fields["general.architecture"].contents())
+        own = (each for each in reader.fields.values() if each.name.startswith(f"{name}."))
+        found[SETTINGS] = given = {e.name: str(e.parts[-1][0]) for e in own if e.types[:1] in numbers}
+        found["head_size"] = int(given.get(f"{name}.attention.key_length", 0)) or (
+            int(given[f"{name}.embedding_length"]) // int(given[f"{name}.attention.head_count"])
+        )
     return found
 
 

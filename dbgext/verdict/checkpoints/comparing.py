@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from dbgext.numerics.pair import PairResult
+from dbgext.runs.checkpoints import SETTINGS
 from dbgext.runs.run import Run
 from dbgext.support.wording import counted, first_few
 from dbgext.tensor.dtypes import DType
@@ -20,9 +22,10 @@ from dbgext.tensor.view import shape_text
 from dbgext.verdict.checkpoints.conventions import broken_conventions, manner_of, undecided
 from dbgext.verdict.checkpoints.folding import fold_like
 from dbgext.verdict.checkpoints.forms import squeezed
-from dbgext.verdict.checkpoints.notes import note_on_names, note_on_types, notes_on_forms, swapped_layers
-from dbgext.verdict.checkpoints.pairing import Pairing
+from dbgext.verdict.checkpoints.notes import note_on_types, notes_on_forms, swapped_layers
+from dbgext.verdict.checkpoints.pairing import Pairing, is_learned
 from dbgext.verdict.checkpoints.rounding import add_diagnosis, compare_match
+from dbgext.verdict.checkpoints.swaps import possible_swaps
 from dbgext.verdict.checkpoints.weights import Match, Weight
 from dbgext.verdict.options import Options, pattern_matches
 from dbgext.verdict.pairing.mapping import resolve
@@ -30,6 +33,8 @@ from dbgext.verdict.result import ORIGIN, Comparison, Pair, Reason, Unmatched
 from dbgext.verdict.results.rule import Outcome
 
 WEIGHT = "weight"
+
+_MOST_PATTERNS = 4
 
 
 def _undecoded(side: Sequence[Weight], other: Sequence[Weight]) -> list[Weight]:
@@ -44,6 +49,11 @@ def _undecoded(side: Sequence[Weight], other: Sequence[Weight]) -> list[Weight]:
 
     learned = (each for each in side if not each.is_incidental)
     return [each for each in learned if is_codes(each) and (each.name, each.dtype) not in theirs]
+
+
+def _is_spare(weight: Weight) -> bool:
+    """An exporter also writes out what the code fills with one value, such as an LSTM's first state."""
+    return weight.is_incidental or (weight.is_constant and weight.record.scope is not None)
 
 
 def _alone(weight: Weight, other: Weight, text: str = "") -> Pair:
@@ -79,6 +89,13 @@ class _Comparer:
         )
         for label, run in (("actual", actual), ("reference", reference)):
             self.result.incomplete += [f"the {label} file is incomplete: {gap}" for gap in run.gaps]
+        settings = [run.info.get(SETTINGS, {}) for run in (actual, reference)]
+        for key in (
+            each for each in settings[0] if settings[1].get(each, settings[0][each]) != settings[0][each]
+        ):
+            self.result.incomplete.append(
+                f"the setting {key} is {settings[0][key]}, and the reference's is {settings[1][key]}"
+            )
 
     def _compare(self, match: Match) -> tuple[PairResult, DType | None]:
         return compare_match(match, self._options.override_for(match.ours.record, match.theirs.record))
@@ -125,12 +142,30 @@ class _Comparer:
             notes += note_on_types(each for each, is_exact in zip(sound, are_exact) if not is_exact)
         for held, count in Counter(held for _, held in compared if held).items():
             notes.append(f"one file has {counted(count, 'weight')} rounded to {held}, but stored wider")
-        notes += note_on_names(sound, self._pairing)
+        self._doubt_places(sound)
         if (lone := undecided(sound)) and not self._is_accepted(lone.ours, lone.theirs):
             self.result.incomplete.append(
                 f"{lone.ours.name} is transposed, and no other matrix shows whether that is meant; "
                 "if it is, set it aside with --accept"
             )
+
+    def _doubt_places(self, sound: Sequence[Match]) -> None:
+        """Values alone cannot show that a weight is in the wrong place."""
+        settled = {*self._pairing.named, *self._pairing.shared}
+        rest = [each for each in sound if each not in settled and is_learned(each)]
+        swaps = [
+            (one, other)
+            for one, other in possible_swaps([e for e in rest if not self._is_accepted(e.ours, e.theirs)])
+            if not ((twin := self._pairing.source_of(one)) and twin.theirs is other.theirs)  # tied weights
+        ]
+        if swaps:
+            first, second = (f"{each.ours.name} holds {each.theirs.name}" for each in swaps[0])
+            patterns = dict.fromkeys(re.sub("[0-9]+", "*", e.theirs.name) for swap in swaps for e in swap)
+            flags = " ".join(f"--accept {shlex.quote(each)}" for each in list(patterns)[:_MOST_PATTERNS])
+            self.result.incomplete += [
+                f"{first} and {second}, but nothing shows whether they have changed places",
+                f"compare two recorded runs, or check the pairs in --json and add {flags}",
+            ]
 
     def _uncovered(self) -> Iterator[tuple[Weight, int]]:
         """Yield each fused or padded weight of which some elements have no counterpart, and their count."""
@@ -159,12 +194,12 @@ class _Comparer:
         missing, extra = pairing.left(self._theirs), pairing.left(self._ours)
         result.unmatched += [Unmatched("actual", each.record) for each in extra]
         result.unmatched += [Unmatched("reference", each.record) for each in missing]
-        for weight in (each for each in missing if not each.is_incidental and self._is_all_read):
+        for weight in (each for each in missing if not _is_spare(each) and self._is_all_read):
             yield _alone(weight, weight), [weight]
-        if names := [each.name for each in extra if not (each.is_incidental or self._is_accepted(each))]:
+        if names := [each.name for each in extra if not (_is_spare(each) or self._is_accepted(each))]:
             only = f"only the actual file has {counted(len(names), 'weight')}: {first_few(names)}"
             result.incomplete += [f"{only}; if that is meant, use --accept"] * self._is_all_read
-        if names := [each.name for each in (*missing, *extra) if each.is_incidental]:
+        if names := [each.name for each in (*missing, *extra) if _is_spare(each)]:
             what = "indices, masks, settings and an optimiser's state"
             result.notes.append(f"left out {what} that only one file has: {len(names):,}, such as {names[0]}")
 

@@ -64,7 +64,11 @@ def _use(match: Match) -> tuple[str, ...]:
 
 
 def _is_square(match: Match) -> bool:
-    return match.form.shape[0] == match.form.shape[1]
+    return len(set(match.form.shape if len(match.form.shape) == 2 else squeezed(match.plain.shape))) == 1
+
+
+def _is_stacked(match: Match) -> bool:
+    return bool(match.form.part) and len(squeezed(match.formed.shape)) > 2
 
 
 def _is_embedding(match: Match) -> bool:
@@ -77,10 +81,10 @@ def _matrices(matches: Sequence[Match]) -> list[list[Match]]:
     found = [
         each
         for each in matches
-        if len(each.form.shape) == 2 and 2 in (len(each.ours.shape), len(each.theirs.shape))
-        if not (_is_embedding(each) or len(squeezed(each.formed.shape)) > 2)
+        if not _is_embedding(each) and 2 in (len(each.ours.shape), len(each.theirs.shape))
+        if len(each.form.shape) == 2 or _is_stacked(each)
     ]
-    return _grouped(found, list(map(_use, found)))
+    return _grouped(found, [(_use(each), _is_stacked(each)) for each in found])
 
 
 def _unlike_other_matrices(matches: Sequence[Match]) -> Iterator[Fault]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +22,8 @@ from dbgext.verdict.checkpoints.weights import Weight
 _FLOAT32 = DTYPES["float32"]
 _EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6)  # a checkpoint does not have it
 _NEAR = 0.02
+_GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2]}  # where ONNX has each of PyTorch's
+_RECURRENT_NAMES = {"b": ["weight_ih"], "c": ["weight_hh"], "d": ["bias_ih", "bias_hh"]}  # by ONNX's input
 
 
 class _BatchNorm(NamedTuple):
@@ -81,10 +86,40 @@ def _fold_batch_norms(side: list[Weight], other: Sequence[Weight]) -> int:
     return len(done) // 2
 
 
+def _recurrent_parts(weight: Weight, kind: str, slot: str, prefix: str, layer: int) -> Iterator[Weight]:
+    gates, values = _GATES[kind], weight.stored().read()
+    for direction, stack in zip(("", "_reverse"), values):
+        for name, rows in zip(_RECURRENT_NAMES[slot], np.split(stack, len(_RECURRENT_NAMES[slot]))):
+            ordered = rows.reshape(len(gates), -1)[gates].reshape(rows.shape)
+            place = f"{prefix}{name}_l{layer}{direction}"
+            record = replace(weight.record, name=place, scope=None, op=place, shape=rows.shape)
+            yield Weight(weight.run, record, ArrayTensor(ordered, weight.dtype))
+
+
+def _split_recurrent(side: list[Weight], other: Sequence[Weight]) -> bool:
+    """Store the weights of ONNX's LSTM and GRU as PyTorch does, if the other side is PyTorch's."""
+    if not any(re.search(r"weight_hh_l[0-9]", each.name) for each in other):
+        return False
+    layers, found = Counter[tuple[str, str]](), list[Weight]()
+    for weight in side:
+        read = re.fullmatch(r"(.*?)(LSTM|GRU)(?:_[0-9]+)?:([bcd])", weight.place)
+        blocks = len(_GATES[read[2]]) * len(_RECURRENT_NAMES[read[3]]) if read else 0
+        if not (read and weight.size and weight.shape[1:]) or weight.shape[1] % blocks or weight.is_quantised:
+            found.append(weight)
+            continue
+        prefix, kind, slot = read.groups()
+        found += _recurrent_parts(weight, kind, slot, prefix, layers[prefix, slot])
+        layers[prefix, slot] += 1
+    side[:] = found
+    return bool(layers)
+
+
 def fold_like(side: list[Weight], other: Sequence[Weight]) -> Iterator[str]:
     """Change one side's weights as the other's converter has, and yield a note on each change."""
     if count := _fold_batch_norms(side, other):
         yield f"one file has {counted(count, 'batch norm')} folded into the layer before each"
+    if _split_recurrent(side, other):
+        yield "ONNX joins the directions of an LSTM or a GRU, and has its gates in another order"
     is_gemma = bool(other) and other[0].run.info.get("architecture") in ("gemma", "gemma2", "gemma3")
     if is_gemma and side and side[0].run.info.get(FORMAT) != "gguf":
         for weight in (each for each in side if each.name.endswith("norm.weight")):

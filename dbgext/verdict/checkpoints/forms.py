@@ -86,15 +86,25 @@ def _part(split: Shape, axis: int, taken: slice, shape: Shape, text: str) -> Ite
         yield Form(split, box, turned, shape[::-1], part=text)
 
 
+def _layers(shape: Shape) -> Iterator[Form]:
+    """Yield each layer or expert of a stack, with its axes in each order."""
+    for index, order in itertools.product(range(shape[0]), itertools.permutations(range(1, len(shape)))):
+        box, turned = (slice(index, index + 1), *whole_box(shape[1:])), tuple(shape[axis] for axis in order)
+        yield Form(shape, box, (0, *order), turned, part=f"entry {index}")
+
+
 def part_forms(shape: Shape, wanted: Collection[Shape]) -> Iterator[Form]:
     """Yield the parts of a fused, stacked or padded weight that could have one of some shapes."""
     shape = squeezed(shape)
+    if 2 < len(shape) <= _MOST_PERMUTED_AXES and math.prod(shape[1:]) in map(math.prod, wanted):
+        yield from _layers(shape)
     for axis in sorted({0, len(shape) - 1}):
         whole, rest = shape[axis], shape[:axis] + shape[axis + 1 :]
         noun = "elements" if not rest else "columns" if axis else "rows"
         sizes = {math.prod(each) for each in wanted if set(rest) <= set(each)}
         for length in sorted(size // math.prod(rest) for size in sizes if size % math.prod(rest) == 0):
-            if length >= whole or length * math.prod(rest) < _SMALLEST_PART:
+            is_layer = length == 1 and not axis and 1 < len(rest) < _MOST_PERMUTED_AXES
+            if is_layer or length >= whole or length * math.prod(rest) < _SMALLEST_PART:
                 continue
             taken, step = squeezed((*shape[:axis], length, *shape[axis + 1 :])), math.gcd(whole, length)
             starts = range(0, whole - length + 1, step)

@@ -13,12 +13,13 @@ from dbgext.verdict.checkpoints.weights import Match, Weight
 _MOST_PREFIX_WORDS = 3
 _MOST_LAYERS = 256
 # Within each group, no converter renames one role to another.
-_ROLES: tuple[dict[str, tuple[str, ...]], ...] = (
-    {"query": ("q", "query", "wq"), "key": ("k", "key", "wk"), "value": ("v", "value", "wv")},
-    {"gate": ("gate",), "up": ("up",), "down": ("down",)},
-    {"weight": ("weight", "gamma", "kernel"), "bias": ("bias", "beta")},
-    {"mean": ("mean",), "variance": ("var", "variance")},
-)
+ROLES = (("query", "key", "value"), ("gate", "up", "down"), ("weight", "bias"), ("mean", "variance"))
+_SPELLINGS = {
+    "query": "q wq", "key": "k wk", "value": "v wv", "out": "o wo output", "variance": "var",
+    "weight": "gamma kernel", "bias": "beta", "norm": "ln layernorm rmsnorm bn batchnorm",
+    "attention": "attn att", "mlp": "ffn ff", "embedding": "embed embeddings embd emb wte",
+}  # fmt: skip
+_USUAL_WORDS = {word: usual for usual, words in _SPELLINGS.items() for word in words.split()}
 
 
 class Place(NamedTuple):
@@ -38,28 +39,34 @@ def place_of(weight: Weight) -> Place:
 
 @functools.lru_cache(maxsize=1 << 16)
 def _words(name: str) -> frozenset[str]:
-    return frozenset(re.findall(r"[a-z]+", name.lower()))
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return frozenset(_USUAL_WORDS.get(each, each) for each in words)
 
 
-def _roles(weight: Weight, group: dict[str, tuple[str, ...]]) -> list[str]:
-    return [role for role, words in group.items() if not _words(weight.place).isdisjoint(words)]
+def words_of(weight: Weight) -> frozenset[str]:
+    """Return the words of a weight's name, each in its usual spelling."""
+    return _words(weight.place)
+
+
+def _roles(weight: Weight, group: Sequence[str]) -> list[str]:
+    return [role for role in group if role in words_of(weight)]
 
 
 def attention_role(match: Match) -> str | None:
-    roles = _roles(match.theirs, _ROLES[0]) or _roles(match.ours, _ROLES[0])
+    roles = _roles(match.theirs, ROLES[0]) or _roles(match.ours, ROLES[0])
     return roles[0] if len(roles) == 1 else None
 
 
 def rank_in_fused_name(match: Match) -> int | None:
     """Return a part's place in the order that a name such as `qkv` or `gate_up` spells."""
-    for spelling, group in ((r"qkv|query_key_value", _ROLES[0]), (r"gate_up", _ROLES[1])):
+    for spelling, group in ((r"qkv|query_key_value", ROLES[0]), (r"gate_up", ROLES[1])):
         if re.search(spelling, match.formed.place.lower()) and len(roles := _roles(match.plain, group)) == 1:
-            return list(group).index(roles[0])
+            return group.index(roles[0])
     return None
 
 
 def clashing_roles(ours: Weight, theirs: Weight) -> tuple[str, str] | None:
-    for group in _ROLES:
+    for group in ROLES:
         first, second = _roles(ours, group), _roles(theirs, group)
         if len(first) == len(second) == 1 and first != second:
             return first[0], second[0]
@@ -74,7 +81,7 @@ def layer_of(weight: Weight, shift: int = 0) -> int | None:
 def likeness(ours: Weight, theirs: Weight, shift: int) -> tuple[bool, bool, int]:
     """Return what is larger for names that are more alike. Our layers' numbers are `shift` higher."""
     is_same_layer = place_of(ours).layer == layer_of(theirs, shift)
-    return not clashing_roles(ours, theirs), is_same_layer, len(_words(ours.place) & _words(theirs.place))
+    return not clashing_roles(ours, theirs), is_same_layer, len(words_of(ours) & words_of(theirs))
 
 
 def namesakes(ours: Sequence[Weight], theirs: Sequence[Weight]) -> dict[Weight, Weight]:

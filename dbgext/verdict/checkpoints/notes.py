@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from dbgext.support.wording import counted
 from dbgext.verdict.checkpoints.conventions import manner_of
 from dbgext.verdict.checkpoints.forms import squeezed
-from dbgext.verdict.checkpoints.names import layer_of, place_of
+from dbgext.verdict.checkpoints.names import layer_of
 from dbgext.verdict.checkpoints.pairing import Pairing
 from dbgext.verdict.checkpoints.weights import Match
 
@@ -42,22 +41,6 @@ def note_on_types(inexact: Iterable[Match]) -> Iterator[str]:
 
     if types := Counter(map(coarsest, inexact)):
         yield "within the rounding of " + ", ".join(f"{name} ({count:,})" for name, count in types.items())
-
-
-def note_on_names(matches: Sequence[Match], pairing: Pairing) -> Iterator[str]:
-    """Values alone cannot show that a weight is in the wrong place."""
-    settled = {*pairing.named, *pairing.shared}
-    rest = [
-        each
-        for each in matches
-        if not (each in settled or each.theirs.is_constant or each.theirs.is_incidental)
-    ]
-    shapes = Counter(each.theirs.shape for each in rest)
-    families = Counter(shape for shape, _ in {(e.theirs.shape, place_of(e.theirs).family) for e in rest})
-    if count := sum(each not in pairing.patterned and shapes[each.theirs.shape] > 1 for each in rest):
-        yield f"only their values pair {counted(count, 'weight')}, so a swap among those would not show"
-    elif any(count > 1 for count in families.values()):
-        yield "the names differ, so two weights of one shape that are swapped in every layer may not show"
 
 
 def swapped_layers(sources: Iterable[Match], shift: int) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dbgext.runs.checkpoints import FORMAT
 from dbgext.verdict.checkpoints.forms import Form, part_forms, whole_forms
@@ -44,8 +44,6 @@ class Pairing:
         self.matches: list[Match] = []
         self.misshapen: list[tuple[Weight, Weight]] = []  # ours and theirs, which differ in size
         self.misplaced: dict[Match, Weight] = {}  # a part's match, and where the names would have it
-        self.named: set[Match] = set()  # those that their names alone pair
-        self.patterned: set[Match] = set()  # those whose names are like their siblings' in other layers
         self.shared: list[Match] = []  # one of whose weights has another match too
         self._taken: set[Weight] = set()
 
@@ -56,12 +54,13 @@ class Pairing:
         by_hand = {*mapped, *mapped.values()}
         free = [[each for each in side if each not in by_hand] for side in sides]
         expected: dict[Weight, Weight | None] = {**mapped, **(by_gguf_names(*free) or namesakes(*free))}
-        self.named.update(self._take_expected(expected))
+        self._take_expected(expected)
+        self.named = set(self.matches)  # those that their names alone pair
         clear = (_sole(self._alike[each]) for each in self._theirs)
         evidence = [(each.theirs, each.ours) for each in clear if each and _sole(self._alike[each.ours])]
         self.shift = usual_shift([(layer_of(theirs), layer_of(ours)) for theirs, ours in evidence])
         patterned = by_pattern(evidence, self._theirs, self._ours)
-        self.patterned.update(self._take_expected(patterned))
+        self._take_expected(patterned)
         reserved = {*expected, *expected.values()}  # the free ones differ in size, so only parts can agree
         self._take_best(
             lambda one: reserved.isdisjoint((one.ours, one.theirs)) and is_near(one) and agrees(one)
@@ -71,7 +70,7 @@ class Pairing:
             if ours and self._are_free(ours, theirs):
                 self.misshapen.append((ours, theirs))
                 self._taken.update((ours, theirs))
-        self._take_best(lambda each: _is_learned(each) and _resembles(each))
+        self._take_best(lambda each: is_learned(each) and _resembles(each))
         self._take_leftovers()
         self._share({each for each, ours in patterned.items() if ours is None})
 
@@ -94,12 +93,11 @@ class Pairing:
     def left(self, side: Iterable[Weight]) -> list[Weight]:
         return [each for each in side if self._are_free(each)]
 
-    def _take_expected(self, expected: dict[Weight, Weight | None]) -> Iterator[Match]:
+    def _take_expected(self, expected: dict[Weight, Weight | None]) -> None:
         for theirs, ours in expected.items():
             if ours and self._are_free(ours, theirs):
                 if match := self._probes.between(ours, theirs):
                     self._take(match)
-                    yield match
                 elif not (ours.size or theirs.size):
                     self._taken.update((ours, theirs))
 
@@ -144,9 +142,7 @@ class Pairing:
                 ):
                     self._take(match)
                     used[match.formed].append(match.form)
-                    if (other := expected.get(weight)) is match.formed:
-                        self.patterned.add(match)
-                    elif other and not weight.is_constant:
+                    if (other := expected.get(weight)) and not (other is match.formed or weight.is_constant):
                         self.misplaced[match] = other
 
     def _take_leftovers(self) -> None:
@@ -181,7 +177,7 @@ class Pairing:
         return next((each for each in others if is_near(each) and self._agrees(each)), None)
 
 
-def _is_learned(match: Match) -> bool:
+def is_learned(match: Match) -> bool:
     return not (match.ours.is_incidental or match.theirs.is_incidental)
 
 

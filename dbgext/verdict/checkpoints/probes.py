@@ -94,7 +94,9 @@ class Probes:
             probes = np.split(_elements_at(weight, np.concatenate(origins)), ends)
             self._plain[weight], distinct = probes[0], set(probes[0].tolist())
             weight.is_constant = len(distinct) == 1
-            weight.is_mask = distinct == {0, 1} and weight.shape[-2:] == weight.shape[-1:] * 2
+            weight.is_mask = (
+                len(distinct) == 2 and 0 in distinct and weight.shape[-2:] == weight.shape[-1:] * 2
+            )
             for form, probe in zip(forms, probes):
                 entries[weight in self._ours, form.size].append((weight, form, probe))
         self._tables = {key: _Table(each) for key, each in entries.items()}

@@ -20,6 +20,7 @@ from dbgext.tensor.source import ArrayTensor, Tensor, ViewTensor
 _MOST_SETTINGS = 8  # elements of an unnamed constant, such as an epsilon or a shape
 _PASSING = ("DequantizeLinear", "QuantizeLinear", "Cast", "Identity")
 _SCALED_INPUTS = {"DequantizeLinear": 0, "QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3}
+_SCOPES = "pkg.torch.onnx.name_scopes"  # with dynamo: "['', 'layer.0', 'layer.0.query', 'linear']"
 _MADE_UP = re.compile(r"onnx::|/|(val|_v|const\w*|Constant|initializer|p2o\.\w+)?[_.]?[0-9]+(_|$)")
 
 
@@ -130,6 +131,8 @@ class _Model:
 def _place(node: Any, given: str) -> str:
     """Return the name that PyTorch had for an input, from a node's such as /layer.0/query/MatMul."""
     *modules, call = node.name.split("/")
+    if scopes := next((each.value for each in node.metadata_props if each.key == _SCOPES), None):
+        modules, call = re.findall("'(.*?)'", scopes)[:-1][-1:], node.op_type
     number = list(node.input).index(given)
     is_layer = re.fullmatch(r"(MatMul|Gemm|Conv)(_[A-Za-z]\w*)?", call) and number in (1, 2)
     last = ("weight", "bias")[number - 1] if is_layer else f"{call}:{'abcdefghi'[min(number, 8)]}"
