@@ -150,8 +150,7 @@ def _compare_operators(actual: Run, reference: Run, options: Options) -> Compari
     if result.pairs:
         return result
     if result.incomplete:
-        are_files = result.is_by_weight or "llama_log" in (tool_of(actual), tool_of(reference))
-        advice = "pair tensors by hand with --map" if are_files else "record it again"
+        advice = "pair tensors by hand with --map" if result.is_by_weight else "record it again"
         raise DbgextError(f"nothing was compared: {result.incomplete[0]}", advice)
     for run in (actual, reference):
         if not (run.records or run.ranks):

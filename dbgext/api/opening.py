@@ -13,6 +13,7 @@ from dbgext import vendors
 from dbgext.runs import formats
 from dbgext.runs.dump import Hints
 from dbgext.runs.folder import is_run_folder, read_run_folder, within
+from dbgext.runs.parsing.refusals import refuse_known_folder
 from dbgext.runs.parts import gather
 from dbgext.runs.run import Run
 from dbgext.support.errors import DbgextError
@@ -54,6 +55,7 @@ def _open(path: Path, hints: Hints, depth: int = 0) -> Run:
         run = _read_foreign(path, hints, fallback=True)
     if run is not None:
         return run
+    refuse_known_folder(path)
     *known, last = (reader.DESCRIPTION for reader in readers())
     raise DbgextError(f"{path} is not a run", f"give a recorded folder, {', '.join(known)} or {last}")
 

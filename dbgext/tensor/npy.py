@@ -143,7 +143,12 @@ def _element_type(element: np.dtype[Any], bits_of: DType | None, label: str) -> 
         )
     if element.kind not in "biufc" or element.char in "gG":
         error = HoldsText if element.kind in "SUMm" else DbgextError
-        raise error(f"{label} holds {element}, not plain numbers", "save it as float32 or similar")
+        advice = (
+            "save each array in it under its own name"
+            if element.kind == "O"
+            else "save it as float32 or similar"
+        )
+        raise error(f"{label} holds {element}, not plain numbers", advice)
     return dtype_named(element.name)
 
 

@@ -164,6 +164,40 @@ def test_an_exported_model_has_its_modules_weights(torch, onnx, shell):
     assert status == 0 and "codes with a scale (2)" in text
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_recurrent_layers_in_onnx(torch, onnx, shell, kind):
+    net = torch.nn.Sequential(getattr(torch.nn, kind)(6, 5, 2, bidirectional=True))
+    torch.save(net.state_dict(), "net.pt")
+    torch.onnx.export(net, (torch.ones(3, 1, 6),), "net.onnx", dynamo=False)
+    assert shell("diff", "net.onnx", "net.pt")[1].startswith("same: 16 weights")
+    model = onnx.load("net.onnx")
+    first = next(each for each in model.graph.initializer if each.dims[-1] == 6)
+    first.raw_data = (
+        torch.stack([net[0].weight_ih_l0, net[0].weight_ih_l0_reverse]).detach().numpy().tobytes()
+    )
+    onnx.save(model, "bad.onnx")  # with its gates still in PyTorch's order
+    assert shell("diff", "bad.onnx", "net.pt")[1].startswith("different: 2 of 16")
+
+
+def test_dynamo_names_a_weight_in_the_node_that_reads_it(onnx, shell):
+    weights = {f"mlp.{name}.weight": RNG.random((6, 4), np.float32) for name in ("first", "second")}
+    np.savez("net.npz", **weights)
+    for order, verdict in ((1, "same"), (-1, "different")):
+        nodes = [onnx.helper.make_node("MatMul", ["x", f"val_{n}"], [f"y{n}"]) for n in range(2)]
+        for node, name in zip(nodes, list(weights)[::order]):
+            scopes = ["", "mlp", name.removesuffix(".weight"), "linear"]
+            node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
+        arrays = [onnx.numpy_helper.from_array(each.T, f"val_{n}") for n, each in enumerate(weights.values())]
+        onnx.save(onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", [], [], arrays)), "net.onnx")
+        assert shell("diff", "net.onnx", "net.npz")[1].startswith(verdict)
+
+
+def test_a_sharded_checkpoint_gets_its_converter(shell):
+    os.mkdir("saved")
+    Path("saved/__0_0.distcp").touch()
+    assert "dcp_to_torch" in shell("show", "saved")[1]
+
+
 def test_quantised_initialisers_are_what_onnx_runtime_computes(onnx, shell):
     need_package("onnxruntime")
     import onnxruntime
@@ -333,6 +367,10 @@ def test_eval_callback_logs(shell, monkeypatch):
     assert shell("diff", "windows.log", "good.log")[0] == 0
     Path("cut.log").write_text(whole[: len(whole) // 2])
     assert shell("diff", "cut.log", "good.log")[1].startswith("inconclusive")
+    Path("between.log").write_text(whole[: whole.rindex("\n", 0, whole.index("result_norm")) + 1])
+    assert "ends before the model's result" in shell("diff", "between.log", "between.log")[1]
+    np.savez("other.npz", hidden=GRID, logits=GRID)
+    assert "record llama.cpp with `dbgext run`" in shell("diff", "good.log", "other.npz")[1]
 
     embedded = weights["token_embd.weight"][[1, 3, *range(5, 13)]]
     for path, change in (("right.npz", 0), ("wrong.npz", 0.5)):

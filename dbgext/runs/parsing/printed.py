@@ -167,6 +167,10 @@ def read_numbers(path: Path, hints: Hints, notes: list[str]) -> Tensor:
         text = re.sub(
             r"size=\d+|(?<=  )\([a-z_][\w :]*\) |\A0x\w+ (?=\{)", "", text[printed.end() :]
         ).translate(str.maketrans("()", "{}"))
+    if re.match(r"\s*(tensor|array|Array)\(", text):
+        raise DbgextError(
+            f"{path} is an array as Python prints it, with few digits", "save it with numpy.save"
+        )
     if "..." in text:
         raise DbgextError(
             f"{path} has '...' where values were left out", "in GDB, `set print elements unlimited` first"

@@ -54,6 +54,14 @@ _BY_NAME = (
     (r"\.mlmodel", *_CORE_ML),
     (r"\.onnx[._]data", "the external data of an ONNX model", "give the .onnx file"),
 )
+_BY_MEMBER = (
+    (
+        "*.distcp",
+        "a checkpoint of torch.distributed",
+        "convert it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER out.pt`",
+    ),
+    ("_*METADATA", "a checkpoint of Orbax", f"restore it, flatten its arrays, {_SAVE}"),
+)
 _READ_SUFFIXES = {".pt": "file of torch.save", ".pth": "file of torch.save", ".gguf": "GGUF model"}
 
 
@@ -61,6 +69,12 @@ def refuse_known_contents(path: Path) -> None:
     head = head_bytes(path, 512)
     for pattern, what, advice in _BY_CONTENTS:
         if re.match(pattern, head):
+            raise DbgextError(f"{path} is {what}", advice)
+
+
+def refuse_known_folder(path: Path) -> None:
+    for pattern, what, advice in _BY_MEMBER:
+        if any(path.glob(pattern)):
             raise DbgextError(f"{path} is {what}", advice)
 
 

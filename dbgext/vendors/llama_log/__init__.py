@@ -23,7 +23,8 @@ DESCRIPTION = "a log of llama.cpp's eval-callback"
 HALF_A_DIGIT = 0.5e-4
 
 _AT_EACH_END = 3
-_AGAIN = "llama.cpp can exit before it has written all, so run it again"
+_AGAIN = "llama.cpp can exit before it has written all, so run it again or record it with `dbgext run`"
+_RESULTS = ("result_output", "result_embd")
 _MARK = r"(?:ggml_debug|common_debug_cb_eval): +"
 _HEADER = re.compile(
     _MARK + r"(.{0,200}?) = \((\w+)\) +(\w+)\(.{0,500}\) = \{([0-9]{1,12}(?:, [0-9]{1,12}){3})\}"
@@ -113,4 +114,6 @@ def read(path: Path, hints: Hints) -> Run:
     if damaged or len(re.findall(_MARK, text)) > len(headers):
         where = f" at '{damaged[0]}'" if damaged else ""
         log.gaps.append(Gap(f"{path} is cut short or damaged{where}; {_AGAIN}", GapCode.DAMAGED))
+    elif not any(each.step == step and each.name.startswith(_RESULTS) for each in log):
+        log.gaps.append(Gap(f"{path} ends before the model's result; {_AGAIN}", GapCode.DAMAGED))
     return log

@@ -131,10 +131,18 @@ def compare_digits(actual: Run, reference: Run, options: Options) -> Comparison:
         raise DbgextError("a log holds one process", "give one rank of the other run")
     result = Comparison(str(actual.path), str(reference.path), [])
     level, narrowest = 0.0, _FLOAT32
-    for link in _links(actual, reference, options):
+    if not (links := _links(actual, reference, options)):
+        raise DbgextError(
+            "a log is compared by llama.cpp's names for its tensors, and the other side has none of them",
+            "record llama.cpp with `dbgext run`, which pairs by value",
+        )
+    for link in links:
         rounded = [_FLOAT16] * any(each.op.upper() in _PRODUCTS for each in link)
         narrowest = max(narrowest, *rounded, *map(dtype_of, link), key=lambda each: each.eps)
         pair = _pair((actual, reference), link, _allowed(level, narrowest), options.override_for(*link))
+        if pair and not pair.same and link[0].op.upper() == "GET_ROWS":  # a log lacks its table's type
+            narrowest = max(narrowest, _FLOAT16, key=lambda each: each.eps)
+            pair = _pair((actual, reference), link, _allowed(level, narrowest), options.override_for(*link))
         # The size of a cache is a setting, which changes no result.
         if pair and not (pair.cause == "shape" and "cache_" in pair.actual):
             level = max(level, pair.error) if pair.same else level
@@ -150,14 +158,16 @@ def compare_digits(actual: Run, reference: Run, options: Options) -> Comparison:
         ends = [paired[each.seq] for each in last.values() if each.seq in paired]
         result.results = [Outcome(OUTPUT, e.reference, e.actual_record.step, e.same, e.error) for e in ends]
         result.first = wrong[0] if result.first or not all(each.same for each in ends) else None
-        if lone := [each for each in last.values() if each.seq not in paired]:
+        lone = [each for each in last.values() if each.seq not in paired]
+        if lone and actual.complete and reference.complete:
             result.incomplete.append(f"the {label} log ends with '{lone[0].name}', which has no counterpart")
     for label, run in (("actual", actual), ("reference", reference)):
         result.incomplete[:0] = [f"the {label} run is incomplete: {gap}" for gap in run.gaps]
     if wrong and not result.first:
-        result.incomplete.append(
-            f"{counted(len(wrong), 'tensor')} differed, first '{wrong[0].actual}', but the few digits of the "
-            "result do not show it; record both programs with `dbgext run`"
+        result.incomplete.insert(
+            0,
+            f"{counted(len(wrong), 'tensor')} differed, first '{wrong[0].actual}', but the log does not show "
+            "that the result does; record both programs with `dbgext run`",
         )
     result.notes.append("a log has at most six values along each axis, to four decimals, and a sum")
     return result
