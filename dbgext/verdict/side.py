@@ -178,6 +178,12 @@ class Side:
         operator = self.run.graph.maker(record)
         return operator.function if operator else None
 
+    def fuses_an_activation(self, record: Record) -> bool:
+        operator = self.run.graph.maker(record)
+        return bool(
+            operator and self.kind(record) is not Kind.ACTIVATION and "activation" in operator.normalized
+        )
+
     def original(self, record: Record) -> Record:
         """The earliest tensor with the same values, of which this one is a view or a copy."""
         while self.moves(record):

@@ -296,3 +296,23 @@ def test_memory_that_is_read_in_another_type_than_it_was_written_in(tmp_path):
     operators[-1]["inputs"][0].update(dtype="int32", shape=[16])
     graph.write_text("".join(f"{json.dumps(each)}\n" for each in operators))
     assert dbgext.compare(tmp_path / "actual", tmp_path / "reference").first.actual == "cast"
+
+
+def test_a_layer_is_paired_by_its_path_however_wrong_it_is(compared):
+    scale = 1 + BIAS / 5
+
+    def normalised(x):
+        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+
+    def reference(run):
+        x = run("norm/layer_norm", "normalization", lambda x, w: normalised(x) * w, run.input(X), scale)
+        ending(run, x)
+
+    def converted(run, factor):
+        x = run("model.norm/MVN", "normalization", normalised, run.input(X))
+        ending(run, run("model.norm/Multiply", "elementwise", np.multiply, x, scale * factor))
+
+    assert compared(lambda run: converted(run, 1), reference).same
+    first = compared(lambda run: converted(run, -2), reference).first
+    assert (first.actual, first.reference) == ("model.norm/Multiply", "norm/layer_norm")
+    assert "-2 times the reference's" in first.reason.text

@@ -218,7 +218,9 @@ def unpaired_values(inquiry: Inquiry) -> Iterator[Finding]:
             if differing and (not inquiry.replay or inquiry.is_explained_by(Edit(inputs=values))):
                 name, found = next(iter(differing.items()))
                 given = ours.original(found.ours)
-                if ours.computes(given) and name not in ("mask", "indices") and given.step == one.step:
+                is_right = any(each.same for each in inquiry.budget.by_ours.get(given.seq, ()))
+                is_suspect = ours.computes(given) and given.step == one.step and not is_right
+                if is_suspect and name not in ("mask", "indices"):
                     yield Finding(None, given)  # the error is older than this operator
                 label = f"its input {given.name}" if given.op == "input" else f"its {name}"
                 text = values_text(label, found) + _state_clause(inquiry, found.ours)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from dbgext.operators.functions import FUNCTIONS
+from dbgext.operators.reading import Meaning
 from dbgext.runs.graph import WRITE
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
@@ -21,6 +23,10 @@ from dbgext.verdict.side import Side, dtype_of, size_of
 
 _MOST_TRIALS = 32  # of one kind of reason
 _NEVER_SPLIT = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ACTIVATION)  # what runs before one is no part of it
+_USUAL_ACTIVATIONS: tuple[Meaning, ...] = (
+    *(("gelu", {"approximate": each}) for each in ("none", "tanh")),
+    *((each, {}) for each in ("relu", "silu", "tanh", "sigmoid")),
+)
 _VERBS = {"add": "adds", "sub": "subtracts", "mul": "multiplies", "div": "divides", "sum": "sums"}
 
 
@@ -89,6 +95,54 @@ def _function(inquiry: Inquiry) -> Iterator[Finding]:
                 verbs = (_VERBS.get(each, f"computes {each}") for each in (own.function, wanted.function))
                 text = "it {} where the reference {}".format(*verbs)
                 yield Finding(Reason("function", text, None, own.function, wanted.function), one)
+
+
+def _activations(half: Half) -> Iterator[tuple[Record, Meaning]]:
+    """Yield each activation's function and arguments, whether or not it is fused into another operator."""
+    for record in filter(half.side.function, half.computed):
+        given = arguments.normalized(half.side, record)
+        if half.side.fuses_an_activation(record):
+            names = given.keys() & {*FUNCTIONS[given["activation"]].defaults, "slope"}
+            yield record, (given["activation"], {name: given[name] for name in sorted(names)})
+        elif half.side.kind(record) is Kind.ACTIVATION:
+            yield record, (half.function(record), given)
+
+
+def _as_another(inquiry: Inquiry, other: Record, own: Meaning, wanted: Meaning) -> Iterator[Reason]:
+    """Yield the reason if the reference's function, with `own` in the place of `wanted`, gives our result."""
+    (function, given), operator = own, inquiry.theirs.operator(other)
+    assert operator
+    edited = replace(operator, function=function, normalized=given)
+    if inquiry.theirs.fuses_an_activation(other):
+        rest = {name: each for name, each in operator.normalized.items() if name not in wanted[1]}
+        edited = replace(operator, normalized={**rest, **given, "activation": function})
+    if not inquiry.is_explained_by(Edit({other.seq: edited})):
+        return
+    if function != wanted[0]:
+        text = f"it computes {function} where the reference computes {wanted[0]}"
+        yield Reason("function", text, None, function, wanted[0])
+    for name in (each for each in given if not arguments.are_equal(given[each], wanted[1].get(each))):
+        found = arguments.Difference(other, other, name, given[name], wanted[1].get(name))
+        yield Reason("argument", f"in its {function}, {found.text}", *found[2:])
+
+
+def _fused_activation(inquiry: Inquiry) -> Iterator[Finding]:
+    """One run fuses an activation into a product, and the other has a different one as an operator."""
+    trials = itertools.product(*map(_activations, inquiry.stretch[:2]))
+    for (one, own), (other, wanted) in itertools.islice(trials, _MOST_TRIALS):
+        if inquiry.ours.fuses_an_activation(one) != inquiry.theirs.fuses_an_activation(other):
+            yield from (Finding(each, one) for each in _as_another(inquiry, other, own, wanted))
+
+
+def _written_out(inquiry: Inquiry) -> Iterator[Finding]:
+    """The actual run spells out an activation or a softmax, and not the one that the reference calls."""
+    ours, theirs = inquiry.stretch[:2]
+    trials = [(other, own, wanted) for other, wanted in _activations(theirs) for own in _USUAL_ACTIVATIONS]
+    for other in (each for each in theirs.computed if inquiry.theirs.function(each) == "softmax"):
+        given, axes = arguments.normalized(inquiry.theirs, other), range(-len(other.shape or ()), 0)
+        trials += [(other, ("softmax", {**given, "axis": each}), ("softmax", given)) for each in axes]
+    for other, own, wanted in trials[:_MOST_TRIALS] if ours.beyond(theirs) else ():
+        yield from (Finding(each, their_culprit=other) for each in _as_another(inquiry, other, own, wanted))
 
 
 def _skips(half: Half) -> Iterator[tuple[Record, Edit]]:
@@ -220,11 +274,13 @@ _QUESTIONS = (
     _inexact_kernel,
     operands.roles,
     _function,
+    _fused_activation,
     operands.other_source,
     _stray_type,
     order.lost_activation,
     _missing_or_extra,
     _number_in_another_form,
+    _written_out,
     operands.unpaired_values,
     _same_inputs,
 )

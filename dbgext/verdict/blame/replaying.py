@@ -133,6 +133,8 @@ class Evaluation:
             operator = self._edit.operators.get(record.seq) or side.operator(record)
             if record.seq in skips:
                 self._values[record.seq] = self._of(skips[record.seq]).reshape(record.shape or ())
+            elif record.op == "input" and self._is_touched(record) and len(side.parents(record)) == 1:
+                self._values[record.seq] = self._of(side.parents(record)[0]).reshape(record.shape or ())
             elif record is end or self._is_touched(record):
                 if operator is None or operator.function is None or size_of(record) > _MOST_ELEMENTS:
                     raise _NotReplayable("the operator is unknown")

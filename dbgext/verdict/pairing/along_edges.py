@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dbgext.numerics.causes.layout import squeezed
 from dbgext.runs.kinds import Kind
 from dbgext.runs.record import Record
+from dbgext.verdict.pairing.layers import Layers
 from dbgext.verdict.pairing.links import Link
 from dbgext.verdict.pairing.probing import RELATED, TWIN, UNLIKE, Likeness, Prober, are_copies
 from dbgext.verdict.pairing.windows import Offsets, merged_windows
@@ -22,6 +23,7 @@ _REACH = 48  # records around the latest pair, among which one with no inputs is
 # Several operators of such a kind often read one tensor, so the kind alone does not pair them.
 _VARIED = frozenset({Kind.ELEMENTWISE, Kind.REDUCTION, Kind.MATMUL, Kind.OTHER})
 _PRODUCTS = {Kind.MATMUL: 1, Kind.CONVOLUTION: 1, Kind.ATTENTION: 2}  # how many each holds
+_FAR_NEARER = 4
 _MOST_MERGED = 2  # products that a converter may have folded into another, as an adapter's
 
 
@@ -77,7 +79,17 @@ def _reads_later(side: Side, record: Record, other: Side, whole: Record) -> bool
     if side.kind(record) not in _PRODUCTS or len(other.given(whole)) <= len(side.given(record)):
         return False
     readers, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
+    readers = [each for each in readers if side.kind(each) not in _PRODUCTS]  # that is the next layer
     return bool((weights(other, whole) - weights(side, record)) & weights(side, *readers))
+
+
+def _activated_by(side: Side, record: Record, other: Side, whole: Record) -> list[Record]:
+    """Return the operators that may begin an activation of `record`, if only `whole` has one fused in."""
+    if not other.fuses_an_activation(whole) or side.fuses_an_activation(record):
+        return []
+    readers, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
+    pointwise = (each for each in readers if side.kind(each) in (Kind.ACTIVATION, Kind.ELEMENTWISE))
+    return [each for each in pointwise if len(side.parents(each)) == 1]
 
 
 def _products_before(side: Side, end: Record, paired: Collection[int]) -> int:
@@ -101,6 +113,7 @@ class EdgePairer:
         self._taken: set[int] = set()
         self._wanted: Collection[int] = ()
         self._offered: Collection[int] = ()
+        self._layers = Layers(ours, theirs, (), ())
         for link in links:
             self._add(link)
 
@@ -114,6 +127,8 @@ class EdgePairer:
     ) -> list[Link]:
         """All links, old and new."""
         self._wanted, self._offered = {each.seq for each in ours}, {each.seq for each in theirs}
+        if not self._is_one_runtime:
+            self._layers = Layers(self._ours, self._theirs, ours, theirs)
         seqs, latest = [each.seq for each in theirs], -1
         for record in ours:
             advance()
@@ -192,16 +207,29 @@ class EdgePairer:
         if kind in _PRODUCTS and is_held:
             return None  # the reference's product holds this one and what follows, such as its bias
         last = max((other.seq for _, other in partners), default=math.inf)  # its own partner comes earlier
-        options = filter(None, (self._option(record, each) for each in candidates if each.seq < last))
+        options = [*filter(None, (self._option(record, each) for each in candidates if each.seq < last))]
         if any(_reads_later(ours, record, self._theirs, each) for each in candidates):
-            options = filter(
-                lambda each: each.likeness.distance <= _EQUAL, options
-            )  # no later product will do
+            options = [each for each in options if each.likeness.distance <= _EQUAL]  # not a later product
+        if link := self._by_layer(record, options):
+            return link
         ahead = [each for each in ahead if each.seq in self._wanted and not ours.moves(each)]
         for option in sorted(options, key=lambda each: -each.score):
             if not any(self._is_better(later, option) for later in ahead):
                 return option.link
         return next(filter(None, (self._by_line(record, each) for each in candidates)), None)
+
+    def _by_layer(self, record: Record, options: Sequence[_Option]) -> Link | None:
+        """A layer's result stands for the same layer's, however wrong it is, unless another is far nearer."""
+        other, theirs = self._layers.ends.get(record.seq), self._theirs
+        if other and (later := _activated_by(theirs, other, self._ours, record)):
+            other = later[0] if [*map(theirs.kind, later)] == [Kind.ACTIVATION] else None
+        if not other or other.seq in self._taken or size_of(other) != size_of(record):
+            return None
+        likeness = self._prober.whole(record, other)
+        bar = max(TWIN, min(RELATED, likeness.distance / _FAR_NEARER))
+        if likeness.distance <= TWIN or any(each.likeness.distance <= bar for each in options):
+            return None
+        return Link(record, other, likeness.arrangement, likeness.is_mostly_equal)
 
     def _by_line(self, ours: Record, theirs: Record) -> Link | None:
         """A generated kernel's result stands for the last operator of its line, however wrong it is."""
@@ -242,6 +270,8 @@ class EdgePairer:
         """What a tensor stands for in a run that fuses or splits its operators otherwise."""
         if _ends_an_attention(side, record):
             return Kind.ATTENTION
+        if not self._is_one_runtime and _is_a_softmax(side, record):
+            return Kind.SOFTMAX
         product = None if self._is_one_runtime else _biased_product(side, record)
         if product and product.seq not in paired:
             return side.kind(product)
@@ -257,6 +287,10 @@ class EdgePairer:
         their_kind = self._kind(self._theirs, theirs, self._taken)
         if self._ours.kind(ours) is self._theirs.kind(theirs) is Kind.REARRANGE:
             our_kind = their_kind = Kind.REARRANGE
+        elif their_kind is Kind.ACTIVATION and self._ours.fuses_an_activation(ours):
+            our_kind = their_kind
+        elif our_kind is Kind.ACTIVATION and self._theirs.fuses_an_activation(theirs):
+            their_kind = our_kind
         is_same_op = (ours.op, ours.slot) == (theirs.op, theirs.slot)
         moves = our_kind in MOVING, their_kind in MOVING
         is_float = bool(dtype_of(ours).eps)
@@ -277,9 +311,11 @@ class EdgePairer:
                 return None
         if likeness.distance > TWIN and self._lies_elsewhere(ours, theirs):
             return None
+        if likeness.distance > _EQUAL and self._layers.is_unfinished(ours, theirs):
+            return None
         sides = (self._ours, ours), (self._theirs, theirs)
         if likeness.distance > _EQUAL and any(
-            _reads_later(*one, *other) for one, other in (sides, sides[::-1])
+            _reads_later(*one, *other) or _activated_by(*one, *other) for one, other in (sides, sides[::-1])
         ):
             return None
         is_same_name = is_same_op and ours.name == theirs.name
