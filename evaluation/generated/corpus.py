@@ -122,6 +122,9 @@ def _truth(group: Path, case: dict[str, Any]) -> dict[str, Any] | None:
     if not case["truth"] or case["way"] != "openvino":
         return case["truth"]
     layers, wrong = json.loads((group / case["name"] / "layers.json").read_text()), {*case["truth"]["nodes"]}
+    # OpenVINO lists a product with a bias only by its Add.
+    lost = wrong - {layer for held in layers.values() for layer in held}
+    wrong |= {layer.replace("/aten::linear/MatMul", "/aten::linear/Add") for layer in lost}
     return {**case["truth"], "nodes": [node for node, held in layers.items() if wrong & {node, *held}]}
 
 
