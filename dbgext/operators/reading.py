@@ -290,6 +290,18 @@ class Reading:
             **when_set(scales=not is_implied and scales),
         }  # fmt: skip
 
+    def resized_as_in_onnx(self, mode: str, places: str, rounding: str, cubic: float, scales: Any) -> Meaning:
+        """`places` is ONNX's `coordinate_transformation_mode`, and `rounding` its `nearest_mode`."""
+        sizes = (self.outputs[0].shape or ())[2:]
+        places = "half_pixel" if places == "pytorch_half_pixel" and min(sizes) > 1 else places
+        if mode == "nearest":
+            require((places, rounding) in (("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")))
+        require(places in ("asymmetric", "half_pixel", "align_corners"))
+        require(mode != "cubic" or cubic == -0.75)
+        return self.resized(
+            mode, last_axes(len(sizes)), places == "align_corners", places == "half_pixel", scales
+        )
+
     def finish(self, meaning: Meaning) -> Meaning:
         """Checks that nothing was passed over, and spells the arguments alike for all runtimes."""
         function, arguments = meaning

@@ -207,6 +207,57 @@ def layouts():
     infer(request_for(model_of([y, regions, tokens, op.reshape(joined, [-1], False)], x)), noise(1, 20, 6, 6))
 
 
+def assorted():
+    """The common operations that have no other case. Its shapes are dynamic, so some bounds are computed."""
+    x, whole = fed("x", -1, 4, 6, 8), fed("whole", 2, 5, dtype=np.int32)
+    i32, pair = np.int32, np.int32([2, 3])
+    sizes = np.float32([1.7, 1.7]), np.float32([2, 0.5]), i32([9, 5])
+    outputs = [
+        op.interpolate(x, size, mode, how, None, None, places, nearest, axes=pair)
+        for size, how in zip(sizes, ("scales", "scales", "sizes"))
+        for mode, places, nearest in (
+            ("nearest", "asymmetric", "floor"),
+            ("linear", "half_pixel", "floor"),
+            ("linear_onnx", "align_corners", "floor"),
+            ("cubic", "pytorch_half_pixel", "floor"),
+        )
+    ]  # fmt: skip
+    batch, one, two = op.gather(op.shape_of(x, "i32"), [0], 0), [1, 1], [2, 2]
+    positions, turns = (
+        op.range(i32(1), op.add(op.squeeze(batch, 0), i32(5)), i32(2), "i32"),
+        noise(1, 1, 6, 8),
+    )
+    halves = op.variadic_split(x, i32(3), i32([4, 4])).outputs()
+    turned = op.concat([op.multiply(halves[1], np.float32(-1)), halves[0]], -1)
+    outputs += [
+        op.add(op.multiply(x, np.cos(turns)), op.multiply(turned, np.sin(turns))),
+        op.convolution_backprop_data(x, noise(4, 3, 3, 3), two, None, one, [0, 1], one, "explicit", one),
+        op.group_convolution_backprop_data(x, noise(2, 2, 3, 2, 2), two),
+        op.slice(x, batch, i32([-1]), i32([2]), i32([3])),
+        op.strided_slice(x, [0, -1, 4], [0, 0, 0], [1, 1, -2], [1, 0, 0], [1, 0, 1], None, [0, 1, 0]),
+        op.pad(x, i32([0, 0, 1, 2]), i32([0, 1, -1, 0]), "constant", np.float32(3)),
+        op.pad(x, i32([0, 0, 1, 2]), i32([0, 0, 2, 0]), "reflect"),
+        op.roll(x, i32([1, -2]), pair),
+        op.tile(x, i32([1, 2, 1, 2])),
+        op.adaptive_avg_pool(x, i32([4, 3])),
+        op.reduce_l2(x, pair),
+        op.topk(x, i32(3), 2, "min", "value"),
+        op.cum_sum(whole, i32(1)),
+        op.reduce_prod(whole, i32([1])),
+        op.floor_mod(whole, i32(4)),
+        op.divide(op.abs(whole), i32(3)),
+        op.divide(whole, i32(4)),
+        op.logical_and(op.greater(whole, i32(-3)), op.less(whole, i32(4))),
+        op.gather_elements(whole, i32([[4, 0], [1, 1]]), 1),
+        op.gather_nd(x, i32([[1, 3], [0, 2]])),
+        op.scatter_nd_update(whole, i32([[1, 3]]), i32([70])),
+        op.select(op.is_nan(x), np.float32(0), x),
+        positions,
+    ]  # fmt: skip
+    request = request_for(model_of(outputs, x, whole))
+    infer(request, noise(2, 4, 6, 8), random.integers(-9, 9, (2, 5), np.int32))
+
+
 def cached():
     """The plugin fuses a cache of keys and values into the attention."""
     query, key, value = (fed(name, -1, 2, -1, 16) for name in ("query", "key", "value"))
@@ -237,6 +288,25 @@ def threads():
 def wrong_eps():
     infer(request_for(convolutions()), noise(1, 3, 12, 12))
     infer(request_for(block(eps=1e-2)), ids())
+
+
+def quantised(is_on=True):
+    """The input is clipped. The plugin leaves the scale of `left` to the sum that reads it."""
+
+    def rounded(x, name, low, high, levels=256):
+        ends = np.float32(low), np.float32(high)
+        return named(op.fake_quantize(x, *ends, *ends, levels), name) if is_on else x
+
+    x = fed("x", 1, 8, 12, 12)
+    codes = rounded(x, "x.codes", -2.56, 2.54)
+    filters = rounded(weight("left.weight", 8, 8, 1, 1), "left.codes", -0.7, 0.7, 255)
+    left = named(op.convolution_backprop_data(codes, filters, [1, 1]), "left")
+    y = named(op.add(left, rounded(op.abs(x), "right", 0, 12)), "sum")
+    infer(request_for(model_of([y], x)), noise(1, 8, 12, 12, scale=1.3))
+
+
+def unquantised():
+    quantised(is_on=False)
 
 
 def nan():

@@ -137,7 +137,6 @@ def read_pooling(op: Reading) -> Meaning:
 def _resize(op: Reading) -> Meaning:
     """The values of its scales are not known, so the shapes must tell them."""
     before, after = op.shape(), op.outputs[0].shape or ()
-    axes = last_axes(len(before) - 2)
     scales = op.inputs.get("2" if op.op == "Resize" else "1")
     if scales and math.prod(scales.shape or ()):
         ratios = [made / size for size, made in zip(before, after)]
@@ -153,11 +152,7 @@ def _resize(op: Reading) -> Meaning:
         op.take("cubic_coeff_a", -0.75),
     )
     places = op.take("coordinate_transformation_mode", "asymmetric")
-    places = "half_pixel" if places == "pytorch_half_pixel" and min(after[2:]) > 1 else places
-    if mode == "nearest":
-        require((places, rounding) in (("asymmetric", "floor"), ("half_pixel", "round_prefer_ceil")))
-    require(places in ("asymmetric", "half_pixel", "align_corners") and (mode != "cubic" or a == -0.75))
-    return op.resized(mode, axes, places == "align_corners", places == "half_pixel", None)
+    return op.resized_as_in_onnx(mode, places, rounding, a, None)
 
 
 def _softmax(function: str) -> Reader:

@@ -22,11 +22,19 @@ _NUMBERS = {
 _LISTS = {"ov::Strides": "Q", "ov::Shape": "Q", "ov::AxisVector": "Q", "ov::CoordinateDiff": "q"}
 # These are part of the public ABI. Any other enumeration is given by its number.
 _ENUMERATIONS = {
-    "ov::op::AutoBroadcastSpec": ("none", "numpy", "pdpd"),
-    "ov::op::GeluApproximationMode": ("tanh", "erf"),
-    "ov::op::MVNEpsMode": ("inside_sqrt", "outside_sqrt"),
-    "ov::op::PadType": ("explicit", "same_lower", "same_upper", "valid"),
-    "ov::op::RoundingType": ("floor", "ceil", "ceil_torch"),
+    "AutoBroadcastSpec": "none numpy pdpd",
+    "CoordinateTransformMode": "half_pixel pytorch_half_pixel asymmetric tf_half_pixel_for_nn align_corners",
+    "GeluApproximationMode": "tanh erf",
+    "InterpolateMode": "nearest linear linear_onnx cubic bilinear_pillow bicubic_pillow",
+    "MVNEpsMode": "inside_sqrt outside_sqrt",
+    "NearestMode": "round_prefer_floor round_prefer_ceil floor ceil simple",
+    "PadMode": "constant edge reflect symmetric",
+    "PadType": "explicit same_lower same_upper valid",
+    "RecurrentSequenceDirection": "forward reverse bidirectional",
+    "RoundingType": "floor ceil ceil_torch",
+    "ShapeCalcMode": "sizes scales",
+    "TopKMode": "max min",
+    "TopKSortType": "none index value",
 }
 _LONGEST_LIST = 256
 
@@ -86,9 +94,10 @@ class _Visit:
         """`address` may be that of a copy, which is only on paper."""
         if held in _NUMBERS:
             return self._number(_NUMBERS[held], address)
-        if held in _ENUMERATIONS or is_enumeration:
+        names = _ENUMERATIONS.get(re.sub(r"^ov::op::(util::InterpolateBase::)?", "", held), "").split()
+        if names or is_enumeration:
             number = self._number("i", address)
-            return dict(enumerate(_ENUMERATIONS.get(held, ()))).get(number, number)
+            return dict(enumerate(names)).get(number, number)
         if held == "ov::element::Type":
             return self._library.element_name(self._number("i", address))
         if held == "ov::AxisSet":

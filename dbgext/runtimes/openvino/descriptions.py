@@ -88,6 +88,8 @@ class _Describer:
         previous = len(self._layers_of(self._node)) - 1
         for node, name in ((fused, each) for fused in self._node.fused for each in self._layers_of(fused)):
             operation = self._model.by_name[name]
+            if self._explained.isdisjoint(each.name for each in operation.inputs):
+                break  # a layer in between, such as the scale of an integer product, is no post-operation
             op = operation.op if node.op == _MULTIPLY_AND_ADD else node.op  # SwishCPU's class is SwishNode
             inputs = [self._source(each, previous, has_edges) for each in operation.inputs]
             if inputs.count(f"#{previous}") != 1:

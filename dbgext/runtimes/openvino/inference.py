@@ -31,6 +31,7 @@ from dbgext.tensor.view import TensorView
 
 _NUMBERS = {"int32": "i", "int64": "q"}
 _MOST_NUMBERS = 16  # in a list of axes or sizes
+_TAKE_BOUNDS = ("Slice", "StridedSlice", "Pad", "Roll")  # which a dynamic model computes as it runs
 _inferences = itertools.count()
 
 States = dict[str, tuple[Hashable, Hashable]]  # a digest of each variable's value, and that value's identity
@@ -172,12 +173,13 @@ class Inference:
             return [each for each in self._inputs(node, []) if self._digest(each) == digest]
         return []
 
-    def _numbers(self, inputs: list[Operand]) -> dict[str, list[int]]:
-        """Return the values of short constant lists of integers, such as axes."""
+    def _numbers(self, node: Node, inputs: list[Operand]) -> dict[str, list[int]]:
+        """Return the values of short lists of integers that serve as arguments, such as axes."""
         return {
             str(each.slot): self._integers(view)
             for each in inputs
-            if each.is_weight and (view := each.view) and view.dtype.name in _NUMBERS and view.is_dense
+            if (each.is_weight or (each.slot and node.op in _TAKE_BOUNDS))
+            and (view := each.view) and view.dtype.name in _NUMBERS and view.is_dense
             and len(view.shape) < 2 and 0 < view.size <= _MOST_NUMBERS
         }  # fmt: skip
 
@@ -187,7 +189,7 @@ class Inference:
         self._constant[node] = False
         description = self.compiled.describe(node)
         inputs = self._state(node) if node.op == READS_STATE else self._inputs(node, description.constants)
-        numbers = self._numbers(inputs)
+        numbers = self._numbers(node, inputs)
         return Call(
             node.op,
             self._thread,

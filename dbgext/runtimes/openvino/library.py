@@ -87,10 +87,10 @@ class Library:
             raise Unrecognised("layout of a string")
         return data[:-1].decode(errors="replace")
 
-    def numbers(self, vector: int, code: str = "Q") -> tuple[int, ...]:
-        """Return the items of a std::vector. `code` is their type for `struct`."""
-        items = vector_items(self.memory, vector, 8 if code in "Qqd" else 4)
-        return self.memory.unpack(f"{len(items)}{code}", items.start) if items else ()
+    def numbers(self, vector: int) -> tuple[int, ...]:
+        """Return the items of a std::vector of sizes or pointers."""
+        items = vector_items(self.memory, vector, 8)
+        return self.memory.unpack(f"{len(items)}Q", items.start) if items else ()
 
     def bases(self, instance: int) -> dict[str, int]:
         """Return where an object's class and each of its bases begin, or nothing if it is no object."""

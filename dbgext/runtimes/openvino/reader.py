@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dbgext.operators.functions import Described, Operand, Shaped
+from dbgext.operators.functions import Described, Shaped
 from dbgext.operators.reading import Meaning, Reading, fused, is_float, require
-from dbgext.runtimes.openvino.steps import Between, Step, steps_of
+from dbgext.runs.operators import Input
+from dbgext.runtimes.openvino.steps import Step, steps_of
 
 _CASTS = ("ConvertSaturation", "ConvertTruncation")  # at the ends of a Subgraph, which computes in float32
 # For each function, the arithmetic behind it that it can take as further inputs, in order.
@@ -50,9 +51,8 @@ def read(operator: Described, outputs: Sequence[Shaped]) -> tuple[Reading, Meani
     tail = list(_TAILS.get(function, ()))
     for step in others:
         require("activation" not in arguments and is_float(outputs[0].dtype))
-        inputs: list[Operand] = [
-            op.inputs.get(str(each)) or Between(outputs[0].shape, outputs[0].dtype) for each in step.sources
-        ]
+        between = Input(-1, shape=outputs[0].shape, dtype=outputs[0].dtype)
+        inputs = [op.inputs.get(str(each), between) for each in step.sources]
         roles = step.read(inputs, outputs)
         given = [str(each) for each in step.sources if isinstance(each, int)]
         if step.function in _ACTIVATIONS and not given:

@@ -12,27 +12,16 @@ from dbgext.check.replay.backends import vocabulary
 from dbgext.check.replay.case import Case, Computation, Values, unknown
 from dbgext.operators.kernels import apply, operands_of
 from dbgext.operators.kernels.pointwise import dequantized
-from dbgext.operators.reading import UnknownPart, is_float
+from dbgext.operators.reading import UnknownPart, is_float, require
 from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import Input
 from dbgext.runtimes.openvino import reader
 from dbgext.runtimes.openvino.kinds import kind_of
-from dbgext.runtimes.openvino.steps import READERS, Between, Step, steps_of
+from dbgext.runtimes.openvino.steps import READERS, Step, steps_of
 from dbgext.tensor.decode import Array
 
 _BUILT_ON_EXP = ("gelu", "silu", "sigmoid", "tanh", "mish", "elu")  # their formulas add 1 to a small number
-_INDEX_CASTS = (("int64", "int32"), ("int32", "int64"))  # the plugin computes in 32 bits
-_NEED_A_SHAPE = (
-    "Broadcast",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Concat",
-    "Split",
-    "VariadicSplit",
-    "MaxPool",
-    "AvgPool",
-)
+_INTEGERS = {"int8", "uint8", "int16", "uint16", "int32", "int64"}
 
 
 def _steps(case: Case) -> list[Step]:
@@ -40,11 +29,18 @@ def _steps(case: Case) -> list[Step]:
         raise case.refusal_of("others")
     steps = steps_of(case.op, case.arguments, [each.slot for each in case.operator.inputs])
     for step in steps:
-        if step.op not in READERS or (len(steps) > 1 and step.op in _NEED_A_SHAPE):
+        if step.op not in READERS:
             raise (
                 unknown() if step.op == case.op else unknown(f"replay does not know the {step.op:.40} in it")
             )
     return steps
+
+
+def _between(reader: Step, values: Array) -> Input:
+    """Describe a result of one step that another reads. It is never in memory."""
+    if values.dtype.kind == "f" and kind_of([reader.op]) is Kind.DECISION:
+        raise unknown("a rounding error may flip the decision that is fused into it")
+    return Input(-1, shape=values.shape, dtype="float32" if values.dtype.kind == "f" else "int32")
 
 
 def _results(case: Case, values: Values) -> Iterator[Array]:
@@ -53,20 +49,21 @@ def _results(case: Case, values: Values) -> Iterator[Array]:
     arrays: dict[int | str, Array] = {slot: values[f"port{slot}"] for slot in recorded}
     for number, step in enumerate(_steps(case)):
         inputs = [
-            Between(given.shape, given.dtype, is_weight=given.is_weight, min=given.min)
-            if (given := recorded.get(source))
-            else Between(arrays[source].shape, "float32")
+            replace(given) if (given := recorded.get(source)) else _between(step, arrays[source])
             for source in step.sources
         ]
+        shape = None if case.op == "Subgraph" else case.outputs[0].shape  # post-operations keep the shape
         try:
-            for each, role in zip(inputs, step.read(inputs, [Between(None, "float32")])):
+            for each, role in zip(inputs, step.read(inputs, [Input(-1, shape=shape, dtype="float32")])):
                 each.role = role
+            require(shape is not None or "shape" not in (each.role for each in inputs))
         except UnknownPart as part:
             raise unknown(f"replay does not know the '{part.name:.40}' of its {step.op}") from None
         except (LookupError, ValueError):
             raise unknown(f"replay does not know this form of {step.op}") from None
         operands = operands_of(step, [arrays[source] for source in step.sources])
-        arrays[f"#{number}"] = apply(step.function or "", operands)[0]
+        result = np.asarray(apply(step.function or "", operands, [shape or ()])[0])
+        arrays[f"#{number}"] = result.astype(np.int64) if result.dtype == bool else result
         yield arrays[f"#{number}"]
 
 
@@ -98,9 +95,35 @@ def _compressed_product(case: Case) -> Computation:
     )
 
 
-def _saturated(case: Case, values: Values) -> list[Array]:
-    limits = np.iinfo(case.outputs[0].dtype or "")
-    return [values["port0"].astype(np.int64).clip(limits.min, limits.max)]
+def _integer_cast(case: Case) -> Computation:
+    """The plugin computes in 32 bits, to which it clips. Beyond a narrower type it may clip or wrap."""
+    given, limits = case.inputs["port0"].record, np.iinfo(case.outputs[0].dtype or "")
+    if limits.bits < 32 and not limits.min <= (given.min or 0) <= (given.max or 0) <= limits.max:
+        raise unknown("its values do not fit the type that it converts them to")
+    return Computation(
+        lambda values: [values["port0"].astype(np.int64).clip(limits.min, limits.max)],
+        Kind.CAST,
+        knows=("port0", "destination_type"),
+    )
+
+
+def _rope(case: Case) -> Computation:
+    """It turns the halves of each head by tables of cosines and sines. Its other forms have flags."""
+    arguments = case.arguments
+    width, used = arguments["rotary_ndims"], ("rotary_ndims", "input_trans0213", "slice_start", "slice_stop")
+
+    def compute(values: Values) -> list[Array]:
+        x = values["port0"][..., arguments["slice_start"] : arguments["slice_stop"] or None]
+        x = x.swapaxes(1, 2) if arguments["input_trans0213"] else x
+        first, second = np.split(x[..., :width], 2, -1)
+        cos, sin = (values[name][..., : x.shape[2], :] for name in ("port1", "port2"))
+        turned = x[..., :width] * cos + np.concatenate([-second, first], -1) * sin
+        return [np.concatenate([turned, x[..., width:]], -1)]
+
+    if case.inputs["port1"].shape[-1] != width:
+        raise unknown("replay does not know this form of RoPE")
+    unset = (name for name, value in arguments.items() if not value)
+    return Computation(compute, Kind.ROPE, knows=("port0", "port1", "port2", *used, *unset))
 
 
 def computation(case: Case) -> Computation:
@@ -117,17 +140,16 @@ def computation(case: Case) -> Computation:
         return Computation(
             lambda values: [np.array(values["port0"].shape)], Kind.COPY, knows=("port0", "output_type")
         )
-    if case.op == "Convert" and (case.operator.inputs[0].dtype, case.outputs[0].dtype) in _INDEX_CASTS:
-        return Computation(
-            functools.partial(_saturated, case), Kind.CAST, knows=("port0", "destination_type")
-        )
+    types = [each.dtype for each in case.operator.inputs] + [each.dtype for each in case.outputs]
+    if case.op == "Convert" and set(types) <= _INTEGERS:
+        return _integer_cast(case)
+    if case.op == "RoPE" and "others" not in case.arguments:
+        return _rope(case)
     steps = _steps(case)
-    if len(steps) == 1:
+    if len(steps) == 1 and case.op != "Subgraph":
         vocabulary.require_understood(case, reader.read)
-    if not all(is_float(each.dtype) for each in case.outputs):
-        raise unknown("replay does not know fused operations that give integers")
-    if any(kind_of([each.op]) is Kind.DECISION for each in steps):
-        raise unknown("a rounding error may flip the decision that is fused into it")
+    if any(map(is_float, types)) and not all(is_float(each.dtype) for each in case.outputs):
+        raise unknown("replay does not know fused operations that round floats to integers")
     # Its small outputs may be differences of large results that are never in memory.
     found = Computation(functools.partial(_computed, case), Kind.MODULE, knows=case.parts)
     has_gate = any(kind_of([each.op]) is Kind.ACTIVATION for each in steps)

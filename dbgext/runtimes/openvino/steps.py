@@ -14,9 +14,12 @@ from dbgext.operators.reading import (
     Reading,
     by_name,
     clamp,
+    for_each_axis,
+    ignoring,
     is_float,
     last_axes,
     leaky_relu,
+    padded,
     plain,
     pooling,
     renamed,
@@ -33,22 +36,9 @@ _BINARY = {
     "Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div", "Power": "pow", "Maximum": "maximum",
     "Minimum": "minimum", "Equal": "equal", "NotEqual": "not_equal", "Less": "less",
     "LessEqual": "less_equal", "Greater": "greater", "GreaterEqual": "greater_equal",
+    "LogicalAnd": "logical_and", "LogicalOr": "logical_or", "LogicalXor": "logical_xor",
+    "FloorMod": "remainder",
 }  # fmt: skip
-
-
-@dataclass
-class Between:
-    """A result of one step that another reads. It is never in memory."""
-
-    shape: tuple[int, ...] | None
-    dtype: str | None
-    slot: int = -1
-    parameter: str | None = None
-    role: str | None = None
-    is_weight: bool | None = None
-    min: float | None = None
-    max: float | None = None
-    mean: float | None = None
 
 
 @dataclass
@@ -109,9 +99,10 @@ def _scalar(op: Reading, position: int) -> float | None:
 
 
 def _binary(op: Reading) -> Meaning:
-    op.ignore("m_pythondiv")  # it concerns integers
-    require(op.op not in ("Divide", "Power") or is_float(op.inputs["0"].dtype))
-    right = _scalar(op, 1)
+    rounds_down, right = op.take("m_pythondiv", True), _scalar(op, 1)
+    if op.op in ("Divide", "Power") and not is_float(op.inputs["0"].dtype):
+        require(op.op == "Divide")
+        return "div", {"rounding": "floor" if rounds_down else "trunc"}
     return op.binary(_BINARY[op.op], _scalar(op, 0) if right is None else None, right)
 
 
@@ -168,7 +159,12 @@ def _convolution(op: Reading) -> Meaning:
     require(all(is_float(each.dtype) for each in op.inputs.values()))
     shape, rank = op.shape("weight"), len(op.shape())
     grouped = when_set(weight_shape=len(shape) > rank and [-1, *shape[2:]])
-    return "convolution", {**_window(op, shape[2 - rank :]), "groups": shape[0] if grouped else 1, **grouped}
+    arguments = {**_window(op, shape[2 - rank :]), "groups": shape[0] if grouped else 1, **grouped}
+    if not op.op.endswith("BackpropData"):
+        return "convolution", arguments
+    op.ignore("output_padding")
+    op.allow("auto_pad", "explicit", "valid")
+    return "transposed_convolution", arguments
 
 
 def _pooling(op: Reading) -> Meaning:
@@ -177,6 +173,28 @@ def _pooling(op: Reading) -> Meaning:
     counts, rounds_up = not (is_max or op.take("exclude-pad")), op.take("rounding_type") != "floor"
     require(not (counts and rounds_up))
     return pooling("max" if is_max else "mean", size, counts, rounds_up, _window(op, size))
+
+
+def _adaptive_pooling(op: Reading) -> Meaning:
+    op.ignore("index_element_type")
+    return "pooling", {"mode": "max" if "Max" in op.op else "mean", "axes": last_axes(len(op.shape()) - 2)}
+
+
+def _resize(op: Reading) -> Meaning:
+    before, after = op.shape(), op.outputs[0].shape or ()
+    require(before[:2] == after[:2] and not any(op.take("pads_begin") + op.take("pads_end")))
+    op.expect(antialias=False)
+    mode = op.allow("mode", "nearest", "linear", "linear_onnx", "cubic").removesuffix("_onnx")
+    places, rounding, a = map(op.take, ("coordinate_transformation_mode", "nearest_mode", "cube_coeff"))
+    scales = None
+    if op.take("shape_calculation_mode") == "scales":  # of which a run has only the statistics
+        given, listed = op.inputs["2"], _numbers(op, 3) if "3" in op.inputs else range(len(before))
+        if given.min is not None and given.min == given.max:
+            scales = [given.min if axis in op.axes(listed) else 1 for axis in last_axes(len(before) - 2)]
+        else:
+            ratios = [after[axis] / before[axis] for axis in listed]
+            require(math.isclose(given.mean or 0, sum(ratios) / len(ratios), rel_tol=1e-9))
+    return op.resized_as_in_onnx(mode, places, rounding, a, scales)
 
 
 def _mvn(op: Reading) -> Meaning:
@@ -188,7 +206,7 @@ def _mvn(op: Reading) -> Meaning:
 
 def _rms(op: Reading) -> Meaning:
     op.ignore("output_type")
-    op.expect(elementwise_affine=op.has("weight"))
+    op.expect(elementwise_affine=op.has("weight"), axis=-1)
     return "rms_norm", {"eps": op.take("epsilon")}
 
 
@@ -203,8 +221,68 @@ def _attention(op: Reading) -> Meaning:
 
 def _reduction(op: Reading) -> Meaning:
     op.ignore("keep_dims")
-    require(is_float(op.inputs["0"].dtype))
+    require(is_float(op.inputs["0"].dtype) or op.op not in ("ReduceMean", "ReduceL2"))
     return op.op.removeprefix("Reduce").lower(), {"axes": op.axes(_numbers(op, 1))}
+
+
+def _norm(op: Reading) -> Meaning:
+    return "norm", {**_reduction(op)[1], "order": int(op.op[-1])}
+
+
+def _cumsum(op: Reading) -> Meaning:
+    op.expect(exclusive=False, reverse=False)
+    (axis,) = _numbers(op, 1)
+    return "cumsum", {"axis": op.axis(axis)}
+
+
+def _topk(op: Reading) -> Meaning:
+    op.ignore("index_element_type stable")
+    axis = op.axis(op.take("axis"))
+    count = (op.outputs[0].shape or ())[axis]
+    require(op.take("sort") == "value" or count == 1)
+    return "topk", {"axis": axis, "k": count, "descending": op.take("mode") == "max"}
+
+
+def _slice(op: Reading) -> Meaning:
+    starts, stops, steps = (_numbers(op, position) for position in (1, 2, 3))
+    axes = _numbers(op, 4) if "4" in op.inputs else range(len(starts))
+    return op.sliced(dict(zip(axes, map(slice, starts, stops, steps))))
+
+
+def _strided_slice(op: Reading) -> Meaning:
+    require(not any(op.take("new_axis_mask") + op.take("ellipsis_mask")))
+    no_start, no_stop, dropped = (
+        {axis for axis, is_set in enumerate(op.take(f"{name}_mask")) if is_set}
+        for name in ("begin", "end", "shrink_axis")
+    )
+    starts, stops = _numbers(op, 1), _numbers(op, 2)
+    steps, ranges = _numbers(op, 3) if "3" in op.inputs else [1] * len(starts), {}
+    for axis, (start, stop, step) in enumerate(zip(starts, stops, steps)):
+        ranges[axis] = slice(None if axis in no_start else start, None if axis in no_stop else stop, step)
+        if axis in dropped:
+            require(axis not in no_start)
+            ranges[axis] = slice(start, start + 1 or None)
+    return op.sliced(ranges)
+
+
+def _pad(op: Reading) -> Meaning:
+    mode, value = op.allow("pad_mode", "constant", "edge", "reflect"), op.inputs.get("3")
+    require(value is None or (value.is_weight and value.min is not None))
+    return padded(zip(_numbers(op, 1), _numbers(op, 2)), mode, value and value.min)
+
+
+def _roll(op: Reading) -> Meaning:
+    axes = list(map(op.axis, _numbers(op, 2)))
+    return "roll", {"axes": axes, "shifts": for_each_axis(_numbers(op, 1), len(axes))}
+
+
+def _gather_elements(op: Reading) -> Meaning:
+    return "gather_elements", {"axis": op.axis(op.take("axis"), "table")}
+
+
+def _index(op: Reading) -> Meaning:
+    op.expect(batch_dims=0)
+    return "index", {}
 
 
 def _gather(op: Reading) -> Meaning:
@@ -215,8 +293,9 @@ def _gather(op: Reading) -> Meaning:
 
 def _cast(op: Reading) -> Meaning:
     """The plugin may have chosen another type than the model's, and saturates an integer."""
-    op.ignore("destination_type")
-    require(is_float(op.outputs[0].dtype) or op.outputs[0].dtype == op.inputs["0"].dtype)
+    before, after = op.inputs["0"].dtype, op.outputs[0].dtype
+    require(is_float(op.take("destination_type", after)) == is_float(after))
+    require(is_float(after) or before == after or "bool" in (before, after))
     return op.cast()
 
 
@@ -243,6 +322,8 @@ READERS: dict[str, tuple[str, Reader]] = by_name(
         **{name: ("input", plain(name.lower())) for name in _SAME_NAMES.split()},
         " ".join(_BINARY): ("input other", _binary),
         "Negative": ("input", plain("neg")),
+        "IsNaN": ("input", plain("is_nan")),
+        "LogicalNot": ("input", plain("logical_not")),
         "Ceiling": ("input", plain("ceil")),
         "SoftPlus": ("input", plain("softplus")),
         "HSwish": ("input", plain("hard_swish")),
@@ -265,14 +346,29 @@ READERS: dict[str, tuple[str, Reader]] = by_name(
         "FullyConnected": ("input weight bias", _fully_connected),
         "MatMul": ("input weight bias", _matmul),
         "Convolution GroupConvolution": ("input weight bias", _convolution),
+        "ConvolutionBackpropData GroupConvolutionBackpropData": ("input weight bias", _convolution),
         "MaxPool AvgPool": ("input", _pooling),
+        "AdaptiveAvgPool AdaptiveMaxPool": ("input shape", _adaptive_pooling),
+        "Interpolate": ("input shape constant constant", _resize),
         "MVN": ("input constant", _mvn),
         "RMS": ("input weight", _rms),
         "Softmax": ("input", lambda op: ("softmax", {"axis": op.axis(op.take("axis"))})),
         "LogSoftmax": ("input", lambda op: ("log_softmax", {"axis": op.axis(op.take("axis"))})),
         "ScaledDotProductAttention": ("query key value mask constant", _attention),
         "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd": ("input constant", _reduction),
+        "ReduceL1 ReduceL2": ("input constant", _norm),
+        "CumSum": ("input constant", _cumsum),
+        "TopK": ("input shape", _topk),
         "Gather": ("table indices constant", _gather),
+        "GatherElements": ("table indices", _gather_elements),
+        "GatherND": ("table indices", _index),
+        "ScatterNDUpdate": ("table indices input", plain("index_put")),
+        "Slice": ("input constant constant constant constant", _slice),
+        "StridedSlice": ("input constant constant constant", _strided_slice),
+        "Pad": ("input constant constant constant", _pad),
+        "Roll": ("input constant constant", _roll),
+        "Tile": ("input shape", plain("tile")),
+        "Range": ("start shape step", ignoring("output_type", plain("arange"))),
         "Broadcast": ("input shape constant", _broadcast),
         "Transpose": ("input constant", lambda op: transposition(_numbers(op, 1))),
         "Concat": ("part", lambda op: ("concatenate", {"axis": op.output_axis(op.take("axis"))})),
