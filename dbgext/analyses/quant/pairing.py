@@ -30,6 +30,7 @@ from dbgext.verdict.side import Side, is_move, size_of
 _SAMPLES = 8192
 _RELATED = 0.7  # a correlation that different layers seldom reach
 _FAINT = 0.2
+_MENDED = 0.05  # of an error, if no more is left one layer on
 _REACH = 8  # float tensors before a conversion's place
 
 
@@ -64,6 +65,13 @@ def correlation(link: Link) -> float:
     values, codes = sample_of(link.floats, _SAMPLES), sample_of(link.quantised, _SAMPLES)
     keep = np.isfinite(values) & np.isfinite(codes)
     return float(np.nan_to_num(np.corrcoef(values[keep], codes[keep])[0, 1])) if keep.sum() > 2 else 0.0
+
+
+def _errors(link: Link) -> tuple[float, float]:
+    """Return the absolute and the relative error of a sample."""
+    values = sample_of(link.floats, _SAMPLES)
+    error = np.sqrt(np.square(sample_of(link.quantised, _SAMPLES) - values).mean())
+    return error, error / np.sqrt(np.square(values).mean())
 
 
 def _subjects(run: Run) -> list[Record]:
@@ -145,4 +153,21 @@ class Pairer:
             elif not is_move(record):
                 unmatched.append(record)
             before = link or (before if is_move(record) else None)
-        return links, unmatched
+        unscaled = self._unscaled(links)
+        return [each for each in links if each.record not in unscaled], [*unmatched, *unscaled]
+
+    def _unscaled(self, links: Sequence[Link]) -> list[Record]:
+        """Return the floats that were computed from codes, and whose scale is left to their readers."""
+        side, by_seq = Side(self._runs[0]), {each.record.seq: each for each in links if is_float(each.record)}
+
+        def is_mended_by(link: Link, reader: Link | None) -> bool:
+            pairs = zip(_errors(link), _errors(reader)) if reader else ()
+            return bool(reader) and all(after < _MENDED * before for before, after in pairs)
+
+        return [
+            link.record
+            for link in by_seq.values()
+            if any(map(is_codes, side.parents(link.record)))
+            and (readers := side.children(link.record))
+            and all(is_mended_by(link, by_seq.get(each.seq)) for each in readers)
+        ]

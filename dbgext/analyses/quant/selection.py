@@ -11,7 +11,7 @@ from dbgext.runs.run import Run
 from dbgext.tensor.dtypes import DTYPES
 from dbgext.verdict.side import size_of
 
-_CONVERSION = re.compile(r"(?<![a-z])(de|re)?quant(i[sz]e)?(?![a-z])|(De)?[qQ]uantizeLinear")
+_CONVERSION = re.compile(r"(?<![a-z])(de|re)?quant(i[sz]e)?(?![a-z])|(De)?[qQ]uantizeLinear|FakeQuantize")
 
 
 def is_float(record: Record) -> bool:
