@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from dbgext.operators.kernels.pointwise import rounded_to
 from dbgext.runs.operators import Input
 from dbgext.tensor.decode import Array
 from dbgext.tensor.dtypes import DTYPES, GGML_BLOCKS, DType
@@ -38,3 +39,12 @@ def coarseness_of(weight: Input, values: Array | None) -> Coarseness | None:
     if name and error:
         return Coarseness(error, name)
     return Coarseness(PER_EPSILON * dtype.eps, dtype.name) if is_narrow(dtype) else None
+
+
+def rounded_from(weight: Input, original: Input) -> Coarseness | None:
+    """Return the type that rounds one weight's extremes to another's. Two values alone show no rounding."""
+    ends, exact = (weight.min, weight.max), (original.min, original.max)
+    for name in ("float16", "bfloat16") if ends != exact else ():
+        if all(wide is not None and end == rounded_to(wide, name) for end, wide in zip(ends, exact)):
+            return Coarseness(PER_EPSILON * DTYPES[name].eps, name)
+    return None

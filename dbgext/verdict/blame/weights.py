@@ -17,7 +17,7 @@ from dbgext.runs.record import Record
 from dbgext.support.errors import DbgextError
 from dbgext.tensor.decode import Array
 from dbgext.tensor.view import shape_text
-from dbgext.verdict.blame.coarseness import Coarseness, coarseness_of
+from dbgext.verdict.blame.coarseness import Coarseness, coarseness_of, rounded_from
 from dbgext.verdict.blame.stretches import Half, Stretch
 from dbgext.verdict.measuring import CODES
 from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of
@@ -66,9 +66,8 @@ def _is_near(ours: Array, theirs: Array, bar: float) -> bool:
 def _shift(ours: Array, theirs: Array, bar: float) -> str | None:
     for (axis, unit), shift in itertools.product(enumerate(("row", "column")[: ours.ndim]), _SHIFTS):
         first, second = (np.moveaxis(each, axis, 0) for each in (ours, theirs))
-        if _is_near(
-            *((first[shift:], second[:-shift]) if shift > 0 else (first[:shift], second[-shift:])), bar
-        ):
+        overlap = (first[shift:], second[:-shift]) if shift > 0 else (first[:shift], second[-shift:])
+        if len(first) > 2 * abs(shift) and _is_near(*overlap, bar):  # most of it must take part
             unit = "element" if ours.ndim == 1 else unit
             return f"one {unit}" if abs(shift) == 1 else f"{abs(shift)} {unit}s"
     return None
@@ -157,6 +156,8 @@ class Weights:
         if (ours.hash == theirs.hash and False in flips) or (ours.dtype in CODES) != (theirs.dtype in CODES):
             return None
         own, other = self._coarseness_of(self._ours, ours), self._coarseness_of(self._theirs, theirs)
+        if not (own or other):
+            own, other = rounded_from(ours, theirs), rounded_from(theirs, ours)
         is_alike = (own and own.name) == (other and other.name) and ours.dtype == theirs.dtype
         coarsest = None if is_alike else max(filter(None, (own, other)), default=None)
         bar = max(_LEAST_DISTANCE, _ESTIMATE_MARGIN * coarsest.error if coarsest else 0)
