@@ -24,11 +24,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import shlex
 import sys
 from pathlib import Path
 
 from dbgext.api.comparing import compare_runs, options_from
-from dbgext.api.opening import open_with
+from dbgext.api.opening import open_run, open_with
 from dbgext.cli.hints import add_hint_flags, hints_from
 from dbgext.cli.progress import Progress
 from dbgext.cli.report_paths import check_report_paths
@@ -47,6 +48,17 @@ from dbgext.vendors.pypto.passes import compare_passes
 from dbgext.verdict.long_runs import compare_long_runs
 from dbgext.verdict.options import Options
 from dbgext.verdict.result import Comparison
+
+
+def _advice_for_one_run(path: Path) -> str:
+    """One script often runs a model in two runtimes, and so is its own reference."""
+    info = open_run(path).info if path.exists() else {}
+    runtimes, command = info.get("runtimes") or (), shlex.join(info.get("command") or ["PROGRAM"])
+    if len(runtimes) != 2:
+        return "give two runs: `dbgext diff ACTUAL REFERENCE`"
+    steps = [f"dbgext run --trace {each} -o {each}-run -- {command}" for each in runtimes]
+    steps.append("dbgext diff {}-run {}-run".format(*runtimes))
+    return f"to compare what it ran in {' and in '.join(runtimes)}, record each alone: `{'; '.join(steps)}`"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +142,7 @@ def _compare(arguments: argparse.Namespace, options: Options) -> Comparison:
         raise DbgextError("ACTUAL and REFERENCE are required", "see `dbgext diff --help`")
     if arguments.reference is None:
         if not Path(arguments.actual).exists() or is_run_folder(Path(arguments.actual)):
-            raise DbgextError("REFERENCE is required", "give two runs: `dbgext diff ACTUAL REFERENCE`")
+            raise DbgextError("REFERENCE is required", _advice_for_one_run(Path(arguments.actual)))
         if polygraphy.recognises(path := Path(arguments.actual)):
             return compare_runs(*polygraphy.two_runners(open_with(path, hints_from(arguments))), options)
         return compare_passes(Path(arguments.actual), options)

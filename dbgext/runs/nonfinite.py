@@ -12,6 +12,7 @@ from dbgext.runs.kinds import Kind
 from dbgext.runs.operators import argument_value
 from dbgext.runs.record import Record
 from dbgext.runs.run import Run
+from dbgext.support.wording import first_few
 
 LABELS = {"nan": "NaN", "inf": "Inf"}
 # These compute nothing, so each value that they write was in an input or an argument.
@@ -53,6 +54,8 @@ class Finding:
         if record.forward:
             at = f" at {record.forward_source}" if record.forward_source else ""
             finding.details.append(f"in the backward pass of {record.forward}{at}")
+        if len(layers := record.extra.get("layers", ())) > 1:
+            finding.details.append(f"it fuses the layers {first_few(layers)}")
         finding.details += [f"called from {record.called_from}"] if record.called_from else []
         finding.details += [record.unseen_write] if record.unseen_write else []
         return finding

@@ -16,7 +16,8 @@ from dbgext import open_run
 
 MODELS = [sys.executable, PROGRAMS / "openvino_models.py"]
 CASES = (
-    "static dynamic narrow automatic stateful compressed idle branching layouts cached asynchronous threads"
+    "static dynamic narrow automatic stateful compressed idle branching layouts assorted cached "
+    "asynchronous threads"
 )
 IN_ANY_ORDER = ("asynchronous", "threads")
 TYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "i32": "int32"}
@@ -154,6 +155,10 @@ def assert_nodes_replay(recorded):
         "softmax",
         "pooling",
     }
+    (step,) = recorded.steps("assorted")
+    assert [each.function for each in recorded.operators(step).values() if each.op == "Interpolate"] == [
+        "resize"
+    ] * 12
     summed = recorded.operators(0)["left"]
     assert summed.normalized["activation"] == "clamp"
     assert recorded.operators(0)["wide"].normalized["activation"] == "silu"
@@ -181,11 +186,23 @@ def test_the_debuggers_agree_but_for_a_planted_fault(tmp_path, env):
     assert (first["op"], first["step"], first["reason"]["name"]) == ("MVN", 1, "eps")
 
 
+def test_a_quantised_model_is_blamed_only_for_its_clipping(tmp_path, env):
+    for case in ("unquantised", "quantised"):
+        dbgext("run", "-o", case, "--", *MODELS, "out", case, cwd=tmp_path, env=env)
+    report = json.loads(dbgext("quant", "unquantised", "quantised", "--json", cwd=tmp_path).stdout)
+    found = [
+        (each["name"].partition("_")[0], one["kind"])
+        for each in report["tensors"]
+        for one in each["findings"]
+    ]
+    assert found == [("x.codes", "clipping")]
+
+
 def test_a_nan_is_placed(tmp_path, env):
     done = dbgext("run", "-o", "run", "--stop-on", "nan", "--", *MODELS, "out", "nan", cwd=tmp_path, env=env)
     run = open_run(tmp_path / "run")
     assert (done.returncode, run.info["finding"]["origin"]) == (66, "made"), done.stderr
-    assert "root" in run.find(run.info["finding"]["name"]).extra["layers"]
+    assert "it fuses the layers stem, stem.biased, root" in done.stderr
 
 
 def test_a_converted_model_is_recorded_without_its_tracing(tmp_path, env):
@@ -200,6 +217,10 @@ def test_a_converted_model_is_recorded_without_its_tracing(tmp_path, env):
     dbgext("run", "-o", "both", "--", *script, "torch", "openvino", "wrong", cwd=tmp_path, env=env)
     text = dbgext("diff", "both", "inprocess", cwd=tmp_path).stdout
     assert text.startswith("inconclusive") and "--trace openvino" in text
+    advice = dbgext("diff", "both", cwd=tmp_path).stderr
+    assert all(
+        f"--trace {each} -o {each}-run -- {sys.executable}" in advice for each in ("openvino", "torch")
+    )
 
 
 def test_a_cxx_program(debugger, build, wheel):

@@ -40,7 +40,22 @@ class Difference(NamedTuple):
     @property
     def text(self) -> str:
         name = "its constant" if self.name == "constant" else self.name
-        return f"{name} is {value_text(self.actual)}, and {value_text(self.reference)} in the reference"
+        place, actual, reference = _innermost(self.actual, self.reference)
+        return f"{name}{place} is {value_text(actual)}, and {value_text(reference)} in the reference"
+
+
+def _innermost(one: Any, other: Any) -> tuple[str, Any, Any]:
+    """Return where two lists of fused operations differ, if in one place only, and the values there."""
+    parts = {}
+    if isinstance(one, dict) and isinstance(other, dict):
+        parts = {f".{key}": (one.get(key), other.get(key)) for key in {**one, **other}}
+    elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        parts = {f"[{n}]": pair for n, pair in enumerate(zip(one, other)) if isinstance(pair[0], dict)}
+    places = [place for place, pair in parts.items() if pair[0] != pair[1]]
+    if len(places) != 1:
+        return "", one, other
+    place, one, other = _innermost(*parts[places[0]])
+    return places[0] + place, one, other
 
 
 def is_number(value: Any) -> bool:
