@@ -15,20 +15,23 @@ _FEW = 16
 BLOCK = 32  # no quantiser gives fewer neighbours a scale of their own
 _MOST_BLOCKS, _MOST_LEVELS = 32, 255
 _OFF_THE_GRID = 0.1  # of a step
+_RARELY = 0.02
 
 
 def _grid(values: Array, eps: float) -> tuple[str, float] | None:
     """Return the grid through zero that each row, or each column, lies on. `eps` is that of their type."""
     matrix, counts = values.reshape(len(values), -1), np.arange(1, _MOST_LEVELS + 1)
+    slack = min(_MOST_LEVELS * eps, _OFF_THE_GRID)
     for rows in (matrix, matrix.T):
         blocks = rows[:_MOST_BLOCKS, :BLOCK].astype(np.float64)
         blocks = blocks[blocks.any(1)]
-        if blocks.size - len(blocks) < _FEW:  # any value lies on a grid of its own
+        by_chance = _MOST_LEVELS * (2 * slack) ** (blocks.shape[1] - 1)  # that a block fits some grid
+        if blocks.size - len(blocks) < _FEW or by_chance > _RARELY:  # any value lies on a grid of its own
             continue
         peaks = np.abs(blocks).max(1, keepdims=True)
         for some in (blocks[:1] / peaks[:1], blocks / peaks):  # the first one rules most weights out
             places = some[:, None] * counts[:, None]
-            fits = np.abs(places - places.round()).max(2) < min(_MOST_LEVELS * eps, _OFF_THE_GRID)
+            fits = np.abs(places - places.round()).max(2) < slack
             if not fits.any(1).all():
                 break
         else:

@@ -9,6 +9,8 @@ import pytest
 from graphs import normal, program, softmax
 
 import dbgext
+from dbgext.tensor.dtypes import DTYPES
+from dbgext.tensor.roundings import rounding_in
 
 X, WEIGHT, BIAS = normal(0, 6, 10, 16), normal(1, 16, 16) / 4, normal(2, 16)
 HEAD = normal(3, 16, 3)
@@ -316,3 +318,26 @@ def test_a_layer_is_paired_by_its_path_however_wrong_it_is(compared):
     first = compared(lambda run: converted(run, -2), reference).first
     assert (first.actual, first.reference) == ("model.norm/Multiply", "norm/layer_norm")
     assert "-2 times the reference's" in first.reason.text
+
+
+def test_a_weight_is_compared_as_a_row_or_as_a_column(compared):
+    actual, reference = (layer("mul", "elementwise", np.multiply, each) for each in (2 * BIAS[None], BIAS))
+    assert first_of(compared(actual, reference))[1].endswith("is 2 times the reference's")
+
+
+def test_two_rows_in_float16_lie_on_no_grid():
+    assert rounding_in(normal(4, 2, 32).astype("f2"), DTYPES["float16"])[0] == "float16"
+
+
+def test_a_sum_hides_a_fault_in_noise_but_does_not_undo_it(tmp_path):
+    for name, dtype, factor in (("actual", ml_dtypes.bfloat16, 1.5), ("reference", "f4", 1.0)):
+        with program(tmp_path / name, name, dtype) as run:
+            x = run.input(X)
+            branch = run.linear("branch", x, WEIGHT * factor / 100)
+            if name == "actual":
+                run("block/add", "elementwise", np.add, x, branch, is_output=True)
+            else:
+                negative = run("block/neg", "elementwise", np.negative, branch)
+                run("block/sub", "elementwise", np.subtract, x, negative, is_output=True)
+    result = dbgext.compare(tmp_path / "actual", tmp_path / "reference")
+    assert not result.same and result.first.actual == "branch/linear"

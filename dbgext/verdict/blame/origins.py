@@ -15,6 +15,7 @@ ANOTHER_WAY = "it differs, but the runs agree again after it"
 REACHES_NO_RESULT = "it differs, but no result is computed from it"
 
 _STEADY = 4  # rounding seldom multiplies an error by more between two pairs
+_ALL = 0.1  # two errors that are this near in size are one
 _LONGEST_DETOUR = 4  # computed pairs, where there are no edges
 _MOST_FOLLOWED = 256
 
@@ -69,8 +70,12 @@ class _Detours:
         return [each for each in reached if not each.same]
 
     def _passes_it_on(self, later: Judged, wrong: Judged) -> bool:
-        """Return whether both runs do the same with a tensor, so that its error is there under the noise."""
+        """Return whether an error is still under the noise: a sum has all of it, or both runs do the same."""
         stretch = self._budget.stretches.of(later.measured.link)
+        after, before = later.measured.metrics, wrong.measured.metrics
+        is_a_sum = [*map(stretch.ours.function, stretch.ours.computed)] == ["add"]
+        if is_a_sum and after and before and math.isclose(after.rms_error, before.rms_error, rel_tol=_ALL):
+            return True
         return stretch.is_alike and any(each.seq == wrong.theirs.seq for each in stretch.theirs.anchors)
 
     def _in_order(self, origin: Judged) -> list[Judged]:

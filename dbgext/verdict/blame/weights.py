@@ -48,10 +48,12 @@ def _distance(ours: Input, theirs: Input, is_transposed: bool = False, factor: f
     """Return an estimate of the relative L2 error, which is infinite where the shapes do not allow one."""
     own, other = squeezed(ours.shape or ()), squeezed(theirs.shape or ())
     is_aligned = own == other and (ours.shape or (1,))[0] == (theirs.shape or (1,))[0]
-    half = len(theirs.projections) // 2
-    wanted = theirs.projections[half:] + theirs.projections[:half] if is_transposed else theirs.projections
     if is_transposed:
         is_aligned = len(own) == 2 and own == other[::-1]
+    elif len(own) == 1 and own == other and not is_aligned:  # one has it as a row, and the other as a column
+        is_aligned = is_transposed = True
+    half = len(theirs.projections) // 2
+    wanted = theirs.projections[half:] + theirs.projections[:half] if is_transposed else theirs.projections
     if not (is_aligned and wanted and len(wanted) == len(ours.projections) and theirs.norm):
         return math.inf
     gaps = [one - factor * other for one, other in zip(ours.projections, wanted)]
