@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +26,13 @@ def _as_ranks(run: Run) -> dict[int, Run]:
         number: replace(part, info={**part.info, "rank": rank, "world_size": len(parts)})
         for rank, (number, part) in enumerate(parts.items())
     }
+
+
+def _beside(part: Run, others: Iterable[Run]) -> str | None:
+    """Return the runtime of another part that the same process has recorded."""
+    pid = part.info.get("pid")
+    names = (name for each in others if pid and each.info.get("pid") == pid for name in each.info["runtimes"])
+    return next((name for name in names if name not in part.info["runtimes"]), None)
 
 
 class _Moment(NamedTuple):
@@ -88,6 +96,12 @@ def compare_ranks(actual: Run, reference: Run, options: Options) -> Comparison:
         if number not in ranks:
             matters = process.graph.step_outputs or not process.complete
             text = f"process {number} is no rank, so it was not compared"
+            if beside := _beside(process, ranks.values()):
+                name, matters = process.info["runtimes"][0], True
+                text = (
+                    f"what {name} computed outside any model was not compared; "
+                    f"record with --trace {name} or --trace {beside} to compare one of the two"
+                )
             (merged.incomplete if matters else merged.notes).append(text)
     for label, run, own, other in (("actual", actual, *sides), ("reference", reference, *sides[::-1])):
         merged.incomplete += [f"the {label} run has no rank {rank}" for rank in other if rank not in own]

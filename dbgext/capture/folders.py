@@ -15,10 +15,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dbgext.runs.folder import UNSETTLED
+from dbgext.capture.serving import only_served
+from dbgext.runs.folder import UNSETTLED, read_run_folder
 from dbgext.runs.gaps import Gap, GapCode
-from dbgext.runs.kinds import Kind
-from dbgext.runs.operators import OPERATORS, STEPS
 from dbgext.runs.record import MANIFEST, RUN_INFO
 from dbgext.runs.writer import RunWriter, already_a_run, own_files
 from dbgext.support.files import write_error, write_text
@@ -34,7 +33,6 @@ _RANK_VARIABLES = (
 )
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # and above: the batch script, and salloc's shell
 DATA_WORKER = "data_worker"  # in the run.json of a child that only prepares its parent's inputs
-_MOVES = (Kind.VIEW, Kind.COPY, Kind.CAST, Kind.REARRANGE, Kind.CONSTANT, Kind.ALLOCATION)
 _PART = re.compile(rf"(rank|process)_[0-9]+|{UNSETTLED.pattern}")
 
 
@@ -149,23 +147,6 @@ class _Part:
         self.rank = Rank(self.info["rank"], self.info["world_size"]) if "rank" in self.info else None
         self.has_records = (path / MANIFEST).exists() and (path / MANIFEST).stat().st_size > 0
 
-    def has_called_a_model(self) -> bool:
-        with contextlib.suppress(OSError, ValueError), open(self.path / STEPS) as lines:
-            return any(json.loads(line).get("outputs") for line in lines)
-        return False
-
-    def has_computed(self) -> bool:
-        """Return whether it did more than to set up weights, and move or convert them."""
-        with (
-            contextlib.suppress(FileNotFoundError),
-            open(self.path / MANIFEST) as records,
-            open(self.path / OPERATORS) as operators,
-        ):
-            calls = {each.get("call") for each in map(json.loads, records) if each.get("phase") != "setup"}
-            kinds = (each.get("kind") for each in map(json.loads, operators) if each["call"] in calls)
-            return any(each not in _MOVES for each in kinds)
-        return False
-
     def missing(self) -> list[Gap]:
         """What the others must own up to, if this one is dropped for having no records."""
         if self.info.get(DATA_WORKER):
@@ -207,18 +188,17 @@ def _names(parts: list[_Part], outer: Rank | None) -> list[str]:
 
 
 def _helpers(parts: list[_Part]) -> list[_Part]:
-    """Return the runs of runtimes that only served another in their process, as in loading its weights.
-
-    They called no model while the other did, or else computed nothing while the other did.
-    """
+    """Return the runs of runtimes that only served another in their process."""
     helpers = []
     for pid in {part.info.get("pid") for part in parts} - {None}:
         own = [part for part in parts if part.info.get("pid") == pid]
-        if len({str(part.info["runtimes"]) for part in own}) > 1 and all(
-            part.info["finished"] for part in own
-        ):
-            main = [*filter(_Part.has_called_a_model, own)] or [*filter(_Part.has_computed, own)] or own
-            helpers += [part for part in own if part not in main and not part.info.get("finding")]
+        is_mixed = len({str(part.info["runtimes"]) for part in own}) > 1
+        if is_mixed and all(part.info["finished"] for part in own):
+            runs = {part: read_run_folder(part.path) for part in own}
+            for part in own:
+                others = [run for other, run in runs.items() if other is not part and other not in helpers]
+                if others and not part.info.get("finding") and only_served(runs[part], others):
+                    helpers.append(part)
     return helpers
 
 
@@ -234,7 +214,7 @@ def settle(folder: Path, gaps: list[Gap]) -> bool:
     helpers = _helpers(kept)
     kept = [part for part in kept if part not in helpers]
     for name in dict.fromkeys(name for part in helpers for name in part.info["runtimes"]):
-        note = f"{name} called no model, so its operators are left out; --trace {name} records them"
+        note = f"{name} only prepared data, so its operators are left out; --trace {name} records them"
         kept[0].info.setdefault("notes", []).append(note)
     for part in (first, *children):
         if part not in kept:
