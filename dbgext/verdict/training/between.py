@@ -69,8 +69,12 @@ def way_of(pieces: Sequence[Piece]) -> Way:
         given = (span.records[each.producer or 0] for each in inputs if elements(each) == elements(gradient))
         if (earlier := next(given, None)) is None or not _are_known(earlier, gradient):
             break
-        gap = Gap.of(*comparable_vectors((span.run, gradient), (span.run, earlier)))
-        changes.insert(0, Change(Call(maker, gradient), gap, _comes_from_a_norm(span, maker)))
+        call, clips = Call(maker, gradient), _comes_from_a_norm(span, maker)
+        if changes and changes[0].call.record.source == gradient.source and gradient.scope:
+            later = changes.pop(0)  # a jitted line may clip in several operators
+            call, clips = later.call, clips or later.clips
+        gap = Gap.of(*comparable_vectors((span.run, call.record), (span.run, earlier)))
+        changes.insert(0, Change(call, gap, clips))
         gradient = earlier
     return Way(gradient, [each for each in changes if each.gap.error > _UNCHANGED], span)
 

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,18 +18,29 @@ from dbgext.verdict.sketches import NeedsValues, are_equal
 from dbgext.verdict.training.job import Job, Track
 
 _MOST_SAMPLED = 8  # parameters, to line the updates up
+_MOST_AXES = 5
 _CLEARLY_NEARER = 0.1
 _EQUAL = 0.02  # between summaries; the weights may have been rounded to 16 bits
+
+
+class Layout(NamedTuple):
+    """The actual run's tensor gets this shape, and then these axes."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    def applied(self, values: Array) -> Array:
+        return values.reshape(self.shape).transpose(self.axes)
 
 
 class Match(NamedTuple):
     ours: Track
     theirs: Track
-    is_transposed: bool = False
+    layout: Layout | None = None
 
     def fitted(self, values: Array | None) -> Array | None:
         """Return a tensor of the actual run as the reference lays it out."""
-        return values.T if self.is_transposed and values is not None else values
+        return self.layout.applied(values) if self.layout and values is not None else values
 
 
 class Matching(NamedTuple):
@@ -100,23 +112,34 @@ def _shared_ending(one: str, other: str) -> int:
     return sum(1 for _ in itertools.takewhile(lambda each: each[0] == each[1], parts))
 
 
-def _is_transposed(own: Track, other: Track, starts: tuple[int, int]) -> bool:
-    """Raises NeedsValues if sketches show that the two are laid out differently."""
+def _layouts(ours: tuple[int, ...], theirs: tuple[int, ...]) -> Iterator[Layout]:
+    """Yield each way to reorder a weight's axes. A matrix may have an axis for its heads, as in Flax."""
+    if len(theirs) == 2 and len(ours) > 2 and math.prod(ours) == math.prod(theirs):
+        yield Layout(theirs[::-1], (1, 0))
+    for axes in itertools.permutations(range(len(ours))) if 2 <= len(ours) <= _MOST_AXES else ():
+        if tuple(ours[each] for each in axes) == theirs:
+            yield Layout(ours, axes)
+
+
+def _layout(own: Track, other: Track, starts: tuple[int, int]) -> Layout | None:
+    """Return the order in which a weight is clearly nearest. Raises NeedsValues if sketches hide that."""
     ends = own.found_by(starts[0]), other.found_by(starts[1])
     first, second = (end and track.whole_record(*end) for track, end in zip((own, other), ends))
     if first and second and first.shape == second.shape and first.checksum and are_equal(first, second):
-        return False
+        return None
     ours, theirs = own.weights(starts[0]), other.weights(starts[1])
     if ours is None or theirs is None:
-        return False
+        return None
     if own.is_sketched and first and second and size_of(first) == size_of(second):
         is_alike = _of_weights(own, starts[0]).distance(_of_weights(other, starts[1])) < _EQUAL**3
         is_apart = np.linalg.norm(ours - theirs) > np.linalg.norm(theirs) / 2
         if squeezed(first.shape or ()) != squeezed(second.shape or ()) or (is_alike and is_apart):
             raise NeedsValues(f"{own.name} is laid out otherwise than in the reference")
-    if ours.ndim != 2 or ours.shape[::-1] != theirs.shape:
-        return False
-    return ours.shape != theirs.shape or bool(np.abs(ours.T - theirs).sum() < np.abs(ours - theirs).sum() / 2)
+    errors = {each: np.abs(each.applied(ours) - theirs).sum() for each in _layouts(ours.shape, theirs.shape)}
+    best = min(errors, key=errors.__getitem__, default=None)
+    if best is None or (ours.ndim == theirs.ndim and ours.shape != theirs.shape):
+        return best
+    return best if errors[best] < np.abs(ours.reshape(theirs.shape) - theirs).sum() / 2 else None
 
 
 def _match_tracks(ours: Job, theirs: Job, our_start: int, their_start: int) -> list[Match]:
@@ -158,7 +181,7 @@ def _match_tracks(ours: Job, theirs: Job, our_start: int, their_start: int) -> l
         other.is_sketched = other.is_sketched or not (own.has_values() and other.has_values())
     for own, other in pairs:
         own.is_sketched = other.is_sketched
-    return [Match(own, other, _is_transposed(own, other, (our_start, their_start))) for own, other in pairs]
+    return [Match(own, other, _layout(own, other, (our_start, their_start))) for own, other in pairs]
 
 
 def match_jobs(ours: Job, theirs: Job) -> Matching:

@@ -19,10 +19,11 @@ from dbgext.tensor.decode import Array
 from dbgext.verdict.kinks import KINKS, error_from_kinks
 from dbgext.verdict.measuring import MARGIN
 from dbgext.verdict.options import Options
+from dbgext.verdict.pairing.pair import pair_runs
 from dbgext.verdict.result import Comparison, Pair, Reason
 from dbgext.verdict.results.rule import Outcome
 from dbgext.verdict.runs import compare_records
-from dbgext.verdict.side import dtype_of
+from dbgext.verdict.side import Side, dtype_of
 from dbgext.verdict.training.cause import Cause, number_text
 from dbgext.verdict.training.history import Gap
 from dbgext.verdict.training_summary import BACKWARD, FORWARD
@@ -108,23 +109,40 @@ def _wrong_outputs(found: Comparison, ours: Run, theirs: Run) -> Iterator[Outcom
         )
 
 
-def _training_part(span: Span, with_backward: bool) -> Run:
+def _training_part(span: Span, with_backward: bool, outputs: Sequence[Result] = ()) -> Run:
     def kept(one: Pass) -> Iterator[Call]:
         yield from (each for each in one.forward if not span.trained_on.isdisjoint(each.operator.outputs))
         yield from one.backward if with_backward else ()
 
     losses = [_unweighted(span, each) for each in map(span.loss_of, span.passes) if each]
-    results = [*span.results(OUTPUT), *(Result(VALUE, each.seq, each.step, "loss") for each in losses)]
+    results = [*outputs, *span.results(OUTPUT)]
+    results += [Result(VALUE, each.seq, each.step, "loss") for each in losses]
     results += span.results(GRADIENT) if with_backward else []
     return part_of(span, [each for one in span.passes for each in kept(one)], results)
+
+
+def _training_parts(spans: tuple[Span, Span], with_backward: bool) -> list[Run]:
+    """A plain function of JAX returns no model's outputs, so it gets the partners of the other run's."""
+    parts = [_training_part(each, with_backward) for each in spans]
+    outputs = [
+        {seq for seq in part.graph.step_outputs if elements(span.records[seq]) > 1}
+        for span, part in zip(spans, parts)
+    ]
+    if any(outputs) and not all(outputs):
+        bare = outputs.index(set())
+        links = pair_runs(Side(parts[bare]), Side(parts[1 - bare]), Options()).links
+        partners = (spans[bare].records[one.ours.seq] for one in links if one.theirs.seq in outputs[1 - bare])
+        named = [Result(OUTPUT, each.seq, each.step) for each in partners]
+        parts[bare] = _training_part(spans[bare], with_backward, named)
+    return parts
 
 
 def wrong_operator(ours: Spans, theirs: Spans, with_backward: bool) -> Cause | None:
     """Return the first wrong operator on the way to the losses, or to the gradients too."""
     for rank, span in ours.items():
         other = theirs.get(rank) or next(iter(theirs.values()))
-        parts = [_training_part(each, with_backward) for each in (span, other) if each.passes]
-        found = _compared(*parts) if len(parts) == 2 else None
+        parts = _training_parts((span, other), with_backward) if span.passes and other.passes else []
+        found = _compared(*parts) if parts else None
         if found is not None and (pair := _blamed(found)):
             record = span.records.get(pair.actual_record.seq, pair.actual_record)
             stage = BACKWARD if record.phase == "backward" else FORWARD

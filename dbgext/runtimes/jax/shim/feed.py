@@ -25,10 +25,7 @@ from dbgext.support.log import logger
 
 _Message = dict[str, Any]
 _WANTED, _UNWANTED = 1, 2  # as in agent/link.py
-_PASSES_ON = (
-    COMPILED_RESULT,
-    "scan_stack",
-)  # operators of our own, whose results belong where their inputs do
+_PASSES_ON = (COMPILED_RESULT, "scan_stack")  # ours, whose results belong where their inputs do
 
 
 def _kind(message: _Message) -> Kind:
@@ -167,8 +164,8 @@ class ShimFeed:
         if site["is_differentiated"]:
             self._training.note_differentiated(inputs)
         updates = self._writer.recorder.updates
-        updates.is_in_optimiser = site["in_optimiser"]
-        updates.replacements = self._training.follow(call, inputs, outputs, site["in_optimiser"])
+        updates.is_in_optimiser = site["optax"] == "steps"
+        updates.replacements = self._training.follow(call, inputs, outputs, site["optax"])
         for each in call.trained:
             assert each.gradient
             self._label(message, each.gradient, Label(GRADIENT, each.name))

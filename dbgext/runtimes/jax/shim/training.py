@@ -11,29 +11,45 @@ from typing import NamedTuple
 
 from dbgext.capture.calls import Call, Operand, Trained
 from dbgext.runs.graph import COMPILED_RESULT
+from dbgext.tensor.source import ViewTensor
 
 _MOST_TENSORS = 1 << 16
 _SUMS = ("add", "add_any")
+_PREPARING = ("div", "max", "min", "clamp", "select_n", "convert_element_type")
 
 
 class _Gradient(NamedTuple):
     tensor: Operand
     step: int
     is_received: bool = False  # an optimiser has read it, so what follows is no gradient any more
+    is_prepared: bool = False  # the tensor is a mean or a clip of it, and the gradient of whatever reads it
 
 
 def _shape(tensor: Operand) -> tuple[int, ...] | None:
     return tensor.view.shape if tensor.view else None
 
 
+def _is_a_number(tensor: Operand) -> bool:
+    return bool(tensor.view and tensor.view.size == 1)
+
+
+def _is_zero(tensor: Operand) -> bool:
+    view, memory = tensor.view, tensor.memory
+    return bool(view and memory and not view.shape and not ViewTensor(view, memory).read().any())
+
+
 class Training:
     def __init__(self) -> None:
         self._gradients: OrderedDict[Hashable, _Gradient] = OrderedDict()  # that each tensor is computed from
         self._updated: OrderedDict[Hashable, str] = OrderedDict()  # the weight that each tensor replaces
+        self._norms: OrderedDict[Hashable, None] = OrderedDict()  # numbers that are computed from gradients
         self._differentiated: set[str] = set()
 
     def is_gradient(self, identity: Hashable) -> bool:
         return identity in self._gradients and self._gradients[identity].tensor.identity == identity
+
+    def _is_before_the_optimiser(self, tensor: Operand) -> bool:
+        return self.is_gradient(tensor.identity) or self._gradients[tensor.identity].is_prepared
 
     def named(self, tensor: Operand) -> Operand:
         """Correct what the agent took for a weight by its place among the arguments."""
@@ -56,8 +72,14 @@ class Training:
                 return Trained(weight.weight_name or "", weight, gradient.tensor, settings={})
         return None
 
+    def _prepares(self, call: Call, others: list[Operand]) -> bool:
+        """Return whether it averages, clips or converts gradients, by `others`. No optimiser does that."""
+        if call.op == "mul":
+            return any(each.identity in self._norms for each in others)
+        return call.op in _PREPARING and all(map(_is_a_number, others))
+
     def _gradient_behind(
-        self, call: Call, inputs: list[Operand], output: Operand, in_optimiser: bool
+        self, call: Call, inputs: list[Operand], output: Operand, optax: str | None
     ) -> _Gradient | None:
         itself = _Gradient(output._replace(is_gone=True), call.step)
         if call.origin.phase == "backward":
@@ -69,17 +91,20 @@ class Training:
             return None
         given = max(alike, key=lambda each: self._gradients[each.identity].step)
         found = self._gradients[given.identity]
-        if found.is_received:
-            return found
-        if in_optimiser:
-            return _Gradient(given._replace(is_gone=True), call.step, True)
-        is_passed_on = call.op == COMPILED_RESULT or (call.op in _SUMS and len(alike) == 2)
-        if is_passed_on and all(self.is_gradient(each.identity) for each in alike):
+        if found.is_received:  # `MultiSteps` takes a step for each micro-batch, and zeroes all but the last
+            is_held_back = optax == "prepares" and call.op == "mul" and any(map(_is_zero, inputs))
+            return None if is_held_back else found
+        read = _Gradient(given._replace(is_gone=True), call.step, is_received=optax == "steps")
+        if read.is_received:
+            return read
+        if not all(map(self._is_before_the_optimiser, alike)):
+            return read if self._is_before_the_optimiser(given) else found
+        if call.op == COMPILED_RESULT or (call.op in _SUMS and len(alike) == 2):
             return itself
-        return found._replace(step=call.step) if self.is_gradient(given.identity) else found
+        return read._replace(is_prepared=self._prepares(call, [one for one in inputs if one not in alike]))
 
     def follow(
-        self, call: Call, inputs: list[Operand], outputs: list[Operand], in_optimiser: bool
+        self, call: Call, inputs: list[Operand], outputs: list[Operand], optax: str | None
     ) -> dict[Hashable, str]:
         """Fill in the call's `trained`. Return the weight that each output replaces, by its identity."""
         replacements: dict[Hashable, str] = {}
@@ -90,9 +115,13 @@ class Training:
             passed_on = self._updated.get(inputs[0].identity) if call.op == COMPILED_RESULT else None
             if name := update.name if update else passed_on:
                 replacements[output.identity] = self._updated[output.identity] = name
-            elif gradient := self._gradient_behind(call, inputs, output, in_optimiser):
+            elif gradient := self._gradient_behind(call, inputs, output, optax):
                 self._gradients[output.identity] = gradient
-        for table in (self._gradients, self._updated):
+            if _is_a_number(output) and any(
+                each.identity in self._gradients or each.identity in self._norms for each in inputs
+            ):
+                self._norms[output.identity] = None
+        for table in (self._gradients, self._updated, self._norms):
             while len(table) > _MOST_TENSORS:
                 table.popitem(last=False)
         return replacements

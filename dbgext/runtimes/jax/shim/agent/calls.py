@@ -216,9 +216,9 @@ def _call_jitted(
     if is_recording():
         with guarded("a call"):
             is_users = plan_of(traced.params["jaxpr"]).is_users
-    as_outermost(
-        lambda: Outermost(named_arguments(function, args, kwargs), False), call
-    ) if is_users else call()
+    if not is_users:
+        return original(traced, flat, function, args, kwargs)
+    as_outermost(lambda: Outermost(named_arguments(function, args, kwargs), False), call)
     return made[0]
 
 

@@ -52,18 +52,17 @@ def opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _obstacle(eqn: Any) -> str | None:
-    name = eqn.primitive.name
-    effects = [each for each in eqn.effects if not isinstance(each, core.NamedAxisEffect)]
-    if effects or "callback" in name or name == "rng_uniform":
-        return f"its {name} must not run twice"
-    inner = (each for jaxpr in core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
-    return next((f"its {name} must not run twice" for each in inner if _calls_back(each)), None)
-
-
 def _calls_back(eqn: Any) -> bool:
     inner = (each for jaxpr in core.jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
     return "callback" in eqn.primitive.name or any(map(_calls_back, inner))
+
+
+def _obstacle(eqn: Any) -> str | None:
+    name = eqn.primitive.name
+    has_effects = any(not isinstance(each, core.NamedAxisEffect) for each in eqn.effects)
+    return (
+        f"its {name} must not run twice" if has_effects or name == "rng_uniform" or _calls_back(eqn) else None
+    )
 
 
 def _is_entered(eqn: Any) -> bool:

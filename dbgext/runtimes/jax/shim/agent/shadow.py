@@ -56,9 +56,8 @@ def _stands_for_its_input(eqn: Any, inputs: Sequence[Value]) -> bool:
     if given.is_literal:
         return bool(eqn.outvars[0].aval.dtype.kind != "c")
     before, after = ([size for size in each[0].aval.shape if size != 1] for each in (eqn.invars, eqn.outvars))
-    return (
-        given.name is not None and before == after and not eqn.params.get("dimensions" * (name == "reshape"))
-    )
+    is_transposed = name == "reshape" and eqn.params.get("dimensions")
+    return given.name is not None and before == after and not is_transposed
 
 
 def _scan_counts(eqn: Any) -> tuple[int, int]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import re
+from types import CodeType
 from typing import Any, NamedTuple
 
 from jax._src import source_info_util
 
 OWN_FOLDER = os.path.dirname(__file__)
 _LIBRARY = re.compile(
-    r"-packages/(jax|jaxlib|flax|optax|chex|equinox|haiku|numpy|opt_einsum)/|^<frozen"
+    r"-packages/(jax|jaxlib|flax|optax|chex|equinox|haiku|numpy|opt_einsum|torchax|torch)/|^<frozen"
     r"|/lib(64)?/python3\.\d+/(?!(site|dist)-packages)"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -38,7 +39,7 @@ def marked(mark: Mark) -> Any:
 class Lines(NamedTuple):
     source: str | None = None  # the innermost line outside JAX and its libraries
     own: str | None = None  # the innermost outside any installed package
-    in_optimiser: bool = False
+    optax: str | None = None  # "steps" in an optimiser, "prepares" in what clips or accumulates for one
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,20 +47,31 @@ def is_library(file: str) -> bool:
     return file.startswith(OWN_FOLDER) or bool(_LIBRARY.search(file))
 
 
+def _part_of_optax(codes: list[CodeType]) -> str | None:
+    """Return what Optax's frames do, which come innermost first. Each transformation has an `update_fn`."""
+    for code in codes:
+        file, name = os.path.basename(code.co_filename), code.co_name
+        if file == "_clipping.py" or (file == "_accumulation.py" and name in ("update", "_do_update")):
+            return "prepares"
+        if name == "update_fn":
+            break
+    return "steps" if codes else None
+
+
 def lines_of(traceback: Any) -> Lines:
     """A traceback that was taken during tracing ends at the traced function."""
-    source, in_optimiser = None, False
+    source, optax = None, list[CodeType]()
     for code, position in zip(*traceback.raw_frames()) if traceback else ():
         file = code.co_filename
         if is_library(file):
-            is_optax = "-packages/optax/" in file and "/losses/" not in file
-            in_optimiser |= is_optax and source is None
+            if source is None and "-packages/optax/" in file and "/losses/" not in file:
+                optax.append(code)
             continue
         line = f"{file}:{type(traceback).code_addr2line(code, position)}"
         source = source or line
         if not _INSTALLED.search(file):
-            return Lines(source, line, in_optimiser)
-    return Lines(source, None, in_optimiser)
+            return Lines(source, line, _part_of_optax(optax))
+    return Lines(source, None, _part_of_optax(optax))
 
 
 class Site(NamedTuple):
@@ -92,8 +104,8 @@ class Site(NamedTuple):
                 )
             elif re.fullmatch(r"[\w.]+", entry.name) and entry.name not in _SCOPES_OF_JAX:
                 site = site.in_function(entry.name)
-        in_optimiser = lines.in_optimiser or (outer.in_optimiser and not lines.source)
-        return site._replace(lines=Lines(lines.source or outer.source, lines.own or outer.own, in_optimiser))
+        optax = lines.optax or (None if lines.source else outer.optax)
+        return site._replace(lines=Lines(lines.source or outer.source, lines.own or outer.own, optax))
 
     def in_function(self, name: str) -> Site:
         return self._replace(functions=(*self.functions, name))
@@ -109,7 +121,7 @@ class Site(NamedTuple):
             "scope": ".".join(names) or None,
             "phase": self.phase,
             "in_model": bool(self.modules),
-            "in_optimiser": self.lines.in_optimiser,
+            "optax": self.lines.optax,
             "is_differentiated": self.is_differentiated,
         }
 
