@@ -10,7 +10,7 @@ from vocabulary import survey
 
 from dbgext import open_run
 
-FAULTS = ("none", "epsilon", "scale", "transposed")
+FAULTS = ("none", "epsilon", "scale", "transposed", "padding", "none")
 
 
 @pytest.fixture(scope="module")
@@ -132,20 +132,43 @@ def port(record):
 def test_pytorch_that_only_loads_weights_is_left_out(port):
     run = port[0]
     assert run.complete and not run.ranks and run.info["runtimes"] == ["jax"]
-    assert "torch called no model" in run.info["notes"][0]
+    assert "torch only prepared data" in run.info["notes"][0]
     convolution = run.graph.maker(next(each for each in run if each.op == "conv_general_dilated"))
     assert (convolution.function, convolution.inputs[1].name) == ("convolution", "patches.kernel")
 
 
 def test_a_port_agrees_with_pytorch_until_a_fault_which_is_placed(port):
     result = as_json("diff", *(each.path for each in port))
-    assert [each["agree"] for each in result["results"]] == [True, False, False, False]
+    assert [each["agree"] for each in result["results"]] == [True, False, False, False, False, True]
     found = {os.path.basename(each["source"]): each["reason"]["text"] for each in result["origins"]}
     assert found == {
         line_of("jax_port.py", "nn.LayerNorm(1e-2"): "eps is 0.01, and 1e-5 in the reference",
         line_of("jax_port.py", "scores /="): "scale is 0.0625, and 0.25 in the reference",
         line_of("jax_port.py", 'name="out")('): "its weight out.kernel is the reference's, transposed",
+        line_of(
+            "jax_port.py", 'name="patches"'
+        ): "padding is [[1, 0], [1, 0]], and [[0, 0], [0, 0]] in the reference",
     }
+
+
+def test_a_runtime_that_computes_beside_anothers_model_is_kept_and_not_called_the_same(record, port):
+    run, _ = record("jax_port.py", "both", *FAULTS)
+    assert [each.info["runtimes"] for each in run.ranks.values()] == [["torch"], ["jax"]]
+    result = as_json("diff", run.path, port[1].path)
+    assert not result["conclusive"] and "--trace jax" in result["incomplete"][0]
+
+
+def test_optax_clips_and_accumulates_before_its_update_as_pytorch_does(record):
+    if "DBGEXT_JAX_PYTHON" not in os.environ:
+        need_package("torch")
+    ours, theirs = (record("jax_recipe.py", each)[0] for each in ("jax", "torch"))
+    assert len(ours.updates) == len(theirs.updates) == 2
+    assert as_json("diff", ours.path, theirs.path)["verdict"] == "same"
+
+
+def test_a_compiled_loop_stands_for_several_steps(record):
+    result = as_json("diff", *(record("jax_faults.py", each)[0].path for each in ("loop", "steps")))
+    assert (result["verdict"], [each["step"] for each in result["results"]]) == ("same", [0, 1, 2])
 
 
 def test_a_lowering_that_disagrees_is_the_compilers_fault(record):
@@ -175,6 +198,9 @@ def test_the_nan_scan_passes_a_mask_and_stops_inside_a_jitted_function(record):
 def test_a_childs_eager_updates_agree_with_jitted_ones(record):
     jitted, eager = (record("jax_faults.py", each)[0] for each in ("parent", "train_eager"))
     assert [set(each.parameters) for each in eager.updates] == [{"w", "b"}] * 3
+    norms = {each.seq: each.norm for each in jitted}
+    clipped = [norms[each.gradient] for each in jitted.updates[0].parameters.values()]
+    assert np.linalg.norm(clipped) == pytest.approx(2)
     assert as_json("diff", eager.path, jitted.path)["verdict"] == "same"
 
 

@@ -52,10 +52,21 @@ elif case == "nan":
         return jnp.log(scores + x)  # makes the NaN
 
     model(x + 2), model(x), print("went on")
+elif case in ("steps", "loop"):
+
+    def model(x):
+        return jnp.tanh(jnp.cumsum(x) * x) + x
+
+    if case == "loop":
+        jax.jit(lambda x: jax.lax.fori_loop(0, 3, lambda _, each: model(each), x).argmax())(x)
+    for _ in range(3 * (case == "steps")):
+        x = jax.jit(model)(x)
 elif case.startswith("train"):
 
     def step(params, x):
         gradients = jax.grad(lambda params: jnp.tanh(params["w"] * x + params["b"]).sum())(params)
+        norm = jnp.sqrt(sum((each**2).sum() for each in gradients.values()))
+        gradients = jax.tree.map(lambda each: each * jnp.minimum(1, 2 / norm), gradients)
         return jax.tree.map(lambda each, gradient: each - 0.1 * gradient, params, gradients)
 
     params = {"w": x + 0, "b": x * x}

@@ -1,13 +1,12 @@
-"""One model in PyTorch, or in Flax with PyTorch's weights. Each named fault gets its own step."""
+"""One model in PyTorch, or in Flax with PyTorch's weights. Each named fault gets a step, on one input."""
 
 import sys
 
-import numpy as np
 import torch
 
 torch.manual_seed(0)
 runtime, *faults = sys.argv[1:]
-pictures = np.random.default_rng(0).normal(size=(len(faults), 2, 6, 6, 3)).astype(np.float32)
+pictures = [(torch.randn(2, 6, 6, 3) / 2).numpy()] * len(faults)
 
 
 class Original(torch.nn.Module):
@@ -23,10 +22,14 @@ class Original(torch.nn.Module):
 
 
 original = Original()
-if runtime == "torch":
+if runtime != "flax":
     with torch.no_grad():
         for picture in pictures:
             original(torch.from_numpy(picture.transpose(0, 3, 1, 2).copy()))
+    if runtime == "both":
+        import jax
+
+        print(jax.numpy.tanh(pictures[0]).sum())
     sys.exit()
 
 import flax.linen as nn  # noqa: E402
@@ -40,7 +43,8 @@ class Port(nn.Module):
 
     @nn.compact
     def __call__(self, picture):
-        x = nn.Conv(16, (2, 2), 2, name="patches")(picture).reshape(2, 9, 16)
+        padding = [(1, 0)] * 2 if self.fault == "padding" else "VALID"
+        x = nn.Conv(16, (2, 2), 2, padding, name="patches")(picture).reshape(2, 9, 16)
         x = nn.LayerNorm(1e-2 if self.fault == "epsilon" else 1e-5, name="norm")(x)
         scores = nn.Dense(16, name="query")(x) @ x.swapaxes(1, 2)
         scores /= 16 if self.fault == "scale" else 4

@@ -154,7 +154,10 @@ def _skips(half: Half) -> Iterator[tuple[Record, Edit]]:
         for source in sorted(earlier, key=lambda each: -each.seq):
             readers = (each for each in records if source in half.side.parents(each) and each.seq <= last.seq)
             first = last if source in half.side.parents(last) else next(readers, None)
-            if first and dtype_of(source).eps:
+            is_idle = (
+                first and half.side.moves(first) and first.checksum and first.checksum == source.checksum
+            )
+            if first and dtype_of(source).eps and not is_idle:
                 yield first, Edit(skips={last.seq: source})
 
 

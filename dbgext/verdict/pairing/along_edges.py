@@ -208,7 +208,8 @@ class EdgePairer:
             return None  # the reference's product holds this one and what follows, such as its bias
         last = max((other.seq for _, other in partners), default=math.inf)  # its own partner comes earlier
         options = [*filter(None, (self._option(record, each) for each in candidates if each.seq < last))]
-        if any(_reads_later(ours, record, self._theirs, each) for each in candidates):
+        products = (each for each in candidates if self._theirs.kind(each) in _PRODUCTS)
+        if any(_reads_later(ours, record, self._theirs, each) for each in products):
             options = [each for each in options if each.likeness.distance <= _EQUAL]  # not a later product
         if link := self._by_layer(record, options):
             return link

@@ -176,9 +176,16 @@ def transpositions(ours: Shape, theirs: Shape) -> tuple[Arrangement, ...]:
 def announced(ours: Shape, theirs: Shape) -> Arrangement:
     """What the shapes alone suggest, for values that are too wrong to tell."""
     own, other = squeezed(ours), squeezed(theirs)
-    if own == other or sorted(own) != sorted(other) or len(set(own)) < len(own):
+    if own == other or sorted(own) != sorted(other):
         return AS_IT_IS
-    return Arrangement(other, tuple(map(other.index, own)))
+    if len(set(own)) == len(own):
+        return Arrangement(other, tuple(map(other.index, own)))
+    # A square picture, with its channels last on one side.
+    *batch, first, second, third = range(max(len(own), 3))
+    for axes in ((*batch, second, third, first), (*batch, third, first, second)) if len(own) > 2 else ():
+        if tuple(other[each] for each in axes) == own:
+            return Arrangement(other, axes)
+    return AS_IT_IS
 
 
 def interleavings(plain: Sequence[Arrangement], ours: Shape) -> tuple[Arrangement, ...]:

@@ -15,7 +15,7 @@ from dbgext.verdict.pairing.by_line import link_as_they_are, links_by_line
 from dbgext.verdict.pairing.in_order import pair_in_order
 from dbgext.verdict.pairing.links import LEFT_OUT, Link, Pairing, Placement
 from dbgext.verdict.pairing.mapping import resolve
-from dbgext.verdict.pairing.parts import find_placements, main_inputs, warm_up_steps
+from dbgext.verdict.pairing.parts import find_placements, keep_in_step, main_inputs, warm_up_steps
 from dbgext.verdict.pairing.places import by_name_alone
 from dbgext.verdict.pairing.probing import Prober
 from dbgext.verdict.pairing.shards import are_sharded, partial_results, shard_offsets
@@ -23,6 +23,15 @@ from dbgext.verdict.pairing.twins import find_twins
 from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of, walk
 
 _MOST_AHEAD = 256
+
+
+def _is_loaded(side: Side, record: Record) -> bool:
+    return not (record.scope or side.parents(record) or side.computes(record))
+
+
+def _is_of_weights(side: Side, record: Record) -> bool:
+    """Return whether a layer computes it from weights alone. A variance plus epsilon is not the variance."""
+    return bool(record.scope) and side.computes(record) and not side.parents(record)
 
 
 class _GraphPairing:
@@ -49,8 +58,9 @@ class _GraphPairing:
         if not (forced or is_sharded) and (links := self._as_they_stand(ours, theirs)) is not None:
             return links
         sides = self._ours, self._theirs
-        keeps_steps = share_a_runtime(*sides) and self._ours.steps.keys() == self._theirs.steps.keys()
-        lined = list(links_by_line(self._prober, ours, theirs)) if keeps_steps and not is_sharded else []
+        keeps_steps = keep_in_step(*sides)
+        is_lined = keeps_steps and share_a_runtime(*sides) and not is_sharded
+        lined = list(links_by_line(self._prober, ours, theirs)) if is_lined else []
         taken = {each.ours.seq for each in lined}, {each.theirs.seq for each in lined}
         one_side, other_side = (
             [each for each in records if side.original(each) is each and each.seq not in seqs]
@@ -60,6 +70,8 @@ class _GraphPairing:
         links = [
             Link(one, other, likeness.arrangement, likeness.is_mostly_equal and self._are_akin(one, other))
             for one, other, likeness in twins
+            if not (_is_loaded(self._theirs, other) and _is_of_weights(self._ours, one))
+            and not (_is_loaded(self._ours, one) and _is_of_weights(self._theirs, other))
         ]
         offsets, partial = (shard_offsets(*sides), partial_results(self._ours)) if is_sharded else ((), set())
         ours = [each for each in ours if each.seq not in partial]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dbgext.runs.record import Record
 from dbgext.verdict.pairing.arrangement import Arrangement, Cut, Shape
 from dbgext.verdict.pairing.links import Link, Placement
-from dbgext.verdict.pairing.probing import Prober
+from dbgext.verdict.pairing.probing import Prober, are_copies
 from dbgext.verdict.pairing.windows import Offsets, windows
-from dbgext.verdict.side import Side, dtype_of, size_of
+from dbgext.verdict.side import Side, dtype_of, share_a_runtime, size_of
 
 _EQUAL = 0.01  # an input may have been rounded to a narrow type
 _ANYWHERE: Offsets = (((0, 0), 0),)  # lets several axes be cut, at any place
@@ -22,6 +22,16 @@ def main_inputs(side: Side) -> dict[int, Record]:
         if record.op == "input" and (record.has_values or record.sketch):
             inputs.setdefault(record.step, record)
     return inputs
+
+
+def keep_in_step(ours: Side, theirs: Side) -> bool:
+    """Return whether each step stands for the other run's of the same number, though several may be alike."""
+    if ours.steps.keys() != theirs.steps.keys():
+        return False
+    if len(ours.steps) == 1 or share_a_runtime(ours, theirs):
+        return True
+    own, other = main_inputs(ours), main_inputs(theirs)
+    return all(step in own and step in other and are_copies(own[step], other[step]) for step in ours.steps)
 
 
 def _cut_of(arrangement: Arrangement) -> Cut:

@@ -154,9 +154,17 @@ class Counterparts:
         return min((each for each in found if found[each] < RELATED), key=found.__getitem__, default=None)
 
     def _by_value(
-        self, wanted: list[Result], offers: list[Result], steps: Sequence[int], placement: Placement | None
+        self,
+        wanted: list[Result],
+        offers: list[Result],
+        steps: Sequence[int],
+        placement: Placement | None,
+        is_inside: bool = False,
     ) -> Iterator[Match]:
-        """Yield for each result the one with its name or its values, or else one that is left over."""
+        """Yield for each result the one with its name or its values, or else one that is left over.
+
+        With `is_inside`, our step does the work of several, as a compiled loop does, and may not return them.
+        """
         ours, theirs, left = self._ours, self._theirs, []
         by_name = collections.defaultdict(list)  # a line may take many values
         for offer in (each for each in reversed(offers) if _is_key(each.name)):
@@ -179,7 +187,7 @@ class Counterparts:
         for result, link in left:
             readers = theirs.children(theirs.record(result.record)) if result.kind == OUTPUT else ()
             is_a_stage = any(each.step > result.step for each in readers)
-            if link and (has_a_match or is_a_stage or not spare):
+            if link and (has_a_match or is_a_stage or is_inside or not spare):
                 yield Match(result, link)
             elif not (has_a_match and readers):  # else it only lies on the way to the other outputs
                 options = [self._link(each, result, placement) for each in reversed(spare)]
@@ -190,7 +198,7 @@ class Counterparts:
                 spare = {each: None for each in spare if not best or each.record != best.ours.seq}
                 yield Match(result, best)
 
-    def _outputs(self, step: int, steps: list[int], is_one_to_one: bool) -> Iterator[Match]:
+    def _outputs(self, step: int, steps: list[int], is_inside: bool) -> Iterator[Match]:
         wanted = _of_kind(self._theirs.results, OUTPUT, [step])
         placements = [each for each in self._pairing.placements if each.their_step == step]
         matches: list[Match] = []
@@ -204,10 +212,10 @@ class Counterparts:
             if not (offers or self._has_stopped_short):
                 offers = _of_kind(own, VALUE, own_steps)
             has_places = all(each.place is not None for each in offers)
-            if self._is_one_framework and has_places and (placement or is_one_to_one):
+            if self._is_one_framework and has_places and (placement or not (is_inside or steps[1:])):
                 matches += self._by_place(wanted, offers, placement)
             else:
-                matches += self._by_value(wanted, offers, own_steps, placement)
+                matches += self._by_value(wanted, offers, own_steps, placement, is_inside and not placement)
         is_cut = any(link and link.arrangement and link.arrangement.their_cut for _, link in matches)
         if placements and is_cut and not (self._is_partial or covers_the_input(placements)):
             self.doubts.append(
@@ -295,7 +303,7 @@ class Counterparts:
         for step, own in steps.items():
             # A step before all that the actual run has may be a warm-up.
             if own or step in placed or (self._is_one_framework and step > first):
-                yield from self._outputs(step, own, not own or (len(own) == 1 and uses[own[0]] == 1))
+                yield from self._outputs(step, own, len(own) == 1 and uses[own[0]] > 1)
             elif _of_kind(theirs.results, OUTPUT, [step]) and not ours.is_filtered:
                 self.doubts.append(
                     f"the actual run has nothing like step {step} of the reference; "
