@@ -45,6 +45,8 @@ def test_the_lazy_device_is_the_same_as_the_cpu_until_a_fault(recorded, tmp_path
     (cpu, _), (run, printed) = recorded("cpu"), recorded("lazy")
     assert printed == bare(tmp_path, *PROGRAM, "lazy") and run.complete
     assert_same_bits(run.load(next(each for each in run if each.op == "input")), tmp_path / "expected_x0.npy")
+    gradients = [{one.name for one in each.graph.results if one.kind == "gradient"} for each in (run, cpu)]
+    assert gradients == [{"first.weight", "first.bias", "second.weight", "second.bias"}] * 2
     assert compare(run, cpu).same
     first = compare(recorded("lazy", "wrong")[0], cpu).first
     assert first.source.endswith(line_of("torch_device.py", "the scale")) and first.inputs_agreed

@@ -324,7 +324,8 @@ class Hooks(RuntimeHooks):
         if not current or self._depths[thread.id]:
             return origin, position, ()
         read, weights = functools.partial(self._operands.one, 0), self._effects.weights
-        return origin, position, gradient_labels(self.process, op, origin, stack, current, read, weights)
+        labels = gradient_labels(self.process, op, origin, stack, current, read, weights, self.sink.missed)
+        return origin, position, labels
 
     def _follow(
         self,

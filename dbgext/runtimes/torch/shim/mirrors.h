@@ -69,9 +69,11 @@ class Mirrors {
 
   // A copy would end the capture of a stream's work into a graph.
   template <class Guard>
-  static bool is_capturing(const Guard* guard, c10::Device device) {
+  static bool is_capturing(const Guard* guard, c10::Device device) try {
     if constexpr (requires { guard->isStreamCapturing(guard->getStream(device)); })
       return guard->isStreamCapturing(guard->getStream(device));
+    return false;
+  } catch (const c10::Error&) {  // some releases throw for a device that has no graphs
     return false;
   }
 
@@ -129,7 +131,7 @@ class Mirrors {
     mark(impl, false);
     is_copying = true;
     try {
-      if (is_capturing(c10::impl::getDeviceGuardImpl(impl->device().type()), impl->device())) return;
+      TORCH_CHECK(!is_capturing(c10::impl::getDeviceGuardImpl(impl->device().type()), impl->device()));
       at::DisableRecordFunctionGuard unseen;
       c10::InferenceMode ordinary(false);
       c10::AutoGradMode no_gradients(false);

@@ -180,9 +180,11 @@ class Sites:
         if len(self._recent) >= _MOST_SITES:
             self._older, self._recent = self._recent, {}
         shows = any(displays(each.code.file, each.code.name) for each in stack[:4])
-        read, weights = functools.partial(self._placed, 0), self._effects.weights
+        read, weights, missed = functools.partial(self._placed, 0), self._effects.weights, self._writer.missed
         labels = (
-            gradient_labels(self._process, op, origin, stack, node.address, read, weights) if node else ()
+            gradient_labels(self._process, op, origin, stack, node.address, read, weights, missed)
+            if node
+            else ()
         )
         names_forward = node is not None and not position.scope
         is_in_optimiser = bool(self._optimisers and self._optimisers.stepping(stack))
