@@ -94,12 +94,10 @@ SCHEMA = Schema(
 )
 
 
-def is_impl(class_name: str) -> bool:
-    return "TensorImpl" in class_name or class_name.endswith("TensorWrapper")
-
-
 def find_impl(process: Process, address: int) -> tuple[int, str] | None:
-    return behind_handle(process, address, is_impl)
+    return behind_handle(
+        process, address, lambda name: "TensorImpl" in name or name.endswith("TensorWrapper")
+    )
 
 
 def _has_key(facts: Facts, keys: int, name: str) -> bool:

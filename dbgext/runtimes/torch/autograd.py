@@ -20,15 +20,15 @@ EVALUATES_A_NODE = r"_ZN5torch8autograd6Engine17evaluate_functionE.*"
 _META = "c10::TensorImpl.autograd_meta_"
 _NODE = "torch::autograd::AutogradMeta.grad_fn_"
 _NUMBER = "torch::autograd::Node.sequence_nr_"
+_NODE_SIZE = "torch::autograd::Node."
 _GRADIENT = "torch::autograd::AutogradMeta.grad_"
-_ACCUMULATOR = "torch::autograd::AutogradMeta.grad_accumulator_"
 _REQUIRES = "torch::autograd::AutogradMeta.requires_grad_"
 _PYTHON_OBJECT = "c10::TensorImpl.pyobj_slot_.pyobj_"
 SCHEMA = Schema(
     "torch-autograd",
     torch.SCHEMA.library,
     ("torch/csrc/autograd/function.h",),
-    (_META, _NODE, _NUMBER, _GRADIENT, _ACCUMULATOR, _REQUIRES, _PYTHON_OBJECT),
+    (_META, _NODE, _NUMBER, _NODE_SIZE, _GRADIENT, _REQUIRES, _PYTHON_OBJECT),
     torch.version,
     torch.SCHEMA.flags,
 )
@@ -50,10 +50,10 @@ def gradient_of(process: Process, impl: int) -> int | None:
     return found[0] if found and found[1] != "c10::UndefinedTensorImpl" else None
 
 
-def accumulator_of(process: Process, impl: int) -> int:
-    """Return the address of a leaf's AccumulateGrad node, or 0."""
-    meta = meta_of(process, impl)
-    return meta and process.memory.pointer(meta + facts_for(process, SCHEMA)[_ACCUMULATOR])
+def leaf_of(process: Process, node: int) -> int | None:
+    """Return the TensorImpl that an AccumulateGrad holds, which is all that it adds to a Node."""
+    found = torch.find_impl(process, node + facts_for(process, SCHEMA)[_NODE_SIZE])
+    return found[0] if found else None
 
 
 def requires_gradient(process: Process, impl: int) -> bool:

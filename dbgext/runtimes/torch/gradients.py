@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 from dbgext.capture.calls import Label, Operand, Origin
@@ -10,22 +9,9 @@ from dbgext.capture.weight_names import WeightNames
 from dbgext.native.process import Process
 from dbgext.native.python import PythonFrame
 from dbgext.runs.graph import GRADIENT
-from dbgext.runtimes import torch
-from dbgext.runtimes.torch.autograd import accumulator_of
-from dbgext.support.errors import DbgextError
+from dbgext.runtimes.torch.autograd import leaf_of
 
 _ACCUMULATING = ("detach", "copy_", "clone", "add_.Tensor", "add.Tensor")
-_MOST_NODE_WORDS = 128
-
-
-def _leaf_of(process: Process, node: int) -> int | None:
-    """Return the TensorImpl that an AccumulateGrad holds. It is the one that points back to the node."""
-    for word in range(1, _MOST_NODE_WORDS):
-        with contextlib.suppress(DbgextError):
-            held = process.memory.pointer(node + 8 * word)
-            if torch.is_impl(process.class_at(held) or "") and accumulator_of(process, held) == node:
-                return held
-    return None
 
 
 def gradient_labels(
@@ -42,7 +28,7 @@ def gradient_labels(
     is_a_hook = bool(stack) and not stack[0].code.file.endswith(("autograd/graph.py", "autograd/__init__.py"))
     if origin.scope != "AccumulateGrad" or op not in _ACCUMULATING or is_a_hook:
         return ()
-    leaf = _leaf_of(process, node)
+    leaf = leaf_of(process, node)
     if not leaf:
         missed("the parameter that a gradient belongs to could not be found")
     view = read(leaf).view if leaf else None
