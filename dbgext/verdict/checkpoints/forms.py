@@ -155,7 +155,8 @@ class _Picked(Tensor):
         if rows.start < self._rows.start or rows.stop > self._rows.stop:
             stop = max(rows.stop, rows.start + SLAB_ELEMENTS * self.shape[0] // self.size)
             self._rows, inner = range(rows.start, min(stop, self.shape[0])), list(self._form.box)
-            first = inner[axis := self._form.axes[0]].start
+            axis = self._form.axes[0]
+            first = inner[axis].start
             inner[axis] = slice(first + self._rows.start, first + self._rows.stop)
             self._slab = self._base.read(tuple(inner)).transpose(self._form.axes)
         inside = slice(rows.start - self._rows.start, rows.stop - self._rows.start)
