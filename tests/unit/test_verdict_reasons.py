@@ -122,6 +122,50 @@ def test_a_product_whose_bias_a_wrong_kernel_adds_is_not_blamed(compared):
     assert first_of(compared(compiled, eager, "one")) == ("net/kernel", None)
 
 
+def test_a_missing_term_is_not_put_down_to_a_swap_with_zeros(compared):
+    def cell(bias):
+        def model(run):
+            state = run("cell/zeros", "elementwise", np.zeros_like, x := run.input(X))
+            gate = run("cell/tanh", "activation", np.tanh, x)
+            hidden = run("cell/add", "elementwise", np.add, state, BIAS) if bias else state
+            ending(
+                run,
+                run(
+                    "cell/add_x",
+                    "elementwise",
+                    np.add,
+                    run("cell/mul", "elementwise", np.multiply, gate, hidden),
+                    x,
+                ),
+            )
+
+        return model
+
+    assert "other way round" not in (first_of(compared(cell(False), cell(True)))[1] or "")
+
+
+def test_a_constant_that_a_fused_node_folds_in_is_no_wrong_weight(compared):
+    def fused(x, weight, bias, post_ops):
+        return np.tanh(x @ weight + bias) * 1.5
+
+    def plain(run):
+        y = run(
+            "layer/linear", "matmul", lambda x, weight, bias: x @ weight + bias, run.input(X), WEIGHT, BIAS
+        )
+        ending(
+            run,
+            run(
+                "layer/tanh",
+                "activation",
+                np.tanh,
+                run("layer/sub", "elementwise", np.subtract, y, np.float32(9)),
+            ),
+        )
+
+    actual = layer("Node", "matmul", fused, WEIGHT, BIAS - 9, post_ops=[{"op": "Tanh"}])
+    assert first_of(compared(actual, plain)) == ("layer/Node", None)
+
+
 def test_an_output_does_not_agree_through_a_tensor_that_it_was_made_from(compared):
     def patched(function, op, kind):
         def model(run):

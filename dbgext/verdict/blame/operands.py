@@ -180,7 +180,9 @@ def other_source(inquiry: Inquiry) -> Iterator[Finding]:
                 f"it reads the twin of {place_of(one)}, where the reference reads {another}{place_of(other)}"
             )
             yield Finding(Reason("input", text))
-    for one, other in itertools.islice(itertools.combinations(half.anchors, 2), FEW):
+    # Zeros in another place wipe out a term, and so pass for any fault that lacks it.
+    varied = [each for each in half.anchors if each.min or each.max]
+    for one, other in itertools.islice(itertools.combinations(varied, 2), FEW):
         if inquiry.is_explained_by(Edit(skips={one.seq: other, other.seq: one})):
             yield Finding(Reason("input", f"it takes '{one.name}' and '{other.name}' the other way round"))
 

@@ -83,6 +83,22 @@ def _large_weights(half: Half) -> list[tuple[Record, Input]]:
     return [(reader, each) for reader, each in half.weights if size_of(each) > 1 and each.norm is not None]
 
 
+def _may_be_folded(ours: Half, theirs: Half) -> bool:
+    """Return whether our weights may hold arithmetic that the reference does after its own."""
+    operator, side = ours.side.operator(ours.records[0]), theirs.side
+    fused = operator.arguments.get("post_ops") if operator else None
+    if isinstance(fused, list) and len(fused) >= len(theirs.computed) > 0:  # it reaches past their half
+        return True
+    readers = {reader.seq for reader, _ in _large_weights(theirs)}
+    by_a_number = (
+        each
+        for each in theirs.beyond(ours)
+        if side.function(each) in ("add", "sub", "mul", "div") and each.seq not in readers
+    )
+    sources = (side.parents(each) for each in by_a_number)
+    return any(len(one) == 1 == len(side.children(one[0])) and one[0].seq in readers for one in sources)
+
+
 class Weights:
     def __init__(self, ours: Side, theirs: Side) -> None:
         self._ours, self._theirs = ours, theirs
@@ -189,7 +205,8 @@ class Weights:
         """Return the weights that differ, the furthest first. Folded constants are left alone."""
         ours, theirs = _large_weights(stretch.ours), _large_weights(stretch.theirs)
         sizes = [sorted(size_of(each) for _, each in side) for side in (ours, theirs)]
-        is_vague = not (sizes[0] == sizes[1] or self._is_one_runtime)  # one run may have folded others in
+        is_matched = sizes[0] == sizes[1] and not _may_be_folded(stretch.ours, stretch.theirs)
+        is_vague = not (is_matched or self._is_one_runtime)  # one run may have folded others in
         relations: list[list[tuple[Input, tuple[float, str] | None]]] = []
         for own in ours if not is_vague or len(stretch.theirs.computed) <= 1 else ():
             offers = [each for each in theirs if self._may_correspond(own[1], each[1])]
