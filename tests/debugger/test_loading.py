@@ -228,7 +228,8 @@ def test_demo(tmp_path):
 def test_every_module_loads_under_python_39(tmp_path, monkeypatch):
     monkeypatch.setenv("DBGEXT_GDB", str(need_dependency("gdb39") / "bin/gdb"))
     parts = [path.relative_to(ROOT).with_suffix("").parts for path in (ROOT / "dbgext").rglob("[a-z]*.py")]
-    names = [".".join(each) for each in parts if not each[-1].startswith("lldb")]
+    # An agent runs inside the recorded program, and imports its framework.
+    names = [".".join(each) for each in parts if not (each[-1].startswith("lldb") or "agent" in each)]
     load = f"python import sys; print(sys.version, len([__import__(name) for name in {names}]))"
     assert re.fullmatch(
         rf"3\.9\..* {len(names)}", Debugger("gdb", tmp_path).run(None, [load])[load], re.DOTALL
