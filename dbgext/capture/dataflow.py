@@ -21,7 +21,7 @@ from dbgext.tensor.source import ViewTensor
 from dbgext.tensor.view import TensorView
 
 _MOST_IDENTITIES = 1 << 16
-_MOST_COPIED = 256 << 10  # bytes from a GPU, as in send.h
+_MOST_SENT = 256 << 10  # bytes from a GPU, as in send.h
 _DESCRIPTION = ("hash", "min", "max", "mean", "norm", "projections", "rounded_to", "rounding_error")
 
 
@@ -35,7 +35,7 @@ def _region(found: Operand) -> Region | None:
 
 
 def _is_cheap_to_copy(region: Region | None) -> bool:
-    return region is None or region.high - region.low <= _MOST_COPIED
+    return region is None or region.high - region.low <= _MOST_SENT
 
 
 class DataFlow:

@@ -12,10 +12,8 @@ Examples:
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shutil
-from collections.abc import Iterator
 
 from dbgext.cli.attachment import choose_limit
 from dbgext.cli.debuggers import NAMES, installed_debuggers, python_session
@@ -23,6 +21,7 @@ from dbgext.cli.recorder_choice import RECORDERS, records_in_process
 from dbgext.cli.supervisor import supervise
 from dbgext.debugger.commands.trace_options import add_trace_flags, attach_view_flags, check_trace_flags
 from dbgext.native.runtimes import traced_runtimes
+from dbgext.support.background import one_blas_thread
 from dbgext.support.errors import DbgextError
 
 prepare = attach_view_flags
@@ -72,24 +71,12 @@ def _check(arguments: argparse.Namespace, program: list[str]) -> None:
         raise DbgextError(f"{arguments.script} does not exist", "check the path")
 
 
-@contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """Have NumPy load without threads, which would spin beside the program's own."""
-    before = dict(os.environ)
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    try:
-        yield
-    finally:
-        del os.environ["OPENBLAS_NUM_THREADS"]
-        os.environ.update(before)
-
-
 def execute(arguments: argparse.Namespace) -> int:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     _check(arguments, program)
     if not program:
         choose_limit(arguments)
-    with _one_blas_thread():
+    with one_blas_thread():
         if is_inside := records_in_process(arguments, program):
             from dbgext.cli.preloading import record_in_process  # needs NumPy, which a debugger does not
     if is_inside:

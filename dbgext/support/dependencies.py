@@ -71,20 +71,15 @@ def missing_packages() -> list[str]:
 
 class _QuietLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        from dbgext.support.background import signals_blocked
+        from dbgext.support.background import one_blas_thread, signals_blocked
 
-        before, writes_nothing = dict(os.environ), sys.dont_write_bytecode
+        writes_nothing = sys.dont_write_bytecode
         sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)  # or LLDB compiles NumPy at each start
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads would only spin
         try:
-            with signals_blocked():
+            with one_blas_thread(), signals_blocked():  # LLDB hands its environment to the program
                 super().exec_module(module)
         finally:
             sys.dont_write_bytecode = writes_nothing
-            # LLDB hands its environment to the program.
-            for name in os.environ.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
 
 
 class _Finder:

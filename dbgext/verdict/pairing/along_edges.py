@@ -70,6 +70,11 @@ def _ends_its_line(side: Side, record: Record) -> bool:
     return side.kind(record) is Kind.COMPILED or not (goes_on or side.kind(record) is Kind.VIEW)
 
 
+def _readers(side: Side, record: Record) -> list[Record]:
+    """Return the operators that compute with a tensor, past those that only move it."""
+    return walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)[0]
+
+
 def _reads_later(side: Side, record: Record, other: Side, whole: Record) -> bool:
     """Return whether a weight of `whole` comes in only after `record`, as a bias that is added afterwards."""
 
@@ -78,8 +83,7 @@ def _reads_later(side: Side, record: Record, other: Side, whole: Record) -> bool
 
     if side.kind(record) not in _PRODUCTS or len(other.given(whole)) <= len(side.given(record)):
         return False
-    readers, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
-    readers = [each for each in readers if side.kind(each) not in _PRODUCTS]  # that is the next layer
+    readers = [each for each in _readers(side, record) if side.kind(each) not in _PRODUCTS]  # the next layer
     return bool((weights(other, whole) - weights(side, record)) & weights(side, *readers))
 
 
@@ -87,8 +91,9 @@ def _activated_by(side: Side, record: Record, other: Side, whole: Record) -> lis
     """Return the operators that may begin an activation of `record`, if only `whole` has one fused in."""
     if not other.fuses_an_activation(whole) or side.fuses_an_activation(record):
         return []
-    readers, _ = walk(record, side.children, lambda each: not side.moves(each), _MOST_AHEAD)
-    pointwise = (each for each in readers if side.kind(each) in (Kind.ACTIVATION, Kind.ELEMENTWISE))
+    pointwise = (
+        each for each in _readers(side, record) if side.kind(each) in (Kind.ACTIVATION, Kind.ELEMENTWISE)
+    )
     return [each for each in pointwise if len(side.parents(each)) == 1]
 
 
